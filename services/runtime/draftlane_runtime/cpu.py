@@ -1,42 +1,41 @@
-"""The CPU back end: packed matrices, and programs that are replayed in one native call."""
+"""The CPU back end: programs that are replayed in one native call."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from draftlane_runtime import _kernels
 from draftlane_runtime.arena import Arena
-from draftlane_runtime.backend import CacheView, Kernels, Launch, Matrix, Mirror, Norm, Program, quantize, round_up
+from draftlane_runtime.backend import CacheView, Kernels, Launch, Matrix, Mirror, Norm, Program, round_up
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.inbox import Inbox
 from draftlane_runtime.machine import processor_name, spare_memory_bytes, usable_threads
+from draftlane_runtime.packing import DTYPES, Packed, Packer, pointer
 from draftlane_runtime.pages import PAGE_TOKENS, pages_for
-
-_DTYPES = {
-    torch.bfloat16: _kernels.BF16,
-    torch.float16: _kernels.F16,
-    torch.float32: _kernels.F32,
-    torch.int8: _kernels.I8,
-}
 
 
 class CpuKernels(Kernels):
-    """A thread pool and an instruction set. Neither changes any bit of a result."""
+    """A thread pool and an instruction set, neither of which changes any bit of a result, and an arithmetic."""
 
     kind = "cpu"
-    numerics = f"cpu kernels {_kernels.KERNEL_VERSION} noise {_kernels.NOISE_VERSION}"
     cache_dtypes = "fp16", "fp32"
     proof_tokens = PAGE_TOKENS + 2
 
-    def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
+    def __init__(self, threads: int | None = None, instruction_set: str | None = None, arithmetic: str = "fp32") -> None:
+        """`arithmetic` is fp32, bf16, or for a model that need not be exact, the fastest."""
         supported = _kernels.instruction_sets()
+        has_amx = (instruction_set or supported[0]) == "amx"
+        self.arithmetic = ("bf16" if has_amx else "fp32") if arithmetic == "fastest" else arithmetic
+        if self.arithmetic == "fp32" and "amx" in supported:
+            supported.remove("amx")
         self.instruction_set = instruction_set or supported[0]
         if self.instruction_set not in supported:
-            raise ModelError(f"this processor runs {', '.join(supported)}, not {instruction_set}")
-        threads = threads or usable_threads()
-        self.hardware = f"{processor_name()}, {self.instruction_set}, {threads} threads"
+            cause = f"this processor runs {self.arithmetic} arithmetic with {', '.join(supported)}"
+            raise ModelError(f"{cause}, not {instruction_set}")
+        threads, suffix = threads or usable_threads(), " bf16" * (self.arithmetic == "bf16")
+        self.numerics = f"cpu kernels {_kernels.KERNEL_VERSION} noise {_kernels.NOISE_VERSION}{suffix}"
+        self.hardware = f"{processor_name()}, {self.instruction_set}{suffix}, {threads} threads"
         self.pool = _kernels.create_pool(threads)
         self._arena = Arena()
 
@@ -50,18 +49,8 @@ class CpuKernels(Kernels):
         return Mirror(words := self.zeros(*shape, dtype=torch.int32), words)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False) -> Matrix:
-        """As [panels, inputs, PANEL]."""
-        if gated:
-            weight, bias = _interleave(weight), None if bias is None else _interleave(bias[:, None])[:, 0]
-        dtype, (weight, scales) = weight.dtype, quantize(weight) if int8 else (weight, None)
-        weight = weight.contiguous()
-        outputs, inputs = weight.shape
-        padded = round_up(outputs, _kernels.PANEL)
-        panels = self.zeros(padded // _kernels.PANEL, inputs, _kernels.PANEL, dtype=weight.dtype)
-        bias, scales = (None if each is None else pad(each.float(), (0, padded - outputs)) for each in (bias, scales))
-        matrix = Matrix(panels, dtype, bias, scales, gated)
-        _kernels.pack(self.pool, _matrix_fields(matrix), weight.data_ptr(), outputs)
-        return matrix
+        packer = Packer(self.pool, self._arena, slabs=self.arithmetic == "bf16", amx=self.instruction_set == "amx")
+        return packer.pack(weight, bias, gated=gated, int8=int8)
 
     def activations(self, rows: int, width: int, feeding: Matrix | None = None) -> Tensor:
         # Room for a matmul's last panel, and a line more, or a power-of-two width puts all rows in one cache set.
@@ -83,26 +72,10 @@ class CpuKernels(Kernels):
             program.run()
 
 
-def _interleave(stacked: Tensor) -> Tensor:
-    """Puts GROUP gate outputs, then the same GROUP up outputs, in each panel."""
-    halves = torch.unflatten(stacked, 0, (2, -1))
-    if padding := -halves.shape[1] % _kernels.GROUP:
-        halves = pad(halves, (0, 0, 0, padding))
-    return torch.unflatten(halves, 1, (-1, _kernels.GROUP)).transpose(0, 1).flatten(0, 2)
-
-
-def _pointer(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _matrix_fields(matrix: Matrix) -> tuple[int, ...]:
-    return matrix.data.data_ptr(), _DTYPES[matrix.data.dtype], *matrix.data.shape[:2], _pointer(matrix.scales)
-
-
 def _cache_fields(cache: CacheView) -> tuple[int, ...]:
-    layer = cache.pages.data_ptr(), _DTYPES[cache.pages.dtype], cache.pages.shape[1], cache.head_dim
+    layer = cache.pages.data_ptr(), DTYPES[cache.pages.dtype], cache.pages.shape[1], cache.head_dim
     tables = cache.page_tables.data_ptr(), pages_for(cache.max_context)
-    return *layer, *tables, *map(_pointer, (cache.lanes, cache.positions, cache.echoes))
+    return *layer, *tables, *map(pointer, (cache.lanes, cache.positions, cache.echoes))
 
 
 class _CpuProgram(Program):
@@ -120,7 +93,7 @@ class _CpuProgram(Program):
 
     def _address(self, tensor: Tensor | None) -> int:
         self._kept.append(tensor)
-        return _pointer(tensor)
+        return pointer(tensor)
 
     def _rows(self, x: Tensor, width: int = 0) -> tuple[int, int]:
         if x.dtype != torch.float32 or x.shape[0] < self._max_rows or x.stride(1) != 1 or x.stride(0) < width:
@@ -128,23 +101,24 @@ class _CpuProgram(Program):
         return self._address(x), x.stride(0)
 
     def embed(self, table: Matrix, tokens: Tensor, out: Tensor, *, add: bool = False) -> None:
+        assert isinstance(table, Packed)
         self._kept.append(table)
-        tensors = self._address(tokens), *self._rows(out, table.data.shape[1])
-        _kernels.embed(self._program, _matrix_fields(table), *tensors, add)
+        tensors = self._address(tokens), *self._rows(out, table.inputs)
+        _kernels.embed(self._program, table.fields, *tensors, add)
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         width = x.shape[1]
         _kernels.gather(self._program, *self._rows(x), self._address(indices), *self._rows(out, width), width)
 
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor, *, add: bool = False, gelu: bool = False) -> None:
+        assert isinstance(weight, Packed)
         self._kept.append(weight)
-        panels, inputs, _ = weight.data.shape
-        width = panels * (_kernels.GROUP if weight.gated else _kernels.PANEL)
+        width = weight.panels * (_kernels.GROUP if weight.gated else _kernels.PANEL)
         epilogue = (
             _kernels.SWIGLU if weight.gated else _kernels.GELU if gelu else _kernels.ADD if add else _kernels.STORE
         )
-        tensors = self._address(weight.bias), *self._rows(x, inputs), *self._rows(out, width)
-        _kernels.matmul(self._program, _matrix_fields(weight), *tensors, epilogue)
+        tensors = self._address(weight.bias), *self._rows(x, weight.inputs), *self._rows(out, width)
+        _kernels.matmul(self._program, weight.fields, *tensors, epilogue)
 
     def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor) -> None:
         tensors = *self._rows(x), self._address(norm.weight), self._address(norm.bias), *self._rows(out, x.shape[1])

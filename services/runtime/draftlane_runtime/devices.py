@@ -25,14 +25,16 @@ def choose_gpu(device: str, rank: int) -> int | None:
     return int(index) if index else min(rank, count - 1)
 
 
-def open_kernels(device: str, rank: int, threads: int | None, instruction_set: str | None) -> Kernels:
+def open_kernels(
+    device: str, rank: int, threads: int | None, instruction_set: str | None, cpu_arithmetic: str = "fp32"
+) -> Kernels:
     interpreted = device.startswith("cuda") and os.environ.get("TRITON_INTERPRET") == "1"
     if not interpreted and (gpu := choose_gpu(device, rank)) is None:
         try:
             from draftlane_runtime.cpu import CpuKernels
         except ImportError as error:
             raise ModelError("the CPU kernels are not built: install draftlane with a C compiler at hand") from error
-        return CpuKernels(threads, instruction_set)
+        return CpuKernels(threads, instruction_set, cpu_arithmetic)
     try:
         from draftlane_runtime.gpu.cuda import CudaDevice
         from draftlane_runtime.gpu.device import Interpreter

@@ -37,6 +37,7 @@ class ModelOptions:
     prefix_cache: bool = True
     threads: int | None = None
     instruction_set: str | None = None
+    cpu_arithmetic: str = "fp32"  # see CpuKernels
     check_invariance: bool = False
     allow_inexact: bool = False
 
@@ -58,7 +59,7 @@ class Model:
 
 def load_model(name: str, options: ModelOptions, progress: Progress = lambda *_: None) -> Model:
     """`name` is a folder or a hub name."""
-    kernels = open_kernels(options.device, options.device_rank, options.threads, options.instruction_set)
+    kernels = open_kernels(options.device, options.device_rank, options.threads, options.instruction_set, options.cpu_arithmetic)
     try:
         model = _load(name, options, kernels, progress)
         return _checked(model, options) if options.check_invariance else model

@@ -24,5 +24,15 @@
 #pragma GCC target("avx512f,avx512dq,avx512vl,fma")
 #include "isa.h"
 #endif
+
+#if defined(WITH_AMX) && defined(__clang__)
+#pragma clang attribute push(                                                                                          \
+    __attribute__((target("avx512f,avx512dq,avx512vl,fma,avx512bw,avx512bf16,amx-tile,amx-bf16"))), apply_to = function)
+#include "amx.h"
+#pragma clang attribute pop
+#elif defined(WITH_AMX)
+#pragma GCC target("avx512f,avx512dq,avx512vl,fma,avx512bw,avx512bf16,amx-tile,amx-bf16")
+#include "amx.h"
+#endif
 #endif
 #endif

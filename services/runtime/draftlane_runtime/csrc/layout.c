@@ -22,10 +22,32 @@ static inline void pack_elements(const PackJob *job, int panel, const size_t byt
         }
 }
 
+static inline void pack_slabs(const PackJob *job, int panel, const size_t bytes) {
+    const float least_factor = LEAST_FACTOR;
+    const int depth = job->matrix->depth, columns = least(PANEL, job->columns - panel * PANEL);
+    const size_t panel_bytes = (size_t)stored_depth(job->matrix) * PANEL * bytes;
+    const char *from = job->source + (size_t)panel * PANEL * depth * bytes;
+    char *to = memset((char *)job->matrix->data + panel * panel_bytes, 0, panel_bytes);
+    for (int first = 0; first < depth; first += SLAB_DEPTH)
+        for (int column = 0; column < columns; column++) {
+            const char *source = from + ((size_t)column * depth + first) * bytes;
+            char *slots = to + slab_slot(first, column) * bytes;
+            const int count = least(SLAB_DEPTH, depth - first);
+            for (int k = 0; k + 1 < count; k += 2) memcpy(slots + k / 2 * PANEL * bytes, source + k * bytes, 2 * bytes);
+            if (count % 2) memcpy(slots + count / 2 * PANEL * bytes, source + (count - 1) * bytes, bytes);
+        }
+    uint32_t least_bits;
+    memcpy(&least_bits, &least_factor, sizeof least_bits);
+    for (uint16_t *weight = (uint16_t *)to; bytes == 2 && (char *)weight < to + panel_bytes; weight++)
+        *weight = (*weight & 0x7fff) < least_bits >> 16 ? 0 : *weight;
+}
+
 static void pack_panel(const void *job, int panel, int thread) {
     (void)thread;
     const int dtype = ((const PackJob *)job)->matrix->dtype;
     if (dtype == F32) pack_elements(job, panel, 4);
+    else if (dtype == SLABS) pack_slabs(job, panel, 2);
+    else if (dtype == SLABS_I8) pack_slabs(job, panel, 1);
     else if (dtype == I8) pack_elements(job, panel, 1);
     else pack_elements(job, panel, 2);
 }

@@ -4,7 +4,7 @@
  * passes share the prefetching of what follows, so memory traffic overlaps arithmetic at any number of rows. */
 #pragma once
 
-#include "vector.h"
+#include "slabs.h"
 
 enum { PREFETCH_BYTES = 4096, SERIAL_PACK_ELEMENTS = 16384 };
 
@@ -17,22 +17,23 @@ static void pack_block(const void *job, int block, int thread) {
     const Run *run = job;
     const Matmul *op = run->op;
     int first_k = block * DEPTH_BLOCK, depth = least(DEPTH_BLOCK, op->weight.depth - first_k);
-    float *to = (float *)run->shared + (size_t)first_k * run->rows;
+    float *to = (float *)run->shared + (size_t)first_k * run->rows, rounded[DEPTH_BLOCK];
+    const int stored = least(DEPTH_BLOCK, stored_depth(&op->weight) - first_k);
     for (int tile = 0, first = 0; first < run->rows; tile++) {
         int rows = tile_start(run->rows, tile + 1) - first;
         for (int row = 0; row < rows; row++) {
             const float *from = op->x + (size_t)(first + row) * op->x_stride + first_k;
-            for (int k = 0; k < depth; k++) to[k * rows + row] = from[k];
+            if (op->weight.dtype == SLABS) {
+                memcpy(memset(rounded, 0, sizeof rounded), from, (size_t)depth * sizeof *from);
+                for (int k = 0; k < stored; k += LANES) store(rounded + k, round_to_bf16(load(rounded + k)));
+                from = rounded;
+            }
+            for (int k = 0; k < stored; k++) to[k * rows + row] = from[k];
         }
-        to += depth * rows;
+        to += stored * rows;
         first += rows;
     }
 }
-
-typedef struct {
-    const char *next;
-    int step;
-} Prefetch;
 
 /* A strip is the LANES columns from strip * LANES, and those GROUP further on. */
 INLINE void load_strip(const int dtype, const char *line, int strip, Floats *low, Floats *high) {
@@ -81,6 +82,7 @@ INLINE void multiply_tile(const int dtype, const int rows, const char *block, co
     case ROWS:                                                                                                         \
         if (ROWS > TILE_ROWS) __builtin_unreachable();                                                                 \
         else if (dtype == BF16) multiply_tile(BF16, ROWS, block, x, depth, sums, prefetch);                            \
+        else if (dtype == SLABS) multiply_slabs(ROWS, block, x, depth, sums, prefetch);                                \
         else if (dtype == F16) multiply_tile(F16, ROWS, block, x, depth, sums, prefetch);                              \
         else if (dtype == I8) multiply_tile(I8, ROWS, block, x, depth, sums, prefetch);                                \
         else multiply_tile(F32, ROWS, block, x, depth, sums, prefetch);                                                \
@@ -117,13 +119,14 @@ static void multiply_panel(const void *job, int panel, int thread) {
     const Matmul *op = run->op;
     const Matrix *weight = &op->weight;
     const int line_bytes = PANEL * element_bytes(weight->dtype);
-    const int passes = ceil_div(run->rows, TILE_ROWS) * GROUP_VECTORS / strips_per_pass(run->rows);
-    const char *block = (const char *)weight->data + (size_t)panel * weight->depth * line_bytes;
+    const int strips = weight->dtype == SLABS ? 1 : strips_per_pass(run->rows);
+    const int passes = ceil_div(run->rows, TILE_ROWS) * GROUP_VECTORS / strips;
+    const char *block = (const char *)weight->data + (size_t)panel * stored_depth(weight) * line_bytes;
     const float *x = (const float *)run->shared;
     float *sums = memset(private_scratch(run, thread), 0, (size_t)run->rows * PANEL * sizeof(float));
 
     for (int first_k = 0; first_k < weight->depth; first_k += DEPTH_BLOCK) {
-        int depth = least(DEPTH_BLOCK, weight->depth - first_k);
+        int depth = least(DEPTH_BLOCK, stored_depth(weight) - first_k);
         /* The first pass reads a whole block while prefetching only its own share of one, so it needs a head start. */
         int lead = PREFETCH_BYTES + DEPTH_BLOCK * (line_bytes - line_bytes / passes);
         Prefetch prefetch = {block + lead, ceil_div(line_bytes, passes)};
@@ -153,7 +156,11 @@ static void embed_row(const void *job, int row, int thread) {
     (void)thread;
     const Embed *op = ((const Run *)job)->op;
     const int token = op->tokens[row], column = token % PANEL, line_bytes = PANEL * element_bytes(op->table.dtype);
-    const char *line = (const char *)op->table.data + (size_t)(token / PANEL) * op->table.depth * line_bytes;
+    const char *line = (const char *)op->table.data + (size_t)(token / PANEL) * stored_depth(&op->table) * line_bytes;
+    if (op->table.dtype == SLABS) {
+        embed_from_slabs(op, row, (const uint16_t *)line, 0, op->table.depth);
+        return;
+    }
     const float scale = op->table.scales ? op->table.scales[token] : 1;
     float *out = op->out + (size_t)row * op->out_stride;
     for (int k = 0; k < op->table.depth; k++, line += line_bytes) {

@@ -15,7 +15,8 @@ static int handle(PyObject *capsule, void *pointer) {
 
 static int matrix(PyObject *tuple, void *pointer) {
     Matrix *m = pointer;
-    return PyArg_ParseTuple(tuple, "O&iiiO&", address, &m->data, &m->dtype, &m->panels, &m->depth, address, &m->scales);
+    return PyArg_ParseTuple(tuple, "O&iiiO&O&", address, &m->data, &m->dtype, &m->panels, &m->depth, address,
+                            &m->scales, address, &m->starts);
 }
 
 static int cache(PyObject *tuple, void *pointer) {
@@ -90,6 +91,21 @@ FUNCTION(pack) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(squeeze) {
+    Pool *pool;
+    Matrix slabs;
+    Squeeze job = {.slabs = &slabs};
+    PARSE("O&O&O&O&", handle, &pool, matrix, &slabs, address, &job.starts, address, &job.out);
+#if defined(WITH_AMX)
+    Py_BEGIN_ALLOW_THREADS
+    squeeze(pool, &job);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+#else
+    return PyErr_Format(PyExc_NotImplementedError, "these kernels were built without AMX");
+#endif
+}
+
 FUNCTION(noise_bits) {
     unsigned long long seed, position, token;
     PARSE("KKK", &seed, &position, &token);
@@ -117,8 +133,9 @@ static PyObject *append(Program *program, Step *step, Kernel kernel, size_t shar
 FUNCTION(matmul) {
     PARSE_OP(matmul, "O&O&O&iO&ii", matrix, &op->weight, address, &op->bias, address, &op->x, &op->x_stride, address,
              &op->out, &op->out_stride, &op->epilogue);
-    size_t column_bytes = program->max_rows * sizeof(float);
-    return append(program, &step, program->isa->matmul, op->weight.depth * column_bytes, PANEL * column_bytes);
+    size_t column_bytes = round_up(program->max_rows, GROUP) * sizeof(float);
+    return append(program, &step, program->isa->matmul, stored_depth(&op->weight) * column_bytes,
+                  MAX_GANG * PANEL * column_bytes);
 }
 
 FUNCTION(embed) {
@@ -179,7 +196,7 @@ static PyMethodDef methods[] = {
     METHOD(instruction_sets), METHOD(create_pool), METHOD(create_program), METHOD(run),      METHOD(pack),
     METHOD(noise_bits),       METHOD(gumbel),      METHOD(matmul),         METHOD(embed),    METHOD(gather),
     METHOD(norm),             METHOD(angles),      METHOD(rotate_store),   METHOD(attention), METHOD(sample),
-    METHOD(advance),          {0},
+    METHOD(advance),          METHOD(squeeze),     {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};
@@ -190,7 +207,8 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (CONSTANT(KERNEL_VERSION) || CONSTANT(NOISE_VERSION) || CONSTANT(GROUP) || CONSTANT(PANEL) ||
                    CONSTANT(BF16) || CONSTANT(F16) || CONSTANT(F32) || CONSTANT(STORE) || CONSTANT(ADD) ||
-                   CONSTANT(I8) || CONSTANT(SWIGLU) || CONSTANT(GELU)))
+                   CONSTANT(I8) || CONSTANT(SWIGLU) || CONSTANT(GELU) || CONSTANT(SLAB_DEPTH) || CONSTANT(SLABS) ||
+                   CONSTANT(SLABS_I8) || CONSTANT(SQUEEZED)))
         Py_CLEAR(module);
     return module;
 }

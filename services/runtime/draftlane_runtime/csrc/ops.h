@@ -2,6 +2,7 @@
  * Activations are fp32 and strides count elements. A change to any result's bits must raise KERNEL_VERSION. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -13,16 +14,28 @@ enum {
     GROUP = 16,        /* partial sums in a reduction along a row, whatever the vector width */
     PANEL = 2 * GROUP, /* output columns stored together */
     DEPTH_BLOCK = 256, /* a matmul sums this many products from zero, then adds the blocks in order */
+    SLAB_DEPTH = 32,   /* the inputs that one AMX instruction sums over */
+    SLAB_WEIGHTS = SLAB_DEPTH * PANEL,
+    SLAB_BYTES = 2 * SLAB_WEIGHTS,
+    MAX_GANG = 8, /* panels that a thread may have in hand */
     PAGE_TOKENS = GROUP,
     TILE_QUERIES = 6,
     TILE_PAGES = 4,
     MAX_TOP_LOGPROBS = 20,
 };
 
-enum { BF16, F16, F32, I8 };
+/* The last three are for bf16 arithmetic. AMX takes SLABS_I8 and SQUEEZED, and every other instruction set SLABS. */
+enum { BF16, F16, F32, I8, SLABS, SLABS_I8, SQUEEZED };
 enum { STORE, ADD, SWIGLU, GELU };
 
-static inline int element_bytes(int dtype) { return dtype == F32 ? 4 : dtype == I8 ? 1 : 2; }
+/* In bf16 arithmetic a smaller factor counts as zero. Then no sum is ever denormal, which AMX alone would flush. */
+#define LEAST_FACTOR 0x1p-50f
+
+#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12) && !defined(EMULATE_AVX512)
+#define WITH_AMX
+#endif
+
+static inline int element_bytes(int dtype) { return dtype == F32 ? 4 : dtype == I8 || dtype == SLABS_I8 ? 1 : 2; }
 static inline int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 static inline int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
 static inline int least(int a, int b) { return a < b ? a : b; }
@@ -32,8 +45,26 @@ static inline int greatest(int a, int b) { return a > b ? a : b; }
 typedef struct {
     void *data;
     int dtype, panels, depth;
-    const float *scales; /* with I8, what each column is multiplied by; otherwise NULL */
+    const float *scales;   /* with 8-bit weights, what each column is multiplied by; otherwise NULL */
+    const int64_t *starts; /* if SQUEEZED, where in `data` each panel is */
 } Matrix;
+
+/* In bf16 arithmetic a panel is [slabs][2][SLAB_DEPTH / 2][GROUP][2]: each half of a slab is one AMX tile. */
+static inline int slab_slot(int k, int column) {
+    const int tile = k / SLAB_DEPTH * 2 + column / GROUP;
+    return tile * (SLAB_WEIGHTS / 2) + k % SLAB_DEPTH / 2 * PANEL + column % GROUP * 2 + k % 2;
+}
+
+static inline int stored_depth(const Matrix *matrix) {
+    return matrix->dtype < SLABS ? matrix->depth : round_up(matrix->depth, SLAB_DEPTH);
+}
+
+/* With no `out`, it only puts the size of each panel p in starts[p + 1]. */
+typedef struct {
+    const Matrix *slabs;
+    int64_t *starts;
+    char *out;
+} Squeeze;
 
 static inline int panel_slot(int dtype, int column) {
     return dtype == BF16 ? column % GROUP * 2 + column / GROUP : column;
@@ -183,7 +214,7 @@ struct Isa {
     float (*exponentiate)(const float *x, int count, float shift, float scale, float *out); /* returns the sum */
 };
 
-extern const Isa isa_avx512, isa_avx2, isa_portable;
+extern const Isa isa_amx, isa_avx512, isa_avx2, isa_portable;
 
 typedef struct {
     int first_row, first_query, queries;
@@ -192,6 +223,7 @@ typedef struct {
 static inline int score_stride(const Attention *op) { return (op->cache.most_pages + TILE_PAGES) * PAGE_TOKENS; }
 
 void pack_matrix(Pool *pool, const Matrix *matrix, const void *source, int columns);
+void squeeze(Pool *pool, const Squeeze *job); /* only WITH_AMX */
 void gather(const Run *run);
 void angles(const Run *run);
 void sample(const Run *run);

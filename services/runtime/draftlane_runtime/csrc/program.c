@@ -5,7 +5,24 @@
 
 enum { ALIGNMENT = 64 };
 
+#if defined(WITH_AMX)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* Linux faults a process that uses the tiles without asking. */
+static bool amx_is_granted(void) {
+    enum { BF16_AND_TILES = 1 << 22 | 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & BF16_AND_TILES) == BF16_AND_TILES &&
+           __builtin_cpu_supports("avx512bf16") && !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+}
+#endif
+
 const Isa *supported_isa(int index) {
+#if defined(WITH_AMX)
+    if (amx_is_granted() && index-- == 0) return &isa_amx;
+#endif
 #if defined(__x86_64__)
 #if defined(EMULATE_AVX512)
     const bool avx512 = true;

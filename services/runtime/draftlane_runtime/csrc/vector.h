@@ -19,6 +19,12 @@ enum { GROUP_VECTORS = GROUP / LANES };
 #include "vector_portable.h"
 #endif
 
+/* Where a matmul's tiles have prefetched up to, and by how much each of their steps moves that on. */
+typedef struct {
+    const char *next;
+    int step;
+} Prefetch;
+
 INLINE Floats splat(float x) { return x - (Floats){0}; } /* subtracting keeps the sign of -0 */
 
 INLINE Floats load(const void *from) {
