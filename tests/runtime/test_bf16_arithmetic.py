@@ -1,17 +1,16 @@
-"""bf16 arithmetic is one sum in one order, whether AMX or ordinary vectors work it out."""
+"""bf16 arithmetic is one sum in one order, whichever instructions work it out."""
 
 import pytest
 import torch
 from torch.nn.functional import pad
 
-from draftlane_runtime import _kernels
 from draftlane_runtime.backend import quantize
-from draftlane_runtime.cpu import CpuKernels
+from draftlane_runtime.cpu import CpuKernels, instruction_sets
+from draftlane_runtime.packing import BF16_SETS
 from tests.support.models import load, same_bits, uniform
 from tests.support.programs import Recorder
 
-SETS = _kernels.instruction_sets()
-needs_amx = pytest.mark.skipif("amx" not in SETS, reason="this processor has no AMX")
+SETS = instruction_sets("bf16")
 
 
 def product(instruction_set, x, weight, **options):
@@ -79,10 +78,10 @@ def test_int8_weights_multiply_as_their_whole_values_do(instruction_set):
     assert same_bits(product(instruction_set, x, weight, int8=True), as_specified(x, whole) * scales)
 
 
-@needs_amx
-def test_amx_keeps_ordinary_weights_in_about_twelve_bits():
+@pytest.mark.parametrize("instruction_set", [name for name in SETS if name in BF16_SETS])
+def test_bf16_instructions_keep_ordinary_weights_in_about_twelve_bits(instruction_set):
     weight = torch.randn(64, 2048, generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert CpuKernels(1, "amx", "bf16").pack(weight).data.nbytes < 0.76 * weight.nbytes
+    assert CpuKernels(1, instruction_set, "bf16").pack(weight).data.nbytes < 0.76 * weight.nbytes
 
 
 def test_the_numerics_id_covers_the_arithmetic_and_not_the_instruction_set(tiny):

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftlane_proto.sampling import Sampling
-from draftlane_runtime import _kernels, cpu
+from draftlane_runtime import cpu
 from draftlane_runtime.decoder import Span
 from draftlane_runtime.sampler import Draws
 from tests.support.models import SMOL, edit_weights, load, logits_in_chunks, same_bits, save_model, some_tokens
@@ -98,7 +98,7 @@ def assert_pinned_bits(folder, instruction_set):
 
 @pytest.mark.parametrize("instruction_set", ["avx512", "avx2", "portable"])
 def test_every_instruction_set_and_thread_count_gives_the_pinned_bits(tmp_path, instruction_set):
-    if instruction_set not in _kernels.instruction_sets():
+    if instruction_set not in cpu.instruction_sets():
         pytest.skip(f"this processor has no {instruction_set}")
     assert_pinned_bits(tmp_path, instruction_set)
 
@@ -121,7 +121,7 @@ def test_the_avx512_widths_and_tiles_give_the_pinned_bits_when_emulated(tmp_path
 def test_the_real_model_is_the_same_on_every_instruction_set_and_thread_count():
     tokens = TOKENS[:18]
     expected = logits_in_chunks(load(SMOL, threads=1), tokens, [1])
-    for instruction_set in _kernels.instruction_sets():
+    for instruction_set in cpu.instruction_sets():
         assert same_bits(
             logits_in_chunks(load(SMOL, threads=2, instruction_set=instruction_set), tokens, [13]), expected
         )

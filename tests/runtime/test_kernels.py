@@ -6,13 +6,13 @@ import torch
 
 from draftlane_runtime import _kernels
 from draftlane_runtime.backend import CacheView, quantize
-from draftlane_runtime.cpu import CpuKernels
+from draftlane_runtime.cpu import CpuKernels, instruction_sets
 from tests.support.models import uniform
 from tests.support.programs import Recorder
 from tests.support.sampling import noise_bits
 
 
-@pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
+@pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_every_finite_fp16_weight_is_widened_exactly(instruction_set):
     halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
     halves = halves[halves.isfinite()]
@@ -23,7 +23,7 @@ def test_every_finite_fp16_weight_is_widened_exactly(instruction_set):
     assert torch.equal(out[0], halves.float())
 
 
-@pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
+@pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_the_cache_rounds_to_nearest_even_and_saturates(instruction_set):
     steps = torch.arange(0, 0x7C00, dtype=torch.int16).view(torch.float16).float()
     ties = (steps[:-1] + steps[1:]) / 2
@@ -64,7 +64,7 @@ def test_the_noise_is_the_specified_hash_and_finite_at_its_extremes():
     assert _kernels.gumbel(2**64 - 1) == pytest.approx(-math.log(53 * math.log(2)))
 
 
-@pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
+@pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_int8_weights_take_a_byte_each_and_multiply_as_their_rounded_values_do(instruction_set):
     kernels, weight = CpuKernels(1, instruction_set), uniform(0, (70, 300)) * uniform(1, (70, 1))
     weight[3] = 0

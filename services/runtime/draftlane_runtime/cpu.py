@@ -11,8 +11,13 @@ from draftlane_runtime.backend import CacheView, Kernels, Launch, Matrix, Mirror
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.inbox import Inbox
 from draftlane_runtime.machine import processor_name, spare_memory_bytes, usable_threads
-from draftlane_runtime.packing import DTYPES, Packed, Packer, pointer
+from draftlane_runtime.packing import BF16_SETS, DTYPES, Packed, Packer, pointer
 from draftlane_runtime.pages import PAGE_TOKENS, pages_for
+
+
+def instruction_sets(arithmetic: str = "fp32") -> list[str]:
+    """Those that this processor can do the arithmetic with, fastest first."""
+    return [name for name in _kernels.instruction_sets() if arithmetic != "fp32" or name not in BF16_SETS]
 
 
 class CpuKernels(Kernels):
@@ -22,13 +27,13 @@ class CpuKernels(Kernels):
     cache_dtypes = "fp16", "fp32"
     proof_tokens = PAGE_TOKENS + 2
 
-    def __init__(self, threads: int | None = None, instruction_set: str | None = None, arithmetic: str = "fp32") -> None:
+    def __init__(
+        self, threads: int | None = None, instruction_set: str | None = None, arithmetic: str = "fp32"
+    ) -> None:
         """`arithmetic` is fp32, bf16, or for a model that need not be exact, the fastest."""
-        supported = _kernels.instruction_sets()
-        has_amx = (instruction_set or supported[0]) == "amx"
-        self.arithmetic = ("bf16" if has_amx else "fp32") if arithmetic == "fastest" else arithmetic
-        if self.arithmetic == "fp32" and "amx" in supported:
-            supported.remove("amx")
+        if arithmetic == "fastest":
+            arithmetic = "bf16" if (instruction_set or instruction_sets("bf16")[0]) in BF16_SETS else "fp32"
+        self.arithmetic, supported = arithmetic, instruction_sets(arithmetic)
         self.instruction_set = instruction_set or supported[0]
         if self.instruction_set not in supported:
             cause = f"this processor runs {self.arithmetic} arithmetic with {', '.join(supported)}"
@@ -49,7 +54,7 @@ class CpuKernels(Kernels):
         return Mirror(words := self.zeros(*shape, dtype=torch.int32), words)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False) -> Matrix:
-        packer = Packer(self.pool, self._arena, slabs=self.arithmetic == "bf16", amx=self.instruction_set == "amx")
+        packer = Packer(self.pool, self._arena, self.arithmetic == "bf16", self.instruction_set)
         return packer.pack(weight, bias, gated=gated, int8=int8)
 
     def activations(self, rows: int, width: int, feeding: Matrix | None = None) -> Tensor:

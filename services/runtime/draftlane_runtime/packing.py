@@ -11,6 +11,7 @@ from draftlane_runtime import _kernels
 from draftlane_runtime.arena import Arena
 from draftlane_runtime.backend import Matrix, quantize, round_up
 
+BF16_SETS = "amx", "avx512bf16"  # the instruction sets that have bf16 arithmetic, and no other
 DTYPES = {
     torch.bfloat16: _kernels.BF16,
     torch.float16: _kernels.F16,
@@ -28,11 +29,13 @@ class Packed(Matrix):
     layout: int
     panels: int
     inputs: int
+    dotted: bool
     starts: Tensor | None = None
 
     @property
     def fields(self) -> tuple[int, ...]:
-        return self.data.data_ptr(), self.layout, self.panels, self.inputs, pointer(self.scales), pointer(self.starts)
+        shape = self.layout, self.panels, self.inputs
+        return self.data.data_ptr(), *shape, pointer(self.scales), pointer(self.starts), self.dotted
 
 
 @dataclass(frozen=True)
@@ -40,21 +43,23 @@ class Packer:
     pool: "_kernels._Pool"
     arena: Arena
     slabs: bool  # for bf16 arithmetic
-    amx: bool
+    instruction_set: str
 
     def pack(self, weight: Tensor, bias: Tensor | None, *, gated: bool, int8: bool) -> Packed:
         if gated:
             weight, bias = _interleave(weight), None if bias is None else _interleave(bias[:, None])[:, 0]
         dtype, (weight, scales) = weight.dtype, quantize(weight) if int8 else (weight, None)
         (outputs, inputs), layout = weight.shape, DTYPES[weight.dtype]
+        native = self.instruction_set in BF16_SETS
         if self.slabs:
-            layout = _kernels.SLABS_I8 if int8 and self.amx else _kernels.SLABS
+            layout = _kernels.SLABS_I8 if int8 and native else _kernels.SLABS
             weight = weight if layout == _kernels.SLABS_I8 else weight.bfloat16()
-        squeezed, padded = self.amx and not int8, round_up(outputs, _kernels.PANEL)
+        squeezed, padded = native and not int8, round_up(outputs, _kernels.PANEL)
         shape = padded // _kernels.PANEL, round_up(inputs, _kernels.SLAB_DEPTH if self.slabs else 1), _kernels.PANEL
         data = torch.empty(shape, dtype=weight.dtype) if squeezed else self.arena.zeros(*shape, dtype=weight.dtype)
         bias, scales = (None if each is None else pad(each.float(), (0, padded - outputs)) for each in (bias, scales))
-        matrix, weight = Packed(data, dtype, bias, scales, gated, layout=layout, panels=shape[0], inputs=inputs), weight.contiguous()
+        dotted, weight = self.instruction_set == "avx512bf16", weight.contiguous()
+        matrix = Packed(data, dtype, bias, scales, gated, layout=layout, panels=shape[0], inputs=inputs, dotted=dotted)
         _kernels.pack(self.pool, matrix.fields, weight.data_ptr(), outputs)
         return self._squeeze(matrix) if squeezed else matrix
 

@@ -25,14 +25,14 @@
 #include "isa.h"
 #endif
 
-#if defined(WITH_AMX) && defined(__clang__)
+#if defined(WITH_BF16_SETS) && defined(__clang__)
 #pragma clang attribute push(                                                                                          \
     __attribute__((target("avx512f,avx512dq,avx512vl,fma,avx512bw,avx512bf16,amx-tile,amx-bf16"))), apply_to = function)
-#include "amx.h"
+#include "gangs.h"
 #pragma clang attribute pop
-#elif defined(WITH_AMX)
+#elif defined(WITH_BF16_SETS)
 #pragma GCC target("avx512f,avx512dq,avx512vl,fma,avx512bw,avx512bf16,amx-tile,amx-bf16")
-#include "amx.h"
+#include "gangs.h"
 #endif
 #endif
 #endif

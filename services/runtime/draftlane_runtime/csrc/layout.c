@@ -22,7 +22,7 @@ static inline void pack_elements(const PackJob *job, int panel, const size_t byt
         }
 }
 
-static inline void pack_slabs(const PackJob *job, int panel, const size_t bytes) {
+static inline __attribute__((always_inline)) void pack_slabs(const PackJob *job, int panel, const size_t bytes) {
     const float least_factor = LEAST_FACTOR;
     const int depth = job->matrix->depth, columns = least(PANEL, job->columns - panel * PANEL);
     const size_t panel_bytes = (size_t)stored_depth(job->matrix) * PANEL * bytes;
@@ -30,11 +30,15 @@ static inline void pack_slabs(const PackJob *job, int panel, const size_t bytes)
     char *to = memset((char *)job->matrix->data + panel * panel_bytes, 0, panel_bytes);
     for (int first = 0; first < depth; first += SLAB_DEPTH)
         for (int column = 0; column < columns; column++) {
+            char inputs[2 * SLAB_DEPTH] = {0}, *slots = to + slab_slot(first, column) * bytes;
             const char *source = from + ((size_t)column * depth + first) * bytes;
-            char *slots = to + slab_slot(first, column) * bytes;
-            const int count = least(SLAB_DEPTH, depth - first);
-            for (int k = 0; k + 1 < count; k += 2) memcpy(slots + k / 2 * PANEL * bytes, source + k * bytes, 2 * bytes);
-            if (count % 2) memcpy(slots + count / 2 * PANEL * bytes, source + (count - 1) * bytes, bytes);
+            if (first + SLAB_DEPTH > depth) source = memcpy(inputs, source, (depth - first) * bytes);
+            if (job->matrix->dotted)
+                _Pragma("GCC unroll 32") for (int k = 0; k < SLAB_DEPTH; k++)
+                    memcpy(slots + slab_slot(dot_order(k), 0) * bytes, source + k * bytes, bytes);
+            else
+                for (int k = 0; k < SLAB_DEPTH; k += 2)
+                    memcpy(slots + slab_slot(k, 0) * bytes, source + k * bytes, 2 * bytes);
         }
     uint32_t least_bits;
     memcpy(&least_bits, &least_factor, sizeof least_bits);

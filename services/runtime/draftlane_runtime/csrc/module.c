@@ -15,8 +15,8 @@ static int handle(PyObject *capsule, void *pointer) {
 
 static int matrix(PyObject *tuple, void *pointer) {
     Matrix *m = pointer;
-    return PyArg_ParseTuple(tuple, "O&iiiO&O&", address, &m->data, &m->dtype, &m->panels, &m->depth, address,
-                            &m->scales, address, &m->starts);
+    return PyArg_ParseTuple(tuple, "O&iiiO&O&i", address, &m->data, &m->dtype, &m->panels, &m->depth, address,
+                            &m->scales, address, &m->starts, &m->dotted);
 }
 
 static int cache(PyObject *tuple, void *pointer) {
@@ -96,13 +96,13 @@ FUNCTION(squeeze) {
     Matrix slabs;
     Squeeze job = {.slabs = &slabs};
     PARSE("O&O&O&O&", handle, &pool, matrix, &slabs, address, &job.starts, address, &job.out);
-#if defined(WITH_AMX)
+#if defined(WITH_BF16_SETS)
     Py_BEGIN_ALLOW_THREADS
     squeeze(pool, &job);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 #else
-    return PyErr_Format(PyExc_NotImplementedError, "these kernels were built without AMX");
+    return PyErr_Format(PyExc_NotImplementedError, "these kernels were built without bf16 instructions");
 #endif
 }
 
@@ -133,7 +133,7 @@ static PyObject *append(Program *program, Step *step, Kernel kernel, size_t shar
 FUNCTION(matmul) {
     PARSE_OP(matmul, "O&O&O&iO&ii", matrix, &op->weight, address, &op->bias, address, &op->x, &op->x_stride, address,
              &op->out, &op->out_stride, &op->epilogue);
-    size_t column_bytes = round_up(program->max_rows, GROUP) * sizeof(float);
+    size_t column_bytes = round_up(program->max_rows + GROUP, GROUP) * sizeof(float); /* tiles may pad the rows */
     return append(program, &step, program->isa->matmul, stored_depth(&op->weight) * column_bytes,
                   MAX_GANG * PANEL * column_bytes);
 }

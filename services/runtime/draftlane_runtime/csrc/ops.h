@@ -24,15 +24,15 @@ enum {
     MAX_TOP_LOGPROBS = 20,
 };
 
-/* The last three are for bf16 arithmetic. AMX takes SLABS_I8 and SQUEEZED, and every other instruction set SLABS. */
+/* The last three are for bf16 arithmetic: SLABS where slabs.h emulates it, and otherwise SLABS_I8 or SQUEEZED. */
 enum { BF16, F16, F32, I8, SLABS, SLABS_I8, SQUEEZED };
 enum { STORE, ADD, SWIGLU, GELU };
 
-/* In bf16 arithmetic a smaller factor counts as zero. Then no sum is ever denormal, which AMX alone would flush. */
+/* In bf16 arithmetic a smaller factor counts as zero. Then no sum is ever denormal, which bf16 instructions flush. */
 #define LEAST_FACTOR 0x1p-50f
 
 #if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12) && !defined(EMULATE_AVX512)
-#define WITH_AMX
+#define WITH_BF16_SETS
 #endif
 
 static inline int element_bytes(int dtype) { return dtype == F32 ? 4 : dtype == I8 || dtype == SLABS_I8 ? 1 : 2; }
@@ -47,6 +47,7 @@ typedef struct {
     int dtype, panels, depth;
     const float *scales;   /* with 8-bit weights, what each column is multiplied by; otherwise NULL */
     const int64_t *starts; /* if SQUEEZED, where in `data` each panel is */
+    int dotted;            /* its inputs are in dot_order */
 } Matrix;
 
 /* In bf16 arithmetic a panel is [slabs][2][SLAB_DEPTH / 2][GROUP][2]: each half of a slab is one AMX tile. */
@@ -54,6 +55,9 @@ static inline int slab_slot(int k, int column) {
     const int tile = k / SLAB_DEPTH * 2 + column / GROUP;
     return tile * (SLAB_WEIGHTS / 2) + k % SLAB_DEPTH / 2 * PANEL + column % GROUP * 2 + k % 2;
 }
+
+/* Where input k is stored for dots.h. */
+static inline int dot_order(int k) { return (k & ~3) | (k & 1) << 1 | !(k & 2); }
 
 static inline int stored_depth(const Matrix *matrix) {
     return matrix->dtype < SLABS ? matrix->depth : round_up(matrix->depth, SLAB_DEPTH);
@@ -214,7 +218,7 @@ struct Isa {
     float (*exponentiate)(const float *x, int count, float shift, float scale, float *out); /* returns the sum */
 };
 
-extern const Isa isa_amx, isa_avx512, isa_avx2, isa_portable;
+extern const Isa isa_amx, isa_dots, isa_avx512, isa_avx2, isa_portable;
 
 typedef struct {
     int first_row, first_query, queries;
@@ -223,7 +227,7 @@ typedef struct {
 static inline int score_stride(const Attention *op) { return (op->cache.most_pages + TILE_PAGES) * PAGE_TOKENS; }
 
 void pack_matrix(Pool *pool, const Matrix *matrix, const void *source, int columns);
-void squeeze(Pool *pool, const Squeeze *job); /* only WITH_AMX */
+void squeeze(Pool *pool, const Squeeze *job); /* only WITH_BF16_SETS */
 void gather(const Run *run);
 void angles(const Run *run);
 void sample(const Run *run);

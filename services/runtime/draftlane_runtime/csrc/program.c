@@ -5,7 +5,7 @@
 
 enum { ALIGNMENT = 64 };
 
-#if defined(WITH_AMX)
+#if defined(WITH_BF16_SETS)
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -20,8 +20,9 @@ static bool amx_is_granted(void) {
 #endif
 
 const Isa *supported_isa(int index) {
-#if defined(WITH_AMX)
+#if defined(WITH_BF16_SETS)
     if (amx_is_granted() && index-- == 0) return &isa_amx;
+    if (__builtin_cpu_supports("avx512bf16") && index-- == 0) return &isa_dots;
 #endif
 #if defined(__x86_64__)
 #if defined(EMULATE_AVX512)

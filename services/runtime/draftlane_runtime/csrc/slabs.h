@@ -52,7 +52,8 @@ INLINE void embed_from_slabs(const Embed *op, int row, const uint16_t *slabs, in
     const float scale = op->table.scales ? op->table.scales[token] : 1;
     float *out = op->out + (size_t)row * op->out_stride;
     for (int k = first_k; k < end_k; k++) {
-        const uint32_t bits = (uint32_t)slabs[slab_slot(k - first_k, token % PANEL)] << 16;
+        const int place = op->table.dotted ? dot_order(k) : k;
+        const uint32_t bits = (uint32_t)slabs[slab_slot(place - first_k, token % PANEL)] << 16;
         float value;
         memcpy(&value, &bits, sizeof value);
         out[k] = op->add ? out[k] + value * scale : value * scale;

@@ -5,9 +5,16 @@
  * bytes. High bytes that have no code are patched in afterwards. */
 #pragma once
 
-#include "ops.h"
+#include "vector.h"
 
 enum { UNIT = 128, SQUEEZED_UNIT_BYTES = UNIT * 3 / 2, CODES = 16, LINE = 64, SAMPLE_STRIDE = 17 };
+#ifndef AU
+#define AU 32
+#endif
+#ifndef PH
+#define PH 2
+#endif
+enum { AHEAD_UNITS = AU };
 
 typedef struct {
     uint8_t high_bytes[CODES];
@@ -35,7 +42,7 @@ INLINE void widen_unit(const int dtype, Widener *from, uint16_t *to) {
     const char *unit = from->next;
     __m512i *out = (__m512i *)to;
     from->next += bytes;
-    UNROLL for (int at = 0; at < bytes; at += LINE) __builtin_prefetch(unit + AHEAD_UNITS * bytes + at, 0, 2);
+    UNROLL for (int at = 0; at < bytes; at += LINE) __builtin_prefetch(unit + AHEAD_UNITS * bytes + at, 0, PH);
     if (dtype == SLABS_I8) {
         UNROLL for (int v = 0; v < 4; v++)
             out[v] = (__m512i)_mm512_cvtne2ps_pbh(FROM_BYTES(unit + 32 * v + 16), FROM_BYTES(unit + 32 * v));
@@ -44,15 +51,27 @@ INLINE void widen_unit(const int dtype, Widener *from, uint16_t *to) {
     const __m512i codes = _mm512_load_si512(unit), nibble = _mm512_set1_epi8(CODES - 1);
     UNROLL for (int half = 0; half < 2; half++) {
         const __m512i low = _mm512_load_si512(unit + LINE + half * LINE);
-        const __m512i high = _mm512_shuffle_epi8(from->high_bytes, (half ? _mm512_srli_epi16(codes, 4) : codes) & nibble);
+        const __m512i own = half ? _mm512_srli_epi16(codes, 4) : codes;
+        const __m512i high = _mm512_shuffle_epi8(from->high_bytes, own & nibble);
         out[2 * half] = _mm512_unpacklo_epi8(low, high);
         out[2 * half + 1] = _mm512_unpackhi_epi8(low, high);
     }
 }
 
-/* Completes weights [first, end) of the panel, which have been widened into `slabs`. */
-INLINE void patch(const int dtype, Widener *from, uint16_t *slabs, uint32_t first, uint32_t end) {
-    for (; dtype == SQUEEZED && *from->patch >> 8 < end; from->patch++)
+/* The widening of the next block, which is spread over the arithmetic on this one. */
+typedef struct {
+    Widener from;
+    uint16_t *to, *end;
+    int pace; /* units for each slab that is multiplied */
+} Chore;
+
+INLINE void do_chore(const int dtype, Chore *chore, int units) {
+    for (; units && chore->to < chore->end; units--, chore->to += UNIT) widen_unit(dtype, &chore->from, chore->to);
+}
+
+/* Completes `count` of the panel's weights from `first` on, which have been widened into `slabs`. */
+INLINE void patch(const int dtype, Widener *from, uint16_t *slabs, uint32_t first, uint32_t count) {
+    for (; dtype == SQUEEZED && *from->patch >> 8 < first + count; from->patch++)
         ((uint8_t *)slabs)[2 * ((*from->patch >> 8) - first) + 1] = (uint8_t)*from->patch;
 }
 
@@ -88,7 +107,8 @@ static int encode(const uint16_t *weights, int count, const uint8_t *high_bytes,
             }
         }
         if (!units) continue;
-        *units++ = _mm512_packus_epi16(codes[0], codes[1]) | _mm512_slli_epi16(_mm512_packus_epi16(codes[2], codes[3]), 4);
+        const __m512i later_codes = _mm512_packus_epi16(codes[2], codes[3]);
+        *units++ = _mm512_packus_epi16(codes[0], codes[1]) | _mm512_slli_epi16(later_codes, 4);
         *units++ = _mm512_packus_epi16(lows[0], lows[1]);
         *units++ = _mm512_packus_epi16(lows[2], lows[3]);
     }
