@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STUBS_BIN := .venv-stubs/bin
+PEERS_BIN := .venv-peers/bin
 KERNEL_SOURCES := $(wildcard services/runtime/draftlane_runtime/csrc/*)
 # One exact version, since a range can pull in several gigabytes of CUDA libraries.
 TORCH := torch==2.13.0
@@ -13,7 +14,7 @@ REPORT := gpu-check.json
 PROMPT := Write a Python function that merges two sorted lists.
 
 .PHONY: install run test test-slow chaos test-triton gpu-check gpu-check-reduced k8s-check lint format stubs
-.PHONY: proto-check proto-baseline clean
+.PHONY: compare proto-check proto-baseline clean
 
 install: .venv/.installed
 
@@ -51,6 +52,16 @@ gpu-check-reduced: install
 k8s-check: install
 	$(BIN)/pytest -m k8s
 
+# A peer that does not install is named in the table, and the others still run.
+.venv-peers/.installed: benchmarks/compare/peers/requirements.txt
+	test -x $(PEERS_BIN)/pip || $(PYTHON) -m venv .venv-peers
+	failed=; for peer in $$(cat $<); do $(PEERS_BIN)/pip install --quiet $(TORCH) "$$peer" || failed=1; done; \
+		test -n "$$failed" || touch $@
+	test ! -x $(PEERS_BIN)/opt_in_out || $(PEERS_BIN)/opt_in_out --opt_out
+
+compare: install .venv-peers/.installed
+	$(BIN)/python -m benchmarks.compare $(FLAGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -81,6 +92,6 @@ proto-baseline: proto-check
 	buf build proto --exclude-source-info --output proto/baseline.binpb
 
 clean:
-	rm -rf .venv .venv-stubs build dist *.egg-info services/runtime/draftlane_runtime/_kernels.*.so
+	rm -rf .venv .venv-stubs .venv-peers build dist *.egg-info services/runtime/draftlane_runtime/_kernels.*.so
 
 include k8s/commands.mk

@@ -1,4 +1,4 @@
-"""What a pass costs by its rows, beside merely reading the weights. On a GPU, also our matmuls beside cuBLAS's."""
+"""What a pass costs by its rows, beside the limits of memory and arithmetic. On a GPU, also beside cuBLAS."""
 
 import ctypes
 import json
@@ -7,19 +7,22 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from benchmarks.timing import alternate, median_ratio
+from draftlane.cli.services import CpuArithmetic
 from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend import Matrix
 from draftlane_runtime.decoder import Span
 from draftlane_runtime.machine import usable_threads
 from draftlane_runtime.model import Model, ModelOptions, load_model
 from draftlane_runtime.sampler import Draws
+
+_PEAK_ROWS = 64  # the peak is timed over this many rows' matrix arithmetic
 
 
 def matrices(model: Model) -> dict[str, list[Matrix]]:
@@ -29,12 +32,25 @@ def matrices(model: Model) -> dict[str, list[Matrix]]:
     return by_kind | {"head": [model.weights.head]}
 
 
+@cache
+def _limits() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("limits.c"), Path(folder, "limits.so")
+        flags = "-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"
+        subprocess.run(["cc", *flags, source, "-o", library], check=True)
+        return ctypes.CDLL(str(library))
+
+
+def cpu_multiplier(count: int) -> Callable[[], object]:
+    """Does that many fp32 multiply-adds at the cores' peak."""
+    multiply_add, pool = _limits().multiply_add, ThreadPoolExecutor(threads := usable_threads())
+    multiply_add.argtypes = [ctypes.c_size_t, ctypes.c_float]
+    return lambda: list(pool.map(multiply_add, [count // threads] * threads, [0.5] * threads))
+
+
 def cpu_readers(weights: list[Matrix]) -> list[Callable[[], object]]:
     """Each reads the very memory that a pass reads, on as many threads, with a prefetch distance of its own."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("read_memory.c"), Path(folder, "read_memory.so")
-        subprocess.run(["cc", "-O3", "-march=native", "-shared", "-fPIC", source, "-o", library], check=True)
-        read_memory = ctypes.CDLL(str(library)).read_memory
+    read_memory = _limits().read_memory
     read_memory.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
     pool = ThreadPoolExecutor(threads := usable_threads())
 
@@ -63,21 +79,26 @@ def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[
         model.sampler.sample([Draws(Sampling(), tokens[: context + rows], context, rows)], launches)
 
     size, matmuls = sum(matrix.data.nbytes for matrix in weights), {}
+    peak: dict[str, Callable[[], object]] = {}
     if model.kernels.kind == "cpu":
-        readers = cpu_readers(weights)
+        readers, config = cpu_readers(weights), decoder.config
+        layer = 2 * (config.heads + config.kv_heads) * config.head_dim + (2 if config.gpt2 else 3) * config.mlp_size
+        a_row = config.hidden_size * (len(config.windows) * layer + config.vocabulary_size)
+        peak["peak"] = cpu_multiplier(_PEAK_ROWS * a_row)
     else:
         from benchmarks.gpu_rivals import against_cublas, gpu_readers
 
         readers = gpu_readers(model.kernels, size)
         matmuls = against_cublas(model.kernels, matrices(model), [rows for rows in counts if rows <= 64], rounds)
     rivals = {f"reader {index}": reader for index, reader in enumerate(readers)}
-    times = alternate(rivals | {str(rows): partial(run_pass, rows) for rows in counts}, rounds)
+    times = alternate(rivals | peak | {str(rows): partial(run_pass, rows) for rows in counts}, rounds)
     reading = min((times[name] for name in rivals), key=statistics.median)
     passes = {
         rows: {
             "ms": statistics.median(times[rows]),
             "over_reading": median_ratio(times[rows], reading),
             "over_one_row": median_ratio(times[rows], times["1"]),
+            "share_of_peak": median_ratio(times["peak"], times[rows]) * int(rows) / _PEAK_ROWS if peak else None,
         }
         for rows in map(str, counts)
     }
@@ -88,21 +109,25 @@ def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[
 def main(
     model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     device: str = "auto",
-    rows: str = "2,4,6,8,12,16,32,64",
+    cpu_arithmetic: CpuArithmetic = "fp32",
+    rows: str = "4,8,12,16,32,64,256",
     context: int = 128,
     rounds: int = 15,
     out: Path | None = None,
 ) -> None:
     counts = [1, *map(int, rows.split(","))]
-    loaded = load_model(model, ModelOptions(device=device, max_rows=max(256, *counts), cache_fraction=0.25))
-    found = measure(loaded, counts, context, rounds)
+    options = ModelOptions(
+        device=device, cpu_arithmetic=cpu_arithmetic, max_rows=max(256, *counts), cache_fraction=0.25
+    )
+    found = measure(load_model(model, options), counts, context, rounds)
     if out:
         out.write_text(json.dumps(found))
     print(f"{model} on {found['hardware']}; context {context}; {rounds} rounds")
     print(f"reading {found['weight_bytes'] / 1e9:.2f} GB, by the fastest reader: {found['reading_ms']:.2f} ms")
-    print("rows        ms  x reading  x one row")
+    print("rows        ms  x reading  x one row  of FMA peak")
     for count, row in found["passes"].items():
-        print(f"{count:>4} {row['ms']:9.2f} {row['over_reading']:10.2f} {row['over_one_row']:10.2f}")
+        share = f"{row['share_of_peak']:12.0%}" if row["share_of_peak"] else ""
+        print(f"{count:>4} {row['ms']:9.2f} {row['over_reading']:10.2f} {row['over_one_row']:10.2f} {share}")
     for count, ratios in found["matmuls_over_cublas"].items():
         print(f"matmuls over cuBLAS at {count} rows:", ", ".join(f"{kind} {x:.2f}" for kind, x in ratios.items()))
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import typer
 
-from benchmarks.simulation import MACHINES, World, workload
+from benchmarks.fake_model import workload
+from benchmarks.simulation import MACHINES, World
 from draftlane import Coordinator, Request
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.services import DEFAULT_TARGET

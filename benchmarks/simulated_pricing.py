@@ -8,7 +8,8 @@ from itertools import product
 
 import typer
 
-from benchmarks.simulation import MACHINES, World, workload
+from benchmarks.fake_model import workload
+from benchmarks.simulation import MACHINES, World
 from draftlane import Coordinator, Policy
 from draftlane.bench.run import Load, run_arm
 

@@ -6,20 +6,13 @@ import random
 import selectors
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, TypeVar
 from unittest import mock
 
-from tokenizers import Tokenizer, models, pre_tokenizers
-
-from draftlane.calls import Chain, Entry, Hold, Outcome, ServiceInfo, Status, Timing, TokenizerFiles, Verdict, Window
+from benchmarks.fake_model import RUNNERS_UP, VOCABULARY, FakeModel, tokenizer_files
+from draftlane.calls import Chain, Hold, Outcome, ServiceInfo, Status, Timing, TokenizerFiles, Verdict, Window
 from draftlane.links import CallTimedOutError
-from draftlane.pricing.chances import hits_before_a_miss
-from draftlane.request import Message
-from draftlane.workloads import Workload
 
-VOCABULARY = 4096
-PROMPT_TOKENS = 32
 Result = TypeVar("Result")
 
 
@@ -41,13 +34,6 @@ MACHINES = {
 }
 
 
-@cache
-def _stream(first_token: int) -> tuple[list[int], list[float]]:
-    """A lane's token at each position, and the luck that decides whether a drafter guesses it. Arms share both."""
-    generator = random.Random(first_token)
-    return generator.choices(range(VOCABULARY), k=4096), [generator.random() for _ in range(4096)]
-
-
 @dataclass
 class World:
     """Any field may be changed while a run goes on."""
@@ -58,6 +44,11 @@ class World:
     drafter_delay_ms: float = 0.0  # on top of that
     noise: float = 0.02  # the relative deviation of each call's compute
     max_rows: int = 256
+    drafts_ahead: bool = False
+    runners_up: Sequence[float] = RUNNERS_UP
+    device_id: str = ""  # that both services report
+    contention: float = 0.0  # ms added to a pass by each ms of drafting beside it
+    drafter_busy_ms: float = 0.0
     generator: random.Random = field(default_factory=lambda: random.Random(0))
     drafter_calls: list[Sequence[Hold]] = field(default_factory=list)
 
@@ -73,11 +64,6 @@ class World:
 
 async def _itself(name: str) -> list[str]:
     return [name]
-
-
-def workload() -> Workload:
-    rows = ([first, *_stream(first)[0][1:PROMPT_TOKENS]] for first in range(512))
-    return Workload("simulated", [[Message("user", " ".join(map(str, row)))] for row in rows])
 
 
 class _FakeClockLoop(asyncio.SelectorEventLoop):
@@ -110,34 +96,24 @@ class _FakeLink:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._held: dict[str, list[int]] = {}
+        self._model = FakeModel()
 
     async def info(self) -> ServiceInfo:
         names = dict.fromkeys(
             ("instance_id", "model", "revision", "tokenizer_fingerprint", "numerics_id", "hardware"), "simulated"
         )
         sizes = {"vocabulary_size": VOCABULARY, "max_context": 4000, "page_tokens": 16, "total_pages": self.free_pages}
-        return ServiceInfo(**names, **sizes, max_rows=self._world.max_rows)  # type: ignore[arg-type]
+        own = {name: getattr(self._world, name) for name in ("max_rows", "drafts_ahead", "device_id")}
+        return ServiceInfo(**names, **sizes, **own)  # type: ignore[arg-type]
 
     def release(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            self._held.pop(key, None)
+        self._model.release(keys)
 
     async def releases_done(self, timeout: float | None = None) -> None:
         pass
 
     async def close(self) -> None:
         pass
-
-    def _write(self, entry: Entry) -> tuple[list[int], int]:
-        """Returns the lane's tokens, and how many had to be computed. Fails unless its history is whole and true."""
-        held = self._held.setdefault(entry.key, [])
-        assert entry.position <= len(held)
-        cached, _ = hits_before_a_miss(held[entry.position :], entry.tokens[:-1])
-        held[entry.position :] = entry.tokens
-        start = max(entry.prompt_length, entry.position - 16)
-        assert held[start:] == _stream(held[0])[0][start : len(held)]
-        return held, len(entry.tokens) - cached
 
     async def _take(self, compute_ms: float, network_ms: float, timeout: float) -> Timing:
         compute_ms *= math.exp(self._world.generator.gauss(0, self._world.noise))
@@ -147,51 +123,27 @@ class _FakeLink:
         return Timing(compute_ms + network_ms, 0.0, compute_ms)
 
 
-@cache
-def _tokenizer_files() -> TokenizerFiles:
-    tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(VOCABULARY)}, "0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return TokenizerFiles(tokenizer.to_str().encode(), "{{ messages[0].content }}", {}, frozenset())
-
-
 class _FakeTarget(_FakeLink):
     async def tokenizer(self) -> TokenizerFiles:
-        return _tokenizer_files()
+        return tokenizer_files()
 
     async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
-        verdicts = []
-        for window in windows:
-            held, _ = self._write(window.entry)
-            truth, tokens = _stream(held[0])[0], []
-            for draft in [*window.drafts, None] if window.sample else ():
-                tokens.append(truth[len(held)])
-                if draft != tokens[-1]:
-                    break
-                held.append(tokens[-1])
-            verdicts.append(Verdict(Status(Outcome.OK), tokens))
+        verdicts = [Verdict(Status(Outcome.OK), self._model.verify(w.entry, w.drafts, w.sample)) for w in windows]
         rows = sum(len(window.entry.tokens) + len(window.drafts) for window in windows)
         assert rows <= self._world.max_rows
-        return verdicts, await self._take(self._world.machine.pass_ms(rows), self._world.round_trip_ms, timeout)
+        await asyncio.sleep(0)  # a drafter's call that goes out beside this one
+        compute_ms = self._world.machine.pass_ms(rows) + self._world.contention * self._world.drafter_busy_ms
+        return verdicts, await self._take(compute_ms, self._world.round_trip_ms, timeout)
 
 
 class _FakeDrafter(_FakeLink):
-    """Claims the same chance for every draft, whatever the truth, so pricing gets no help from it."""
-
-    _CLAIM = 0.7
-
     async def propose(self, instance_id: str, holds: Sequence[Hold], timeout: float) -> tuple[list[Chain], Timing]:
-        world, chains, first_rows = self._world, [], 0
+        world = self._world
         world.drafter_calls.append(holds)
-        for hold in holds:
-            held, rows = self._write(hold.entry)
-            first_rows += rows
-            (truth, luck), start = _stream(held[0]), len(held)
-            chances = [self._CLAIM ** (step + 1) for step in range(hold.depth) if self._CLAIM**step >= hold.min_chance]
-            tokens = [truth[at] ^ (luck[at] >= world.acceptance) for at in range(start, start + len(chances))]
-            held += tokens[:-1]
-            chains.append(Chain(Status(Outcome.OK), tokens, chances))
-        assert first_rows <= world.max_rows
-        lengths = [len(chain.tokens) for chain in chains]
-        passes = [first_rows, *(sum(length > step for length in lengths) for step in range(1, max(lengths)))]
-        compute_ms = sum(map(world.machine.drafter_pass_ms, passes))
-        return chains, await self._take(compute_ms, world.round_trip_ms + world.drafter_delay_ms, timeout)
+        chains, passes = self._model.propose(holds, world.acceptance, world.runners_up)
+        assert passes[0] <= world.max_rows
+        compute_ms = world.drafter_busy_ms = sum(map(world.machine.drafter_pass_ms, passes))
+        try:
+            return chains, await self._take(compute_ms, world.round_trip_ms + world.drafter_delay_ms, timeout)
+        finally:
+            world.drafter_busy_ms = 0

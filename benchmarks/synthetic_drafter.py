@@ -40,6 +40,7 @@ class SyntheticDrafterService(DrafterService):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.proposer = SyntheticProposer(model, self.lanes)
+        self.identity["drafts_ahead"] = False  # its guesses would be the model's own
 
 
 def main(options: ServiceOptions, model: str = "", listen: str = "127.0.0.1:50052") -> None:

@@ -27,6 +27,8 @@ class ServiceInfo:
     any_tokenizer: bool = False
     learns: bool = False
     quantization: str = ""
+    drafts_ahead: bool = False
+    device_id: str = ""
 
     def suits(self, target: "ServiceInfo") -> bool:
         return self.any_tokenizer or self.tokenizer_fingerprint == target.tokenizer_fingerprint
@@ -73,10 +75,17 @@ class Window:
 
 
 @dataclass(slots=True)
+class Ahead:
+    drafts: Sequence[int]  # that are being verified
+    guesses: Sequence[int]  # how many, for each number of them accepted
+
+
+@dataclass(slots=True)
 class Hold:
     entry: Entry
     depth: int
     min_chance: float = 0.0
+    ahead: Ahead | None = None
 
 
 class Outcome(Enum):
@@ -104,10 +113,19 @@ class Verdict:
 
 
 @dataclass(slots=True)
+class Guess:
+    accepted: int
+    token: int
+    tokens: Sequence[int]
+    chances: Sequence[float]
+
+
+@dataclass(slots=True)
 class Chain:
     status: Status
     tokens: Sequence[int] = ()
     chances: Sequence[float] = ()
+    guesses: Sequence[Guess] = ()
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from operator import attrgetter
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 
 from draftlane.calibration import Tables
-from draftlane.calls import Chain, Hold, Outcome, ServiceInfo, Timing
+from draftlane.calls import Ahead, Chain, Guess, Hold, Outcome, ServiceInfo, Timing
 from draftlane.discovery import POLL_SECONDS, cancel
 from draftlane.errors import DraftlaneError, IncompatibleServiceError
 from draftlane.lane import Lane, Seat
@@ -34,6 +34,14 @@ def require_compatible(drafter: ServiceInfo, target: ServiceInfo) -> None:
         )
     if min(drafter.max_rows, drafter.max_context, drafter.cache_tokens) < 1:
         raise IncompatibleServiceError(f"the drafter ({drafter.model}) reports no rows, no context or no cache")
+
+
+def _is_usable(chain: Chain | Guess, depth: int, vocabulary_size: int) -> bool:
+    return (
+        0 < len(chain.tokens) == len(chain.chances) <= depth
+        and max(chain.tokens) < vocabulary_size
+        and all(0 <= chance <= 1 for chance in chain.chances)
+    )
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,10 @@ class Drafter:
     @property
     def looks_up(self) -> bool:
         return bool(self.info and self.info.learns)
+
+    @property
+    def drafts_ahead(self) -> bool:
+        return bool(self.info and self.info.drafts_ahead) and self.ready
 
     async def attach(self) -> None:
         try:
@@ -140,15 +152,21 @@ class Drafter:
         """The rows that a hold would spend before its first draft: the backlog, less its own drafts that came true."""
         held = seat.held if (seat := self._seats.get(lane)) else self._prefixes.held_for(lane)
         tokens, drafts = lane.history.tokens, self._cached_drafts.get(lane)
-        return len(tokens) - 1 - held - (hits_before_a_miss(drafts, tokens[held : len(tokens) - 1])[0] if drafts else 0)
+        cached = hits_before_a_miss(drafts, tokens[held : len(tokens) - 1])[0] if drafts else 0
+        return max(0, len(tokens) - 1 - held - cached)
 
     async def hold(
-        self, depths: Mapping[Lane, int], min_chance: float, price_ms: float | None, vocabulary_size: int
+        self,
+        depths: Mapping[Lane, int],
+        min_chance: float,
+        price_ms: float | None,
+        vocabulary_size: int,
+        aheads: Mapping[Lane, Ahead] | None = None,
     ) -> HoldResult | None:
         """One Propose. A late or failed one is depth 0 for every lane."""
         if self.fault or not self.info:
             return None
-        holds, catch_up_tokens = self._fill_call(depths, 0 if self.looks_up else min_chance, self.info.max_rows)
+        holds, catch_up_tokens = self._fill_call(depths, 0 if self.looks_up else min_chance, aheads or {})
         timeout = HOLD_TIMEOUT
         if self.costs and price_ms is not None:
             price_ms += catch_up_tokens * self.costs.catch_up_ms
@@ -177,34 +195,33 @@ class Drafter:
         wasted = [lane for lane, hold in holds.items() if hold.depth and lane not in valid]
         return HoldResult(self, valid, wasted, timing, catch_up_tokens)
 
-    def _fill_call(self, depths: Mapping[Lane, int], min_chance: float, max_rows: int) -> tuple[dict[Lane, Hold], int]:
+    def _fill_call(
+        self, depths: Mapping[Lane, int], min_chance: float, aheads: Mapping[Lane, Ahead]
+    ) -> tuple[dict[Lane, Hold], int]:
         """Returns the holds and their catch-up. A lane whose backlog does not fit only absorbs what does."""
-        holds, room, claims = {}, max_rows, [chances.as_claim(min_chance) for chances in self.chances]
+        assert self.info
+        holds, room, claims = {}, self.info.max_rows, [chances.as_claim(min_chance) for chances in self.chances]
         rows = {lane: 1 + self.catch_up_tokens(lane) for lane in depths}
         for lane in sorted(rows, key=rows.__getitem__):
             if room > 0:
                 if not (seat := self._seats.get(lane)):
                     self._prefixes.skip_ahead(lane, seat := self._seats.setdefault(lane, Seat()))
+                seat.held = min(seat.held, len(lane.history) - 1)  # straight after a hold, its last token goes again
                 left_out = max(0, rows[lane] - room)
-                entry = lane.entry(seat, lane.backlog(seat) - left_out)
-                holds[lane] = Hold(entry, 0 if left_out else depths[lane], claims[lane.is_sampled])
-                room -= rows[lane] - left_out
-        return holds, max_rows - room - len(holds)
+                entry, ahead = lane.entry(seat, lane.backlog(seat) - left_out), None if left_out else aheads.get(lane)
+                holds[lane] = Hold(entry, 0 if left_out else depths[lane], claims[lane.is_sampled], ahead)
+                room -= min(room, rows[lane] + (len(ahead.drafts) if ahead else 0))
+        return holds, self.info.max_rows - room - len(holds)
 
     def _accept(self, lane: Lane, hold: Hold, chain: Chain, vocabulary_size: int) -> bool:
         self._seats[lane].record(hold.entry, chain.status)
-        if chain.status.outcome is Outcome.OK:
-            self._prefixes.note(lane, self._seats[lane])
-        self._cached_drafts[lane] = list(chain.tokens[:-1])
-        valid = (
-            chain.status.outcome is Outcome.OK
-            and 0 < len(chain.tokens) == len(chain.chances) <= hold.depth
-            and max(chain.tokens) < vocabulary_size
-            and all(0 <= chance <= 1 for chance in chain.chances)
-        )
+        self._cached_drafts[lane] = list(hold.ahead.drafts if hold.ahead else chain.tokens[:-1])
         if chain.status.outcome is Outcome.INVALID:
             self._refused.add(lane)
-        return valid
+        if chain.status.outcome is not Outcome.OK:
+            return False
+        self._prefixes.note(lane, self._seats[lane])
+        return all(_is_usable(each, hold.depth, vocabulary_size) for each in (chain.guesses if hold.ahead else [chain]))
 
     async def _propose(self, holds: list[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         assert self.info

@@ -14,6 +14,7 @@ from draftlane.policy import Policy
 from draftlane.pricing.chances import CopyChances, Tally, claims_of, hits_before_a_miss
 from draftlane.pricing.copies import Copier
 from draftlane.pricing.grants import Grant
+from draftlane.pricing.prices import Prices
 from draftlane.target import Target
 
 _LANE_MEMORY = 0.95  # what a lane's own record keeps each round; unheld, it decays to the drafter's average
@@ -34,6 +35,10 @@ class Hand:
     record: Tally = field(default_factory=Tally)
     copier: Copier = field(default_factory=Copier)
 
+    def chances_of(self, drafts: Sequence[int]) -> Sequence[float]:
+        """`drafts` are the start of its chain, or of its copy."""
+        return (self.chain_chances if drafts == self.chain[: len(drafts)] else self.copy_chances)[: len(drafts)]
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -47,6 +52,19 @@ class Plan:
     copying: Sequence[bool] = ()
     min_chance: float = 0.0
     hold_ms: float | None = None  # None if unpriced
+    prepared: Container[Lane] = ()  # have a chain already, from a right guess
+
+
+@dataclass(frozen=True, slots=True)
+class Overlapped:
+    """What came of drafting ahead during a pass."""
+
+    lanes: int
+    guesses: int
+    depth: int
+    hits: int
+    timing: Timing | None  # of the slowest call that was answered
+    waited_ms: float  # after the pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +77,7 @@ class Observation:
     plan: Plan
     holds: Sequence[HoldResult]  # made side by side, one for each replica
     wall_ms: float
+    overlapped: Overlapped | None = None
 
     @property
     def hold(self) -> Timing | None:
@@ -77,6 +96,8 @@ class Observation:
 class Drafting:
     """The fixed and floor policies. PricedDrafting replaces the decisions, and keeps the rest."""
 
+    prices: Prices | None = None
+
     def __init__(self, policy: Policy, target: Target, drafters: DrafterPool) -> None:
         self.policy, self.target, self.drafters = policy, target, drafters
         self.hands: dict[Lane, Hand] = {}
@@ -90,8 +111,9 @@ class Drafting:
         for drafter, its_lanes in gone.items():
             drafter.forget(its_lanes)
 
-    def predicted_pass_ms(self, rows: int) -> float | None:
-        return None
+    def catch_up_ms(self, lane: Lane, drafter: Drafter, first_chance: float) -> float:
+        """One round's share of sending the drafter the lane's backlog."""
+        return 0.0
 
     def grant(self, lanes: Sequence[Lane], mandatory_rows: int) -> dict[Lane, Sequence[int]]:
         """Shares the spare rows, the first draft of each lane before the second of any."""
@@ -156,14 +178,21 @@ class Drafting:
         """The deepest hold that each lane could have."""
         ready, max_depth = [drafter for drafter in self.drafters if drafter.ready], self.policy.max_depth
         return [
-            min(max_depth, hand.drafter.max_depth(lane)) if hand.drafter and hand.drafter in ready else 0
+            min(max_depth, hand.drafter.max_depth(lane))
+            if hand.drafter and hand.drafter in ready and not hand.chain
+            else 0
             for lane, hand in zip(lanes, hands, strict=True)
         ]
 
     def plan(self, lanes: Sequence[Lane], mandatory_rows: int) -> Plan:
         depths = self._room(lanes, self._deal(lanes))
         min_chance = self.policy.floor * (self.policy.kind == "floor")
-        return Plan(lanes, depths, depths, depths, depths, [False] * len(lanes), min_chance)
+        return Plan(
+            lanes, depths, depths, depths, depths, [False] * len(lanes), min_chance, None, self._prepared(lanes)
+        )
+
+    def _prepared(self, lanes: Sequence[Lane]) -> set[Lane]:
+        return {lane for lane in lanes if self.hands[lane].chain}
 
     async def hold(self, plan: Plan) -> list[HoldResult]:
         depths: dict[Drafter, dict[Lane, int]] = defaultdict(dict)
@@ -184,6 +213,11 @@ class Drafting:
         """Takes the new chains in hand."""
         for hold in seen.holds:
             for lane, chain in hold.chains.items():
-                hand = self.hands[lane]
-                hand.chain, hand.claims = chain.tokens, claims_of(chain.chances)
-                hand.chain_chances = hold.drafter.chances[lane.is_sampled].calibrate(hand.claims)
+                self.take_chain(lane, chain.tokens, chain.chances)
+
+    def take_chain(self, lane: Lane, tokens: Sequence[int], chances: Sequence[float]) -> None:
+        """From the lane's home."""
+        hand = self.hands[lane]
+        assert hand.drafter
+        hand.chain, hand.claims = tokens, claims_of(chances)
+        hand.chain_chances = hand.drafter.chances[lane.is_sampled].calibrate(hand.claims)

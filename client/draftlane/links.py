@@ -13,7 +13,19 @@ import grpc
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from draftlane.call_streams import CallStreams
-from draftlane.calls import Chain, Entry, Hold, Outcome, ServiceInfo, Status, Timing, TokenizerFiles, Verdict, Window
+from draftlane.calls import (
+    Chain,
+    Entry,
+    Guess,
+    Hold,
+    Outcome,
+    ServiceInfo,
+    Status,
+    Timing,
+    TokenizerFiles,
+    Verdict,
+    Window,
+)
 from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
 from draftlane.request import TokenLogprobs
 from draftlane_proto.options import channel_options
@@ -198,14 +210,15 @@ class DrafterLink(Link):
         started = time.monotonic()
         request = drafter_pb2.ProposeRequest()
         for hold in holds:
-            request.holds.add(lane=_entry_to_wire(hold.entry), depth=hold.depth, min_chance=hold.min_chance)
+            ahead = hold.ahead and drafter_pb2.Ahead(drafts=hold.ahead.drafts, guesses=hold.ahead.guesses)
+            request.holds.add(
+                lane=_entry_to_wire(hold.entry), depth=hold.depth, min_chance=hold.min_chance, ahead=ahead
+            )
         with self._errors():
             reply = await (self._proposals if self._takes_streams else self._drafter.Propose)(request, timeout=timeout)
         if reply.report.instance_id != instance_id:
             raise IncompatibleServiceError(f"the drafter at {self.address} has been replaced")
-        chains = [
-            Chain(_status_from_wire(chain.status), list(chain.tokens), list(chain.chances)) for chain in reply.chains
-        ]
+        chains = [_chain_from_wire(chain) for chain in reply.chains]
         return chains, self._account(reply.report, started, len(holds), len(chains))
 
 
@@ -227,6 +240,11 @@ def _status_from_wire(status: model_pb2.LaneStatus) -> Status:
     return Status(
         _OUTCOMES.get(status.outcome, Outcome.INVALID), status.held_length, status.detail, status.cached_tokens
     )
+
+
+def _chain_from_wire(chain: drafter_pb2.Chain) -> Chain:
+    guesses = [Guess(guess.accepted, guess.token, guess.tokens[:], guess.chances[:]) for guess in chain.guesses]
+    return Chain(_status_from_wire(chain.status), chain.tokens[:], chain.chances[:], guesses)
 
 
 def _verdict_from_wire(verdict: target_pb2.Verdict) -> Verdict:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from draftlane.drafter import Drafter
 from draftlane.drafter_pool import DrafterPool
 from draftlane.drafting import Drafting, Hand, Observation, Plan
 from draftlane.lane import Lane
@@ -28,14 +29,17 @@ from draftlane.target import Target
 
 _MARGIN = 0.02  # by which a hold must beat none: prices are noisy, and a tie is not worth the risk
 _DOUBTED_TRUST = 0.1  # the chance that holds go on, if they lost time before. If not, catching up was for nothing.
+_UNSLOWED = 1.05  # a pass within this of its price was not slowed by the drafter
 _LIKELY_TOKENS = 256  # a reply may end long before its limit, so catch-up is spread over no more than about this
 
 
 class PricedDrafting(Drafting):
+    prices: Prices
+
     def __init__(self, policy: Policy, target: Target, drafters: DrafterPool, overhead_ms: float) -> None:
         super().__init__(policy, target, drafters)
         self.overhead = Recent(overhead_ms)
-        self._prices = self._current_prices(())
+        self.prices = self._current_prices(())
         self._purchase = Purchase((), 0.0, 1, 0.0)  # the last round's
         self._row_price, self._weakest = 0.0, 1.0
         self._hold_ms = 0.0  # what the last hold really took
@@ -53,16 +57,13 @@ class PricedDrafting(Drafting):
         )
         return Prices(self.target.costs.current(self.target.info.max_rows), hold_ms, self.overhead.value)
 
-    def predicted_pass_ms(self, rows: int) -> float:
-        return self._prices.pass_ms[rows]
-
     def grant(self, lanes: Sequence[Lane], mandatory_rows: int) -> dict[Lane, Sequence[int]]:
-        if self._prices.row_limit != self.target.info.max_rows:  # it came back with other limits
-            self._prices = self._current_prices(())
+        if self.prices.row_limit != self.target.info.max_rows:  # it came back with other limits
+            self.prices = self._current_prices(())
         hands = {lane: hand for lane in lanes if (hand := self.hands.get(lane)) and (hand.chain or hand.copy)}
         chosen = [self._better_draft(hand) for hand in hands.values()]
-        other_ms = self._prices.overhead_ms + self._purchase.hold_ms
-        grants = allocate([chances for _, chances in chosen], mandatory_rows, self._prices.pass_ms, other_ms)
+        other_ms = self.prices.overhead_ms + self._purchase.hold_ms
+        grants = allocate([chances for _, chances in chosen], mandatory_rows, self.prices.pass_ms, other_ms)
         if mandatory_rows == len(lanes):  # a prompt that crowds drafts out says nothing about the next round
             for hand, (drafts, chances), rows in zip(hands.values(), chosen, grants, strict=True):
                 # Nor does a draft that was cut for being less likely than any that was reserved.
@@ -78,7 +79,7 @@ class PricedDrafting(Drafting):
 
     def plan(self, lanes: Sequence[Lane], mandatory_rows: int) -> Plan:
         hands = self._deal(lanes)
-        prices = self._prices = self._current_prices(hands)
+        prices = self.prices = self._current_prices(hands)
 
         bounds = self._bound(hands, self._room(lanes, hands))  # 3
         prospects = self._prospects(lanes, hands, bounds)
@@ -91,7 +92,8 @@ class PricedDrafting(Drafting):
         acceptance = max((chances.average for drafter in self.drafters for chances in drafter.chances), default=1.0)
         min_chance = least_chance_to_go_on(purchase, prices, weakest, acceptance)
         copying = [prospect.is_copy for prospect in prospects]
-        return Plan(lanes, bounds, reserved, offered, purchase.depths, copying, min_chance, purchase.hold_ms)
+        terms = min_chance, purchase.hold_ms, self._prepared(lanes)
+        return Plan(lanes, bounds, reserved, offered, purchase.depths, copying, *terms)
 
     def _bound(self, hands: Sequence[Hand], room: Sequence[int]) -> list[int]:
         slack = self.policy.slack
@@ -103,18 +105,11 @@ class PricedDrafting(Drafting):
         prospects, row_price = [], self._row_price
         for lane, hand, depth in zip(lanes, hands, bounds, strict=True):
             if not (depth and (drafter := hand.drafter) and drafter.costs):
-                prospects.append(Prospect(hand.copy_chances, bool(hand.copy)))
+                drafts, in_hand = self._better_draft(hand)
+                prospects.append(Prospect(in_hand, bool(drafts)))
                 continue
             record = drafter.chances[lane.is_sampled]
             chances = (looked_up_chances if drafter.looks_up else record.for_lane)(hand.record, depth)
-            catch_up_ms = 0.0
-            if backlog := drafter.catch_up_tokens(lane):
-                trust = _DOUBTED_TRUST if record.on_probation or self._rest.in_debt else 1.0
-                tokens_left = trust * min(lane.tokens_left, max(_LIKELY_TOKENS, lane.output_length))
-                assert drafter.info
-                # Each full pass of backlog takes a hold of its own, which brings no drafts.
-                token_ms = drafter.costs.catch_up_ms + self._prices.hold_ms[1][1] / drafter.info.max_rows
-                catch_up_ms = backlog * token_ms * min(1.0, (1 + chances[0]) / tokens_left)
             if (
                 hand.copy
                 and self.policy.copy_first
@@ -122,12 +117,21 @@ class PricedDrafting(Drafting):
             ):
                 prospects.append(Prospect(hand.copy_chances, True))
             else:
-                prospects.append(Prospect(chances, False, catch_up_ms))
+                prospects.append(Prospect(chances, False, self.catch_up_ms(lane, drafter, chances[0])))
         return prospects
+
+    def catch_up_ms(self, lane: Lane, drafter: Drafter, first_chance: float) -> float:
+        if not (drafter.info and drafter.costs and (backlog := drafter.catch_up_tokens(lane))):
+            return 0.0
+        trust = _DOUBTED_TRUST if drafter.chances[lane.is_sampled].on_probation or self._rest.in_debt else 1.0
+        tokens_left = trust * min(lane.tokens_left, max(_LIKELY_TOKENS, lane.output_length))
+        # Each full pass of backlog takes a hold of its own, which brings no drafts.
+        token_ms = drafter.costs.catch_up_ms + self.prices.hold_ms[1][1] / drafter.info.max_rows
+        return backlog * token_ms * min(1.0, (1 + first_chance) / tokens_left)
 
     def _hold_worth(self, chances: Sequence[float], lanes: int) -> float:
         """At its best depth, less the lane's share of a hold for all lanes."""
-        hold_ms, tokens_per_ms, best, gain = self._prices.hold_ms[lanes], self._purchase.tokens_per_ms / lanes, 0.0, 0.0
+        hold_ms, tokens_per_ms, best, gain = self.prices.hold_ms[lanes], self._purchase.tokens_per_ms / lanes, 0.0, 0.0
         for depth, chance in enumerate(chances, 1):
             if chance <= self._row_price:
                 break
@@ -137,11 +141,14 @@ class PricedDrafting(Drafting):
 
     def observe(self, seen: Observation) -> None:
         assert self.target.costs
-        self.target.costs.observe(seen.rows, seen.step, has_prompt_rows=seen.prompt_rows > 0)
+        # What drafting ahead costs a round is learnt apart, in overlap.py, and must not pass for F or O.
+        if not seen.overlapped or seen.step.total_ms < _UNSLOWED * self.prices.pass_ms[seen.rows]:
+            self.target.costs.observe(seen.rows, seen.step, has_prompt_rows=seen.prompt_rows > 0)
         held = any(seen.plan.kept)
-        if not held or (seen.holds and seen.catch_up_tokens <= len(seen.plan.lanes)):  # else H is not all of the hold
+        h_is_whole = not held or (seen.holds and seen.catch_up_tokens <= len(seen.plan.lanes))
+        if h_is_whole and not seen.overlapped:
             self.overhead.add(observed_overhead(seen.wall_ms, seen.step.total_ms, seen.plan.hold_ms or 0.0))
-        self._keep_hope_alive(seen, held=held)
+        self._keep_hope_alive(seen, held=held or bool(seen.overlapped))
         super().observe(seen)
         for hold in seen.holds:
             if costs := hold.drafter.costs:
@@ -153,8 +160,8 @@ class PricedDrafting(Drafting):
 
     def _keep_hope_alive(self, seen: Observation, *, held: bool) -> None:
         if self._hold_ms:  # the last round's hold has now been verified
-            pass_ms, lanes = self._prices.pass_ms, max(1, seen.decoding_lanes)
-            saved_ms = seen.accepted * (pass_ms[lanes] + self._prices.overhead_ms) / lanes
+            pass_ms, lanes = self.prices.pass_ms, max(1, seen.decoding_lanes)
+            saved_ms = seen.accepted * (pass_ms[lanes] + self.prices.overhead_ms) / lanes
             self._rest.charge(self._hold_ms + pass_ms[seen.rows] - pass_ms[seen.rows - seen.drafted] - saved_ms)
         self._hold_ms = timing.total_ms if (timing := seen.hold) else 0.0
         lost_time = self._rest.loss_ms > seen.wall_ms / 2

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,15 @@ _ROLES = {
 }
 
 _Row = tuple[int, list[Message]]
+
+
+def read_workloads(paths: list[Path]) -> list[Workload]:
+    """A workload is named after its file, by the whole path if two files share a name."""
+    stems = [path.stem for path in set(paths)]
+    return [
+        replace(read_workload(path), name=path.stem if stems.count(path.stem) == 1 else str(path))
+        for path in dict.fromkeys(paths)
+    ]
 
 
 def read_workload(path: Path) -> Workload:

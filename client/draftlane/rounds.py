@@ -5,10 +5,11 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from draftlane.calls import Outcome, Verdict, Window
+from draftlane.calls import Outcome, Timing, Verdict, Window
 from draftlane.drafting import Drafting, Observation, Plan
 from draftlane.errors import GenerationError
 from draftlane.lane import Lane
+from draftlane.overlap import Overlap
 from draftlane.roster import Roster
 from draftlane.trace import Trace, describe_round
 
@@ -47,6 +48,7 @@ class Rounds:
     def __init__(self, roster: Roster, drafting: Drafting, totals: Totals, trace: Trace | None) -> None:
         self._target, self._roster, self._drafting = drafting.target, roster, drafting
         self._totals, self._trace = totals, trace
+        self._overlap = Overlap(drafting)
         self.last_plan = Plan()
 
     async def run(self, turn: Mapping[Lane, int]) -> None:
@@ -58,23 +60,19 @@ class Rounds:
 
         with pricing:
             drafts = drafting.grant(decoding, mandatory_rows)  # 1
-        windows = {lane: self._window(lane, rows, drafts.get(lane, ())) for lane, rows in turn.items()}
-        drafted = sum(map(len, drafts.values()))
-        predicted_pass_ms = drafting.predicted_pass_ms(mandatory_rows + drafted)
+            drafted = sum(map(len, drafts.values()))
+            predicted_pass_ms = drafting.prices.pass_ms[mandatory_rows + drafted] if drafting.prices else None
+            bet = self._overlap.choose(decoding, drafts, predicted_pass_ms)
+        with self._overlap.placing(bet):
+            advanced, tokens, step = await self._verify(turn, drafts)  # 2
+            with pricing:
+                for lane, chosen in advanced.items():
+                    drafting.learn(lane, chosen)
+            overlapped = await self._overlap.settle(bet, advanced)
 
-        verdicts, step = await target.link.step(target.info.numerics_id, list(windows.values()), STEP_TIMEOUT)  # 2
-        tokens = sum(map(self._commit, windows, windows.values(), verdicts))
-        if any(verdict.status.outcome is Outcome.NO_ROOM for verdict in verdicts):
-            await self._make_room()
-        if not target.link.draining:
-            roster.admit(target.info, target.link.free_pages)
-        advanced = {lane: verdict.tokens for lane, verdict in zip(windows, verdicts, strict=True) if verdict.tokens}
         going_on = [lane for lane in advanced if lane.request.draft and not lane.done and lane in roster.seats]
-
         with pricing:
             next_rows = roster.next_mandatory_rows(target.info.max_rows)
-            for lane, chosen in advanced.items():
-                drafting.learn(lane, chosen)
             plan = self.last_plan = drafting.plan(going_on, next_rows)  # 3 to 6
         holds = await drafting.hold(plan)  # 7
         accepted = sum(map(len, advanced.values())) - len(advanced)
@@ -87,8 +85,10 @@ class Rounds:
             plan,
             holds,
             (clock() - started) * 1000,
+            overlapped,
         )
         with pricing:
+            self._overlap.observe(bet, seen, predicted_pass_ms)
             drafting.observe(seen)  # 8
 
         self._totals.add_round(seen)
@@ -97,6 +97,20 @@ class Rounds:
                 lane.hidden_hold_ms += hold.total_ms / len(going_on)
         if self._trace:
             self._trace(describe_round(seen, len(turn), tokens, clock(), predicted_pass_ms, pricing.ms))
+
+    async def _verify(
+        self, turn: Mapping[Lane, int], drafts: Mapping[Lane, Sequence[int]]
+    ) -> tuple[dict[Lane, Sequence[int]], int, Timing]:
+        """Returns the tokens that the target chose, by lane, and how many of them were emitted."""
+        target = self._target
+        windows = {lane: self._window(lane, rows, drafts.get(lane, ())) for lane, rows in turn.items()}
+        verdicts, step = await target.link.step(target.info.numerics_id, list(windows.values()), STEP_TIMEOUT)
+        tokens = sum(map(self._commit, windows, windows.values(), verdicts))
+        if any(verdict.status.outcome is Outcome.NO_ROOM for verdict in verdicts):
+            await self._make_room()
+        if not target.link.draining:
+            self._roster.admit(target.info, target.link.free_pages)
+        return {lane: each.tokens for lane, each in zip(windows, verdicts, strict=True) if each.tokens}, tokens, step
 
     def _window(self, lane: Lane, rows: int, drafts: Sequence[int]) -> Window:
         entry = lane.entry(self._roster.seats[lane], rows)

@@ -67,7 +67,7 @@ def _why_unused(drafter: Drafter, fleet: Fleet) -> str | None:
     plans = [loop.rounds.last_plan for loop in fleet.loops.values() if loop.roster]
     decisions = (pair for plan in plans for pair in zip(plan.lanes, decisions_of(plan), strict=True))
     whys = Counter(decision["why"] for lane, decision in decisions if lane in drafter.lanes)
-    if whys["held"]:
+    if whys["held"] or whys["drafted ahead"]:
         return None
     if not fleet.policy.max_depth:
         return "the depth is set to 0"

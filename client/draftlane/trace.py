@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from draftlane.calls import Timing
-from draftlane.drafting import Observation, Plan
+from draftlane.drafting import Observation, Overlapped, Plan
 
 FORMAT_VERSION = 1
 
@@ -30,7 +30,7 @@ def decisions_of(plan: Plan) -> list[dict[str, Any]]:
             "reserved": reserved,
             "offered": offered,
             "kept": kept,
-            "why": _why(bound, reserved, offered, kept, copying),
+            "why": "drafted ahead" if lane in plan.prepared else _why(bound, reserved, offered, kept, copying),
         }
         for lane, bound, reserved, offered, kept, copying in rows
     ]
@@ -39,6 +39,11 @@ def decisions_of(plan: Plan) -> list[dict[str, Any]]:
 def _call(timing: Timing, predicted_ms: float | None) -> dict[str, Any]:
     parts = {"compute_ms": timing.compute_ms, "queue_ms": timing.queue_ms, "network_ms": timing.network_ms}
     return {"predicted_ms": predicted_ms, "actual_ms": timing.total_ms, **parts}
+
+
+def _overlap(seen: Overlapped) -> dict[str, Any]:
+    counts = {name: getattr(seen, name) for name in ("lanes", "guesses", "depth", "hits", "waited_ms")}
+    return counts | {"actual_ms": seen.timing and seen.timing.total_ms}
 
 
 def describe_round(
@@ -58,5 +63,6 @@ def describe_round(
         "pricing_ms": pricing_ms,
         "step": _call(seen.step, predicted_pass_ms),
         "hold": hold and _call(hold, seen.plan.hold_ms) | {"catch_up_tokens": seen.catch_up_tokens},
+        "overlap": seen.overlapped and _overlap(seen.overlapped),
         "decisions": decisions_of(seen.plan),
     }

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from draftlane_proto.errors import InvalidRequestError
 
 MAX_DEPTH = 64
+MAX_GUESSES = 4  # for one ending of a window
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 _MAX_COUNT = 2**31 - 1

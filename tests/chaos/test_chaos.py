@@ -88,8 +88,8 @@ class Load:
         await asyncio.gather(*self._tasks)
 
 
-@pytest.mark.parametrize("policy", ["priced", "fixed"])
-async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, similar, policy):
+@pytest.mark.parametrize(("policy", "overlap"), [("priced", "auto"), ("fixed", "off"), ("fixed", "on")])
+async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, similar, policy, overlap):
     first, second = Service(daemon, "target", tiny), Service(daemon, "target", tiny)
     a, b = Service(daemon, "drafter", similar), Service(daemon, "drafter", tiny)
     await asyncio.gather(*(service.start() for service in (first, second, a, b)))
@@ -108,7 +108,8 @@ async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, simi
         for service in (first, second, a, b):
             await stack.enter_async_context(service.link.running())
         targets = f"--target={first.link.address}", f"--target={second.link.address}"
-        gateway = daemon("serve", "--port=0", f"--policy={policy}", *targets, f"--drafter={a.link.address}")
+        drafting = f"--policy={policy}", f"--overlap={overlap}"
+        gateway = daemon("serve", "--port=0", *drafting, *targets, f"--drafter={a.link.address}")
         client = await stack.enter_async_context(Client((await gateway.ready())["url"]))
         load, instances = Load(client), [row["instance_id"] for row in (await client.status())["targets"]]
         await drafts_are_accepted(a)

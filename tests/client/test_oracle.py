@@ -86,6 +86,13 @@ def test_it_does_not_pass_when_no_draft_is_accepted(cluster, tmp_path):
     assert receipt["cells"][0]["requests"][0]["plain"]["token_sha256"] == token_sha256([65] * 12)
 
 
+def test_it_passes_with_overlap_and_its_receipt_says_so(cluster, tiny, similar, tmp_path):
+    drafter = cluster.drafter(similar)
+    command, receipt = oracle(tmp_path, cluster.target(tiny), drafter, "--streams=1,4", "--overlap=on")
+    assert (command.code, receipt["metadata"]["overlap"]) == (0, True)
+    assert any(hold.ahead.drafts for call in drafter.requests for hold in call.holds)
+
+
 def test_it_says_so_when_no_draft_is_rejected(cluster, tiny, tmp_path):
     command, _ = oracle(tmp_path, cluster.target(tiny), cluster.drafter(tiny), "--streams=1")
     assert command.code == 0

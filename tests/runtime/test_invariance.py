@@ -103,6 +103,13 @@ def test_every_instruction_set_and_thread_count_gives_the_pinned_bits(tmp_path, 
     assert_pinned_bits(tmp_path, instruction_set)
 
 
+@pytest.mark.parametrize("instruction_set", cpu.instruction_sets("bf16"))
+def test_bf16_arithmetic_gives_its_own_pinned_bits_however_a_prompt_is_chunked(tiny, instruction_set):
+    for threads, sizes in ((1, [1]), (2, range(1, 18)), (5, [150])):
+        model = load(tiny, threads=threads, instruction_set=instruction_set, cpu_arithmetic="bf16")
+        assert everything_computed(model, sizes) == "PINME", threads
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the AVX-512 kernels are built only for x86-64")
 def test_the_avx512_widths_and_tiles_give_the_pinned_bits_when_emulated(tmp_path, monkeypatch):
     """Runs all of that kernel but its intrinsics, on processors that lack them."""

@@ -7,7 +7,8 @@ from tests.support.command import Command
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-def test_the_default_pair_passes_a_short_oracle(tmp_path):
-    assert Command("oracle", "--tokens=16", "--streams=1,4", cwd=tmp_path).finish(timeout=1400).code == 0
+@pytest.mark.parametrize("flags", [[], ["--cpu-arithmetic=bf16", "--overlap=on"]], ids=["defaults", "bf16 and overlap"])
+def test_the_default_pair_passes_a_short_oracle(tmp_path, flags):
+    assert Command("oracle", "--tokens=16", "--streams=1,4", *flags, cwd=tmp_path).finish(timeout=1400).code == 0
     summary = json.loads((tmp_path / "oracle.json").read_text())["summary"]
     assert (summary["cells"], summary["exactness_failures"], summary["any_draft_rejected"]) == (8, 0, True)

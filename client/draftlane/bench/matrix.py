@@ -71,7 +71,8 @@ class Report:
             self.content = read_stored(path, "report", FORMAT_VERSION)
             if missing := {"complete", "settings", "cells", "metadata", "calibration"} - set(self.content):
                 raise DraftlaneError(f"cannot resume {path}: it has no {min(missing)}")
-            self._require_same(self.content["settings"], settings)
+            stored = self.content["settings"]
+            self._require_same(stored | {"policy": {"overlap": Policy.overlap, **stored.get("policy", {})}}, settings)
 
     @property
     def cells(self) -> list[Cell]:

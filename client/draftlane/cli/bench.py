@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,10 +27,10 @@ from draftlane.cli.progress import counted_progress
 from draftlane.cli.tables import print_table
 from draftlane.errors import DraftlaneError
 from draftlane.policy import PLAIN
-from draftlane.prompt_files import read_workload
+from draftlane.prompt_files import read_workloads
 from draftlane.provenance import describe_run
 from draftlane.survey import measure_costs, survey
-from draftlane.workloads import Workload, built_in_workloads
+from draftlane.workloads import built_in_workloads
 from draftlane_proto.sampling import MAX_DEPTH, Sampling, check_range
 
 
@@ -71,7 +71,7 @@ def bench(
         drafting, fixed_depth = DraftingOptions(status["policy"], status["depth"]), 0
     temperatures = [Sampling(temperature=each).temperature for each in temperature or ([0.0] if quick else [0.0, 1.0])]
     matrix = Matrix(
-        workloads=_read_workloads(prompts) if prompts else built_in_workloads(),
+        workloads=read_workloads(prompts) if prompts else built_in_workloads(),
         temperatures=sorted(set(temperatures)),
         streams=parse_streams(streams or ("1,4" if quick else "1,4,8,16")),
         tokens=tokens or (32 if quick else 512),
@@ -96,15 +96,6 @@ def bench(
             _show(report)
     if found := failures(report.cells, matrix.policy.kind, gate):
         raise DraftlaneError(found[0] + (f" (and {len(found) - 1} more)" if found[1:] else ""))
-
-
-def _read_workloads(paths: list[Path]) -> list[Workload]:
-    """A workload is named after its file, by the whole path if two files share a name."""
-    stems = [path.stem for path in set(paths)]
-    return [
-        replace(read_workload(path), name=path.stem if stems.count(path.stem) == 1 else str(path))
-        for path in dict.fromkeys(paths)
-    ]
 
 
 async def _direct(

@@ -12,7 +12,7 @@ from typer import BadParameter, Option
 from draftlane.children import Child
 from draftlane.cli.options import parse_address, parse_device, parse_fraction, parse_size
 from draftlane.cli.progress import start_up_progress
-from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET, CacheDtype
+from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET, CacheDtype, CpuArithmetic
 from draftlane_proto.tls import Tls
 
 
@@ -46,6 +46,7 @@ class DeploymentOptions:
         float | None, Option(parser=parse_fraction, metavar="FRACTION", help="For a started target.")
     ] = None
     kv_cache_dtype: Annotated[CacheDtype | None, Option(help="For a started target.")] = None
+    cpu_arithmetic: Annotated[CpuArithmetic | None, Option(help="For a started target.")] = None
     max_context: Annotated[int | None, Option(min=2, help="For a started target.")] = None
     max_rows: Annotated[int | None, Option(min=1, help="For a started target.")] = None
     allow_inexact: Annotated[bool, Option("--allow-inexact", help="For a started target.")] = False
@@ -81,7 +82,8 @@ class DeploymentOptions:
 
     @property
     def _target_flags(self) -> list[str]:
-        names = "revision", "kv_cache_size", "kv_cache_fraction", "kv_cache_dtype", "max_context", "max_rows"
+        cache = "kv_cache_size", "kv_cache_fraction", "kv_cache_dtype"
+        names = "revision", *cache, "cpu_arithmetic", "max_context", "max_rows"
         flags = [f"--{name.replace('_', '-')}={value}" for name in names if (value := getattr(self, name)) is not None]
         return flags + ["--allow-inexact"] * self.allow_inexact
 

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
@@ -27,13 +27,14 @@ def oracle(
     tokens: Annotated[int, Option(min=3, help="The most tokens in each reply.")] = 64,
     streams: Annotated[str, Option(help="The numbers of concurrent streams to try.")] = "1,4,8,16",
     depth: Annotated[int, Option(min=1, max=MAX_DEPTH, help="Drafts a round.")] = 4,
+    overlap: Annotated[Literal["on", "off"], Option(help="Draft during passes.")] = "off",
     out: Annotated[Path, Option(parser=parse_output_file, metavar="FILE", help="The receipt.")] = Path("oracle.json"),
 ) -> None:
     """Check that drafting and batching change no token and no logit, and write a receipt."""
     services.require_one_target()
     if services.drafter_count != 1:
         raise BadParameter("the oracle needs a drafter, and only one: give --drafter or --drafter-model")
-    receipt = asyncio.run(_run(services, tokens, parse_streams(streams), depth))
+    receipt = asyncio.run(_run(services, tokens, parse_streams(streams), Policy("fixed", depth, overlap=overlap)))
     write_stored(out, "oracle", FORMAT_VERSION, receipt)
 
     columns = "cell", "kind", "rounds", "drafted", "accepted", "equal"
@@ -49,12 +50,13 @@ def oracle(
         raise DraftlaneError(summary["failures"][0])
 
 
-async def _run(services: DeploymentOptions, tokens: int, streams: list[int], depth: int) -> dict[str, Any]:
+async def _run(services: DeploymentOptions, tokens: int, streams: list[int], policy: Policy) -> dict[str, Any]:
     async with deploy(services) as at:
         target, drafters = await survey(at.target, at.drafters, at.tls)
         workloads = [replace(each, templated=target.has_chat_template) for each in built_in_workloads()]
-        metadata = describe_run(target, drafters) | {"tokens": tokens, "streams": streams, "depth": depth}
-        async with Coordinator.connect(at.target, at.drafter, policy=Policy("fixed", depth), tls=at.tls) as coordinator:
+        metadata = describe_run(target, drafters) | {"tokens": tokens, "streams": streams, "depth": policy.depth}
+        metadata["overlap"] = policy.overlap == "on" and drafters[0].drafts_ahead
+        async with Coordinator.connect(at.target, at.drafter, policy=policy, tls=at.tls) as coordinator:
             with counted_progress("oracle", count_replies(workloads, streams)) as advance:
                 findings = await run_oracle(
                     coordinator, workloads, streams, tokens, lambda: advance(1), drafter_learns=drafters[0].learns

@@ -13,6 +13,7 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 CacheDtype = Literal["fp16", "bf16", "fp32"]
+CpuArithmetic = Literal["fp32", "bf16"]
 DrafterKind = Literal["model", "suffix"]
 Quantization = Literal["none", "int8"]
 _Model = Annotated[str, Option(help="A hub name or a folder.")]
@@ -64,11 +65,14 @@ def target(
     listen: _Listen = "127.0.0.1:50051",
     allow_inexact: Annotated[bool, Option("--allow-inexact", help="Serve even if the device is not exact.")] = False,
     drain_timeout: Annotated[float, Option(min=0, help="Seconds after SIGTERM for lanes to finish or move.")] = 60,
+    cpu_arithmetic: Annotated[
+        CpuArithmetic, Option(help="bf16 is faster on processors that have it. Part of the numerics id.")
+    ] = "fp32",
 ) -> None:
     """Serve a target model, which verifies drafts and decides every token."""
     service_class = "draftlane_target.service:TargetService"
-    checks = {"check_invariance": True, "allow_inexact": allow_inexact}
-    serve("target", service_class, model, listen, options, drain_timeout, **checks)
+    own = {"check_invariance": True, "allow_inexact": allow_inexact, "cpu_arithmetic": cpu_arithmetic}
+    serve("target", service_class, model, listen, options, drain_timeout, **own)
 
 
 def drafter(
@@ -87,6 +91,7 @@ def drafter(
         own = {
             "cache_fraction": options.kv_cache_fraction or 0.25,  # so that a target fits beside it
             "quantize": None if quantize == "none" else quantize,
+            "cpu_arithmetic": "fastest",
         }
         serve(
             "drafter", "draftlane_drafter.service:DrafterService", model or DEFAULT_DRAFTER, listen, options, 0, **own

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from draftlane.calls import Timing
 from draftlane.pricing.drift import Drift, Recent
@@ -64,7 +65,7 @@ class PassCosts:
 
 class HoldCosts:
     def __init__(self, table: HoldTable) -> None:
-        self.table = table
+        self.table, self._look_up = table, cache(table.compute)
         self._compute_ms: list[list[float]] = []
         self._drift = Drift[tuple[int, int]]()
         self._transit = Recent(table.queue_ms + table.network_ms, samples=3)
@@ -73,8 +74,18 @@ class HoldCosts:
     def catch_up_ms(self) -> float:
         return self.table.catch_up_ms * self._drift.level
 
+    @property
+    def transit_ms(self) -> float:
+        return self._transit.value
+
+    def compute_ms(self, lanes: int, depth: int) -> float:
+        return self._look_up(lanes, depth) * self._drift.level
+
     def estimate(self, lanes: int, depth: int) -> float:
-        return self.table.compute(lanes, depth) * self._drift.level + self._transit.value
+        return self.compute_ms(lanes, depth) + self.transit_ms
+
+    def observe_transit(self, timing: Timing) -> None:
+        self._transit.add(timing.total_ms - timing.compute_ms)
 
     def current(self, lanes: int, max_depth: int) -> list[list[float]]:
         """Called once a round."""
@@ -90,7 +101,7 @@ class HoldCosts:
 
     def observe(self, chain_lengths: list[int], catch_up_tokens: int, timing: Timing) -> None:
         """Chains that ended early make a smaller hold than was charged, and are learnt as that smaller one."""
-        self._transit.add(timing.total_ms - timing.compute_ms)
+        self.observe_transit(timing)
         if depth := max(chain_lengths, default=0):
             lanes = round(sum(chain_lengths) / depth)
             compute, catch_up = self._compute_ms[lanes][depth], catch_up_tokens * self.table.catch_up_ms

@@ -79,3 +79,8 @@ class Recent:
     def add(self, sample: float) -> None:
         self._samples.append(sample)
         self.value = sorted(self._samples)[len(self._samples) // 2]
+
+    def fade(self, towards: float, keep: float) -> None:
+        if self.value != towards:
+            self._samples.extend([towards + (sample - towards) * keep for sample in self._samples])
+            self.value = towards + (self.value - towards) * keep

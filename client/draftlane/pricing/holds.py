@@ -12,8 +12,8 @@ from draftlane.pricing.prices import Prices
 class Prospect(NamedTuple):
     """What one lane could bring to the next round."""
 
-    chances: Sequence[float]  # cached, and cut to its bound; or its copy's
-    is_copy: bool = False  # then it competes for rows, and gets no hold
+    chances: Sequence[float]  # cached, and cut to its bound; or those of what it has in hand
+    is_copy: bool = False  # or a chain that was drafted ahead. Then it competes for rows, and gets no hold
     catch_up_ms: float = 0.0  # one round's share of sending the drafter its backlog
 
 

@@ -36,6 +36,7 @@ class Hold(google.protobuf.message.Message):
     LANE_FIELD_NUMBER: builtins.int
     DEPTH_FIELD_NUMBER: builtins.int
     MIN_CHANCE_FIELD_NUMBER: builtins.int
+    AHEAD_FIELD_NUMBER: builtins.int
     depth: builtins.int
     """The most drafts wanted, up to 64. 0 only absorbs."""
     min_chance: builtins.float
@@ -44,17 +45,50 @@ class Hold(google.protobuf.message.Message):
     def lane(self) -> draftlane_proto.v1.model_pb2.LaneEntry:
         """The committed tokens that this drafter has not yet acknowledged."""
 
+    @property
+    def ahead(self) -> global___Ahead:
+        """Only for a drafter with `drafts_ahead`. The chain then has guesses, each with up to `depth` tokens, and none itself."""
+
     def __init__(
         self,
         *,
         lane: draftlane_proto.v1.model_pb2.LaneEntry | None = ...,
         depth: builtins.int = ...,
         min_chance: builtins.float = ...,
+        ahead: global___Ahead | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["lane", b"lane"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["depth", b"depth", "lane", b"lane", "min_chance", b"min_chance"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ahead", b"ahead", "lane", b"lane"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "depth", b"depth", "lane", b"lane", "min_chance", b"min_chance"]) -> None: ...
 
 global___Hold = Hold
+
+@typing.final
+class Ahead(google.protobuf.message.Message):
+    """A window that the target is verifying meanwhile. It will end with some drafts accepted, and one token of the
+    target's own. The drafter guesses such endings, and drafts on from each.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DRAFTS_FIELD_NUMBER: builtins.int
+    GUESSES_FIELD_NUMBER: builtins.int
+    @property
+    def drafts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """They follow the lane's tokens, and count as tokens to compute. The next entry says which came true."""
+
+    @property
+    def guesses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each number of accepted drafts, from none to all: how many guesses are wanted, up to 4."""
+
+    def __init__(
+        self,
+        *,
+        drafts: collections.abc.Iterable[builtins.int] | None = ...,
+        guesses: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "guesses", b"guesses"]) -> None: ...
+
+global___Ahead = Ahead
 
 @typing.final
 class ProposeResponse(google.protobuf.message.Message):
@@ -86,6 +120,7 @@ class Chain(google.protobuf.message.Message):
     STATUS_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
     CHANCES_FIELD_NUMBER: builtins.int
+    GUESSES_FIELD_NUMBER: builtins.int
     @property
     def status(self) -> draftlane_proto.v1.model_pb2.LaneStatus: ...
     @property
@@ -96,14 +131,48 @@ class Chain(google.protobuf.message.Message):
     def chances(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """For each token, the probability that it and all before it are accepted."""
 
+    @property
+    def guesses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Guess]:
+        """May be fewer than were wanted. Among those with one `accepted`, the likeliest comes first."""
+
     def __init__(
         self,
         *,
         status: draftlane_proto.v1.model_pb2.LaneStatus | None = ...,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         chances: collections.abc.Iterable[builtins.float] | None = ...,
+        guesses: collections.abc.Iterable[global___Guess] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chances", b"chances", "status", b"status", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chances", b"chances", "guesses", b"guesses", "status", b"status", "tokens", b"tokens"]) -> None: ...
 
 global___Chain = Chain
+
+@typing.final
+class Guess(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACCEPTED_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    CHANCES_FIELD_NUMBER: builtins.int
+    accepted: builtins.int
+    token: builtins.int
+    """The target's own token. It is never the draft in that place, which would have been accepted."""
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As in Chain, if the guess is right."""
+
+    @property
+    def chances(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        accepted: builtins.int = ...,
+        token: builtins.int = ...,
+        tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        chances: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "chances", b"chances", "token", b"token", "tokens", b"tokens"]) -> None: ...
+
+global___Guess = Guess

@@ -14,10 +14,25 @@ from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2
 
 
 @dataclass(frozen=True)
+class Ahead:
+    drafts: Sequence[int]
+    guesses: Sequence[int]
+
+
+@dataclass(frozen=True)
 class Hold:
     entry: Entry
     depth: int
     min_chance: float
+    ahead: Ahead | None = None
+
+
+@dataclass(frozen=True)
+class Guess:
+    accepted: int
+    token: int
+    tokens: list[int]
+    chances: list[float]
 
 
 @dataclass
@@ -25,6 +40,7 @@ class Chain:
     refusal: Refusal | None = None
     tokens: list[int] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)
+    guesses: list[Guess] = field(default_factory=list)
 
 
 class DrafterEdge(Service, drafter_pb2_grpc.DrafterServiceServicer):
@@ -47,7 +63,8 @@ class DrafterEdge(Service, drafter_pb2_grpc.DrafterServiceServicer):
             check_call(lanes, len(lanes), self.max_rows)
             for index, hold in enumerate(request.holds):
                 try:
-                    holds[index] = Hold(entry_from_wire(hold.lane), hold.depth, hold.min_chance)
+                    ahead = Ahead(hold.ahead.drafts, hold.ahead.guesses) if hold.HasField("ahead") else None
+                    holds[index] = Hold(entry_from_wire(hold.lane), hold.depth, hold.min_chance, ahead)
                 except InvalidRequestError as refusal:
                     chains[index] = Chain(refusal)
             chains |= zip(holds, self.propose(list(holds.values())), strict=True)
@@ -60,4 +77,7 @@ class DrafterEdge(Service, drafter_pb2_grpc.DrafterServiceServicer):
 
 
 def _chain_to_wire(chain: Chain) -> drafter_pb2.Chain:
-    return drafter_pb2.Chain(status=status_to_wire(chain.refusal), tokens=chain.tokens, chances=chain.chances)
+    reply = drafter_pb2.Chain(status=status_to_wire(chain.refusal), tokens=chain.tokens, chances=chain.chances)
+    for guess in chain.guesses:
+        reply.guesses.add(accepted=guess.accepted, token=guess.token, tokens=guess.tokens, chances=guess.chances)
+    return reply

@@ -11,22 +11,30 @@ from draftlane_runtime.model import Model
 from draftlane_runtime.sampler import Draws
 
 
+def open_lanes(
+    lanes: LaneTable, holds: Sequence[Hold], chains: Sequence[Chain], room: int
+) -> list[tuple[Hold, Chain, Lane, list[int]]]:
+    """Those whose new tokens fit in `room` rows, each with those tokens. The chains of the others get a refusal."""
+    batch = []
+    for hold, chain in zip(holds, chains, strict=True):
+        try:
+            lane, tokens = lanes.open(hold.entry)
+            if len(tokens) > room:
+                raise NoRoomError
+            room -= len(tokens)
+            batch.append((hold, chain, lane, tokens))
+        except REFUSALS as refusal:
+            chain.refusal = refusal
+    return batch
+
+
 class Proposer:
     def __init__(self, model: Model, lanes: LaneTable) -> None:
         self._model, self._lanes = model, lanes
 
     def propose(self, holds: Sequence[Hold]) -> list[Chain]:
         chains = [Chain() for _ in holds]
-        batch, room = [], self._model.decoder.max_rows
-        for hold, chain in zip(holds, chains, strict=True):
-            try:
-                lane, tokens = self._lanes.open(hold.entry)
-                if len(tokens) > room:
-                    raise NoRoomError
-                room -= len(tokens)
-                batch.append((hold, chain, lane, tokens))
-            except REFUSALS as refusal:
-                chain.refusal = refusal
+        batch = open_lanes(self._lanes, holds, chains, self._model.decoder.max_rows)
         # Only now, so that no draft takes the page that another lane's own token needs.
         stems = [self._stem(hold, lane, tokens) for hold, _, lane, tokens in batch]
         for (_, chain, lane, tokens), drafts in zip(batch, self._model.chainer.draft(stems), strict=True):

@@ -23,6 +23,7 @@ class ModelService(Service):
             revision=model.checkpoint.revision,
             tokenizer_fingerprint=model.vocabulary.fingerprint,
             hardware=model.kernels.hardware,
+            device_id=model.kernels.device_id,
         )
         self.model = model
 

@@ -127,6 +127,7 @@ class Kernels(ABC):
     kind: str  # devices of one kind give the same bits
     numerics: str  # the versions of all else that decides them
     hardware: str  # for people
+    device_id: str  # as in Info
     cache_dtypes: Sequence[str]
     proof_tokens: int  # enough to cross every tile and split of a kernel, as far as start-up can afford
 

@@ -10,7 +10,7 @@ from draftlane_runtime.arena import Arena
 from draftlane_runtime.backend import CacheView, Kernels, Launch, Matrix, Mirror, Norm, Program, round_up
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.inbox import Inbox
-from draftlane_runtime.machine import processor_name, spare_memory_bytes, usable_threads
+from draftlane_runtime.machine import crowded_cores_id, processor_name, spare_memory_bytes, usable_threads
 from draftlane_runtime.packing import BF16_SETS, DTYPES, Packed, Packer, pointer
 from draftlane_runtime.pages import PAGE_TOKENS, pages_for
 
@@ -18,6 +18,10 @@ from draftlane_runtime.pages import PAGE_TOKENS, pages_for
 def instruction_sets(arithmetic: str = "fp32") -> list[str]:
     """Those that this processor can do the arithmetic with, fastest first."""
     return [name for name in _kernels.instruction_sets() if arithmetic != "fp32" or name not in BF16_SETS]
+
+
+def has_bf16_instructions() -> bool:
+    return instruction_sets("bf16")[0] in BF16_SETS
 
 
 class CpuKernels(Kernels):
@@ -41,6 +45,7 @@ class CpuKernels(Kernels):
         threads, suffix = threads or usable_threads(), " bf16" * (self.arithmetic == "bf16")
         self.numerics = f"cpu kernels {_kernels.KERNEL_VERSION} noise {_kernels.NOISE_VERSION}{suffix}"
         self.hardware = f"{processor_name()}, {self.instruction_set}{suffix}, {threads} threads"
+        self.device_id = crowded_cores_id(threads)
         self.pool = _kernels.create_pool(threads)
         self._arena = Arena()
 

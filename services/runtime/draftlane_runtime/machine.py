@@ -1,6 +1,7 @@
 """What this process may use of its machine: the container's limits, where it has any."""
 
 import contextlib
+import hashlib
 import math
 import os
 import platform
@@ -26,9 +27,20 @@ def _read(path: Path) -> str:
     return ""
 
 
+def _allowed_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def crowded_cores_id(threads: int, root: Path = Path("/")) -> str:
+    """Names this machine's cores that we may run on, unless they have room for as many threads again."""
+    cores, machine = _allowed_cores(), _read(root / "proc/sys/kernel/random/boot_id") or platform.node()
+    has_room = 2 * threads <= min(len(cores), psutil.cpu_count(logical=False) or len(cores))
+    return "" if has_room else hashlib.sha256(f"{machine} {cores}".encode()).hexdigest()[:16]
+
+
 def usable_threads(root: Path = Path("/")) -> int:
     """One thread a physical core, within the affinity mask and the CPU quota. A part core would be throttled."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = len(_allowed_cores())
     limits = [allowed, psutil.cpu_count(logical=False) or allowed]
     for folder in _cgroup_folders(root, "cpu"):
         words = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]

@@ -59,7 +59,9 @@ class Model:
 
 def load_model(name: str, options: ModelOptions, progress: Progress = lambda *_: None) -> Model:
     """`name` is a folder or a hub name."""
-    kernels = open_kernels(options.device, options.device_rank, options.threads, options.instruction_set, options.cpu_arithmetic)
+    kernels = open_kernels(
+        options.device, options.device_rank, options.threads, options.instruction_set, options.cpu_arithmetic
+    )
     try:
         model = _load(name, options, kernels, progress)
         return _checked(model, options) if options.check_invariance else model

@@ -1,39 +1,14 @@
 """The real coordinator over fake services and a fake clock. The fake drafter fails unless its history is whole."""
 
-import asyncio
 
 import pytest
 
 from benchmarks.simulated_pricing import compare, rate
-from benchmarks.simulation import MACHINES, Machine, World, workload
-from draftlane import Coordinator, Policy, Request, priced_drafting
+from benchmarks.simulation import MACHINES, Machine, World
+from draftlane import Policy, priced_drafting
 from draftlane.policy import PLAIN
 from draftlane.pricing.copies import Copier
-
-PROMPTS = workload()
-
-
-def play(world, *phases, policy=None, each_round=lambda rounds: None):
-    """Each phase is the reply lengths of streams that start together. Returns every phase's rounds, and the tokens."""
-    rounds, by_phase, tokens = [], [], []
-
-    def trace(record):
-        rounds.append(record)
-        each_round(rounds)
-
-    async def run():
-        async with Coordinator.connect("target", "drafter", policy=policy, trace=trace) as coordinator:
-            world.drafter_calls.clear()
-            for lengths in phases:
-                start = len(rounds)
-                requests = [
-                    Request(PROMPTS.prompt(len(tokens) + i), max_tokens=length) for i, length in enumerate(lengths)
-                ]
-                tokens.extend(reply.token_ids for reply in await asyncio.gather(*map(coordinator.generate, requests)))
-                by_phase.append(rounds[start:])
-
-    world.run(run())
-    return by_phase, tokens
+from tests.support.simulated import play
 
 
 def held_share(rounds):

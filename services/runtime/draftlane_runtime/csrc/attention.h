@@ -6,23 +6,34 @@
 
 #include "cache.h"
 
+enum { WIDE_VECTORS = 4 }; /* at least GROUP_VECTORS */
+
 typedef struct {
     const Cache *cache;
     int row, kv_head; /* any row of the lane */
-    int last_page;
+    int first_page, last_page;
+    const char *const *following; /* the first TILE_PAGES pages of keys that the thread is likely to read next */
 } Keys;
 
-/* Fills scores[query][position] for whole pages, from `first_page` on. */
-INLINE void score(const int dtype, const int queries, const Keys *keys, int first_page, const float *const *query,
-                  float *scores, int stride) {
+/* What is read in turn: the keys of each page, the values of each, and then another tile's keys. Pages are far apart,
+ * so no hardware would prefetch them. `page` may be past the last by up to TILE_PAGES. */
+INLINE const char *upcoming(const Keys *keys, int page, bool values) {
+    if (page > keys->last_page && !values) page += keys->first_page - keys->last_page - 1, values = true;
+    if (page > keys->last_page) return keys->following[(page - keys->last_page - 1) % TILE_PAGES];
+    return page_keys(keys->cache, keys->row, keys->kv_head, page) + values * keys_bytes(keys->cache);
+}
+
+/* Fills scores[query][position] for whole pages. */
+INLINE void score(const int dtype, const int queries, const Keys *keys, const float *const *query, float *scores,
+                  int stride) {
     const int pages = greatest(1, least(TILE_PAGES, 2 * TILE_ROWS / (queries * GROUP_VECTORS)));
     const int line_bytes = PAGE_TOKENS * element_bytes(dtype), dim = keys->cache->head_dim;
-    for (int page = first_page; page <= keys->last_page; page += pages) {
+    for (int page = keys->first_page; page <= keys->last_page; page += pages) {
         const char *now[TILE_PAGES], *next[TILE_PAGES];
         Floats total[TILE_QUERIES][TILE_PAGES * GROUP_VECTORS];
         UNROLL for (int p = 0; p < pages; p++) {
             now[p] = page_keys(keys->cache, keys->row, keys->kv_head, least(page + p, keys->last_page));
-            next[p] = page_keys(keys->cache, keys->row, keys->kv_head, least(page + pages + p, keys->last_page));
+            next[p] = upcoming(keys, least(page + pages, keys->last_page + 1) + p, false);
         }
         UNROLL for (int q = 0; q < queries; q++)
             UNROLL for (int v = 0; v < pages * GROUP_VECTORS; v++) total[q][v] = splat(0);
@@ -43,31 +54,44 @@ INLINE void score(const int dtype, const int queries, const Keys *keys, int firs
     }
 }
 
+/* For `vectors` of the dimensions, and positions within one page. */
+INLINE void weigh_page(const int dtype, const int queries, const int vectors, const char *line, const char *ahead,
+                       int dim, int positions, const float *weights, int stride, float *sums) {
+    const int bytes = element_bytes(dtype);
+    Floats total[TILE_QUERIES][WIDE_VECTORS];
+    UNROLL for (int q = 0; q < queries; q++)
+        UNROLL for (int v = 0; v < vectors; v++) total[q][v] = load(sums + q * dim + v * LANES);
+    for (int position = 0; position < positions; position++, line += dim * bytes, ahead += vectors * LANES * bytes) {
+        UNROLL for (int at = 0; at < vectors * LANES * bytes; at += 64) __builtin_prefetch(ahead + at);
+        Floats value[WIDE_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) value[v] = load_as(dtype, line, v * LANES);
+        UNROLL for (int q = 0; q < queries; q++)
+            UNROLL for (int v = 0; v < vectors; v++)
+                total[q][v] = FMA(splat(weights[q * stride + position]), value[v], total[q][v]);
+    }
+    UNROLL for (int q = 0; q < queries; q++)
+        UNROLL for (int v = 0; v < vectors; v++) store(sums + q * dim + v * LANES, total[q][v]);
+}
+
 /* Adds the values at positions [from, to), times weights[query][position], to sums[query][dimension]. */
 INLINE void weigh(const int dtype, const int queries, const Keys *keys, int from, int to, const float *weights,
                   int stride, float *sums) {
-    const int dim = padded_dim(keys->cache), bytes = element_bytes(dtype), skip = keys_bytes(keys->cache);
-    while (from < to) {
-        const int page = from / PAGE_TOKENS, end = least(to, (page + 1) * PAGE_TOKENS);
-        const char *values = page_keys(keys->cache, keys->row, keys->kv_head, page) + skip;
-        const char *ahead = page_keys(keys->cache, keys->row, keys->kv_head, least(page + 2, keys->last_page)) + skip;
-        for (int d = 0; d < dim; d += GROUP) {
-            Floats total[TILE_QUERIES][GROUP_VECTORS];
-            UNROLL for (int q = 0; q < queries; q++)
-                UNROLL for (int v = 0; v < GROUP_VECTORS; v++) total[q][v] = load(sums + q * dim + d + v * LANES);
-            const char *line = values + (from % PAGE_TOKENS * dim + d) * bytes;
-            for (int position = from; position < end; position++, line += dim * bytes, ahead += GROUP * bytes) {
-                __builtin_prefetch(ahead);
-                Floats value[GROUP_VECTORS];
-                UNROLL for (int v = 0; v < GROUP_VECTORS; v++) value[v] = load_as(dtype, line, v * LANES);
-                UNROLL for (int q = 0; q < queries; q++)
-                    UNROLL for (int v = 0; v < GROUP_VECTORS; v++)
-                        total[q][v] = FMA(splat(weights[q * stride + position]), value[v], total[q][v]);
-            }
-            UNROLL for (int q = 0; q < queries; q++)
-                UNROLL for (int v = 0; v < GROUP_VECTORS; v++) store(sums + q * dim + d + v * LANES, total[q][v]);
+    const int dim = padded_dim(keys->cache), bytes = element_bytes(dtype);
+    const bool wide = queries * WIDE_VECTORS <= 2 * TILE_ROWS && dim % (WIDE_VECTORS * LANES) == 0;
+    for (int end; from < to; from = end) {
+        const int page = from / PAGE_TOKENS;
+        const char *line = upcoming(keys, page, true) + from % PAGE_TOKENS * dim * bytes;
+        const char *ahead = upcoming(keys, page + TILE_PAGES, true);
+        end = least(to, (page + 1) * PAGE_TOKENS);
+        for (int d = 0; d < dim; d += wide ? WIDE_VECTORS * LANES : GROUP) {
+            const char *its_line = line + d * bytes, *its_ahead = ahead + d * PAGE_TOKENS * bytes;
+            if (wide)
+                weigh_page(dtype, queries, WIDE_VECTORS, its_line, its_ahead, dim, end - from, weights + from, stride,
+                           sums + d);
+            else
+                weigh_page(dtype, queries, GROUP_VECTORS, its_line, its_ahead, dim, end - from, weights + from, stride,
+                           sums + d);
         }
-        from = end;
     }
 }
 
@@ -83,9 +107,8 @@ INLINE void weigh(const int dtype, const int queries, const Keys *keys, int from
         QUERY_CASE(4, __VA_ARGS__) QUERY_CASE(5, __VA_ARGS__) QUERY_CASE(6, __VA_ARGS__)                               \
     }
 
-static void score_any(int queries, const Keys *keys, int first_page, const float *const *query, float *scores,
-                      int stride) {
-    SPECIALISED(score, first_page, query, scores, stride)
+static void score_any(int queries, const Keys *keys, const float *const *query, float *scores, int stride) {
+    SPECIALISED(score, query, scores, stride)
 }
 
 static void weigh_any(int queries, const Keys *keys, int from, int to, const float *weights, int stride, float *sums) {
@@ -127,8 +150,13 @@ static void attend_tile(const void *argument, int item, int thread) {
         from[q] = op->window ? greatest(0, to[q] - op->window) : 0;
     }
 
-    const Keys keys = {cache, tile.first_row, kv_head, (to[last] - 1) / PAGE_TOKENS};
-    score_any(tile.queries, &keys, from[0] / PAGE_TOKENS, query, scores, stride);
+    const int next = least(item + 1, job->tiles * cache->kv_heads - 1);
+    const int next_row = ((const QueryTile *)job->run->shared)[next % job->tiles].first_row;
+    const char *following[TILE_PAGES];
+    for (int p = 0; p < TILE_PAGES; p++)
+        following[p] = page_keys(cache, next_row, next / job->tiles, least(p, cache->positions[next_row] / PAGE_TOKENS));
+    const Keys keys = {cache, tile.first_row, kv_head, from[0] / PAGE_TOKENS, (to[last] - 1) / PAGE_TOKENS, following};
+    score_any(tile.queries, &keys, query, scores, stride);
     const int shared_from = from[last], shared_to = greatest(to[0], shared_from);
     for (int q = 0; q <= last; q++) {
         denominator[q] = soften(scores + q * stride, from[q], to[q], op->scale);

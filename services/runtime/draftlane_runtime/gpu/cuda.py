@@ -21,7 +21,7 @@ class CudaDevice(Device):
             gpu = torch.cuda.get_device_properties(self.place)
         except RuntimeError as error:
             raise ModelError(f"cannot use cuda:{index}: {str(error).splitlines()[0]}") from error
-        self.kind, self.name = f"sm{gpu.major}{gpu.minor}", gpu.name
+        self.kind, self.name, self.uuid = f"sm{gpu.major}{gpu.minor}", gpu.name, str(gpu.uuid)
         if torch.version.hip or gpu.major < 8:
             raise ModelError(f"{gpu.name} is not an NVIDIA GPU of compute capability 8.0 or later: give --device cpu")
 

@@ -18,6 +18,7 @@ Work = Callable[[], None]
 class Device(ABC):
     kind: str
     name: str
+    uuid = ""
     place: torch.device
     dtypes: Sequence[torch.dtype]
     proof_tokens: int

@@ -26,6 +26,7 @@ class GpuKernels(Kernels):
     def __init__(self, device: Device) -> None:
         self.device = device
         self.kind, self.hardware, self.proof_tokens = device.kind, device.name, device.proof_tokens
+        self.device_id = device.uuid
         # Triton chooses the order within a tile, so its version decides bits too.
         self.numerics = f"{device.kind} kernels {KERNEL_VERSION} triton {triton.__version__}"
         self._scratch: dict[tuple[int, ...], Tensor] = {}

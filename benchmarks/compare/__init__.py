@@ -1,0 +1,1 @@
+"""Draftlane beside other engines, on the same weights, cores and prompts. See docs/performance.md."""

@@ -1,0 +1,155 @@
+"""`make compare`."""
+
+import asyncio
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import BadParameter, Option
+
+from benchmarks.compare.contest import Contest, Record
+from benchmarks.compare.engine import Engine, Prompt
+from benchmarks.compare.libraries import library_engines
+from benchmarks.compare.peers.worker import Setup
+from benchmarks.compare.presentation import plot, tables
+from benchmarks.compare.servers import Server, own_engines
+from benchmarks.compare.summary import summarise
+from draftlane.calls import TokenizerFiles
+from draftlane.cli.deployment import DeploymentOptions
+from draftlane.cli.options import parse_streams, parse_url, with_option_groups
+from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET, CpuArithmetic
+from draftlane.cli.tables import printable
+from draftlane.errors import DraftlaneError
+from draftlane.prompt_files import read_workloads
+from draftlane.prompting import Prompter
+from draftlane.request import Message
+from draftlane.stored import read_stored, write_stored
+from draftlane.workloads import built_in_workloads
+from draftlane_runtime.checkpoint import find_checkpoint
+from draftlane_runtime.cpu import has_bf16_instructions
+from draftlane_runtime.errors import ModelError
+from draftlane_runtime.machine import processor_name, usable_threads
+from draftlane_runtime.vocabulary import read_vocabulary
+
+FORMAT_VERSION = 1
+_ANY_LENGTH = 2**20
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A resumed run must have the same ones."""
+
+    target_model: str = DEFAULT_TARGET
+    drafter_model: str = DEFAULT_DRAFTER
+    streams: str = "1,4,8,16"
+    tokens: Annotated[int, Option(min=2, help="In each reply.")] = 128
+    long_prompt_tokens: Annotated[int, Option(min=64, max=2**15, help="For the time to the first token.")] = 512
+    cpu_arithmetic: Annotated[CpuArithmetic, Option()] = "bf16" if has_bf16_instructions() else "fp32"
+
+
+def main(
+    terms: Terms,
+    prompts: Annotated[list[Path] | None, Option(metavar="FILE", help="May be repeated.")] = None,
+    rounds: Annotated[int, Option(min=1)] = 2,
+    peer_url: Annotated[
+        list[str] | None, Option(parser=parse_url, metavar="URL", help="An OpenAI-compatible server. May be repeated.")
+    ] = None,
+    peer_extra: Annotated[
+        dict[str, Any] | None, Option(parser=json.loads, metavar="JSON", help="Fields for requests to --peer-url.")
+    ] = None,
+    peers_python: Annotated[Path, Option(help="Has OpenVINO GenAI and llama.cpp.")] = Path(".venv-peers/bin/python"),
+    out: Annotated[Path, Option(metavar="DIR")] = Path("comparison"),
+    resume: Annotated[bool, Option("--resume", help="Keep the finished runs in --out.")] = False,
+) -> None:
+    """Run Draftlane and its peers in turn, and write comparison.md, .svg and .json."""
+    if not isinstance(peer_extra or {}, dict):
+        raise BadParameter("it must be a JSON object", param_hint="'--peer-extra'")
+    streams, file = parse_streams(terms.streams), out / "comparison.json"
+    given = read_workloads(prompts) if prompts else built_in_workloads()
+    about = asdict(terms) | {"hardware": f"{processor_name()}, {usable_threads()} threads", "peer_extra": peer_extra}
+    about["prompts"] = {each.name: hashlib.sha256(ascii(each.conversations).encode()).hexdigest() for each in given}
+    records = _earlier_records(file, about) if resume and file.exists() else []
+    out.mkdir(parents=True, exist_ok=True)
+
+    setup = _fetch_models(terms, out)
+    encode = _encoder(setup.target)
+    workloads = {each.name: list(map(encode, each.conversations)) for each in given}
+    text = "\n".join(message.content for each in given for messages in each.conversations for message in messages)
+    long_prompt = _prompt_of_length(terms.long_prompt_tokens, text, encode)
+
+    def save(record: Record) -> None:
+        write_stored(file, "comparison", FORMAT_VERSION, {"about": about, **summarise(records), "runs": records})
+        result = record.get("failure") or f"{record['tokens'] / record['seconds']:.2f} tokens a second"
+        cell = " ".join(f"{name}={record[name]}" for name in ("round", "workload", "temperature", "streams", "setting"))
+        print(printable(f"{record['engine']}: {cell}: {result}"), file=sys.stderr, flush=True)
+
+    async def compare() -> list[str]:
+        async with AsyncExitStack() as stack:
+            engines = await own_engines(stack, _services(terms))
+            engines += library_engines(stack, peers_python, setup, out)
+            engines += [Engine(url, "", Server(url, peer_extra or {}, {}).run) for url in dict.fromkeys(peer_url or ())]
+            await Contest(engines, workloads, long_prompt, streams, terms.tokens, records, save).hold(rounds)
+        return [engine.name for engine in engines]
+
+    names, summary = asyncio.run(compare()), summarise(records)
+    print(markdown := tables(summary, names))
+    file.with_suffix(".md").write_text(markdown, encoding="utf-8")
+    plot(summary, names, file.with_suffix(".svg"))
+
+
+def _earlier_records(file: Path, about: dict[str, Any]) -> list[Record]:
+    """What failed is tried again."""
+    stored = read_stored(file, "comparison", FORMAT_VERSION)
+    for name, value in about.items():
+        if (earlier := stored.get("about", {}).get(name)) != value:
+            raise DraftlaneError(f"cannot resume {file}: it was run with {name} = {earlier}, not {value}")
+    return [record for record in stored["runs"] if "failure" not in record]
+
+
+def _fetch_models(terms: Terms, out: Path) -> Setup:
+    target, drafter = (find_checkpoint(name, None) for name in (terms.target_model, terms.drafter_model))
+    files = [file.absolute() for checkpoint in (target, drafter) for file in checkpoint.fetch_weights(lambda *_: None)]
+    pair = hashlib.sha256(ascii([(file, file.stat().st_mtime_ns) for file in files]).encode()).hexdigest()[:12]
+    return Setup(
+        target.folder.absolute(), drafter.folder.absolute(), out.absolute() / f"models-{pair}", usable_threads()
+    )
+
+
+def _services(terms: Terms) -> DeploymentOptions:
+    return DeploymentOptions(
+        target_model=terms.target_model,
+        drafter_model=[terms.drafter_model],
+        cpu_arithmetic=terms.cpu_arithmetic,
+        kv_cache_size=2**31,  # as OpenVINO has; every engine's model is in memory at once
+        device="cpu",
+    )
+
+
+def _encoder(model: Path) -> Callable[[Sequence[Message]], Prompt]:
+    known = read_vocabulary(model)
+    prompter = Prompter(TokenizerFiles(known.tokenizer_json, known.chat_template, known.special_tokens, frozenset()))
+    return lambda messages: Prompt(messages, prompter.encode(messages, _ANY_LENGTH))
+
+
+def _prompt_of_length(tokens: int, text: str, encode: Callable[[Sequence[Message]], Prompt]) -> Prompt:
+    """The shortest start of the text, repeated if need be, that has this many tokens."""
+    text, low, high = text * (1 + 32 * tokens // len(text)), 1, 32 * tokens
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (
+            (middle + 1, high) if len(encode([Message("user", text[:middle])]).tokens) < tokens else (low, middle)
+        )
+    return encode([Message("user", text[:low])])
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(with_option_groups(main))
+    except (DraftlaneError, ModelError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,51 @@
+"""What is asked of every engine, and what it gives back."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from draftlane.request import Message
+
+Setting = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: Sequence[Message]
+    tokens: Sequence[int]  # after the chat template
+
+
+@dataclass(frozen=True)
+class Job:
+    """The prompts go in waves of `streams`. Every reply has `tokens` tokens."""
+
+    prompts: Sequence[Prompt]
+    streams: int
+    tokens: int
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seconds: float
+    tokens: int
+    replies: Sequence[object]  # tokens or text, so comparable only within a family
+    versions: Mapping[str, str]
+
+
+class EngineError(Exception):
+    """Says why an engine will not run."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    family: str
+    mode: str  # plain or drafted; empty if unknown
+    run: Callable[[Setting, Job], Awaitable[Outcome]]
+    settings: Sequence[Setting] = ({},)
+    depths: Sequence[int] = ()  # ascending; tried with the best of the settings
+    max_streams: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}, {self.mode}" if self.mode else self.family

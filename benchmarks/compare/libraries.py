@@ -1,0 +1,78 @@
+"""The peers that are libraries, and the settings that each may choose from."""
+
+import asyncio
+import json
+import sys
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import IO
+
+from benchmarks.compare.engine import Engine, EngineError, Job, Outcome, Setting
+from benchmarks.compare.peers.worker import Setup
+
+_DEPTHS = 1, 2, 3, 4, 6, 8
+
+
+class Worker:
+    """A process that starts with its first job, and again after a failure. It keeps its model loaded in between."""
+
+    def __init__(self, python: Path, module: str, setup: Setup, log: IO[bytes]) -> None:
+        self._command = [python, "-m", module, setup.target, setup.drafter, setup.converted, setup.threads]
+        self._log = log
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def run(self, setting: Setting, job: Job) -> Outcome:
+        process = self._process = self._process or await self._start()
+        assert process.stdin
+        assert process.stdout
+        terms = {"streams": job.streams, "tokens": job.tokens, "temperature": job.temperature}
+        line = json.dumps({"setting": setting, "prompts": [prompt.tokens for prompt in job.prompts], **terms})
+        process.stdin.write(f"{line}\n".encode())
+        if not (answer := await process.stdout.readline()):
+            self._process, code = None, await process.wait()
+            words = Path(self._log.name).read_text(errors="replace").strip().rpartition("\n")[2]
+            raise EngineError(words if code > 0 else f"it was killed by signal {-code}")
+        found = json.loads(answer)
+        return Outcome(tokens=sum(map(len, found["replies"])), **found)
+
+    async def _start(self) -> asyncio.subprocess.Process:
+        pipe, root = asyncio.subprocess.PIPE, Path(__file__).parents[2]
+        try:
+            return await asyncio.create_subprocess_exec(
+                *map(str, self._command), stdin=pipe, stdout=pipe, stderr=self._log, cwd=root, limit=2**28
+            )
+        except OSError as error:
+            raise EngineError(f"its Python did not start: {error.strerror}") from None
+
+    async def stop(self) -> None:
+        if self._process:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+            await self._process.wait()
+
+
+def library_engines(stack: AsyncExitStack, peers_python: Path, setup: Setup, logs: Path) -> list[Engine]:
+    """transformers runs in this environment, since OpenVINO's exporter holds the peers' one to an old version."""
+
+    def worker(python: Path, name: str, mode: str = "") -> Worker:
+        log = stack.enter_context((logs / f"{name}{mode}.log").open("wb"))
+        started = Worker(python.absolute(), f"benchmarks.compare.peers.with_{name}", setup, log)
+        stack.push_async_callback(started.stop)
+        return started
+
+    openvino, llama_cpp = worker(peers_python, "openvino"), worker(peers_python, "llama_cpp")
+    openvino_drafted = worker(peers_python, "openvino", "-drafted")  # or each turn would begin with a cold load
+    transformers = worker(Path(sys.executable), "transformers")
+    precisions = [
+        {"precision": precision, "cache": cache}
+        for precision, cache in (("bf16", "bf16"), ("bf16", "u8"), ("f32", "f16"))
+    ]
+    formats = [{"weights": weights, "flash_attention": on} for weights in ("bf16", "f16") for on in (True, False)]
+    dtypes = [{"dtype": "bfloat16"}, {"dtype": "float32"}]
+    return [
+        Engine("OpenVINO GenAI", "plain", openvino.run, precisions),
+        Engine("OpenVINO GenAI", "drafted", openvino_drafted.run, [each | {"drafted": True} for each in precisions], _DEPTHS),
+        Engine("llama.cpp", "plain", llama_cpp.run, formats),
+        Engine("transformers", "plain", transformers.run, dtypes),
+        Engine("transformers", "drafted", transformers.run, dtypes, _DEPTHS, max_streams=1),
+    ]

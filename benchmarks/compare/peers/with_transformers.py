@@ -1,0 +1,39 @@
+"""transformers' `generate`, batched or assisted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.compare.peers.worker import Peer, Setup, Tokens, serve
+
+
+class Transformers(Peer):
+    packages = "transformers", "torch"
+
+    def __init__(self, setup: Setup, dtype: str) -> None:
+        torch.set_num_threads(setup.threads)
+        models: list[Any] = [
+            AutoModelForCausalLM.from_pretrained(at, dtype=dtype) for at in (setup.target, setup.drafter)
+        ]
+        for model in models:
+            model.generation_config.eos_token_id = None
+        self._target, self._drafter = models
+
+    def generate(self, prompts: Sequence[Tokens], tokens: int, temperature: float, depth: int) -> list[Tokens]:
+        longest = max(map(len, prompts))
+        inputs = torch.tensor([[0] * (longest - len(each)) + each for each in prompts])
+        mask = torch.tensor([[0] * (longest - len(each)) + [1] * len(each) for each in prompts])
+        options: dict[str, Any] = {"do_sample": bool(temperature), "max_new_tokens": tokens, "pad_token_id": 0}
+        if temperature:
+            options |= {"temperature": temperature, "top_k": 0, "top_p": 1.0}
+        if depth:
+            self._drafter.generation_config.num_assistant_tokens = depth
+            options["assistant_model"] = self._drafter
+        with torch.inference_mode():
+            return list(self._target.generate(inputs, attention_mask=mask, **options)[:, longest:].tolist())
+
+
+if __name__ == "__main__":
+    serve(Transformers)

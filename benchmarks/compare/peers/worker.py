@@ -1,0 +1,68 @@
+"""Times one library's replies. Each line on standard input is a job, and gets a line in answer."""
+
+import gc
+import json
+import os
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, ClassVar
+
+Tokens = list[int]
+
+
+@dataclass(frozen=True)
+class Setup:
+    target: Path
+    drafter: Path
+    converted: Path  # a folder for these models in the peer's own format
+    threads: int
+
+    def convert(self, name: str, write: Callable[[Path], object]) -> Path:
+        """Only once, and an interrupted conversion is never taken for a finished one."""
+        if not (path := self.converted / name).exists():
+            self.converted.mkdir(parents=True, exist_ok=True)
+            write(partial := path.with_name(f"partial-{name}"))
+            partial.rename(path)
+        return path
+
+
+class Peer(ABC):
+    """Built from a Setup, and the part of a setting that takes a new load."""
+
+    packages: ClassVar[Sequence[str]]
+
+    def prepare(self, streams: int, length: int) -> None:  # noqa: B027
+        """Untimed: whatever a server would set up at its start, for streams of up to this length."""
+
+    @abstractmethod
+    def generate(self, prompts: Sequence[Tokens], tokens: int, temperature: float, depth: int) -> list[Tokens]:
+        """All the prompts at once, with no filter on sampling, no end token, and nothing cached from before."""
+
+
+def serve(kind: Any) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the libraries print
+    target, drafter, converted, threads = sys.argv[1:]
+    setup = Setup(Path(target), Path(drafter), Path(converted), int(threads))
+    peer, loaded, warm = None, None, set[int]()
+    for job in map(json.loads, sys.stdin):
+        load, prompts, streams = dict(job["setting"]), job["prompts"], job["streams"]
+        terms = job["temperature"], load.pop("depth", 0)
+        if peer is None or load != loaded:
+            peer = None  # two models may not fit
+            gc.collect()
+            peer, loaded, warm = kind(setup, **load), load, set()
+        peer.prepare(streams, max(map(len, prompts)) + job["tokens"])
+        # Some compile or allocate at first sight of a width, and weights may have to be paged in again.
+        peer.generate([prompt[-4:] if streams in warm else prompt for prompt in prompts[:streams]], 3, *terms)
+        warm.add(streams)
+        started, replies = time.perf_counter(), []
+        for first in range(0, len(prompts), streams):
+            replies += peer.generate(prompts[first : first + streams], job["tokens"], *terms)
+        seconds, versions = time.perf_counter() - started, {name: version(name) for name in kind.packages}
+        print(json.dumps({"seconds": seconds, "replies": replies, "versions": versions}), file=answers)

@@ -1,0 +1,71 @@
+"""The engines that are reached over HTTP: Draftlane's gateway, and any OpenAI-compatible server."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import asdict
+from typing import Any
+
+import aiohttp
+
+from benchmarks.compare.engine import Engine, EngineError, Job, Outcome, Prompt, Setting
+from draftlane.cli.deployment import DeploymentOptions, deploy
+from draftlane.fleet import Fleet
+from draftlane.gateway.guards import Guards
+from draftlane.gateway.intake import Intake
+from draftlane.gateway.server import HttpServer, listen
+from draftlane.policy import Policy
+from draftlane.request import fresh_salt
+from draftlane.version import VERSION
+
+OURS = "Draftlane"
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=1800)
+
+
+class Server:
+    def __init__(self, url: str, extra: Mapping[str, Any], versions: Mapping[str, str]) -> None:
+        """`extra` goes into every request."""
+        self._url, self._extra, self._versions = url, extra, versions
+
+    async def run(self, setting: Setting, job: Job) -> Outcome:
+        try:
+            async with aiohttp.ClientSession(timeout=_TIMEOUT, connector=aiohttp.TCPConnector(limit=0)) as http:
+                model = (await self._call(http, "GET", "models", None))["data"][0]["id"]
+                started, replies = time.perf_counter(), []
+                for first in range(0, len(job.prompts), job.streams):
+                    bodies = [self._body(model, prompt, job) for prompt in job.prompts[first : first + job.streams]]
+                    replies += await asyncio.gather(*(self._call(http, "POST", "chat/completions", b) for b in bodies))
+            seconds, tokens = time.perf_counter() - started, sum(each["usage"]["completion_tokens"] for each in replies)
+            texts = [each["choices"][0]["message"]["content"] for each in replies]
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise EngineError(f"it is unreachable: {error}") from None
+        except (LookupError, TypeError, ValueError):
+            raise EngineError("its answer is not in OpenAI's format") from None
+        return Outcome(seconds, tokens, texts, {"model": str(model), **self._versions})
+
+    def _body(self, model: str, prompt: Prompt, job: Job) -> dict[str, Any]:
+        sampling = {"temperature": job.temperature, "top_p": 1, "top_k": 0, "min_p": 0, "seed": sum(prompt.tokens)}
+        limits = {"max_tokens": job.tokens, "ignore_eos": True, "cache_salt": fresh_salt()}  # so no prefix is reused
+        return {"model": model, "messages": list(map(asdict, prompt.messages)), **sampling, **limits, **self._extra}
+
+    async def _call(self, http: aiohttp.ClientSession, method: str, path: str, body: object) -> Any:
+        async with http.request(method, f"{self._url}/v1/{path}", json=body, allow_redirects=False) as response:
+            if response.status != 200:
+                raise EngineError(f"it answered {response.status}: {(await response.text(errors='replace'))[:200]}")
+            return await response.json(content_type=None)
+
+
+async def own_engines(stack: AsyncExitStack, services: DeploymentOptions) -> list[Engine]:
+    """As `draftlane serve` runs: the services are child processes, and the gateway is on a socket."""
+    at = await stack.enter_async_context(deploy(services))
+    fleet = Fleet(Policy(), None, trace=None, patience=30, tls=None)
+    stack.push_async_callback(fleet.close)
+    await fleet.start(at.targets, at.drafters, strict=True)
+    gateway = HttpServer(Intake(fleet, None, 1024), Guards(2**22), listen("127.0.0.1", 0))
+    url = (await stack.enter_async_context(gateway.running())).url
+    setting, versions = {"cpu_arithmetic": services.cpu_arithmetic}, {"draftlane": VERSION}
+    return [
+        Engine(OURS, mode, Server(url, {"draft": mode == "drafted"}, versions).run, [setting])
+        for mode in ("drafted", "plain")
+    ]

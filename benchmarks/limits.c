@@ -1,0 +1,34 @@
+/* What no pass can beat. */
+#include <stddef.h>
+#include <stdint.h>
+
+/* Reads every byte, and does next to nothing with it. */
+uint64_t read_memory(const uint64_t *words, size_t bytes, size_t prefetch_bytes) {
+    typedef uint64_t Half __attribute__((vector_size(32), aligned(8)));
+    Half low = {0}, high = {0};
+    for (const uint64_t *line = words; line + 8 <= words + bytes / 8; line += 8) {
+        if (prefetch_bytes) __builtin_prefetch((const char *)line + prefetch_bytes);
+        low |= *(const Half *)line;
+        high |= *(const Half *)(line + 4);
+    }
+    low |= high;
+    return low[0] | low[1] | low[2] | low[3];
+}
+
+#ifdef __AVX512F__
+enum { WIDTH = 16, CHAINS = 24 };
+#else
+enum { WIDTH = 8, CHAINS = 12 };
+#endif
+typedef float Floats __attribute__((vector_size(4 * WIDTH)));
+
+/* Does about `count` fp32 multiply-adds, as fast as one core can: in registers, and in many independent chains. */
+float multiply_add(size_t count, float factor) {
+    Floats sums[CHAINS], total = {0};
+    for (int chain = 0; chain < CHAINS; chain++) sums[chain] = total + (float)chain;
+    for (size_t step = 0; step < count / (WIDTH * CHAINS); step++)
+        _Pragma("GCC unroll 24") for (int chain = 0; chain < CHAINS; chain++) sums[chain] = sums[chain] * factor + 1;
+    for (int chain = 0; chain < CHAINS; chain++) total += sums[chain];
+    for (int lane = 0; lane < WIDTH; lane++) factor += total[lane];
+    return factor;
+}

@@ -1,0 +1,172 @@
+"""Has the drafters work during a pass, so that a lane whose verdict they guess needs no hold. See docs/pricing.md."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from draftlane.calls import Ahead, Timing
+from draftlane.drafter import Drafter, HoldResult
+from draftlane.drafting import Drafting, Observation, Overlapped
+from draftlane.lane import Lane
+from draftlane.pricing.bets import GuessChances, Stakes, best_bet, rank_wagers, rate_to_beat
+from draftlane.pricing.drift import Recent
+
+_MARGIN = 0.03  # by which a bet must beat the sequential loop
+_FORCED_GUESSES = 4  # a lane
+_MEMORY = 0.998  # what is kept of a bad experience in each round with no bet
+_SAMPLES = 7
+
+
+@dataclass
+class Bet:
+    aheads: dict[Drafter, dict[Lane, Ahead]] = field(default_factory=lambda: defaultdict(dict))
+    depth: int = 0
+    compute_ms: float = 0.0  # by the tables; 0 if unpriced
+    deadline_price_ms: float | None = None
+    calls: list[asyncio.Task[HoldResult | None]] = field(default_factory=list)
+
+
+class Overlap:
+    def __init__(self, drafting: Drafting) -> None:
+        self._drafting, self._policy = drafting, drafting.policy
+        self._start_afresh(set(), shares_device=False)
+
+    def _start_afresh(self, instances: set[str], *, shares_device: bool) -> None:
+        self._instances, self._guesses = instances, GuessChances()
+        self._stretch = Recent(1.0, _SAMPLES)  # the call's real compute over the tables'
+        self._expected_slowing = float(shares_device)
+        self._slowing = Recent(self._expected_slowing, _SAMPLES)  # ms that the round loses to each ms of that compute
+
+    def choose(self, lanes: Sequence[Lane], drafts: Mapping[Lane, Sequence[int]], pass_ms: float | None) -> Bet:
+        """`pass_ms` is this pass's price, if there are prices."""
+        forced, hands, bet = self._policy.overlap == "on", self._drafting.hands, Bet()
+        if not self._policy.max_depth or not (forced or (self._policy.overlap == "auto" and pass_ms)):
+            return bet
+        homes = {
+            lane: drafter
+            for lane in lanes
+            if (drafter := lane in hands and hands[lane].drafter)
+            and drafter.drafts_ahead
+            and drafter.max_depth(lane) > 1
+        }
+        if not homes:
+            return bet
+        self._meet(homes)
+        windows = {lane: drafts.get(lane, ()) for lane in homes}
+        cost = _Cost(homes, windows)
+        stakes = self._stakes(len(lanes), homes, cost, pass_ms) if pass_ms and not forced else None
+        if not (to_beat := forced or (stakes and rate_to_beat(stakes, _MARGIN))):
+            return self._no_bet()
+
+        chances = [hands[lane].chances_of(window) for lane, window in windows.items()]
+        wagers = rank_wagers(chances, self._guesses)[: min(each.info.max_rows for each in homes.values() if each.info)]
+        count, bet.depth = (
+            best_bet(stakes, wagers, to_beat) if stakes else (_FORCED_GUESSES * len(homes), self._policy.max_depth)
+        )
+        if not count:
+            return self._no_bet()
+        guesses = Counter(wager[1:] for wager in wagers[:count])
+        for index, (lane, window) in enumerate(windows.items()):
+            bet.aheads[homes[lane]][lane] = Ahead(window, [guesses[index, at] for at in range(len(window) + 1)])
+        if pass_ms:
+            bet.compute_ms = cost.compute_ms(count, bet.depth)
+            bet.deadline_price_ms = bet.compute_ms * max(1, self._stretch.value) + cost.transit_ms + pass_ms
+        return bet
+
+    def _meet(self, homes: Mapping[Lane, Drafter]) -> None:
+        infos = [drafter.info for drafter in set(homes.values()) if drafter.info]
+        if not (instances := {info.instance_id for info in infos}) <= self._instances:
+            device_id = self._drafting.target.info.device_id
+            known = self._instances & {drafter.info.instance_id for drafter in self._drafting.drafters if drafter.info}
+            shares_device = any(device_id and info.device_id == device_id for info in infos)
+            self._start_afresh(instances | known, shares_device=shares_device)
+
+    def _stakes(self, decoding: int, homes: Mapping[Lane, Drafter], cost: "_Cost", pass_ms: float) -> Stakes | None:
+        prices, stretch, slowing = self._drafting.prices, self._stretch.value, self._slowing.value
+        if not (prices and prices.hold_ms):
+            return None
+
+        def exposed_ms(guesses: int, depth: int) -> float:
+            compute_ms = cost.compute_ms(guesses, depth)
+            return max(slowing * compute_ms, stretch * compute_ms + cost.transit_ms - pass_ms)
+
+        acceptance = sum(drafter.chances[lane.is_sampled].average for lane, drafter in homes.items()) / len(homes)
+        catch_up_ms = sum(self._drafting.catch_up_ms(lane, drafter, acceptance) for lane, drafter in homes.items())
+        return Stakes(prices, len(homes), decoding, acceptance, self._policy.max_depth, catch_up_ms, exposed_ms)
+
+    def _no_bet(self) -> Bet:
+        """Only bets refresh what is known of them, so a bad record fades, and in time there is another try."""
+        self._guesses.fade(_MEMORY)
+        self._stretch.fade(1.0, _MEMORY)
+        self._slowing.fade(self._expected_slowing, _MEMORY)
+        return Bet()
+
+    @contextmanager
+    def placing(self, bet: Bet) -> Iterator[None]:
+        """The calls go out as soon as the block first waits, so before any verdict has lengthened a lane."""
+        terms = 0.0, bet.deadline_price_ms, self._drafting.target.info.vocabulary_size
+        for drafter, aheads in bet.aheads.items():
+            bet.calls.append(asyncio.create_task(drafter.hold(dict.fromkeys(aheads, bet.depth), *terms, aheads)))
+        try:
+            yield
+        finally:
+            for call in bet.calls:
+                call.cancel()
+
+    async def settle(self, bet: Bet, verdicts: Mapping[Lane, Sequence[int]]) -> Overlapped | None:
+        """Waits for the drafters, and hands each lane the chain of its right guess, if it has one."""
+        if not bet.calls:
+            return None
+        clock, hits, timings = asyncio.get_running_loop().time, 0, list[Timing]()
+        started = clock()
+        for result in filter(None, [await call for call in bet.calls]):
+            timings.append(result.timing)
+            if result.drafter.costs:
+                result.drafter.costs.observe_transit(result.timing)
+            for lane, ahead in bet.aheads[result.drafter].items():
+                if not lane.done and (tokens := verdicts.get(lane)) and len(tokens) <= len(ahead.guesses):
+                    hits += self._collect(lane, ahead, tokens, result)
+        aheads = [ahead for each in bet.aheads.values() for ahead in each.values()]
+        slowest = max(timings, key=lambda timing: timing.total_ms, default=None)
+        guesses = sum(sum(ahead.guesses) for ahead in aheads)
+        return Overlapped(len(aheads), guesses, bet.depth, hits, slowest, (clock() - started) * 1000)
+
+    def _collect(self, lane: Lane, ahead: Ahead, tokens: Sequence[int], result: HoldResult) -> bool:
+        accepted, chain = len(tokens) - 1, result.chains.get(lane)
+        made = [guess for guess in chain.guesses if guess.accepted == accepted] if chain else []
+        right = next((rank for rank, guess in enumerate(made) if guess.token == tokens[-1]), None)
+        self._guesses.learn(ahead.guesses[accepted], right, all_accepted=accepted == len(ahead.drafts))
+        if right is None:
+            return False
+        depth = result.drafter.max_depth(lane)
+        self._drafting.take_chain(lane, made[right].tokens[:depth], made[right].chances[:depth])
+        return True
+
+    def observe(self, bet: Bet, seen: Observation, pass_ms: float | None) -> None:
+        prices, overlapped = self._drafting.prices, seen.overlapped
+        if prices and pass_ms and bet.compute_ms and overlapped and overlapped.timing:
+            self._stretch.add(overlapped.timing.compute_ms / bet.compute_ms)
+            if not seen.prompt_rows:
+                waits_ms = overlapped.waited_ms + (hold.total_ms if (hold := seen.hold) else 0)
+                lost_ms = seen.wall_ms - waits_ms - pass_ms - prices.overhead_ms
+                self._slowing.add(max(0.0, lost_ms) / bet.compute_ms)
+
+
+class _Cost:
+    """Of drafting ahead, by the tables of the slowest replica: a pass over the windows, and then a hold."""
+
+    def __init__(self, homes: Mapping[Lane, Drafter], windows: Mapping[Lane, Sequence[int]]) -> None:
+        self._replicas = []
+        for drafter, lanes in Counter(homes.values()).items():
+            if costs := drafter.costs:
+                rows = sum(1 + len(window) for lane, window in windows.items() if homes[lane] is drafter)
+                self._replicas.append((costs, lanes / len(homes), costs.compute_ms(rows, 1)))
+        self.transit_ms = max((costs.transit_ms for costs, _, _ in self._replicas), default=0.0)
+
+    def compute_ms(self, guesses: int, depth: int) -> float:
+        return max(
+            (first_ms + costs.compute_ms(round(guesses * share), depth) for costs, share, first_ms in self._replicas),
+            default=0.0,
+        )
