@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from draftlane.calls import Chain, Entry, Guess, Hold, Outcome, Status, TokenizerFiles
+from draftlane.calls import Chain, Entry, Guess, Hold, Leaf, Outcome, Status, TokenizerFiles
 from draftlane.pricing.chances import hits_before_a_miss
 from draftlane.request import Message
 from draftlane.workloads import Workload
@@ -16,7 +16,8 @@ from draftlane.workloads import Workload
 VOCABULARY = 4096
 PROMPT_TOKENS = 32
 # When a drafter's first choice is wrong: how often its second is right, its third and its fourth.
-RUNNERS_UP = 0.4, 0.15, 0.09
+# These are the default pair's, over 150 wrong drafts of greedy chat.
+RUNNERS_UP = 0.37, 0.11, 0.13
 _CLAIM = 0.7  # for every draft, whatever the truth, so pricing gets no help from it
 
 
@@ -57,7 +58,7 @@ class FakeModel:
         assert held[start:] == _stream(held[0])[0][start : len(held)]
         return held, len(entry.tokens) - cached
 
-    def verify(self, entry: Entry, drafts: Sequence[int], sample: bool) -> list[int]:
+    def verify(self, entry: Entry, drafts: Sequence[int], leaves: Sequence[Leaf], sample: bool) -> list[int]:
         held, _ = self._write(entry)
         truth, tokens = _stream(held[0])[0], []
         for draft in [*drafts, None] if sample else ():
@@ -65,6 +66,9 @@ class FakeModel:
             if draft != tokens[-1]:
                 break
             held.append(tokens[-1])
+        if tokens and (len(tokens) - 1, tokens[-1]) in leaves:
+            held.append(tokens[-1])
+            tokens.append(truth[len(held)])
         return tokens
 
     def propose(
@@ -78,21 +82,19 @@ class FakeModel:
             (truth, luck), start, chain = _stream(held[0]), len(held), Chain(Status(Outcome.OK))
             chances = [_CLAIM ** (step + 1) for step in range(hold.depth) if _CLAIM**step >= hold.min_chance]
             end = start + len(chances) + (1 + len(hold.ahead.drafts) if hold.ahead else 0)
-            best = [truth[at] ^ (luck[at] >= acceptance) for at in range(start, end)]
+            choices = [_choices(truth[at], bisect(ranks, luck[at]), len(ranks)) for at in range(start, end)]
+            best, second = [each[0] for each in choices], [each[1] for each in choices]
             if ahead := hold.ahead:
                 chain.guesses = [
-                    Guess(accepted, token, best[accepted + 1 :][: len(chances)], chances)
-                    for accepted, wanted in enumerate(ahead.guesses)
-                    if wanted
-                    for token in _choices(
-                        truth[start + accepted], luck[start + accepted], ranks, ahead.drafts[accepted:]
-                    )[:wanted]
+                    Guess(at, token, best[at + 1 :][: len(chances)], chances, second[at + 1 :][: len(chances)])
+                    for at, wanted in enumerate(ahead.guesses)
+                    for token in [each for each in choices[at] if each not in ahead.drafts[at : at + 1]][:wanted]
                 ]
                 held += ahead.drafts
                 first_rows += rows + len(ahead.drafts)
                 lengths += [1 + len(chances)] * len(chain.guesses)
             else:
-                chain.tokens, chain.chances = best, chances
+                chain.tokens, chain.chances, chain.runners_up = best, chances, second
                 held += best[:-1]
                 first_rows += rows
                 lengths.append(len(best))
@@ -101,9 +103,7 @@ class FakeModel:
         return chains, [first_rows, *later]
 
 
-def _choices(truth: int, luck: float, ranks: Sequence[float], drafts: Sequence[int]) -> list[int]:
-    """The drafter's, best first, less the first of the drafts."""
-    choices = [truth ^ wrong for wrong in range(1, 6)]
-    if (rank := bisect(ranks, luck)) < len(ranks):
-        choices.insert(rank, truth)
-    return [token for token in choices if token not in drafts[:1]]
+def _choices(truth: int, rank: int, known: int) -> list[int]:
+    """The drafter's, best first."""
+    wrong = [truth ^ 1, truth ^ 2, truth ^ 3, truth ^ 4]
+    return [*wrong[:rank], truth, *wrong[rank:]] if rank < known else wrong

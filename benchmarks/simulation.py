@@ -45,6 +45,7 @@ class World:
     noise: float = 0.02  # the relative deviation of each call's compute
     max_rows: int = 256
     drafts_ahead: bool = False
+    takes_leaves: bool = False
     runners_up: Sequence[float] = RUNNERS_UP
     device_id: str = ""  # that both services report
     contention: float = 0.0  # ms added to a pass by each ms of drafting beside it
@@ -103,7 +104,7 @@ class _FakeLink:
             ("instance_id", "model", "revision", "tokenizer_fingerprint", "numerics_id", "hardware"), "simulated"
         )
         sizes = {"vocabulary_size": VOCABULARY, "max_context": 4000, "page_tokens": 16, "total_pages": self.free_pages}
-        own = {name: getattr(self._world, name) for name in ("max_rows", "drafts_ahead", "device_id")}
+        own = {name: getattr(self._world, name) for name in ("max_rows", "drafts_ahead", "takes_leaves", "device_id")}
         return ServiceInfo(**names, **sizes, **own)  # type: ignore[arg-type]
 
     def release(self, keys: Sequence[str]) -> None:
@@ -128,8 +129,10 @@ class _FakeTarget(_FakeLink):
         return tokenizer_files()
 
     async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
-        verdicts = [Verdict(Status(Outcome.OK), self._model.verify(w.entry, w.drafts, w.sample)) for w in windows]
-        rows = sum(len(window.entry.tokens) + len(window.drafts) for window in windows)
+        verdicts = [
+            Verdict(Status(Outcome.OK), self._model.verify(w.entry, w.drafts, w.leaves, w.sample)) for w in windows
+        ]
+        rows = sum(len(window.entry.tokens) + len(window.drafts) + len(window.leaves) for window in windows)
         assert rows <= self._world.max_rows
         await asyncio.sleep(0)  # a drafter's call that goes out beside this one
         compute_ms = self._world.machine.pass_ms(rows) + self._world.contention * self._world.drafter_busy_ms

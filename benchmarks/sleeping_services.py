@@ -51,6 +51,9 @@ class _Sleeper(Service):
 class SleepingTarget(_Sleeper):
     role = model_pb2.ROLE_TARGET
 
+    def __init__(self) -> None:
+        super().__init__(takes_leaves=True)
+
     def add_own_calls(self, server: grpc.Server) -> str:
         target_pb2_grpc.add_TargetServiceServicer_to_server(self, server)  # type: ignore[arg-type]
         return "draftlane.v1.TargetService"
@@ -67,7 +70,12 @@ class SleepingTarget(_Sleeper):
     def Step(self, request: target_pb2.StepRequest, context: grpc.ServicerContext) -> target_pb2.StepResponse:
         with self.call(context) as report:
             started = time.monotonic()
-            tokens = [self.model.verify(_entry(each.lane), each.drafts, each.sample) for each in request.windows]
+            tokens = [
+                self.model.verify(
+                    _entry(each.lane), each.drafts, [(x.accepted, x.token) for x in each.leaves], each.sample
+                )
+                for each in request.windows
+            ]
             _sleep_until(started, PASS_MS)
         return target_pb2.StepResponse(
             verdicts=[target_pb2.Verdict(status=_OK, tokens=t) for t in tokens], report=report
@@ -100,9 +108,17 @@ class SleepingDrafter(_Sleeper, drafter_pb2_grpc.DrafterServiceServicer):
             _sleep_until(started, DRAFT_MS * len(passes))
         reply = drafter_pb2.ProposeResponse(report=report)
         for chain in chains:
-            guesses = reply.chains.add(status=_OK, tokens=chain.tokens, chances=chain.chances).guesses
+            guesses = reply.chains.add(
+                status=_OK, tokens=chain.tokens, chances=chain.chances, runners_up=chain.runners_up
+            ).guesses
             for guess in chain.guesses:
-                guesses.add(accepted=guess.accepted, token=guess.token, tokens=guess.tokens, chances=guess.chances)
+                guesses.add(
+                    accepted=guess.accepted,
+                    token=guess.token,
+                    tokens=guess.tokens,
+                    chances=guess.chances,
+                    runners_up=guess.runners_up,
+                )
         return reply
 
     def ProposeStream(self, request_iterator: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:

@@ -24,7 +24,7 @@ class SyntheticProposer(Proposer):
         # The model's own chances mean nothing here, so the set ones end each chain.
         chains = super().propose([replace(hold, depth=_depth(hold), min_chance=0) for hold in holds])
         for hold, chain in zip(holds, chains, strict=True):
-            token = hold.entry.tokens[-1]
+            token, chain.runners_up = hold.entry.tokens[-1], []
             for index in range(len(chain.tokens)):
                 right = random.Random(f"{hold.entry.sampling.seed} {hold.entry.end + index}").random() < ACCEPTANCE
                 token = (token + (1 if right else 2)) % self._model.decoder.config.vocabulary_size

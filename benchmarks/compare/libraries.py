@@ -71,7 +71,13 @@ def library_engines(stack: AsyncExitStack, peers_python: Path, setup: Setup, log
     dtypes = [{"dtype": "bfloat16"}, {"dtype": "float32"}]
     return [
         Engine("OpenVINO GenAI", "plain", openvino.run, precisions),
-        Engine("OpenVINO GenAI", "drafted", openvino_drafted.run, [each | {"drafted": True} for each in precisions], _DEPTHS),
+        Engine(
+            "OpenVINO GenAI",
+            "drafted",
+            openvino_drafted.run,
+            [each | {"drafted": True} for each in precisions],
+            _DEPTHS,
+        ),
         Engine("llama.cpp", "plain", llama_cpp.run, formats),
         Engine("transformers", "plain", transformers.run, dtypes),
         Engine("transformers", "drafted", transformers.run, dtypes, _DEPTHS, max_streams=1),

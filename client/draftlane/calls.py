@@ -29,6 +29,7 @@ class ServiceInfo:
     quantization: str = ""
     drafts_ahead: bool = False
     device_id: str = ""
+    takes_leaves: bool = False
 
     def suits(self, target: "ServiceInfo") -> bool:
         return self.any_tokenizer or self.tokenizer_fingerprint == target.tokenizer_fingerprint
@@ -66,12 +67,17 @@ class Entry:
         return self.position + len(self.tokens)
 
 
+Leaf = tuple[int, int]
+"""How many drafts come before it, and its token."""
+
+
 @dataclass(slots=True)
 class Window:
     entry: Entry
     sample: bool
     drafts: Sequence[int]
     want_digests: bool
+    leaves: Sequence[Leaf] = ()
 
 
 @dataclass(slots=True)
@@ -118,6 +124,7 @@ class Guess:
     token: int
     tokens: Sequence[int]
     chances: Sequence[float]
+    runners_up: Sequence[int] = ()
 
 
 @dataclass(slots=True)
@@ -125,6 +132,7 @@ class Chain:
     status: Status
     tokens: Sequence[int] = ()
     chances: Sequence[float] = ()
+    runners_up: Sequence[int] = ()
     guesses: Sequence[Guess] = ()
 
 

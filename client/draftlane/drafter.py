@@ -39,7 +39,8 @@ def require_compatible(drafter: ServiceInfo, target: ServiceInfo) -> None:
 def _is_usable(chain: Chain | Guess, depth: int, vocabulary_size: int) -> bool:
     return (
         0 < len(chain.tokens) == len(chain.chances) <= depth
-        and max(chain.tokens) < vocabulary_size
+        and len(chain.runners_up) in (0, len(chain.tokens))
+        and max(*chain.tokens, *chain.runners_up, 0) < vocabulary_size
         and all(0 <= chance <= 1 for chance in chain.chances)
     )
 

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import NamedTuple
 
-from draftlane.calls import Timing
+from draftlane.calls import Chain, Guess, Leaf, Timing
 from draftlane.drafter import Drafter, HoldResult
 from draftlane.drafter_pool import DrafterPool
 from draftlane.lane import Lane
@@ -16,6 +17,7 @@ from draftlane.pricing.copies import Copier
 from draftlane.pricing.grants import Grant
 from draftlane.pricing.prices import Prices
 from draftlane.target import Target
+from draftlane_proto.history import common_length
 
 _LANE_MEMORY = 0.95  # what a lane's own record keeps each round; unheld, it decays to the drafter's average
 
@@ -28,6 +30,7 @@ class Hand:
     chain: Sequence[int] = ()
     claims: Sequence[int] = ()
     chain_chances: Sequence[float] = ()
+    leaves: Sequence[tuple[float, Leaf]] = ()  # with their chances, likeliest first
     copy: Sequence[int] = ()
     copy_match: int = 0
     copy_chances: Sequence[float] = ()
@@ -35,9 +38,18 @@ class Hand:
     record: Tally = field(default_factory=Tally)
     copier: Copier = field(default_factory=Copier)
 
+    def leaves_beside(self, drafts: Sequence[int], among: int | None = None) -> list[Leaf]:
+        """Of its likeliest leaves, those whose own draft is among these."""
+        return [leaf for _, leaf in self.leaves[:among] if leaf[0] < common_length(drafts, self.chain)]
+
     def chances_of(self, drafts: Sequence[int]) -> Sequence[float]:
         """`drafts` are the start of its chain, or of its copy."""
         return (self.chain_chances if drafts == self.chain[: len(drafts)] else self.copy_chances)[: len(drafts)]
+
+
+class Granted(NamedTuple):
+    drafts: Sequence[int] = ()
+    leaves: Sequence[Leaf] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +83,7 @@ class Overlapped:
 class Observation:
     decoding_lanes: int
     prompt_rows: int
-    drafted: int
+    drafted: int  # leaves too
     accepted: int
     step: Timing
     plan: Plan
@@ -101,6 +113,7 @@ class Drafting:
     def __init__(self, policy: Policy, target: Target, drafters: DrafterPool) -> None:
         self.policy, self.target, self.drafters = policy, target, drafters
         self.hands: dict[Lane, Hand] = {}
+        self._wants_leaves = policy.trees == "on" or (policy.trees == "auto" and policy.kind == "priced")
         self._copy_chances = CopyChances(), CopyChances()  # greedy, sampled
 
     def keep_only(self, lanes: Container[Lane]) -> None:
@@ -115,12 +128,21 @@ class Drafting:
         """One round's share of sending the drafter the lane's backlog."""
         return 0.0
 
-    def grant(self, lanes: Sequence[Lane], mandatory_rows: int) -> dict[Lane, Sequence[int]]:
+    def grant(self, lanes: Sequence[Lane], mandatory_rows: int) -> dict[Lane, Granted]:
+        granted = self._share_rows(lanes, mandatory_rows)
+        if self.policy.trees == "on":
+            spare = self.target.info.max_rows - mandatory_rows - sum(len(each.drafts) for each in granted.values())
+            for lane, (drafts, _) in granted.items():
+                granted[lane] = Granted(drafts, leaves := self.hands[lane].leaves_beside(drafts)[:spare])
+                spare -= len(leaves)
+        return granted
+
+    def _share_rows(self, lanes: Sequence[Lane], mandatory_rows: int) -> dict[Lane, Granted]:
         """Shares the spare rows, the first draft of each lane before the second of any."""
         wanted = {lane: self._worth_verifying(hand) for lane in lanes if (hand := self.hands.get(lane))}
         ranked = sorted((depth, index) for index, drafts in enumerate(wanted.values()) for depth in range(len(drafts)))
         rows = {index: depth + 1 for depth, index in ranked[: self.target.info.max_rows - mandatory_rows]}
-        return {lane: drafts[: rows.get(index, 0)] for index, (lane, drafts) in enumerate(wanted.items())}
+        return {lane: Granted(drafts[: rows.get(index, 0)]) for index, (lane, drafts) in enumerate(wanted.items())}
 
     def _worth_verifying(self, hand: Hand) -> Sequence[int]:
         if self.policy.kind == "fixed":
@@ -138,12 +160,15 @@ class Drafting:
         if hand.chain and (drafter := hand.drafter):
             hits, trials = hits_before_a_miss(hand.chain, tokens)
             drafter.chances[lane.is_sampled].learn(hand.record, hand.claims, hits, trials)
+            if hits < trials and hand.leaves:
+                right = any(leaf == (hits, tokens[hits]) for _, leaf in hand.leaves)
+                drafter.chances[lane.is_sampled].learn_runner_up(right=right)
             drafter.drafts_made += len(hand.chain)
             drafter.drafts_accepted += min(hits, len(tokens) - 1)
         hand.record.add(hits, trials, _LANE_MEMORY)
         if hand.copy:
             self._copy_chances[lane.is_sampled].learn(hand.copy_match, *hits_before_a_miss(hand.copy, tokens))
-        hand.chain = hand.chain_chances = hand.copy = hand.copy_chances = ()
+        hand.chain = hand.chain_chances = hand.leaves = hand.copy = hand.copy_chances = ()
 
     def _deal(self, lanes: Sequence[Lane]) -> list[Hand]:
         """Each lane's hand, with its home and its one copy for the round."""
@@ -213,11 +238,15 @@ class Drafting:
         """Takes the new chains in hand."""
         for hold in seen.holds:
             for lane, chain in hold.chains.items():
-                self.take_chain(lane, chain.tokens, chain.chances)
+                self.take_chain(lane, chain)
 
-    def take_chain(self, lane: Lane, tokens: Sequence[int], chances: Sequence[float]) -> None:
-        """From the lane's home."""
+    def take_chain(self, lane: Lane, chain: Chain | Guess, part: slice = slice(None)) -> None:
+        """From the lane's home. A later `part` is for when the drafts before it have come true."""
         hand = self.hands[lane]
         assert hand.drafter
-        hand.chain, hand.claims = tokens, claims_of(chances)
-        hand.chain_chances = hand.drafter.chances[lane.is_sampled].calibrate(hand.claims)
+        record = hand.drafter.chances[lane.is_sampled]
+        hand.chain, hand.claims = chain.tokens[part], claims_of(chain.chances)[part]
+        hand.chain_chances = record.calibrate(hand.claims)
+        if chain.runners_up and self._wants_leaves and self.target.info.takes_leaves:
+            leaves = zip(record.of_runners_up(hand.chain_chances), enumerate(chain.runners_up[part]), strict=True)
+            hand.leaves = sorted([(c, leaf) for c, leaf in leaves if leaf[1] != hand.chain[leaf[0]]], reverse=True)

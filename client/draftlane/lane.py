@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from draftlane.calls import Entry, Outcome, ServiceInfo, Status, Verdict
+from draftlane.calls import Entry, Outcome, ServiceInfo, Status, Verdict, Window
+from draftlane.pricing.chances import hits_before_a_miss
 from draftlane.prompting import Prompter
 from draftlane.reply_text import ReplyText
 from draftlane.request import Chunk, FinishReason, Reply, Request, TokenLogprobs, salt_of
@@ -87,7 +88,7 @@ class Lane:
         self.first_pass_at = self.first_pass_at or time.monotonic()
         return seat.entry(self.history, count, self.sampling, self.prompt_length, self.salt)
 
-    def commit(self, verdict: Verdict, drafts: Sequence[int]) -> None:
+    def commit(self, verdict: Verdict, window: Window) -> None:
         """Takes the target's tokens one by one, as plain decoding would, up to the first that ends the reply."""
         reason: FinishReason | None = None
         count = 0
@@ -101,10 +102,10 @@ class Lane:
         self._logprobs += logprobs
         self._digests += verdict.digests[:count]
         self.rounds += 1
-        self.drafted += len(drafts)
-        matches = [token == draft for token, draft in zip(tokens, drafts, strict=False)]
-        self.accepted += matches.count(True)
-        self._rejected += matches.count(False)
+        self.drafted += len(window.drafts) + len(window.leaves)
+        hits, trials = hits_before_a_miss(window.drafts, tokens)
+        self.accepted += hits + (hits < trials and (hits, tokens[hits]) in window.leaves)
+        self._rejected += trials - hits
         self.strikes, self.done = 0, reason is not None
         text = "".join([piece for _, piece in self.pieces[-count:]])
         reply = self._reply(reason) if reason else None

@@ -171,9 +171,11 @@ class TargetLink(Link):
         request = target_pb2.StepRequest(numerics_id=numerics_id)
         for window in windows:
             lane = _entry_to_wire(window.entry)
-            request.windows.add(
+            added = request.windows.add(
                 lane=lane, sample=window.sample, drafts=window.drafts, want_logits_digests=window.want_digests
             )
+            for accepted, token in window.leaves:
+                added.leaves.add(accepted=accepted, token=token)
         with self._errors():
             reply = await (self._steps if self._takes_streams else self._target.Step)(request, timeout=timeout)
         verdicts = [_verdict_from_wire(verdict) for verdict in reply.verdicts]
@@ -243,8 +245,8 @@ def _status_from_wire(status: model_pb2.LaneStatus) -> Status:
 
 
 def _chain_from_wire(chain: drafter_pb2.Chain) -> Chain:
-    guesses = [Guess(guess.accepted, guess.token, guess.tokens[:], guess.chances[:]) for guess in chain.guesses]
-    return Chain(_status_from_wire(chain.status), chain.tokens[:], chain.chances[:], guesses)
+    guesses = [Guess(g.accepted, g.token, g.tokens[:], g.chances[:], g.runners_up[:]) for g in chain.guesses]
+    return Chain(_status_from_wire(chain.status), chain.tokens[:], chain.chances[:], chain.runners_up[:], guesses)
 
 
 def _verdict_from_wire(verdict: target_pb2.Verdict) -> Verdict:

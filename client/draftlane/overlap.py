@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from draftlane.calls import Ahead, Timing
 from draftlane.drafter import Drafter, HoldResult
-from draftlane.drafting import Drafting, Observation, Overlapped
+from draftlane.drafting import Drafting, Granted, Observation, Overlapped
 from draftlane.lane import Lane
 from draftlane.pricing.bets import GuessChances, Stakes, best_bet, rank_wagers, rate_to_beat
 from draftlane.pricing.drift import Recent
+from draftlane_proto.history import common_length
 
 _MARGIN = 0.03  # by which a bet must beat the sequential loop
 _FORCED_GUESSES = 4  # a lane
@@ -39,7 +40,7 @@ class Overlap:
         self._expected_slowing = float(shares_device)
         self._slowing = Recent(self._expected_slowing, _SAMPLES)  # ms that the round loses to each ms of that compute
 
-    def choose(self, lanes: Sequence[Lane], drafts: Mapping[Lane, Sequence[int]], pass_ms: float | None) -> Bet:
+    def choose(self, lanes: Sequence[Lane], granted: Mapping[Lane, Granted], pass_ms: float | None) -> Bet:
         """`pass_ms` is this pass's price, if there are prices."""
         forced, hands, bet = self._policy.overlap == "on", self._drafting.hands, Bet()
         if not self._policy.max_depth or not (forced or (self._policy.overlap == "auto" and pass_ms)):
@@ -54,7 +55,7 @@ class Overlap:
         if not homes:
             return bet
         self._meet(homes)
-        windows = {lane: drafts.get(lane, ()) for lane in homes}
+        windows = {lane: granted.get(lane, Granted()).drafts for lane in homes}
         cost = _Cost(homes, windows)
         stakes = self._stakes(len(lanes), homes, cost, pass_ms) if pass_ms and not forced else None
         if not (to_beat := forced or (stakes and rate_to_beat(stakes, _MARGIN))):
@@ -126,7 +127,7 @@ class Overlap:
             if result.drafter.costs:
                 result.drafter.costs.observe_transit(result.timing)
             for lane, ahead in bet.aheads[result.drafter].items():
-                if not lane.done and (tokens := verdicts.get(lane)) and len(tokens) <= len(ahead.guesses):
+                if not lane.done and (tokens := verdicts.get(lane)):
                     hits += self._collect(lane, ahead, tokens, result)
         aheads = [ahead for each in bet.aheads.values() for ahead in each.values()]
         slowest = max(timings, key=lambda timing: timing.total_ms, default=None)
@@ -134,14 +135,14 @@ class Overlap:
         return Overlapped(len(aheads), guesses, bet.depth, hits, slowest, (clock() - started) * 1000)
 
     def _collect(self, lane: Lane, ahead: Ahead, tokens: Sequence[int], result: HoldResult) -> bool:
-        accepted, chain = len(tokens) - 1, result.chains.get(lane)
+        accepted, chain = common_length(ahead.drafts, tokens[:-1]), result.chains.get(lane)
         made = [guess for guess in chain.guesses if guess.accepted == accepted] if chain else []
-        right = next((rank for rank, guess in enumerate(made) if guess.token == tokens[-1]), None)
+        right = next((rank for rank, guess in enumerate(made) if guess.token == tokens[accepted]), None)
         self._guesses.learn(ahead.guesses[accepted], right, all_accepted=accepted == len(ahead.drafts))
-        if right is None:
+        after_a_leaf = list(tokens[accepted + 1 :])  # the target went one further, and so tested the chain's first
+        if right is None or list(made[right].tokens[: (start := len(after_a_leaf))]) != after_a_leaf:
             return False
-        depth = result.drafter.max_depth(lane)
-        self._drafting.take_chain(lane, made[right].tokens[:depth], made[right].chances[:depth])
+        self._drafting.take_chain(lane, made[right], slice(start, start + result.drafter.max_depth(lane)))
         return True
 
     def observe(self, bet: Bet, seen: Observation, pass_ms: float | None) -> None:

@@ -7,7 +7,7 @@ from draftlane.errors import InvalidRequestError
 from draftlane_proto.sampling import MAX_DEPTH, check_integer, check_range
 
 PolicyKind = Literal["priced", "fixed", "floor"]
-OverlapMode = Literal["auto", "on", "off"]
+Switch = Literal["auto", "on", "off"]
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,17 @@ class Policy:
     floor: float = 0.4
     copy_first: bool = True
     """Priced: a lane whose copy is worth more than a hold gets no hold."""
-    overlap: OverlapMode = "auto"
+    overlap: Switch = "auto"
     """Whether the drafter works during a pass. auto is where that is priced to pay, so never for fixed or floor."""
+    trees: Switch = "auto"
+    """Whether the drafter's second choices are verified beside its first. auto is as for overlap."""
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(PolicyKind):
             raise InvalidRequestError(f"the policy must be one of {', '.join(get_args(PolicyKind))}, not {self.kind!r}")
-        if self.overlap not in get_args(OverlapMode):
-            raise InvalidRequestError(
-                f"overlap must be one of {', '.join(get_args(OverlapMode))}, not {self.overlap!r}"
-            )
+        for name, value in (("overlap", self.overlap), ("trees", self.trees)):
+            if value not in get_args(Switch):
+                raise InvalidRequestError(f"{name} must be one of {', '.join(get_args(Switch))}, not {value!r}")
         check_integer("depth", self.max_depth, 0, MAX_DEPTH)
         check_integer("slack", self.slack, 0, MAX_DEPTH)
         check_range("floor", self.floor, 0, 1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from draftlane.drafter import Drafter
 from draftlane.drafter_pool import DrafterPool
-from draftlane.drafting import Drafting, Hand, Observation, Plan
+from draftlane.drafting import Drafting, Granted, Hand, Observation, Plan
 from draftlane.lane import Lane
 from draftlane.policy import Policy
 from draftlane.pricing.allocator import allocate
@@ -57,19 +57,32 @@ class PricedDrafting(Drafting):
         )
         return Prices(self.target.costs.current(self.target.info.max_rows), hold_ms, self.overhead.value)
 
-    def grant(self, lanes: Sequence[Lane], mandatory_rows: int) -> dict[Lane, Sequence[int]]:
+    def _share_rows(self, lanes: Sequence[Lane], mandatory_rows: int) -> dict[Lane, Granted]:
         if self.prices.row_limit != self.target.info.max_rows:  # it came back with other limits
             self.prices = self._current_prices(())
         hands = {lane: hand for lane in lanes if (hand := self.hands.get(lane)) and (hand.chain or hand.copy)}
         chosen = [self._better_draft(hand) for hand in hands.values()]
         other_ms = self.prices.overhead_ms + self._purchase.hold_ms
-        grants = allocate([chances for _, chances in chosen], mandatory_rows, self.prices.pass_ms, other_ms)
+        # To the allocator, a lane's leaves are one more lane.
+        leaves = [
+            [chance for chance, _ in hand.leaves] if drafts is hand.chain else []
+            for hand, (drafts, _) in zip(hands.values(), chosen, strict=True)
+        ]
+        all_rows = allocate(
+            [*(chances for _, chances in chosen), *leaves], mandatory_rows, self.prices.pass_ms, other_ms
+        )
+        grants, leaf_grants = all_rows[: len(hands)], all_rows[len(hands) :]
         if mandatory_rows == len(lanes):  # a prompt that crowds drafts out says nothing about the next round
             for hand, (drafts, chances), rows in zip(hands.values(), chosen, grants, strict=True):
                 # Nor does a draft that was cut for being less likely than any that was reserved.
                 if drafts is hand.chain and (rows == len(drafts) or chances[rows] >= self._weakest):
                     hand.grant = regrant(hand.grant, len(drafts), rows)
-        return {lane: drafts[:rows] for lane, (drafts, _), rows in zip(hands, chosen, grants, strict=True)}
+        return {
+            lane: Granted(drafts[:rows], hand.leaves_beside(drafts[:rows], leaf_rows))
+            for (lane, hand), (drafts, _), rows, leaf_rows in zip(
+                hands.items(), chosen, grants, leaf_grants, strict=True
+            )
+        }
 
     def _better_draft(self, hand: Hand) -> tuple[Sequence[int], Sequence[float]]:
         price = self._row_price

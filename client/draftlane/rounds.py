@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from draftlane.calls import Outcome, Timing, Verdict, Window
-from draftlane.drafting import Drafting, Observation, Plan
+from draftlane.drafting import Drafting, Granted, Observation, Plan
 from draftlane.errors import GenerationError
 from draftlane.lane import Lane
 from draftlane.overlap import Overlap
@@ -59,12 +59,12 @@ class Rounds:
         mandatory_rows = sum(turn.values())
 
         with pricing:
-            drafts = drafting.grant(decoding, mandatory_rows)  # 1
-            drafted = sum(map(len, drafts.values()))
+            granted = drafting.grant(decoding, mandatory_rows)  # 1
+            drafted = sum([len(each.drafts) + len(each.leaves) for each in granted.values()])
             predicted_pass_ms = drafting.prices.pass_ms[mandatory_rows + drafted] if drafting.prices else None
-            bet = self._overlap.choose(decoding, drafts, predicted_pass_ms)
+            bet = self._overlap.choose(decoding, granted, predicted_pass_ms)
         with self._overlap.placing(bet):
-            advanced, tokens, step = await self._verify(turn, drafts)  # 2
+            advanced, tokens, step = await self._verify(turn, granted)  # 2
             with pricing:
                 for lane, chosen in advanced.items():
                     drafting.learn(lane, chosen)
@@ -99,11 +99,11 @@ class Rounds:
             self._trace(describe_round(seen, len(turn), tokens, clock(), predicted_pass_ms, pricing.ms))
 
     async def _verify(
-        self, turn: Mapping[Lane, int], drafts: Mapping[Lane, Sequence[int]]
+        self, turn: Mapping[Lane, int], granted: Mapping[Lane, Granted]
     ) -> tuple[dict[Lane, Sequence[int]], int, Timing]:
         """Returns the tokens that the target chose, by lane, and how many of them were emitted."""
         target = self._target
-        windows = {lane: self._window(lane, rows, drafts.get(lane, ())) for lane, rows in turn.items()}
+        windows = {lane: self._window(lane, rows, granted.get(lane, Granted())) for lane, rows in turn.items()}
         verdicts, step = await target.link.step(target.info.numerics_id, list(windows.values()), STEP_TIMEOUT)
         tokens = sum(map(self._commit, windows, windows.values(), verdicts))
         if any(verdict.status.outcome is Outcome.NO_ROOM for verdict in verdicts):
@@ -112,9 +112,11 @@ class Rounds:
             self._roster.admit(target.info, target.link.free_pages)
         return {lane: each.tokens for lane, each in zip(windows, verdicts, strict=True) if each.tokens}, tokens, step
 
-    def _window(self, lane: Lane, rows: int, drafts: Sequence[int]) -> Window:
+    def _window(self, lane: Lane, rows: int, granted: Granted) -> Window:
         entry = lane.entry(self._roster.seats[lane], rows)
-        return Window(entry, entry.end == len(lane.history), drafts, lane.request.logits_digests)
+        return Window(
+            entry, entry.end == len(lane.history), granted.drafts, lane.request.logits_digests, granted.leaves
+        )
 
     def _commit(self, lane: Lane, window: Window, verdict: Verdict) -> int:
         """Returns how many tokens the lane emitted."""
@@ -126,8 +128,8 @@ class Rounds:
             self._roster.unseat(lane)
         elif verdict.tokens and not lane.done:
             accepted = lane.accepted
-            lane.commit(verdict, window.drafts)
-            self._totals.add_window(len(window.drafts), lane.accepted - accepted)
+            lane.commit(verdict, window)
+            self._totals.add_window(len(window.drafts) + len(window.leaves), lane.accepted - accepted)
             seat.held = len(lane.history) - 1
         if verdict.status.outcome is Outcome.OK:
             self._target.prefixes.note(lane, seat)

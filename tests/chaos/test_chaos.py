@@ -108,7 +108,7 @@ async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, simi
         for service in (first, second, a, b):
             await stack.enter_async_context(service.link.running())
         targets = f"--target={first.link.address}", f"--target={second.link.address}"
-        drafting = f"--policy={policy}", f"--overlap={overlap}"
+        drafting = f"--policy={policy}", f"--overlap={overlap}", f"--trees={overlap}"
         gateway = daemon("serve", "--port=0", *drafting, *targets, f"--drafter={a.link.address}")
         client = await stack.enter_async_context(Client((await gateway.ready())["url"]))
         load, instances = Load(client), [row["instance_id"] for row in (await client.status())["targets"]]

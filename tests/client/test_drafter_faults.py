@@ -56,6 +56,10 @@ SPOILERS = {
         chain.tokens.__setitem__(0, 10**6) for chain in reply.chains if chain.tokens
     ],
     "NaN chances": lambda reply: [chain.chances.__setitem__(0, math.nan) for chain in reply.chains if chain.chances],
+    "a runner-up beyond the vocabulary": lambda reply: [
+        chain.runners_up.__setitem__(0, 10**6) for chain in reply.chains if chain.tokens
+    ],
+    "too many runners-up": lambda reply: [chain.runners_up.append(1) for chain in reply.chains],
     "too few chances": lambda reply: [chain.ClearField("chances") for chain in reply.chains],
     "too deep": lambda reply: [(c.tokens.extend([1] * 99), c.chances.extend([0.5] * 99)) for c in reply.chains],
     "too few chains": lambda reply: reply.chains.pop(),

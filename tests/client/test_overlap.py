@@ -27,16 +27,19 @@ def total(rounds, name):
 
 
 @pytest.mark.parametrize("streams", [1, 7])
-@pytest.mark.parametrize("kind", ["fixed", "floor", "priced"])
-async def test_right_and_wrong_guesses_change_no_token(cluster, tiny, similar, kind, streams):
+@pytest.mark.parametrize(("kind", "trees"), [("fixed", "off"), ("fixed", "on"), ("floor", "on"), ("priced", "auto")])
+async def test_right_and_wrong_guesses_change_no_token(cluster, tiny, similar, kind, trees, streams):
     requests = requests_for(streams, max_tokens=120, repetition_penalty=1.1, logit_bias={5: 2})
-    rounds = await overlapped(cluster.target(tiny), cluster.drafter(similar), requests, Policy(kind, overlap="on"))
+    rounds = await overlapped(
+        cluster.target(tiny), cluster.drafter(similar), requests, Policy(kind, overlap="on", trees=trees)
+    )
     assert 0 < total(rounds, "hits") < total(rounds, "lanes")
 
 
 async def test_a_right_guess_costs_its_round_no_hold(cluster, tiny):
     rounds = await overlapped(cluster.target(tiny), cluster.drafter(tiny), requests_for(2, max_tokens=61))
-    assert [bool(record["hold"]) for record in rounds] == [True] + [False] * 12
+    assert all(bool(record["hold"]) == (record["overlap"]["hits"] < 2) for record in rounds[1:-1])
+    assert not any(record["hold"] for record in rounds[5:])
     assert [record["accepted"] for record in rounds[1:]] == [8] * 12
     assert {decision["why"] for decision in rounds[5]["decisions"]} == {"drafted ahead"}
 

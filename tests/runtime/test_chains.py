@@ -22,7 +22,7 @@ def pass_by_pass(model, stem):
         launches = model.decoder.stage([Span(tokens[position:], position, [20, 21], 1)])
         (choice,) = model.sampler.sample([Draws(stem.draws.sampling, tokens, len(stem.tokens))], launches)
         chance *= 1 - 0.7 * math.exp(-0.55 * choice.margin)
-        drafts.append((choice.token, pytest.approx(chance, rel=1e-5)))
+        drafts.append((choice.token, pytest.approx(chance, rel=1e-5), choice.runner_up))
         position, tokens = len(tokens), [*tokens, choice.token]
     return drafts
 
@@ -38,7 +38,7 @@ def test_lanes_of_every_depth_draft_together_as_each_would_alone(tmp_path, devic
     ]
     chains = model.chainer.draft(stems)
     assert chains == [pass_by_pass(model, each) for each in stems]
-    assert [token == EOS for token, _ in chains[4]] == [False, False, False, True]
+    assert [token == EOS for token, *_ in chains[4]] == [False, False, False, True]
     assert chains[4][0][0] != chains[4][1][0]  # the penalties saw the first draft
 
 
@@ -49,7 +49,18 @@ def test_a_chain_ends_at_its_first_doubtful_draft_or_before_a_row_that_is_not_fi
     chains = load(folder, device=device, max_rows=64).chainer.draft(
         [stem(0, [99], 4, min_chance=0.5), stem(1, [50], 4), stem(2, [52], 4), stem(3, [1], 4, min_chance=0.5)]
     )
-    assert [[token for token, _ in chain] for chain in chains] == [[100, 101], [51, 52], [], [2, 3, 4, 5]]
+    assert [[token for token, *_ in chain] for chain in chains] == [[100, 101], [51, 52], [], [2, 3, 4, 5]]
+    assert chains[0][1][2] == 7
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 3}])
+def test_the_runner_up_is_what_would_be_chosen_without_the_draft(tmp_path, device, sampling):
+    model = load(save_model(tmp_path, dtype=torch.float16), device=device, max_rows=64)
+    [[(token, _, runner_up)]] = model.chainer.draft([stem(0, [5, 6], 1, **sampling)])
+    without, alone = stem(0, [5, 6], 1, logit_bias={token: -100}, **sampling), stem(1, [5], 1, temperature=1, top_k=1)
+    [[(second, *_)], [(only, _, none)]] = model.chainer.draft([without, alone])
+    assert token != runner_up == second
+    assert none == only
 
 
 @pytest.mark.parametrize(("tokens", "depth"), [(30, 4), (1, 65)])

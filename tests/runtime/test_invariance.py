@@ -107,7 +107,7 @@ def test_every_instruction_set_and_thread_count_gives_the_pinned_bits(tmp_path, 
 def test_bf16_arithmetic_gives_its_own_pinned_bits_however_a_prompt_is_chunked(tiny, instruction_set):
     for threads, sizes in ((1, [1]), (2, range(1, 18)), (5, [150])):
         model = load(tiny, threads=threads, instruction_set=instruction_set, cpu_arithmetic="bf16")
-        assert everything_computed(model, sizes) == "PINME", threads
+        assert everything_computed(model, sizes) == "4bac44f662c7c629", threads
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the AVX-512 kernels are built only for x86-64")

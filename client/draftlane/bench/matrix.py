@@ -72,7 +72,7 @@ class Report:
             if missing := {"complete", "settings", "cells", "metadata", "calibration"} - set(self.content):
                 raise DraftlaneError(f"cannot resume {path}: it has no {min(missing)}")
             stored = self.content["settings"]
-            self._require_same(stored | {"policy": {"overlap": Policy.overlap, **stored.get("policy", {})}}, settings)
+            self._require_same(stored | {"policy": asdict(Policy()) | stored.get("policy", {})}, settings)
 
     @property
     def cells(self) -> list[Cell]:

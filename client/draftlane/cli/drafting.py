@@ -11,7 +11,7 @@ from typer import Option
 
 from draftlane.calibration import Calibration
 from draftlane.cli.options import parse_output_file
-from draftlane.policy import OverlapMode, Policy, PolicyKind
+from draftlane.policy import Policy, PolicyKind, Switch
 from draftlane.trace import Trace
 
 
@@ -22,7 +22,8 @@ class DraftingOptions:
     slack: Annotated[int, Option(help="Priced: how far a chain may exceed the last one's rows.")] = Policy.slack
     floor: Annotated[float, Option(help="Floor: the least chance that gets a row.")] = Policy.floor
     copy_first: Annotated[bool, Option(help="Priced: skip the hold when a copy is worth more.")] = Policy.copy_first
-    overlap: Annotated[OverlapMode, Option(help="Draft during passes. auto: where it is priced to pay.")] = "auto"
+    overlap: Annotated[Switch, Option(help="Draft during passes. auto: where it is priced to pay.")] = "auto"
+    trees: Annotated[Switch, Option(help="Verify second choices too. auto: where it is priced to pay.")] = "auto"
     calibration: Annotated[Path | None, Option(metavar="FILE", help="From `draftlane calibrate --out`.")] = None
     trace: Annotated[
         Path | None, Option(parser=parse_output_file, metavar="FILE", help="Write a JSON line a round.")
@@ -34,7 +35,7 @@ class DraftingOptions:
         self.stored_calibration()
 
     def as_policy(self) -> Policy:
-        return Policy(self.policy, self.depth, self.slack, self.floor, self.copy_first, self.overlap)
+        return Policy(self.policy, self.depth, self.slack, self.floor, self.copy_first, self.overlap, self.trees)
 
     def stored_calibration(self) -> Calibration | None:
         return Calibration.load(self.calibration) if self.calibration else None

@@ -34,7 +34,9 @@ def oracle(
     services.require_one_target()
     if services.drafter_count != 1:
         raise BadParameter("the oracle needs a drafter, and only one: give --drafter or --drafter-model")
-    receipt = asyncio.run(_run(services, tokens, parse_streams(streams), Policy("fixed", depth, overlap=overlap)))
+    receipt = asyncio.run(
+        _run(services, tokens, parse_streams(streams), Policy("fixed", depth, overlap=overlap, trees="on"))
+    )
     write_stored(out, "oracle", FORMAT_VERSION, receipt)
 
     columns = "cell", "kind", "rounds", "drafted", "accepted", "equal"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import mul
 
 from draftlane_proto.sampling import MAX_DEPTH
@@ -74,6 +74,7 @@ class DrafterChances:
         self._lane_fit = Tally()  # a regression of outcomes on how far their lane's record stood from the average
         self._failed_at: float | None = None  # its average when it last lost time, until it does clearly better
         self._new_trials = 0
+        self._runners_up = Tally()  # right, where the draft was wrong
         self._summarise()
 
     @property
@@ -122,6 +123,14 @@ class DrafterChances:
 
     def calibrate(self, claims: Sequence[int]) -> list[float]:
         return list(accumulate(map(self._steps.__getitem__, claims), mul))
+
+    def learn_runner_up(self, *, right: bool) -> None:
+        self._runners_up.add(right, 1, 0.995)
+
+    def of_runners_up(self, chances: Sequence[float]) -> list[float]:
+        """For each draft of a chain with these chances: that the target gets to its place, and takes the runner-up."""
+        share = self._runners_up.estimate(0.4, 10)
+        return [(reached - passed) * share for reached, passed in pairwise([1.0, *chances])]
 
     def as_claim(self, chance: float) -> float:
         """What this drafter would say of a draft with that true chance."""

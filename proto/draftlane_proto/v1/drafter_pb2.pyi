@@ -121,6 +121,7 @@ class Chain(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     CHANCES_FIELD_NUMBER: builtins.int
     GUESSES_FIELD_NUMBER: builtins.int
+    RUNNERS_UP_FIELD_NUMBER: builtins.int
     @property
     def status(self) -> draftlane_proto.v1.model_pb2.LaneStatus: ...
     @property
@@ -135,6 +136,10 @@ class Chain(google.protobuf.message.Message):
     def guesses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Guess]:
         """May be fewer than were wanted. Among those with one `accepted`, the likeliest comes first."""
 
+    @property
+    def runners_up(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Optional. For each token, the drafter's second choice, or the token again if it has none."""
+
     def __init__(
         self,
         *,
@@ -142,9 +147,10 @@ class Chain(google.protobuf.message.Message):
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         chances: collections.abc.Iterable[builtins.float] | None = ...,
         guesses: collections.abc.Iterable[global___Guess] | None = ...,
+        runners_up: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chances", b"chances", "guesses", b"guesses", "status", b"status", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chances", b"chances", "guesses", b"guesses", "runners_up", b"runners_up", "status", b"status", "tokens", b"tokens"]) -> None: ...
 
 global___Chain = Chain
 
@@ -156,6 +162,7 @@ class Guess(google.protobuf.message.Message):
     TOKEN_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
     CHANCES_FIELD_NUMBER: builtins.int
+    RUNNERS_UP_FIELD_NUMBER: builtins.int
     accepted: builtins.int
     token: builtins.int
     """The target's own token. It is never the draft in that place, which would have been accepted."""
@@ -165,6 +172,8 @@ class Guess(google.protobuf.message.Message):
 
     @property
     def chances(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def runners_up(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -172,7 +181,8 @@ class Guess(google.protobuf.message.Message):
         token: builtins.int = ...,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         chances: collections.abc.Iterable[builtins.float] | None = ...,
+        runners_up: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "chances", b"chances", "token", b"token", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "chances", b"chances", "runners_up", b"runners_up", "token", b"token", "tokens", b"tokens"]) -> None: ...
 
 global___Guess = Guess

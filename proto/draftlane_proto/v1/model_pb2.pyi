@@ -109,6 +109,7 @@ class InfoResponse(google.protobuf.message.Message):
     TAKES_STREAMS_FIELD_NUMBER: builtins.int
     DRAFTS_AHEAD_FIELD_NUMBER: builtins.int
     DEVICE_ID_FIELD_NUMBER: builtins.int
+    TAKES_LEAVES_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     instance_id: builtins.str
     """Changes at every restart."""
@@ -158,6 +159,8 @@ class InfoResponse(google.protobuf.message.Message):
     """Drafters only. It understands `ahead` in a hold."""
     device_id: builtins.str
     """Services with the same one slow each other when they compute at once. Empty if that is not expected."""
+    takes_leaves: builtins.bool
+    """Targets only. It understands `leaves` in a window."""
     def __init__(
         self,
         *,
@@ -185,8 +188,9 @@ class InfoResponse(google.protobuf.message.Message):
         takes_streams: builtins.bool = ...,
         drafts_ahead: builtins.bool = ...,
         device_id: builtins.str = ...,
+        takes_leaves: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_rows", b"max_rows", "model", b"model", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_rows", b"max_rows", "model", b"model", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 

@@ -41,6 +41,7 @@ class Window(google.protobuf.message.Message):
     SAMPLE_FIELD_NUMBER: builtins.int
     DRAFTS_FIELD_NUMBER: builtins.int
     WANT_LOGITS_DIGESTS_FIELD_NUMBER: builtins.int
+    LEAVES_FIELD_NUMBER: builtins.int
     sample: builtins.bool
     """False for a chunk that only fills the cache."""
     want_logits_digests: builtins.bool
@@ -52,6 +53,10 @@ class Window(google.protobuf.message.Message):
         vocabulary, the context or the cache.
         """
 
+    @property
+    def leaves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Leaf]:
+        """Only for a target with `takes_leaves`. Each is a row. Ignored where its draft is, or it does not fit."""
+
     def __init__(
         self,
         *,
@@ -59,11 +64,33 @@ class Window(google.protobuf.message.Message):
         sample: builtins.bool = ...,
         drafts: collections.abc.Iterable[builtins.int] | None = ...,
         want_logits_digests: builtins.bool = ...,
+        leaves: collections.abc.Iterable[global___Leaf] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lane", b"lane"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "lane", b"lane", "sample", b"sample", "want_logits_digests", b"want_logits_digests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "lane", b"lane", "leaves", b"leaves", "sample", b"sample", "want_logits_digests", b"want_logits_digests"]) -> None: ...
 
 global___Window = Window
+
+@typing.final
+class Leaf(google.protobuf.message.Message):
+    """A second guess at one place in the drafts. If the target chooses it, the verdict goes on for one more token."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACCEPTED_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    accepted: builtins.int
+    """How many drafts come before it."""
+    token: builtins.int
+    def __init__(
+        self,
+        *,
+        accepted: builtins.int = ...,
+        token: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "token", b"token"]) -> None: ...
+
+global___Leaf = Leaf
 
 @typing.final
 class StepResponse(google.protobuf.message.Message):
@@ -100,7 +127,7 @@ class Verdict(google.protobuf.message.Message):
     def status(self) -> draftlane_proto.v1.model_pb2.LaneStatus: ...
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The target's own tokens, up to and including the first that differs from its draft.
+        """The target's own tokens, up to and including the first that differs from its draft, or the one after a leaf.
         All but the last are now held; the last is the lane's pending token.
         """
 

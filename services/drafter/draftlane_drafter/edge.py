@@ -1,7 +1,7 @@
 """The gRPC edge of every kind of drafter: convert, propose, convert back."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import grpc
@@ -27,19 +27,28 @@ class Hold:
     ahead: Ahead | None = None
 
 
-@dataclass(frozen=True)
-class Guess:
-    accepted: int
-    token: int
-    tokens: list[int]
-    chances: list[float]
+@dataclass(kw_only=True)
+class Drafts:
+    tokens: list[int] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)
+    runners_up: list[int] = field(default_factory=list)
+
+    def extend(self, drafts: Iterable[tuple[int, float, int]]) -> None:
+        for token, chance, runner_up in drafts:
+            self.tokens.append(token)
+            self.chances.append(chance)
+            self.runners_up.append(runner_up)
 
 
 @dataclass
-class Chain:
+class Guess(Drafts):
+    accepted: int
+    token: int
+
+
+@dataclass
+class Chain(Drafts):
     refusal: Refusal | None = None
-    tokens: list[int] = field(default_factory=list)
-    chances: list[float] = field(default_factory=list)
     guesses: list[Guess] = field(default_factory=list)
 
 
@@ -77,7 +86,11 @@ class DrafterEdge(Service, drafter_pb2_grpc.DrafterServiceServicer):
 
 
 def _chain_to_wire(chain: Chain) -> drafter_pb2.Chain:
-    reply = drafter_pb2.Chain(status=status_to_wire(chain.refusal), tokens=chain.tokens, chances=chain.chances)
-    for guess in chain.guesses:
-        reply.guesses.add(accepted=guess.accepted, token=guess.token, tokens=guess.tokens, chances=guess.chances)
-    return reply
+    guesses = [drafter_pb2.Guess(**vars(guess)) for guess in chain.guesses]
+    return drafter_pb2.Chain(
+        status=status_to_wire(chain.refusal),
+        tokens=chain.tokens,
+        chances=chain.chances,
+        runners_up=chain.runners_up,
+        guesses=guesses,
+    )

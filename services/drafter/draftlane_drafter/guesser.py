@@ -49,8 +49,8 @@ class Guesser:
         finally:
             self._model.pages.resize(borrowed, 0)
         for (ending, stem), drafts in zip(forks, all_drafts, strict=True):
-            tokens, chances = [token for token, _ in drafts], [chance for _, chance in drafts]
-            ending.chain.guesses.append(Guess(ending.accepted, stem.tokens[0], tokens, chances))
+            ending.chain.guesses.append(guess := Guess(ending.accepted, stem.tokens[0]))
+            guess.extend(drafts)
         return chains
 
     def _absorb(self, holds: Sequence[Hold], chains: Sequence[Chain]) -> list[_Ending]:

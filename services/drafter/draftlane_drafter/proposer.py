@@ -38,7 +38,7 @@ class Proposer:
         # Only now, so that no draft takes the page that another lane's own token needs.
         stems = [self._stem(hold, lane, tokens) for hold, _, lane, tokens in batch]
         for (_, chain, lane, tokens), drafts in zip(batch, self._model.chainer.draft(stems), strict=True):
-            chain.tokens, chain.chances = [token for token, _ in drafts], [chance for _, chance in drafts]
+            chain.extend(drafts)
             self._lanes.commit(lane, tokens, chain.tokens[:-1])
         return chains
 

@@ -108,8 +108,8 @@ class Program(ABC):
     def advance(self, inbox: "Inbox", results: Tensor, drafts: Tensor, doubt: float, decay: float) -> None:
         """Adds each sampled row's token to its chain, and rewrites the inbox for a pass over the chains that go on.
 
-        A draft's own chance is 1 - doubt * exp(-decay * margin). `drafts` holds (token, chance) pairs, and the token
-        after a chain's last is -1.
+        A draft's own chance is 1 - doubt * exp(-decay * margin). `drafts` holds (token, chance, runner-up), and the
+        token after a chain's last is -1.
         """
 
     @abstractmethod

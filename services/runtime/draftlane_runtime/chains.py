@@ -14,10 +14,10 @@ from draftlane_runtime.sampler import Draws, Sampler
 
 # A raw guess at a draft's chance, from how clearly it beat the second choice: 1 - doubt * exp(-decay * margin).
 _DOUBT, _DECAY = 0.7, 0.55
-_DRAFT = np.dtype("i4, f4")
+_DRAFT = np.dtype("i4, f4, i4")
 
-Draft = tuple[int, float]
-"""A token, and the chance that it and all before it are accepted."""
+Draft = tuple[int, float, int]
+"""A token, the chance that it and all before it are accepted, and the runner-up for its place."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Stem:
 class Chainer:
     def __init__(self, inbox: Inbox, decoder: Decoder, sampler: Sampler) -> None:
         self._inbox, self._decoder, self._sampler = inbox, decoder, sampler
-        self._drafts = inbox.kernels.mirror(inbox.max_rows * (MAX_DEPTH + 1), 2)
+        self._drafts = inbox.kernels.mirror(inbox.max_rows * (MAX_DEPTH + 1), _DRAFT.itemsize // 4)
         self._advance = inbox.kernels.program(inbox.max_rows, inbox.logit_count.device)
         self._advance.advance(inbox, sampler.results.device, self._drafts.device, _DOUBT, _DECAY)
         self._advance.seal()

@@ -1,7 +1,7 @@
 """Keyed sampling over rows of logits. There is no generator state: see csrc/sample.c."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from draftlane_runtime.backend import Launch
 from draftlane_runtime.inbox import SETTINGS, Inbox
 
 # Mirrored, field for field, in csrc/ops.h and in the GPU kernels.
-RESULT = np.dtype(f"i4, i4, f4, f4, ({MAX_TOP_LOGPROBS},)i4, ({MAX_TOP_LOGPROBS},)f4")
+RESULT = np.dtype(f"i4, i4, f4, f4, ({MAX_TOP_LOGPROBS},)i4, ({MAX_TOP_LOGPROBS},)f4, i4")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Choice:
     margin: float  # by which its noise-added score beat the next best
     logprob: float  # meaningful only if log-probabilities were asked for
     top: tuple[tuple[int, float], ...]
+    runner_up: int = field(repr=False)  # the next best, or the token itself if there is none. It decides no reply.
 
 
 class Sampler:
@@ -85,6 +86,6 @@ class Sampler:
         return -1 if sampling.logprobs is None else min(sampling.logprobs, self._vocabulary_size)
 
     def _choice(self, row: int, alternatives: int) -> Choice | None:
-        token, kept, margin, logprob, top_tokens, top_logprobs = self._results[row].item()
+        token, kept, margin, logprob, top_tokens, top_logprobs, runner_up = self._results[row].item()
         top = tuple(zip(top_tokens[:alternatives].tolist(), top_logprobs[:alternatives].tolist(), strict=True))
-        return None if token < 0 else Choice(token, kept, margin, logprob, top)
+        return None if token < 0 else Choice(token, kept, margin, logprob, top, runner_up)

@@ -12,6 +12,7 @@ from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.trees import MAX_BRANCHES, Branch, count_rows
 from draftlane_proto.v1 import model_pb2, target_pb2, target_pb2_grpc
 from draftlane_runtime.model import Model
+from draftlane_target.leaves import Leaf
 from draftlane_target.scorer import score
 from draftlane_target.verifier import Verdict, Verifier, Window
 
@@ -24,7 +25,7 @@ class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.verifier = Verifier(model, self.lanes)
-        self.identity |= {"numerics_id": model.numerics_id, "inexact": model.inexact}
+        self.identity |= {"numerics_id": model.numerics_id, "inexact": model.inexact, "takes_leaves": True}
         self.identity["has_chat_template"] = bool(model.vocabulary.chat_template)
 
     def add_own_calls(self, server: grpc.Server) -> str:
@@ -69,12 +70,12 @@ class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
         verdicts: dict[int, Verdict] = {}
         with self.call(context) as report:
             self._require_numerics(request.numerics_id)
-            rows = sum(len(window.lane.tokens) + len(window.drafts) for window in request.windows)
+            rows = sum(len(each.lane.tokens) + len(each.drafts) + len(each.leaves) for each in request.windows)
             check_call([window.lane for window in request.windows], rows, self.max_rows)
             for index, window in enumerate(request.windows):
                 try:
-                    entry = entry_from_wire(window.lane)
-                    windows[index] = Window(entry, window.sample, window.drafts, window.want_logits_digests)
+                    entry, leaves = entry_from_wire(window.lane), [Leaf(x.accepted, x.token) for x in window.leaves]
+                    windows[index] = Window(entry, window.sample, window.drafts, window.want_logits_digests, leaves)
                 except InvalidRequestError as refusal:
                     verdicts[index] = Verdict(refusal)
             verdicts |= zip(windows, self.verifier.step(list(windows.values())), strict=True)

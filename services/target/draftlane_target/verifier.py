@@ -10,6 +10,7 @@ from draftlane_proto.errors import InvalidRequestError
 from draftlane_runtime.decoder import Span
 from draftlane_runtime.model import Model
 from draftlane_runtime.sampler import Choice, Draws
+from draftlane_target.leaves import Leaf, Leaves
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Window:
     sample: bool
     drafts: Sequence[int]
     want_digests: bool
+    leaves: Sequence[Leaf] = ()
 
 
 @dataclass
@@ -35,10 +37,25 @@ class _Work:
     lane: Lane
     tokens: list[int]  # those of the entry that are not yet cached
     drafts: list[int] = field(default_factory=list)
+    leaves: Leaves | None = None
 
     @property
     def logit_rows(self) -> int:
         return 1 + len(self.drafts) if self.window.sample else 0
+
+    @property
+    def spans(self) -> list[Span]:
+        echoes, others = (self.leaves.echoes, self.leaves.spans) if self.leaves else ({}, [])
+        lane = self.lane
+        return [Span(self.tokens + self.drafts, len(lane.history), lane.pages, self.logit_rows, (), echoes), *others]
+
+    @property
+    def draws(self) -> list[Draws]:
+        entry, seen = self.window.entry, self.lane.history.tokens + self.tokens + self.drafts
+        draws = [Draws(entry.sampling, seen, entry.prompt_length, self.logit_rows)] if self.logit_rows else []
+        for span in self.leaves.spans if self.leaves else ():
+            draws.append(Draws(entry.sampling, [*seen[: span.position], *span.tokens], entry.prompt_length))
+        return draws
 
 
 class Verifier:
@@ -56,20 +73,26 @@ class Verifier:
         # Only now, so that no draft takes the page that another lane's own token needs.
         for work in batch:
             work.drafts = self._fit_drafts(work)
+        try:
+            for work in batch:
+                work.leaves = self._fit_leaves(work)
+            self._verify(batch)
+        finally:
+            for work in batch:
+                if work.leaves:
+                    work.leaves.release()
+        return verdicts
 
-        spans = [Span(w.tokens + w.drafts, len(w.lane.history), w.lane.pages, w.logit_rows) for w in batch]
-        draws = [self._draws(work) for work in batch if work.logit_rows]
-        choices = self._model.sampler.sample(draws, after=self._model.decoder.stage(spans))
-
-        row = 0
+    def _verify(self, batch: Sequence[_Work]) -> None:
+        launches = self._model.decoder.stage([span for work in batch for span in work.spans])
+        choices, first = self._model.sampler.sample([each for work in batch for each in work.draws], launches), 0
         for work in batch:
-            self._commit(work, choices[row : row + work.logit_rows])
+            rows = self._commit(work, choices, first)
             if work.window.want_digests:
                 # A row at a time, since copying several from a GPU would first allocate there.
-                rows = self._model.decoder.logits[row : row + len(work.verdict.choices)]
-                work.verdict.digests = [hashlib.sha256(values.cpu().numpy()).digest() for values in rows]
-            row += work.logit_rows
-        return verdicts
+                logits = self._model.decoder.logits
+                work.verdict.digests = [hashlib.sha256(logits[row].cpu().numpy().data).digest() for row in rows]
+            first += work.logit_rows + (len(work.leaves.spans) if work.leaves else 0)
 
     def _fit_drafts(self, work: _Work) -> list[int]:
         vocabulary_size = self._model.decoder.config.vocabulary_size
@@ -80,23 +103,34 @@ class Verifier:
             drafts.pop()
         return drafts
 
-    @staticmethod
-    def _draws(work: _Work) -> Draws:
-        entry = work.window.entry
-        seen = work.lane.history.tokens + work.tokens + work.drafts
-        return Draws(entry.sampling, seen, entry.prompt_length, work.logit_rows)
+    def _fit_leaves(self, work: _Work) -> Leaves | None:
+        size, lane = self._model.decoder.config.vocabulary_size, work.lane
+        leaves = [leaf for leaf in work.window.leaves if leaf.accepted < len(work.drafts) and leaf.token < size]
+        return (
+            Leaves(self._lanes.pages, lane.pages, len(lane.history), work.window.entry.end, leaves) if leaves else None
+        )
 
-    def _commit(self, work: _Work, choices: Sequence[Choice | None]) -> None:
-        """A bad row after the first only ends the window: it fails the lane once it is the pending row, as it would
-        have with no drafts."""
-        chosen = work.verdict.choices
-        for choice, draft in zip(choices, [*work.drafts, None], strict=False):
-            if choice is None:
+    def _commit(self, work: _Work, choices: Sequence[Choice | None], first: int) -> list[int]:
+        """The window's rows of logits start at `first`. Returns those that its tokens came from.
+
+        A bad row after the first only ends the window: it fails the lane once it is the pending row, as it would have
+        with no drafts.
+        """
+        chosen, rows = work.verdict.choices, []
+        for row, draft in zip(range(first, first + work.logit_rows), [*work.drafts, None], strict=False):
+            if not (choice := choices[row]):
                 break
             chosen.append(choice)
+            rows.append(row)
             if choice.token != draft:
+                if work.leaves and (leaf := Leaf(row - first, choice.token)) in work.leaves.leaves:
+                    leaf_row = first + work.logit_rows + work.leaves.graft(leaf)
+                    if after := choices[leaf_row]:
+                        chosen.append(after)
+                        rows.append(leaf_row)
                 break
-        if choices and not chosen:
+        if work.logit_rows and not chosen:
             work.verdict.refusal = InvalidRequestError("the model's logits are not finite, or no token is allowed")
         self._lanes.commit(work.lane, work.tokens + [choice.token for choice in chosen[:-1]])
         work.verdict.cached_tokens = work.lane.cached_tokens
+        return rows

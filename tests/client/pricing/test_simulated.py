@@ -1,6 +1,5 @@
 """The real coordinator over fake services and a fake clock. The fake drafter fails unless its history is whole."""
 
-
 import pytest
 
 from benchmarks.simulated_pricing import compare, rate

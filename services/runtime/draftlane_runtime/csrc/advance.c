@@ -11,7 +11,7 @@ void advance(const Run *run) {
         Chain *chain = &op->chains[lane];
         const int slot = chain->slot++;
         chain->chance *= 1 - op->doubt * expf(-op->decay * op->results[row].margin);
-        op->drafts[slot] = (Draft){token, chain->chance};
+        op->drafts[slot] = (Draft){token, chain->chance, op->results[row].runner_up};
         op->drafts[slot + 1].token = -1;
         if (token < 0 || slot == chain->last_slot || !(chain->chance >= chain->min_chance)) continue;
 

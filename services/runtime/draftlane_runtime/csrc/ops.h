@@ -158,6 +158,7 @@ typedef struct {
     float margin, logprob;
     int32_t top_tokens[MAX_TOP_LOGPROBS];
     float top_logprobs[MAX_TOP_LOGPROBS];
+    int32_t runner_up;
 } SampleResult;
 
 typedef struct {
@@ -168,6 +169,7 @@ typedef struct {
 typedef struct {
     int32_t token;
     float chance;
+    int32_t runner_up;
 } Draft;
 
 typedef struct {

@@ -113,9 +113,10 @@ static void draw(const Row *row, const SampleSettings *settings, float top, Samp
         uint64_t bits = token_bits(key, (uint64_t)token);
         if (score + gumbel_ceiling(bits) < second) continue;
         score += gumbel(bits);
-        if (score > best) second = best, best = score, result->token = token;
-        else if (score > second) second = score;
+        if (score > best) second = best, best = score, result->runner_up = result->token, result->token = token;
+        else if (score > second) second = score, result->runner_up = token;
     }
+    if (second == -INFINITY) result->runner_up = result->token;
     result->kept = kept;
     result->margin = (float)(best - second);
 }
@@ -126,7 +127,10 @@ static void take_top(const Row *row, float top, SampleResult *result) {
     row->logits[token] = -INFINITY;
     result->token = token;
     result->kept = 1;
-    result->margin = top - row->isa->maximum(row->logits, row->padded);
+    const float second = row->isa->maximum(row->logits, row->padded);
+    result->margin = top - second;
+    for (token = second == -INFINITY ? token : 0; row->logits[token] != second;) token++;
+    result->runner_up = token;
 }
 
 static void penalise(const Row *row, const SampleSettings *settings, const int32_t *history) {

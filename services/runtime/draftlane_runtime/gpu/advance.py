@@ -35,6 +35,7 @@ def advance_kernel(
     history = tl.load(settings + lane * layout.SETTINGS_SIZE + layout.HISTORY_START, live, -1)
     result, chain = results + row * layout.RESULT_SIZE, chains + lane * layout.CHAIN_SIZE
     token, slot = tl.load(result + layout.TOKEN, live, -1), tl.load(chain + layout.SLOT, live, 0)
+    runner_up = tl.load(result + layout.RUNNER_UP, live, 0)
     margin = tl.load(result + layout.MARGIN, live, 0).to(tl.float32, bitcast=True)
     chance = tl.load(chain + layout.CHANCE, live, 0).to(tl.float32, bitcast=True) * (
         1 - DOUBT * tl.exp(-DECAY * margin)
@@ -44,9 +45,10 @@ def advance_kernel(
     place, rows = tl.cumsum(going_on.to(tl.int32)) - 1, tl.sum(going_on.to(tl.int32))
     tl.debug_barrier()  # the tables are rewritten in place
 
-    tl.store(drafts + 2 * slot, token, live)
-    tl.store(drafts + 2 * slot + 1, chance.to(tl.int32, bitcast=True), live)
-    tl.store(drafts + 2 * slot + 2, -1, live)
+    tl.store(drafts + 3 * slot, token, live)
+    tl.store(drafts + 3 * slot + 1, chance.to(tl.int32, bitcast=True), live)
+    tl.store(drafts + 3 * slot + 2, runner_up, live)
+    tl.store(drafts + 3 * slot + 3, -1, live)
     tl.store(chain + layout.SLOT, slot + 1, live)
     tl.store(chain + layout.CHANCE, chance.to(tl.int32, bitcast=True), live)
     tl.store(heap + history + position, token, going_on & (history >= 0))

@@ -14,6 +14,7 @@ SETTINGS_SIZE = tl.constexpr(SETTINGS.itemsize // 8)
 # In 32-bit words.
 TOKEN, KEPT, MARGIN, LOGPROB, TOP_TOKENS = map(tl.constexpr, range(5))
 TOP_VALUES = tl.constexpr(4 + MAX_TOP_LOGPROBS)
+RUNNER_UP = tl.constexpr(4 + 2 * MAX_TOP_LOGPROBS)
 RESULT_SIZE = tl.constexpr(RESULT.itemsize // 4)
 SLOT, LAST_SLOT, CHANCE, MIN_CHANCE = map(tl.constexpr, range(4))
 CHAIN_SIZE = tl.constexpr(CHAIN.itemsize // 4)

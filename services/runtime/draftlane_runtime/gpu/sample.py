@@ -56,7 +56,7 @@ def _draw(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> Any:
-    """Returns the token, how many were kept, and the margin."""
+    """Returns the token, how many were kept, the margin and the runner-up."""
     temperature, top_k = tl.load(reals + layout.TEMPERATURE), tl.load(whole + layout.TOP_K)
     top_p, min_p = tl.load(reals + layout.TOP_P), tl.load(reals + layout.MIN_P)
     scale, lowest, last = 1.0, -float("inf"), tl.full((), LAST_RANK, tl.int64)
@@ -72,7 +72,7 @@ def _draw(
 
     key = position_key(tl.load(whole + layout.SEED), position)
     best, second = tl.full((BLOCK,), -float("inf"), tl.float32), tl.full((BLOCK,), -float("inf"), tl.float32)
-    best_token, kept = tl.arange(0, BLOCK), tl.full((BLOCK,), 0, tl.int32)
+    best_token, second_token, kept = tl.arange(0, BLOCK), tl.arange(0, BLOCK), tl.full((BLOCK,), 0, tl.int32)
     for start in range(0, SIZE, BLOCK):
         token = start + tl.arange(0, BLOCK)
         logit = tl.load(logits + token, token < SIZE, -float("inf"))
@@ -83,11 +83,18 @@ def _draw(
             if trace is not None:
                 tl.store(trace + tl.program_id(0) * SIZE + token, 1, passes)
             score = tl.where(passes, score + gumbel(token_bits(key, token)), -float("inf"))
+        second_token = tl.where(score > best, best_token, tl.where(score > second, token, second_token))
         best_token = tl.where(score > best, token, best_token)
         best, second = tl.maximum(best, score), tl.maximum(second, tl.minimum(best, score))
     winning = tl.max(best)
     winner = tl.min(tl.where(best == winning, best_token, SIZE))
-    return winner, tl.maximum(tl.sum(kept), 1), winning - tl.max(tl.where(best_token == winner, second, best))
+    rest, rest_token = (
+        tl.where(best_token == winner, second, best),
+        tl.where(best_token == winner, second_token, best_token),
+    )
+    next_best = tl.max(rest)
+    runner_up = tl.where(next_best > -float("inf"), tl.min(tl.where(rest == next_best, rest_token, SIZE)), winner)
+    return winner, tl.maximum(tl.sum(kept), 1), winning - next_best, runner_up
 
 
 @jit
@@ -136,8 +143,9 @@ def sample_kernel(
     if tl.abs(top) == float("inf"):
         return
 
-    token, kept, margin = _draw(logits, top, reals, whole, position, trace, SIZE, BLOCK)
+    token, kept, margin, runner_up = _draw(logits, top, reals, whole, position, trace, SIZE, BLOCK)
     tl.store(result + layout.TOKEN, token)
+    tl.store(result + layout.RUNNER_UP, runner_up)
     tl.store(result + layout.KEPT, kept)
     tl.store(result + layout.MARGIN, margin.to(tl.int32, bitcast=True))
     tl.store(result + layout.LOGPROB, (tl.load(raw + token) - raw_top - log_sum).to(tl.int32, bitcast=True))

@@ -1,0 +1,43 @@
+"""Second guesses beside a window's drafts. Each has a row and a page of its own, and sees only the drafts before it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from draftlane_runtime.decoder import Span
+from draftlane_runtime.pages import PAGE_TOKENS, PagePool
+
+
+@dataclass(frozen=True)
+class Leaf:
+    accepted: int  # it stands in place of the draft after this many
+    token: int
+
+
+class Leaves:
+    """Of one window. Its rows start at `first_row` in the lane, and its drafts at `first_draft`."""
+
+    def __init__(self, pool: PagePool, pages: list[int], first_row: int, first_draft: int, leaves: Sequence[Leaf]):
+        self._pool, self._pages, self._own = pool, pages, list[int]()
+        self.leaves = leaves[: pool.free]
+        self.spans: list[Span] = []
+        self.echoes: defaultdict[int, list[int]] = defaultdict(list)  # for the window's own span
+        pool.resize(self._own, len(self.leaves) * PAGE_TOKENS)
+        for leaf, page in zip(self.leaves, self._own, strict=True):
+            index = (position := first_draft + leaf.accepted) // PAGE_TOKENS
+            # Its page needs the rows before it too: copied if they are cached, and echoed if they are in this pass.
+            if index * PAGE_TOKENS < first_row:
+                pool.copy(pages[index], page)
+            for earlier in range(max(first_row, index * PAGE_TOKENS), position):
+                self.echoes[earlier].append(page)
+            self.spans.append(Span([leaf.token], position, [*pages[:index], page], 1))
+
+    def graft(self, leaf: Leaf) -> int:
+        """Gives the lane the leaf's page in exchange for its own, and returns the leaf's place among them."""
+        place = self.leaves.index(leaf)
+        index = self.spans[place].position // PAGE_TOKENS
+        self._pages[index], self._own[place] = self._own[place], self._pages[index]
+        return place
+
+    def release(self) -> None:
+        self._pool.resize(self._own, 0)

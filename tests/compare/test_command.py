@@ -1,0 +1,29 @@
+import asyncio
+import json
+import sys
+
+import pytest
+
+from tests.support.command import unused_address
+from tests.support.gateway import serving
+
+
+@pytest.mark.slow
+async def test_real_engines_run_and_missing_ones_are_explained(cluster, tiny, similar, tmp_path):
+    (prompts := tmp_path / "mine.txt").write_text("One.\nTwo.\nThree.\n")
+    async with serving([cluster.target(tiny)]) as peer:
+        flags = f"--target-model={tiny}", f"--drafter-model={similar}", f"--prompts={prompts}", f"--out={tmp_path}"
+        sizes = "--streams=1,3", "--tokens=6", "--rounds=1", "--long-prompt-tokens=99"
+        peers = f"--peer-url={peer.url}/v1", f"--peer-url=http://{unused_address()}", f"--peers-python={tmp_path}/none"
+        process = await asyncio.create_subprocess_exec(sys.executable, "-m", "benchmarks.compare", *flags, *sizes, *peers)
+        assert await process.wait() == 0
+    found = json.loads((tmp_path / "comparison.json").read_text())
+    ran = {"Draftlane, drafted", "Draftlane, plain", "transformers, plain", "transformers, drafted", peer.url}
+    assert set(found["cells"][0]["tokens_per_second"]) == ran
+    assert set(found["first_token_ms"]) == ran - {"transformers, drafted"}
+    whole = [run for run in found["runs"] if run["round"] == 0 and run["workload"] == "mine" and run["engine"] in ran]
+    assert {run["tokens"] / len(run["prompts"]) for run in whole} == {6}
+    assert found["changed_replies"]["Draftlane, drafted"] == {"with_width": [0, 2], "with_drafting": [0, 5]}
+    table = (tmp_path / "comparison.md").read_text()
+    assert (table.count("its Python did not start"), table.count("it is unreachable")) == (3, 1)
+    assert "transformers, plain" in (tmp_path / "comparison.svg").read_text()
