@@ -16,7 +16,8 @@ from draftlane_proto.history import common_length
 
 _MARGIN = 0.03  # by which a bet must beat the sequential loop
 _FORCED_GUESSES = 4  # a lane
-_MEMORY = 0.998  # what is kept of a bad experience in each round with no bet
+_PAUSE_ROUNDS = 8  # after a decision not to bet, unless the number of lanes changes: deciding takes time too
+_MEMORY = 0.985  # what is kept of a bad experience at each such decision
 _SAMPLES = 7
 
 
@@ -32,6 +33,7 @@ class Bet:
 class Overlap:
     def __init__(self, drafting: Drafting) -> None:
         self._drafting, self._policy = drafting, drafting.policy
+        self._paused_rounds = self._paused_lanes = 0
         self._start_afresh(set(), shares_device=False)
 
     def _start_afresh(self, instances: set[str], *, shares_device: bool) -> None:
@@ -45,6 +47,10 @@ class Overlap:
         forced, hands, bet = self._policy.overlap == "on", self._drafting.hands, Bet()
         if not self._policy.max_depth or not (forced or (self._policy.overlap == "auto" and pass_ms)):
             return bet
+        if self._paused_rounds and len(lanes) == self._paused_lanes:
+            self._paused_rounds -= 1
+            return bet
+        self._paused_rounds, self._paused_lanes = 0, len(lanes)
         homes = {
             lane: drafter
             for lane in lanes
@@ -99,6 +105,7 @@ class Overlap:
 
     def _no_bet(self) -> Bet:
         """Only bets refresh what is known of them, so a bad record fades, and in time there is another try."""
+        self._paused_rounds = _PAUSE_ROUNDS
         self._guesses.fade(_MEMORY)
         self._stretch.fade(1.0, _MEMORY)
         self._slowing.fade(self._expected_slowing, _MEMORY)
@@ -121,8 +128,8 @@ class Overlap:
         if not bet.calls:
             return None
         clock, hits, timings = asyncio.get_running_loop().time, 0, list[Timing]()
-        started = clock()
-        for result in filter(None, [await call for call in bet.calls]):
+        started, wanted = clock(), any(not lane.done for aheads in bet.aheads.values() for lane in aheads)
+        for result in filter(None, [await call for call in bet.calls if wanted]):
             timings.append(result.timing)
             if result.drafter.costs:
                 result.drafter.costs.observe_transit(result.timing)
