@@ -28,12 +28,18 @@ OURS = claiming("Draftlane", "drafted", lambda *_: 30)
 
 
 async def test_each_peer_gets_its_best_setting_at_each_width_and_is_measured_against_the_best():
-    by_width = claiming("a", "plain", lambda s, job: 10 + 5 * (s["for"] == job.streams), settings=[{"for": 1}, {"for": 4}])
+    by_width = claiming(
+        "a", "plain", lambda s, job: 10 + 5 * (s["for"] == job.streams), settings=[{"for": 1}, {"for": 4}]
+    )
     by_depth = claiming(
         "transformers", "drafted", lambda s, job: 20 - abs(s["depth"] - 6), depths=[1, 2, 3, 4, 6, 8], max_streams=1
     )
     alone, wide = summarise(await held([OURS, by_width, by_depth]))["cells"][:2]
-    assert alone["settings"] == {"Draftlane, drafted": {}, "a, plain": {"for": 1}, "transformers, drafted": {"depth": 6}}
+    assert alone["settings"] == {
+        "Draftlane, drafted": {},
+        "a, plain": {"for": 1},
+        "transformers, drafted": {"depth": 6},
+    }
     assert wide["settings"] == {"Draftlane, drafted": {}, "a, plain": {"for": 4}}
     assert [(c["over_best_peer"]["engine"], c["over_best_peer"]["ratio"]) for c in (alone, wide)] == [
         ("transformers, drafted", pytest.approx(1.5)),

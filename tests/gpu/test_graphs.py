@@ -68,7 +68,7 @@ def test_a_pass_is_one_copy_in_its_graphs_and_one_copy_back(noted):
     spans = [Span([1] * 17, 0, [0, 1], 0), Span([2, 3, 4], 0, [2], 3)]
     model.sampler.sample([Draws(Sampling(), [2, 3, 4], 1, 3)], model.decoder.stage(spans))
     assert notes[0].startswith("copy")
-    assert notes[1:] == [24, 4, 4, f"copy {3 * 176}", "wait"]
+    assert notes[1:] == [24, 4, 4, f"copy {3 * 180}", "wait"]
 
 
 def test_a_whole_hold_is_too_and_its_passes_narrow_as_chains_end(noted):
@@ -76,7 +76,7 @@ def test_a_whole_hold_is_too_and_its_passes_narrow_as_chains_end(noted):
     depths = [3, 0, 1, 2, 1]
     model.chainer.draft([Stem([1, 2], 0, [n], Draws(Sampling(), [1, 2], 2), d) for n, d in enumerate(depths)])
     assert notes[0].startswith("copy")
-    assert notes[1:] == [16, 4, 4, 4, *[2] * 4, *[1] * 4, f"copy {8 * 11}", "wait"]
+    assert notes[1:] == [16, 4, 4, 4, *[2] * 4, *[1] * 4, f"copy {12 * 11}", "wait"]
 
 
 def test_the_copy_in_holds_only_what_this_call_needs(noted):
