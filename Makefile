@@ -53,10 +53,12 @@ k8s-check: install
 	$(BIN)/pytest -m k8s
 
 # A peer that does not install is named in the table, and the others still run.
+# OpenVINO's exporter brings torchvision, has no use for it here, and fails if it was built for another torch.
 .venv-peers/.installed: benchmarks/compare/peers/requirements.txt
 	test -x $(PEERS_BIN)/pip || $(PYTHON) -m venv .venv-peers
 	failed=; for peer in $$(cat $<); do $(PEERS_BIN)/pip install --quiet $(TORCH) "$$peer" || failed=1; done; \
 		test -n "$$failed" || touch $@
+	$(PEERS_BIN)/pip uninstall --quiet --yes torchvision
 	test ! -x $(PEERS_BIN)/opt_in_out || $(PEERS_BIN)/opt_in_out --opt_out
 
 compare: install .venv-peers/.installed

@@ -126,7 +126,7 @@ def _services(terms: Terms) -> DeploymentOptions:
         target_model=terms.target_model,
         drafter_model=[terms.drafter_model],
         cpu_arithmetic=terms.cpu_arithmetic,
-        kv_cache_size=2**31,  # as OpenVINO has; every engine's model is in memory at once
+        kv_cache_size=2**31,  # as OpenVINO has
         device="cpu",
     )
 

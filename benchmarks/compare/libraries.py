@@ -4,17 +4,19 @@ import asyncio
 import json
 import sys
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from benchmarks.compare.engine import Engine, EngineError, Job, Outcome, Setting
 from benchmarks.compare.peers.worker import Setup
+from draftlane_runtime.cpu import has_bf16_instructions
 
 _DEPTHS = 1, 2, 3, 4, 6, 8
 
 
 class Worker:
-    """A process that starts with its first job, and again after a failure. It keeps its model loaded in between."""
+    """A process that starts with its first job, and again after it has failed or been stopped."""
 
     def __init__(self, python: Path, module: str, setup: Setup, log: IO[bytes]) -> None:
         self._command = [python, "-m", module, setup.target, setup.drafter, setup.converted, setup.threads]
@@ -49,36 +51,32 @@ class Worker:
             with suppress(ProcessLookupError):
                 self._process.kill()
             await self._process.wait()
+        self._process = None
 
 
 def library_engines(stack: AsyncExitStack, peers_python: Path, setup: Setup, logs: Path) -> list[Engine]:
     """transformers runs in this environment, since OpenVINO's exporter holds the peers' one to an old version."""
+    workers: dict[str, Worker] = {}
+    for name, python in {"openvino": peers_python, "llama_cpp": peers_python, "transformers": sys.executable}.items():
+        log = stack.enter_context((logs / f"{name}.log").open("wb"))
+        workers[name] = Worker(Path(python).absolute(), f"benchmarks.compare.peers.with_{name}", setup, log)
+        stack.push_async_callback(workers[name].stop)
 
-    def worker(python: Path, name: str, mode: str = "") -> Worker:
-        log = stack.enter_context((logs / f"{name}{mode}.log").open("wb"))
-        started = Worker(python.absolute(), f"benchmarks.compare.peers.with_{name}", setup, log)
-        stack.push_async_callback(started.stop)
-        return started
+    async def alone(name: str, setting: Setting, job: Job) -> Outcome:
+        """With every model in memory, a peer could be timed while its weights are paged in."""
+        for other in workers.keys() - {name}:
+            await workers[other].stop()
+        return await workers[name].run(setting, job)
 
-    openvino, llama_cpp = worker(peers_python, "openvino"), worker(peers_python, "llama_cpp")
-    openvino_drafted = worker(peers_python, "openvino", "-drafted")  # or each turn would begin with a cold load
-    transformers = worker(Path(sys.executable), "transformers")
-    precisions = [
-        {"precision": precision, "cache": cache}
-        for precision, cache in (("bf16", "bf16"), ("bf16", "u8"), ("f32", "f16"))
-    ]
+    openvino, llama_cpp, transformers = (partial(alone, name) for name in workers)
+    pairs = [("f32", "f16"), *([("bf16", "bf16"), ("bf16", "u8")] if has_bf16_instructions() else [("f32", "u8")])]
+    precisions = [{"precision": precision, "cache": cache} for precision, cache in pairs]
     formats = [{"weights": weights, "flash_attention": on} for weights in ("bf16", "f16") for on in (True, False)]
     dtypes = [{"dtype": "bfloat16"}, {"dtype": "float32"}]
     return [
-        Engine("OpenVINO GenAI", "plain", openvino.run, precisions),
-        Engine(
-            "OpenVINO GenAI",
-            "drafted",
-            openvino_drafted.run,
-            [each | {"drafted": True} for each in precisions],
-            _DEPTHS,
-        ),
-        Engine("llama.cpp", "plain", llama_cpp.run, formats),
-        Engine("transformers", "plain", transformers.run, dtypes),
-        Engine("transformers", "drafted", transformers.run, dtypes, _DEPTHS, max_streams=1),
+        Engine("OpenVINO GenAI", "plain", openvino, precisions),
+        Engine("OpenVINO GenAI", "drafted", openvino, [each | {"drafted": True} for each in precisions], _DEPTHS),
+        Engine("llama.cpp", "plain", llama_cpp, formats),
+        Engine("transformers", "plain", transformers, dtypes),
+        Engine("transformers", "drafted", transformers, dtypes, _DEPTHS, max_streams=1),
     ]

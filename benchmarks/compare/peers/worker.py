@@ -49,18 +49,18 @@ def serve(kind: Any) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the libraries print
     target, drafter, converted, threads = sys.argv[1:]
     setup = Setup(Path(target), Path(drafter), Path(converted), int(threads))
-    peer, loaded, warm = None, None, set[int]()
+    peer, loaded = None, None
     for job in map(json.loads, sys.stdin):
         load, prompts, streams = dict(job["setting"]), job["prompts"], job["streams"]
         terms = job["temperature"], load.pop("depth", 0)
-        if peer is None or load != loaded:
+        cold = load != loaded
+        if peer is None or cold:
             peer = None  # two models may not fit
             gc.collect()
-            peer, loaded, warm = kind(setup, **load), load, set()
+            peer, loaded = kind(setup, **load), load
         peer.prepare(streams, max(map(len, prompts)) + job["tokens"])
-        # Some compile or allocate at first sight of a width, and weights may have to be paged in again.
-        peer.generate([prompt[-4:] if streams in warm else prompt for prompt in prompts[:streams]], 3, *terms)
-        warm.add(streams)
+        # Some compile or allocate at first sight of a width or a long prompt, and weights have to be paged in.
+        peer.generate([prompt if cold and streams == 1 else prompt[-8:] for prompt in prompts[:streams]], 3, *terms)
         started, replies = time.perf_counter(), []
         for first in range(0, len(prompts), streams):
             replies += peer.generate(prompts[first : first + streams], job["tokens"], *terms)
