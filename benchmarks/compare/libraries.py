@@ -56,10 +56,11 @@ class Worker:
 
 def library_engines(stack: AsyncExitStack, peers_python: Path, setup: Setup, logs: Path) -> list[Engine]:
     """transformers runs in this environment, since OpenVINO's exporter holds the peers' one to an old version."""
+    pythons = {"openvino": peers_python, "llama_cpp": peers_python, "transformers": Path(sys.executable)}
     workers: dict[str, Worker] = {}
-    for name, python in {"openvino": peers_python, "llama_cpp": peers_python, "transformers": sys.executable}.items():
+    for name, python in pythons.items():
         log = stack.enter_context((logs / f"{name}.log").open("wb"))
-        workers[name] = Worker(Path(python).absolute(), f"benchmarks.compare.peers.with_{name}", setup, log)
+        workers[name] = Worker(python.absolute(), f"benchmarks.compare.peers.with_{name}", setup, log)
         stack.push_async_callback(workers[name].stop)
 
     async def alone(name: str, setting: Setting, job: Job) -> Outcome:
