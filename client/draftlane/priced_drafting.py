@@ -28,6 +28,7 @@ from draftlane.pricing.rest import Rest
 from draftlane.target import Target
 
 _MARGIN = 0.02  # by which a hold must beat none: prices are noisy, and a tie is not worth the risk
+_CHECK_SHARE = 0.004  # of the time, at most, goes to rounds with no hold, as only those show what that now costs
 _DOUBTED_TRUST = 0.1  # the chance that holds go on, if they lost time before. If not, catching up was for nothing.
 _UNSLOWED = 1.05  # a pass within this of its price was not slowed by the drafter
 _LIKELY_TOKENS = 256  # a reply may end long before its limit, so catch-up is spread over no more than about this
@@ -44,6 +45,7 @@ class PricedDrafting(Drafting):
         self._row_price, self._weakest = 0.0, 1.0
         self._hold_ms = 0.0  # what the last hold really took
         self._rest = Rest()
+        self._held_rounds = 0  # in a row
 
     def _current_prices(self, hands: Sequence[Hand]) -> Prices:
         assert self.target.costs
@@ -98,7 +100,9 @@ class PricedDrafting(Drafting):
         prospects = self._prospects(lanes, hands, bounds)
         reserved = reserve(prospects, mandatory_rows, prices, self._purchase.hold_ms)  # 4
         offered = cap(prospects, reserved, prices.row_limit)  # 5
-        purchase = self._purchase = pay(prospects, reserved, offered, mandatory_rows, prices, _MARGIN)  # 6
+        margin = max(_MARGIN, _CHECK_SHARE * self._held_rounds)
+        purchase = self._purchase = pay(prospects, reserved, offered, mandatory_rows, prices, margin)  # 6
+        self._held_rounds = self._held_rounds + 1 if any(purchase.depths) else 0
 
         weakest = self._weakest = weakest_bought(prospects, purchase)
         self._row_price = price_of_a_row(purchase, prices, weakest)
@@ -117,9 +121,11 @@ class PricedDrafting(Drafting):
     def _prospects(self, lanes: Sequence[Lane], hands: Sequence[Hand], bounds: Sequence[int]) -> list[Prospect]:
         prospects, row_price = [], self._row_price
         for lane, hand, depth in zip(lanes, hands, bounds, strict=True):
-            if not (depth and (drafter := hand.drafter) and drafter.costs):
+            drafter = hand.drafter
+            deferred_ms = drafter.costs.catch_up_ms if drafter and drafter.costs and not hand.chain else 0.0
+            if not (depth and drafter and drafter.costs):
                 drafts, in_hand = self._better_draft(hand)
-                prospects.append(Prospect(in_hand, bool(drafts)))
+                prospects.append(Prospect(in_hand, bool(drafts), 0.0, deferred_ms))
                 continue
             record = drafter.chances[lane.is_sampled]
             chances = (looked_up_chances if drafter.looks_up else record.for_lane)(hand.record, depth)
@@ -128,9 +134,9 @@ class PricedDrafting(Drafting):
                 and self.policy.copy_first
                 and worth(hand.copy_chances, row_price) > self._hold_worth(chances, len(lanes))
             ):
-                prospects.append(Prospect(hand.copy_chances, True))
+                prospects.append(Prospect(hand.copy_chances, True, 0.0, deferred_ms))
             else:
-                prospects.append(Prospect(chances, False, self.catch_up_ms(lane, drafter, chances[0])))
+                prospects.append(Prospect(chances, False, self.catch_up_ms(lane, drafter, chances[0]), deferred_ms))
         return prospects
 
     def catch_up_ms(self, lane: Lane, drafter: Drafter, first_chance: float) -> float:

@@ -15,6 +15,7 @@ class Prospect(NamedTuple):
     chances: Sequence[float]  # cached, and cut to its bound; or those of what it has in hand
     is_copy: bool = False  # or a chain that was drafted ahead. Then it competes for rows, and gets no hold
     catch_up_ms: float = 0.0  # one round's share of sending the drafter its backlog
+    deferred_ms: float = 0.0  # what a round without a hold adds to that backlog
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +53,10 @@ def pay(
     prices: Prices,
     margin: float = 0.0,
 ) -> Purchase:
-    """Keeps the best k lanes, cut to the best depth, if that beats holding none by `margin`."""
+    """Keeps the best k lanes, cut to the best depth, if that beats holding none by `margin`.
+
+    Lanes take turns at holds, so while any is held, those left out run up a backlog that will have to be paid for.
+    """
     copies = [each.chances[:rows] for each, rows in zip(prospects, reserved, strict=True) if rows and each.is_copy]
     base_tokens, base_rows = mandatory_rows + sum(map(sum, copies)), mandatory_rows + sum(map(len, copies))
     pass_ms, hold_ms = prices.pass_ms, prices.hold_ms
@@ -64,18 +68,19 @@ def pay(
             expected, catch_up_ms = list(accumulate(prospects[lane].chances[:depth])), prospects[lane].catch_up_ms
             offers.append(((catch_up_ms * base_rate - expected[-1]) / depth, lane, depth, expected, catch_up_ms))
     offers.sort()
+    fixed_ms = prices.overhead_ms + sum([each.deferred_ms for each in prospects])
 
     best_rate, best = base_rate * (1 + margin), (0, 0, base_rows)
     for cut in range(1, max(offered, default=0) + 1):
-        tokens, rows, other_ms, deepest = base_tokens, base_rows, prices.overhead_ms, 0
-        for kept, (_, _, depth, expected, catch_up_ms) in enumerate(offers, 1):
+        tokens, rows, other_ms, deepest = base_tokens, base_rows, fixed_ms, 0
+        for kept, (_, lane, depth, expected, catch_up_ms) in enumerate(offers, 1):
             if depth > cut:
                 depth = cut
             if depth > deepest:
                 deepest = depth
             tokens += expected[depth - 1]
             rows += depth
-            other_ms += catch_up_ms
+            other_ms += catch_up_ms - prospects[lane].deferred_ms
             if (rate := tokens / (pass_ms[rows] + other_ms + hold_ms[kept][deepest])) > best_rate:
                 best_rate, best = rate, (kept, deepest, rows)
 

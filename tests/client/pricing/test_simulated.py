@@ -131,3 +131,18 @@ def test_the_floor_verifies_only_the_drafts_whose_chance_reaches_it():
         return sorted(record["drafted"] for record in rounds)[len(rounds) // 2]
 
     assert [usual_rows(floor) for floor in (0.9, 0.6, 0.29)] == [0, 1, 3]
+
+
+def narrow_margins(memory_ms):
+    """Four streams leave two rows nearly free, so the lanes take turns at holds."""
+    return Machine(lambda rows: max(memory_ms, 8 + 19.5 * rows), lambda rows: 8 + 1.3 * rows)
+
+
+def test_a_narrow_gain_is_given_up_when_only_plain_passes_become_faster():
+    def speed_up(rounds):
+        world.machine = narrow_margins(125 if len(rounds) < 100 else 95)
+
+    world = World(narrow_margins(125), 0.65)
+    (rounds,), _ = play(world, [700] * 4, each_round=speed_up)
+    assert held_share(rounds[:100]) > 0.8
+    assert held_share(rounds[300:550]) < 0.1

@@ -52,6 +52,17 @@ def test_a_fresh_gain_is_bought():
     assert decide(*case, paying_for_an_old_gain(0.1))[2] == [0]
 
 
+@pytest.mark.parametrize(("deferred_ms", "depths"), [(0, [1, 0, 0, 0]), (1, [0, 0, 0, 0])])
+def test_a_hold_is_charged_for_the_backlog_of_the_lanes_that_it_leaves_out(deferred_ms, depths):
+    # 4 tokens in 21 ms, against 4.9 in 23 and the backlog of three lanes.
+    prospects = [Prospect(chances, deferred_ms=deferred_ms) for chances in ([0.9], [], [], [])]
+    assert pay(prospects, [1, 0, 0, 0], [1, 0, 0, 0], 4, prices(h=lambda *_: 1)).depths == depths
+
+
+def test_a_hold_of_every_lane_defers_nothing():
+    assert pay([Prospect([0.9], deferred_ms=100)] * 2, [1, 1], [1, 1], 2, prices()).depths == [1, 1]
+
+
 def test_the_cap_makes_the_padded_hold_fit_one_pass():
     lanes = [(Grant(), chain + [0.1] * 4) for chain in ([0.95, 0.9, 0.85], [0.8], [0.7])]
     assert decide(lanes, prices(row_limit=8))[:2] == ([3, 1, 1], [2, 1, 1])
