@@ -14,7 +14,7 @@ FIRST_TOKEN = "first token"  # the workload of one long prompt
 _LEAST_PROMPTS = 2  # in a run
 _FIRST_TOKEN_REPEATS = 3
 _TRIAL_SHARE = 4  # a trial's replies are this many times shorter
-_HOPELESS = 0.6  # a setting this slow beside the best, at two widths in a row, is not tried again
+_HOPELESS = 0.6  # a setting this slow beside the best is stopped, and after two widths in a row, not tried again
 _FIRST_DEPTH = 3
 
 Record = dict[str, Any]
@@ -54,24 +54,34 @@ class Contest:
         """A setting for each width, and then a depth for each workload."""
         best: dict[tuple[int, str], Setting] = {}
         settings, hopeless, first = list(engine.settings), list[Setting](), next(iter(self.workloads))
-        if engine.depths:
-            settings = [{**setting, "depth": _FIRST_DEPTH} for setting in settings]
-        else:  # no engine drafts before its first token
+        if not engine.depths:  # no engine drafts before its first token
             rates = await self._try(engine, settings, FIRST_TOKEN, Job([self.long_prompt], 1, 1, 0.0))
             best[1, FIRST_TOKEN] = settings[rates.index(max(rates))]
+        depths = dict.fromkeys(self.workloads, _FIRST_DEPTH)  # each climb starts where the last width's ended
+
+        def at_depth(setting: Setting, workload: str) -> Setting:
+            return {**setting, "depth": depths[workload]} if engine.depths else setting
+
         for streams in (each for each in self.streams if each <= (engine.max_streams or each)):
             job = Job(self._prompts(first, 0, streams), streams, max(2, self.tokens // _TRIAL_SHARE), 0.0)
-            rates = await self._try(engine, settings, first, job)
+            rates = await self._try(engine, [at_depth(each, first) for each in settings], first, job)
             chosen = settings[rates.index(max(rates))]
             slow = [setting for setting, rate in zip(settings, rates, strict=True) if rate < _HOPELESS * max(rates)]
             settings, hopeless = [each for each in settings if not (each in slow and each in hopeless)], slow
             for workload in self.workloads:
                 trial = replace(job, prompts=self._prompts(workload, 0, max(streams, _LEAST_PROMPTS)))
-                best[streams, workload] = await self._climb(engine, chosen, workload, trial)
+                best[streams, workload] = await self._climb(engine, at_depth(chosen, workload), workload, trial)
+                depths[workload] = best[streams, workload].get("depth", _FIRST_DEPTH)
         return best
 
     async def _try(self, engine: Engine, settings: Sequence[Setting], workload: str, job: Job) -> list[float]:
-        return [await self._run(engine, each, workload, job, None) for each in settings] if settings[1:] else [1.0]
+        if len(settings) == 1:
+            return [1.0]
+        rates: list[float] = []
+        for setting in settings:
+            limit = len(job.prompts) * job.tokens / max(rates) / _HOPELESS if any(rates) else 0
+            rates.append(await self._run(engine, setting, workload, replace(job, limit=limit), None))
+        return rates
 
     async def _climb(self, engine: Engine, setting: Setting, workload: str, job: Job) -> Setting:
         """Goes deeper while that is faster, or else shallower."""

@@ -23,6 +23,7 @@ class Job:
     streams: int
     tokens: int
     temperature: float
+    limit: float = 0  # seconds, after which the engine may give up; 0 for none
 
 
 @dataclass(frozen=True)

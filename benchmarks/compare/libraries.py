@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import sys
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -27,11 +28,13 @@ class Worker:
         process = self._process = self._process or await self._start()
         assert process.stdin
         assert process.stdout
-        terms = {"streams": job.streams, "tokens": job.tokens, "temperature": job.temperature}
+        terms = {"streams": job.streams, "tokens": job.tokens, "temperature": job.temperature, "limit": job.limit}
         line = json.dumps({"setting": setting, "prompts": [prompt.tokens for prompt in job.prompts], **terms})
         process.stdin.write(f"{line}\n".encode())
         if not (answer := await process.stdout.readline()):
             self._process, code = None, await process.wait()
+            if code == -signal.SIGALRM:
+                raise EngineError("it was stopped, as far slower than another setting")
             words = Path(self._log.name).read_text(errors="replace").strip().rpartition("\n")[2]
             raise EngineError(words if code > 0 else f"it was killed by signal {-code}")
         found = json.loads(answer)
@@ -70,10 +73,15 @@ def library_engines(stack: AsyncExitStack, peers_python: Path, setup: Setup, log
         return await workers[name].run(setting, job)
 
     openvino, llama_cpp, transformers = (partial(alone, name) for name in workers)
-    pairs = [("f32", "f16"), *([("bf16", "bf16"), ("bf16", "u8")] if has_bf16_instructions() else [("f32", "u8")])]
+    native = has_bf16_instructions()
+    # The likeliest setting goes first, so that slow ones are stopped early.
+    pairs = [("bf16", "bf16"), ("bf16", "u8"), ("f32", "f16")] if native else [("f32", "f16"), ("f32", "u8")]
+    weights, types = (
+        (("bf16", "f16"), ("bfloat16", "float32")) if native else (("f16", "bf16"), ("float32", "bfloat16"))
+    )
     precisions = [{"precision": precision, "cache": cache} for precision, cache in pairs]
-    formats = [{"weights": weights, "flash_attention": on} for weights in ("bf16", "f16") for on in (True, False)]
-    dtypes = [{"dtype": "bfloat16"}, {"dtype": "float32"}]
+    formats = [{"weights": each, "flash_attention": on} for each in weights for on in (True, False)]
+    dtypes = [{"dtype": each} for each in types]
     return [
         Engine("OpenVINO GenAI", "plain", openvino, precisions),
         Engine("OpenVINO GenAI", "drafted", openvino, [each | {"drafted": True} for each in precisions], _DEPTHS),

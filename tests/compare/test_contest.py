@@ -76,3 +76,21 @@ async def test_a_resumed_contest_makes_only_the_runs_that_it_lacks():
     whole = await held([OURS])
     resumed = await held([claiming("Draftlane", "drafted", lambda *_: 10)], records=whole[:5])
     assert [round(r["tokens"] / r["seconds"]) for r in resumed] == [30] * 5 + [10] * (len(whole) - 5)
+
+
+async def test_a_trial_may_be_stopped_once_it_is_hopeless_and_a_timed_run_never():
+    limits = []
+
+    def rate(setting, job):
+        limits.append(job.limit)
+        return setting["rate"]
+
+    records = await held([claiming("a", "plain", rate, settings=[{"rate": 5}, {"rate": 10}, {"rate": 8}])])
+    assert limits[:3] == pytest.approx([0, 1 / 5 / 0.6, 1 / 10 / 0.6])
+    assert {limit for limit, record in zip(limits, records, strict=True) if record["round"] is not None} == {0}
+
+
+async def test_the_search_for_a_depth_starts_from_the_last_width():
+    records = await held([claiming("a", "drafted", lambda s, _: 20 - s["depth"], depths=[1, 2, 3, 4])])
+    trials = [(record["streams"], record["setting"]["depth"]) for record in records if record["round"] is None]
+    assert trials == [(1, 3), (1, 4), (1, 2), (1, 1), (4, 1), (4, 2)]

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import signal
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 Tokens = list[int]
+_WARMING_SECONDS = 30  # allowed beyond a job's limit
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,13 @@ def serve(kind: Any) -> None:
             gc.collect()
             peer, loaded = kind(setup, **load), load
         peer.prepare(streams, max(map(len, prompts)) + job["tokens"])
+        signal.setitimer(signal.ITIMER_REAL, job["limit"] and job["limit"] + _WARMING_SECONDS)  # it ends the process
         # Some compile or allocate at first sight of a width or a long prompt, and weights have to be paged in.
         peer.generate([prompt if cold and streams == 1 else prompt[-8:] for prompt in prompts[:streams]], 3, *terms)
+        signal.setitimer(signal.ITIMER_REAL, job["limit"])
         started, replies = time.perf_counter(), []
         for first in range(0, len(prompts), streams):
             replies += peer.generate(prompts[first : first + streams], job["tokens"], *terms)
         seconds, versions = time.perf_counter() - started, {name: version(name) for name in kind.packages}
+        signal.setitimer(signal.ITIMER_REAL, 0)
         print(json.dumps({"seconds": seconds, "replies": replies, "versions": versions}), file=answers)
