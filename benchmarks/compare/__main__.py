@@ -15,7 +15,7 @@ from typer import BadParameter, Option
 
 from benchmarks.compare.contest import Contest, Record
 from benchmarks.compare.engine import Engine, Prompt
-from benchmarks.compare.libraries import library_engines
+from benchmarks.compare.libraries import STOPPED, Library, library_engines
 from benchmarks.compare.peers.worker import Setup
 from benchmarks.compare.presentation import plot, tables
 from benchmarks.compare.servers import Server, own_engines
@@ -63,6 +63,7 @@ def main(
     peer_extra: Annotated[
         dict[str, Any] | None, Option(parser=json.loads, metavar="JSON", help="Fields for requests to --peer-url.")
     ] = None,
+    without: Annotated[list[Library] | None, Option(help="Make no runs of this peer. May be repeated.")] = None,
     peers_python: Annotated[Path, Option(help="Has OpenVINO GenAI and llama.cpp.")] = Path(".venv-peers/bin/python"),
     out: Annotated[Path, Option(metavar="DIR")] = Path("comparison"),
     resume: Annotated[bool, Option("--resume", help="Keep the finished runs in --out.")] = False,
@@ -85,7 +86,7 @@ def main(
 
     def save(record: Record) -> None:
         write_stored(file, "comparison", FORMAT_VERSION, {"about": about, **summarise(records), "runs": records})
-        result = record.get("failure") or f"{record['tokens'] / record['seconds']:.2f} tokens a second"
+        result = record.get("failure") or f"{record['tokens']} tokens in {record['seconds']:.2f} s"
         cell = " ".join(f"{name}={record[name]}" for name in ("round", "workload", "temperature", "streams", "setting"))
         print(printable(f"{record['engine']}: {cell}: {result}"), file=sys.stderr, flush=True)
 
@@ -94,7 +95,8 @@ def main(
             engines = await own_engines(stack, _services(terms))
             engines += library_engines(stack, peers_python, setup, out)
             engines += [Engine(url, "", Server(url, peer_extra or {}, {}).run) for url in dict.fromkeys(peer_url or ())]
-            await Contest(engines, workloads, long_prompt, streams, terms.tokens, records, save).hold(rounds)
+            wanted = [engine for engine in engines if engine.family not in (without or ())]
+            await Contest(wanted, workloads, long_prompt, streams, terms.tokens, records, save).hold(rounds)
         return [engine.name for engine in engines]
 
     names, summary = asyncio.run(compare()), summarise(records)
@@ -104,12 +106,12 @@ def main(
 
 
 def _earlier_records(file: Path, about: dict[str, Any]) -> list[Record]:
-    """What failed is tried again."""
+    """What failed is tried again, unless it was only too slow."""
     stored = read_stored(file, "comparison", FORMAT_VERSION)
     for name, value in about.items():
         if (earlier := stored.get("about", {}).get(name)) != value:
             raise DraftlaneError(f"cannot resume {file}: it was run with {name} = {earlier}, not {value}")
-    return [record for record in stored["runs"] if "failure" not in record]
+    return [record for record in stored["runs"] if record.get("failure") in (None, STOPPED)]
 
 
 def _fetch_models(terms: Terms, out: Path) -> Setup:

@@ -5,6 +5,7 @@ import json
 import signal
 import sys
 from contextlib import AsyncExitStack, suppress
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -13,7 +14,14 @@ from benchmarks.compare.engine import Engine, EngineError, Job, Outcome, Setting
 from benchmarks.compare.peers.worker import Setup
 from draftlane_runtime.cpu import has_bf16_instructions
 
+STOPPED = "it was stopped, as far slower than another setting"
 _DEPTHS = 1, 2, 3, 4, 6, 8
+
+
+class Library(StrEnum):
+    OPENVINO = "OpenVINO GenAI"
+    LLAMA_CPP = "llama.cpp"
+    TRANSFORMERS = "transformers"
 
 
 class Worker:
@@ -34,7 +42,7 @@ class Worker:
         if not (answer := await process.stdout.readline()):
             self._process, code = None, await process.wait()
             if code == -signal.SIGALRM:
-                raise EngineError("it was stopped, as far slower than another setting")
+                raise EngineError(STOPPED)
             words = Path(self._log.name).read_text(errors="replace").strip().rpartition("\n")[2]
             raise EngineError(words if code > 0 else f"it was killed by signal {-code}")
         found = json.loads(answer)
@@ -83,9 +91,9 @@ def library_engines(stack: AsyncExitStack, peers_python: Path, setup: Setup, log
     formats = [{"weights": each, "flash_attention": on} for each in weights for on in (True, False)]
     dtypes = [{"dtype": each} for each in types]
     return [
-        Engine("OpenVINO GenAI", "plain", openvino, precisions),
-        Engine("OpenVINO GenAI", "drafted", openvino, [each | {"drafted": True} for each in precisions], _DEPTHS),
-        Engine("llama.cpp", "plain", llama_cpp, formats),
-        Engine("transformers", "plain", transformers, dtypes),
-        Engine("transformers", "drafted", transformers, dtypes, _DEPTHS, max_streams=1),
+        Engine(Library.OPENVINO, "plain", openvino, precisions),
+        Engine(Library.OPENVINO, "drafted", openvino, [each | {"drafted": True} for each in precisions], _DEPTHS),
+        Engine(Library.LLAMA_CPP, "plain", llama_cpp, formats),
+        Engine(Library.TRANSFORMERS, "plain", transformers, dtypes),
+        Engine(Library.TRANSFORMERS, "drafted", transformers, dtypes, _DEPTHS, max_streams=1),
     ]

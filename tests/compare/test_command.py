@@ -15,6 +15,7 @@ async def test_real_engines_run_and_missing_ones_are_explained(cluster, tiny, si
         flags = f"--target-model={tiny}", f"--drafter-model={similar}", f"--prompts={prompts}", f"--out={tmp_path}"
         sizes = "--streams=1,3", "--tokens=6", "--rounds=1", "--long-prompt-tokens=99"
         peers = f"--peer-url={peer.url}/v1", f"--peer-url=http://{unused_address()}", f"--peers-python={tmp_path}/none"
+        peers += ("--without=llama.cpp",)
         process = await asyncio.create_subprocess_exec(
             sys.executable, "-m", "benchmarks.compare", *flags, *sizes, *peers
         )
@@ -27,5 +28,5 @@ async def test_real_engines_run_and_missing_ones_are_explained(cluster, tiny, si
     assert {run["tokens"] / len(run["prompts"]) for run in whole} == {6}
     assert found["changed_replies"]["Draftlane, drafted"] == {"with_width": [0, 2], "with_drafting": [0, 5]}
     table = (tmp_path / "comparison.md").read_text()
-    assert (table.count("its Python did not start"), table.count("it is unreachable")) == (3, 1)
+    assert (table.count("its Python did not start"), table.count("it is unreachable")) == (2, 1)
     assert "transformers, plain" in (tmp_path / "comparison.svg").read_text()
