@@ -47,7 +47,6 @@ class Terms:
 
     target_model: str = DEFAULT_TARGET
     drafter_model: str = DEFAULT_DRAFTER
-    streams: str = "1,4,8,16"
     tokens: Annotated[int, Option(min=2, help="In each reply.")] = 128
     long_prompt_tokens: Annotated[int, Option(min=64, max=2**15, help="For the time to the first token.")] = 512
     cpu_arithmetic: Annotated[CpuArithmetic, Option()] = "bf16" if has_bf16_instructions() else "fp32"
@@ -56,6 +55,7 @@ class Terms:
 def main(
     terms: Terms,
     prompts: Annotated[list[Path] | None, Option(metavar="FILE", help="May be repeated.")] = None,
+    streams: str = "1,4,8,16",
     rounds: Annotated[int, Option(min=1)] = 2,
     peer_url: Annotated[
         list[str] | None, Option(parser=parse_url, metavar="URL", help="An OpenAI-compatible server. May be repeated.")
@@ -71,7 +71,7 @@ def main(
     """Run Draftlane and its peers in turn, and write comparison.md, .svg and .json."""
     if not isinstance(peer_extra or {}, dict):
         raise BadParameter("it must be a JSON object", param_hint="'--peer-extra'")
-    streams, file = parse_streams(terms.streams), out / "comparison.json"
+    widths, file = parse_streams(streams), out / "comparison.json"
     given = read_workloads(prompts) if prompts else built_in_workloads()
     about = asdict(terms) | {"hardware": f"{processor_name()}, {usable_threads()} threads", "peer_extra": peer_extra}
     about["prompts"] = {each.name: hashlib.sha256(ascii(each.conversations).encode()).hexdigest() for each in given}
@@ -96,7 +96,7 @@ def main(
             engines += library_engines(stack, peers_python, setup, out)
             engines += [Engine(url, "", Server(url, peer_extra or {}, {}).run) for url in dict.fromkeys(peer_url or ())]
             wanted = [engine for engine in engines if engine.family not in (without or ())]
-            await Contest(wanted, workloads, long_prompt, streams, terms.tokens, records, save).hold(rounds)
+            await Contest(wanted, workloads, long_prompt, widths, terms.tokens, records, save).hold(rounds)
         return [engine.name for engine in engines]
 
     names, summary = asyncio.run(compare()), summarise(records)

@@ -13,13 +13,14 @@ async def test_real_engines_run_and_missing_ones_are_explained(cluster, tiny, si
     (prompts := tmp_path / "mine.txt").write_text("One.\nTwo.\nThree.\n")
     async with serving([cluster.target(tiny)]) as peer:
         flags = f"--target-model={tiny}", f"--drafter-model={similar}", f"--prompts={prompts}", f"--out={tmp_path}"
-        sizes = "--streams=1,3", "--tokens=6", "--rounds=1", "--long-prompt-tokens=99"
+        sizes = "--tokens=6", "--rounds=1", "--long-prompt-tokens=99"
         peers = f"--peer-url={peer.url}/v1", f"--peer-url=http://{unused_address()}", f"--peers-python={tmp_path}/none"
         peers += ("--without=llama.cpp",)
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "benchmarks.compare", *flags, *sizes, *peers
-        )
-        assert await process.wait() == 0
+        for part in (["--streams=1"], ["--streams=3", "--resume"]):
+            process = await asyncio.create_subprocess_exec(
+                sys.executable, "-m", "benchmarks.compare", *flags, *sizes, *peers, *part
+            )
+            assert await process.wait() == 0
     found = json.loads((tmp_path / "comparison.json").read_text())
     ran = {"Draftlane, drafted", "Draftlane, plain", "transformers, plain", "transformers, drafted", peer.url}
     assert set(found["cells"][0]["tokens_per_second"]) == ran
