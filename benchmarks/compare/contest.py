@@ -84,11 +84,11 @@ class Contest:
         return rates
 
     async def _climb(self, engine: Engine, setting: Setting, workload: str, job: Job) -> Setting:
-        """Goes deeper while that is faster, or else shallower."""
+        """Goes shallower while that is faster, or else deeper: a wider run seldom wants more depth."""
         if not engine.depths:
             return setting
         at, rate = engine.depths.index(setting["depth"]), await self._run(engine, setting, workload, job, None)
-        for step in (1, -1):
+        for step in (-1, 1):
             while 0 <= at + step < len(engine.depths):
                 neighbour = {**setting, "depth": engine.depths[at + step]}
                 if (its_rate := await self._run(engine, neighbour, workload, job, None)) <= rate:

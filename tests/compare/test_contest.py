@@ -93,4 +93,4 @@ async def test_a_trial_may_be_stopped_once_it_is_hopeless_and_a_timed_run_never(
 async def test_the_search_for_a_depth_starts_from_the_last_width():
     records = await held([claiming("a", "drafted", lambda s, _: 20 - s["depth"], depths=[1, 2, 3, 4])])
     trials = [(record["streams"], record["setting"]["depth"]) for record in records if record["round"] is None]
-    assert trials == [(1, 3), (1, 4), (1, 2), (1, 1), (4, 1), (4, 2)]
+    assert trials == [(1, 3), (1, 2), (1, 1), (4, 1), (4, 2)]

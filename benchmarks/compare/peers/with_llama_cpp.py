@@ -22,7 +22,9 @@ class LlamaCpp(Peer):
 
         llama.llama_backend_init()
         path = setup.convert(f"target-{weights}.gguf", convert)
-        self._model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
+        options = llama.llama_model_default_params()
+        options.load_mode = llama.LLAMA_LOAD_MODE_NONE  # a kernel may reclaim mapped weights in the middle of a run
+        self._model = llama.llama_model_load_from_file(bytes(path), options)
         if not self._model:
             raise RuntimeError(f"llama.cpp cannot load {path.name}")
         weakref.finalize(self, llama.llama_model_free, self._model)

@@ -1,6 +1,7 @@
 """transformers' `generate`, batched or assisted."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ class Transformers(Peer):
 
     def __init__(self, setup: Setup, dtype: str) -> None:
         torch.set_num_threads(setup.threads)
-        models: list[Any] = [
-            AutoModelForCausalLM.from_pretrained(at, dtype=dtype) for at in (setup.target, setup.drafter)
-        ]
+        # A kernel may reclaim mapped weights in the middle of a run. Widened ones are copies already.
+        load = partial(AutoModelForCausalLM.from_pretrained, dtype=dtype, disable_mmap=dtype != "float32")
+        models: list[Any] = [load(setup.target), load(setup.drafter)]
         for model in models:
             model.generation_config.eos_token_id = None
         self._target, self._drafter = models
