@@ -7,7 +7,8 @@ uint64_t read_memory(const uint64_t *words, size_t bytes, size_t prefetch_bytes)
     typedef uint64_t Half __attribute__((vector_size(32), aligned(8)));
     Half low = {0}, high = {0};
     for (const uint64_t *line = words; line + 8 <= words + bytes / 8; line += 8) {
-        if (prefetch_bytes) __builtin_prefetch((const char *)line + prefetch_bytes);
+        if (prefetch_bytes > 4096) __builtin_prefetch((const char *)line + prefetch_bytes, 0, 2); /* only into L2 */
+        else if (prefetch_bytes) __builtin_prefetch((const char *)line + prefetch_bytes);
         low |= *(const Half *)line;
         high |= *(const Half *)(line + 4);
     }

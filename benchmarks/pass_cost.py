@@ -62,7 +62,7 @@ def cpu_readers(weights: list[Matrix]) -> list[Callable[[], object]]:
     def read(prefetch_bytes: int) -> None:
         list(pool.map(partial(read_share, prefetch_bytes), range(threads)))
 
-    return [partial(read, distance) for distance in (0, 1024, 4096)]
+    return [partial(read, distance) for distance in (0, 1024, 4096, 8192)]
 
 
 def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[str, Any]:

@@ -47,7 +47,7 @@ INLINE void multiply_tiles(const int dtype, const bool pair, int height, const c
             _tile_dpbf16ps(2, 5, 6);
             _tile_dpbf16ps(3, 5, 7);
         }
-        do_chore(dtype, false, chore, chore->pace);
+        do_chore(dtype, chore, chore->pace);
     }
     if (store) {
         _tile_stored(0, sums, STRIDE);

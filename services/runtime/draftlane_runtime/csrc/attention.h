@@ -39,7 +39,7 @@ INLINE void score(const int dtype, const int queries, const Keys *keys, const fl
             UNROLL for (int v = 0; v < pages * GROUP_VECTORS; v++) total[q][v] = splat(0);
         for (int d = 0; d < dim; d++) {
             UNROLL for (int p = 0; p < pages; p++) {
-                __builtin_prefetch(next[p] + d * line_bytes);
+                fetch_early(next[p] + d * line_bytes);
                 Floats key[GROUP_VECTORS];
                 UNROLL for (int v = 0; v < GROUP_VECTORS; v++)
                     key[v] = load_as(dtype, now[p] + d * line_bytes, v * LANES);
@@ -62,7 +62,7 @@ INLINE void weigh_page(const int dtype, const int queries, const int vectors, co
     UNROLL for (int q = 0; q < queries; q++)
         UNROLL for (int v = 0; v < vectors; v++) total[q][v] = load(sums + q * dim + v * LANES);
     for (int position = 0; position < positions; position++, line += dim * bytes, ahead += vectors * LANES * bytes) {
-        UNROLL for (int at = 0; at < vectors * LANES * bytes; at += 64) __builtin_prefetch(ahead + at);
+        UNROLL for (int at = 0; at < vectors * LANES * bytes; at += 64) fetch_early(ahead + at);
         Floats value[WIDE_VECTORS];
         UNROLL for (int v = 0; v < vectors; v++) value[v] = load_as(dtype, line, v * LANES);
         UNROLL for (int q = 0; q < queries; q++)

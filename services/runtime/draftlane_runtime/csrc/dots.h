@@ -22,7 +22,7 @@ INLINE void dot_tile(const int dtype, const int rows, int height, const char *x,
                 UNROLL for (int half = 0; half < 2; half++)
                     chain[half] = _mm512_dpbf16_ps(chain[half], weights[half], inputs);
             }
-            if (line % 2 && line / 2 < chore->pace) do_chore(dtype, true, chore, 1);
+            if (line % 2 && line / 2 < chore->pace) do_chore(dtype, chore, 1);
         }
         UNROLL for (int row = 0; row < rows; row++)
             UNROLL for (int half = 0; half < 2; half++) {

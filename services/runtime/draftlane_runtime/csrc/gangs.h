@@ -85,7 +85,7 @@ INLINE void multiply_gang(const int dtype, const bool amx, const Tiling *tiling,
             multiply_block(dtype, amx, tiling, block, first, slabs, sums, &chore);
             if (first + slabs == tiling->slabs) finish_panel(op, tiling->run->rows, first_panel + turn % panels, sums);
         }
-        do_chore(dtype, !amx, &chore, next_weights);
+        do_chore(dtype, &chore, next_weights);
         if (next_weights) patch(dtype, &chore.from, next_block, next_first * SLAB_WEIGHTS, next_weights);
         wideners[next % panels] = chore.from;
         __asm__ volatile("" ::"r"(blocks) : "memory");
@@ -123,7 +123,7 @@ static void widen_and_embed_row(const void *job, int row, int thread) {
     Widener from = start_widening(&op->table, op->tokens[row] / PANEL);
     _Alignas(LINE) uint16_t slab[SLAB_WEIGHTS];
     for (int k = 0; k < op->table.depth; k += SLAB_DEPTH) {
-        for (int first = 0; first < SLAB_WEIGHTS; first += UNIT) widen_unit(dtype, true, &from, slab + first);
+        for (int first = 0; first < SLAB_WEIGHTS; first += UNIT) widen_unit(dtype, &from, slab + first);
         patch(dtype, &from, slab, k * PANEL, SLAB_WEIGHTS);
         embed_from_slabs(op, row, slab, k, least(op->table.depth, k + SLAB_DEPTH));
     }

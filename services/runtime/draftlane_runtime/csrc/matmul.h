@@ -59,7 +59,7 @@ INLINE void multiply_tile(const int dtype, const int rows, const char *block, co
         UNROLL for (int row = 0; row < rows; row++)
             UNROLL for (int v = 0; v < 2 * strips; v++) total[row][v] = splat(0);
         _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++, ahead += step) {
-            __builtin_prefetch(ahead, 0, 2);
+            fetch_early(ahead);
             Floats weights[4];
             UNROLL for (int s = 0; s < strips; s++)
                 load_strip(dtype, block + k * line_bytes, first + s, &weights[2 * s], &weights[2 * s + 1]);

@@ -22,7 +22,7 @@ INLINE void multiply_slabs(const int rows, const char *slab, const float *x, int
                 Floats total[TILE_ROWS][2];
                 UNROLL for (int row = 0; row < rows; row++) total[row][0] = total[row][1] = splat(0);
                 _Pragma("GCC unroll 2") for (int line = 0; line < SLAB_DEPTH / 2; line++, ahead += prefetch->step) {
-                    __builtin_prefetch(ahead, 0, 2);
+                    fetch_early(ahead);
                     Floats weights[2];
                     UNROLL for (int half = 0; half < 2; half++) {
                         Words pairs = (Words)load(slab + 2 * slab_slot(2 * line, half * GROUP + strip * LANES));

@@ -7,7 +7,7 @@
 
 #include "vector.h"
 
-enum { UNIT = 128, SQUEEZED_UNIT_BYTES = UNIT * 3 / 2, CODES = 16, LINE = 64, SAMPLE_STRIDE = 17 };
+enum { UNIT = 128, SQUEEZED_UNIT_BYTES = UNIT * 3 / 2, CODES = 16, LINE = 64, SAMPLE_STRIDE = 17, UNITS_AHEAD = 64 };
 
 typedef struct {
     uint8_t high_bytes[CODES];
@@ -30,15 +30,12 @@ INLINE Widener start_widening(const Matrix *matrix, int panel) {
     return (Widener){high_bytes, (const char *)header + header->header_bytes, header->patches};
 }
 
-INLINE void widen_unit(const int dtype, const bool dotted, Widener *from, uint16_t *to) {
+INLINE void widen_unit(const int dtype, Widener *from, uint16_t *to) {
     const int bytes = dtype == SLABS_I8 ? UNIT : SQUEEZED_UNIT_BYTES;
     const char *unit = from->next;
     __m512i *out = (__m512i *)to;
     from->next += bytes;
-    /* As was fastest on an EPYC and on a Xeon. AMX has no room for it in L1. */
-    UNROLL for (int at = 0; at < bytes; at += LINE)
-        if (dotted) __builtin_prefetch(unit + 32 * bytes + at, 0, 3);
-        else __builtin_prefetch(unit + 64 * bytes + at, 0, 2);
+    UNROLL for (int at = 0; at < bytes; at += LINE) fetch_early(unit + UNITS_AHEAD * bytes + at);
     if (dtype == SLABS_I8) {
         UNROLL for (int v = 0; v < 4; v++)
             out[v] = (__m512i)_mm512_cvtne2ps_pbh(FROM_BYTES(unit + 32 * v + 16), FROM_BYTES(unit + 32 * v));
@@ -61,9 +58,9 @@ typedef struct {
     int pace; /* units for each slab that is multiplied */
 } Chore;
 
-INLINE void do_chore(const int dtype, const bool dotted, Chore *chore, int units) {
+INLINE void do_chore(const int dtype, Chore *chore, int units) {
     for (; units && chore->to < chore->end; units--, chore->to += UNIT)
-        widen_unit(dtype, dotted, &chore->from, chore->to);
+        widen_unit(dtype, &chore->from, chore->to);
 }
 
 /* Completes `count` of the panel's weights from `first` on, which have been widened into `slabs`. */

@@ -25,6 +25,9 @@ typedef struct {
     int step;
 } Prefetch;
 
+/* Into L2. AMX has no room in L1, and with prefetches into L1, Zen 4 reads weights half as fast. */
+INLINE void fetch_early(const char *line) { __builtin_prefetch(line, 0, 2); }
+
 INLINE Floats splat(float x) { return x - (Floats){0}; } /* subtracting keeps the sign of -0 */
 
 INLINE Floats load(const void *from) {
