@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import asdict
 from itertools import pairwise
 
 import typer
@@ -43,7 +42,7 @@ async def serving(*flags: str) -> AsyncIterator[RemoteGateway]:
 
 
 def events(gateway: RemoteGateway, index: int, **fields: object) -> AsyncIterator[object]:
-    messages = list(map(asdict, _PROMPTS.messages(index)))
+    messages = [message.as_dict() for message in _PROMPTS.messages(index)]
     return gateway.events(
         {"cache_salt": fresh_salt(), "messages": messages, "temperature": 0, "ignore_eos": True, **fields}
     )

@@ -24,7 +24,7 @@ from benchmarks.random_models import write_model
 from benchmarks.synthetic_drafter import ACCEPTANCE
 from draftlane.children import Child
 from draftlane.errors import DraftlaneError
-from draftlane.stored import write_stored
+from draftlane.stored import move_aside, write_stored
 from draftlane_runtime.devices import open_kernels
 
 FORMAT_VERSION = 1
@@ -175,6 +175,7 @@ def main(out: Path = Path("gpu-check.json")) -> None:
     except DraftlaneError as error:
         sys.exit(f"error: {error}. `make gpu-check-reduced` needs none.")
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    move_aside(out)
     with tempfile.TemporaryDirectory() as folder:
         check = Check(REDUCED if interpreted else FULL, Path(folder), out)
         check.found |= {"hardware": kernels.hardware, "kernels": kernels.numerics, "torch": torch.__version__}

@@ -21,9 +21,9 @@ from draftlane.cli.options import with_option_groups
 from draftlane.links import TargetLink
 from draftlane.policy import PLAIN
 from draftlane.prompt_files import read_workload
-from draftlane.prompting import Prompter
 from draftlane.request import fresh_salt
 from draftlane.survey import measure_costs
+from draftlane.text.tokenizer import PromptEncoder
 from draftlane.workloads import Workload, built_in_workloads
 from draftlane_runtime.checkpoint import find_checkpoint
 from draftlane_runtime.config import read_config
@@ -44,11 +44,11 @@ async def _ms_a_token(coordinator: Coordinator, requests: Sequence[Request]) -> 
 async def _prompts(at: Deployment, workload: Workload, context: int | None, count: int) -> list[list[int]]:
     """For a context, each prompt follows as much of the other prompts' text as fills it."""
     link = TargetLink(at.target)
-    prompter = Prompter(await link.tokenizer())
+    encoder = PromptEncoder(await link.tokenizer())
     await link.close()
-    prompts = [prompter.encode(workload.messages(index), 2**20) for index in range(count)]
+    prompts = [encoder.encode(workload.messages(index), 2**20) for index in range(count)]
     text = "\n\n".join(message.content for index in range(512) for message in workload.messages(index))
-    filler = prompter.encode(text, 2**24)
+    filler = encoder.encode(text, 2**24)
     return [filler[: max(0, (context or 0) - len(prompt))] + prompt for prompt in prompts]
 
 

@@ -27,9 +27,9 @@ from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET, CpuArithmeti
 from draftlane.cli.tables import printable
 from draftlane.errors import DraftlaneError
 from draftlane.prompt_files import read_workloads
-from draftlane.prompting import Prompter
 from draftlane.request import Message
-from draftlane.stored import read_stored, write_stored
+from draftlane.stored import move_aside, read_stored, write_stored
+from draftlane.text.tokenizer import PromptEncoder
 from draftlane.workloads import built_in_workloads
 from draftlane_runtime.checkpoint import find_checkpoint
 from draftlane_runtime.cpu import has_bf16_instructions
@@ -77,6 +77,8 @@ def main(
     about["prompts"] = {each.name: hashlib.sha256(ascii(each.conversations).encode()).hexdigest() for each in given}
     records = _earlier_records(file, about) if resume and file.exists() else []
     out.mkdir(parents=True, exist_ok=True)
+    if not resume:
+        move_aside(file, file.with_suffix(".md"), file.with_suffix(".svg"))
 
     setup = _fetch_models(terms, out)
     encode = _encoder(setup.target)
@@ -135,8 +137,10 @@ def _services(terms: Terms) -> DeploymentOptions:
 
 def _encoder(model: Path) -> Callable[[Sequence[Message]], Prompt]:
     known = read_vocabulary(model)
-    prompter = Prompter(TokenizerFiles(known.tokenizer_json, known.chat_template, known.special_tokens, frozenset()))
-    return lambda messages: Prompt(messages, prompter.encode(messages, _ANY_LENGTH))
+    encoder = PromptEncoder(
+        TokenizerFiles(known.tokenizer_json, known.chat_template, known.special_tokens, frozenset())
+    )
+    return lambda messages: Prompt(messages, encoder.encode(messages, _ANY_LENGTH))
 
 
 def _prompt_of_length(tokens: int, text: str, encode: Callable[[Sequence[Message]], Prompt]) -> Prompt:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from dataclasses import asdict
 from typing import Any
 
 import aiohttp
@@ -13,7 +12,7 @@ from benchmarks.compare.engine import Engine, EngineError, Job, Outcome, Prompt,
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.fleet import Fleet
 from draftlane.gateway.guards import Guards
-from draftlane.gateway.intake import Intake
+from draftlane.gateway.intake import Intake, Limits
 from draftlane.gateway.server import HttpServer, listen
 from draftlane.policy import Policy
 from draftlane.request import fresh_salt
@@ -47,7 +46,13 @@ class Server:
     def _body(self, model: str, prompt: Prompt, job: Job) -> dict[str, Any]:
         sampling = {"temperature": job.temperature, "top_p": 1, "top_k": 0, "min_p": 0, "seed": sum(prompt.tokens)}
         limits = {"max_tokens": job.tokens, "ignore_eos": True, "cache_salt": fresh_salt()}  # so no prefix is reused
-        return {"model": model, "messages": list(map(asdict, prompt.messages)), **sampling, **limits, **self._extra}
+        return {
+            "model": model,
+            "messages": [each.as_dict() for each in prompt.messages],
+            **sampling,
+            **limits,
+            **self._extra,
+        }
 
     async def _call(self, http: aiohttp.ClientSession, method: str, path: str, body: object) -> Any:
         async with http.request(method, f"{self._url}/v1/{path}", json=body, allow_redirects=False) as response:
@@ -62,7 +67,7 @@ async def own_engines(stack: AsyncExitStack, services: DeploymentOptions) -> lis
     fleet = Fleet(Policy(), None, trace=None, patience=30, tls=None)
     stack.push_async_callback(fleet.close)
     await fleet.start(at.targets, at.drafters, strict=True)
-    gateway = HttpServer(Intake(fleet, None, 1024), Guards(2**22), listen("127.0.0.1", 0))
+    gateway = HttpServer(Intake(fleet, Limits(max_queue=1024)), Guards(), listen("127.0.0.1", 0))
     url = (await stack.enter_async_context(gateway.running())).url
     setting, versions = {"cpu_arithmetic": services.cpu_arithmetic}, {"draftlane": VERSION}
     return [

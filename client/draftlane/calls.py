@@ -30,13 +30,22 @@ class ServiceInfo:
     drafts_ahead: bool = False
     device_id: str = ""
     takes_leaves: bool = False
+    base_fingerprint: str = ""
+    served_model_name: str = ""
 
     def suits(self, target: "ServiceInfo") -> bool:
-        return self.any_tokenizer or self.tokenizer_fingerprint == target.tokenizer_fingerprint
+        """Added tokens may differ: a drafter that misreads a few loses some drafts, and changes no reply."""
+        same_base = bool(self.base_fingerprint) and self.base_fingerprint == target.base_fingerprint
+        return self.any_tokenizer or same_base or self.tokenizer_fingerprint == target.tokenizer_fingerprint
 
     @property
     def cache_tokens(self) -> int:
         return self.total_pages * self.page_tokens
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens in a lane."""
+        return min(self.max_context, self.cache_tokens)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
@@ -48,6 +57,7 @@ class TokenizerFiles:
     chat_template: str
     special_tokens: Mapping[str, str]
     eos_token_ids: frozenset[int]
+    control_tokens: Sequence[str] = ()
 
 
 @dataclass(slots=True)
@@ -61,6 +71,8 @@ class Entry:
     prompt_length: int
     salt: bytes = b""
     earlier: Sequence[int] = ()
+    request_id: str = ""
+    traceparent: str = ""
 
     @property
     def end(self) -> int:

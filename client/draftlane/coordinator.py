@@ -56,12 +56,19 @@ class Coordinator:
             await fleet.close()
 
     async def generate(self, request: Request) -> Reply:
-        (reply,) = [chunk.reply async for chunk in self._chunks(request, whole=True) if chunk.reply]
-        return reply
+        async with self._running(request) as job:
+            await job.take(whole=True)
+            return job.lanes[0].reply()
 
-    def stream(self, request: Request) -> AsyncGenerator[Chunk, None]:
+    async def stream(self, request: Request) -> AsyncGenerator[Chunk, None]:
         """Yields a chunk a round. Cancelling the task, or closing the generator, frees the lane."""
-        return self._chunks(request, whole=False)
+        async with self._running(request) as job:
+            rounds_done = 0
+            while ranges := await job.take():
+                lane, start = job.lanes[0], ranges[0].start
+                for end in lane.output.round_ends[rounds_done:]:
+                    yield lane.chunk(start, end)
+                    rounds_done, start = rounds_done + 1, end
 
     async def decide(
         self,
@@ -72,29 +79,39 @@ class Coordinator:
         min_mass: float = MIN_MASS,
         raw: bool = False,
         cache_salt: str = "",
+        model: str | None = None,
     ) -> list[Decision]:
         """Scores every candidate of every question in full, after one reading of the context.
 
         It abstains if the likeliest candidate's share is below `threshold`, or if the candidates together hold less
         than `min_mass`. With `raw` there is no chat template, and candidates continue the question's text.
         """
-        return await decide(self._fleet, context, questions, raw, threshold, min_mass, cache_salt)
+        return await decide(
+            self._fleet,
+            context,
+            questions,
+            raw=raw,
+            threshold=threshold,
+            min_mass=min_mass,
+            salt=cache_salt,
+            model=model,
+        )
 
     async def swap_drafter(self, drafter: str | Sequence[str] | None) -> None:
         """Moves all lanes to another drafter, or to none. If it is unreachable or incompatible, the old one stays."""
         await self._fleet.drafters.swap(_names(drafter))
 
-    async def _chunks(self, request: Request, *, whole: bool) -> AsyncGenerator[Chunk, None]:
+    @asynccontextmanager
+    async def _running(self, request: Request) -> AsyncIterator[Job]:
         job, timer = Job(self._fleet, [request]), None
         if request.timeout is not None:
             late = DeadlineExceededError(f"the request did not finish within {request.timeout} seconds")
             timer = asyncio.get_running_loop().call_later(request.timeout, job.fail, late)
         try:
-            while chunks := await job.take(whole=whole):
-                for _, chunk in chunks:
-                    yield chunk
+            await job.start()
+            yield job
         finally:
-            job.cancel()
+            job.close()
             if timer:
                 timer.cancel()
 

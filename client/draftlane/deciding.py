@@ -8,25 +8,34 @@ from draftlane.decisions import MAX_QUESTIONS, Decision, Question, weigh
 from draftlane.discovery import POLL_SECONDS
 from draftlane.errors import IncompatibleServiceError, InvalidRequestError, ServiceUnavailableError
 from draftlane.fleet import Fleet
-from draftlane.prompting import Prompter
 from draftlane.request import Message, salt_of
 from draftlane.scoring import Continuation, Scoring
+from draftlane.text.tokenizer import PromptEncoder
 from draftlane_proto.sampling import check_integer, check_range
 
 _MOST_TARGETS = 3  # in case the questions are what brings each one down
 
 
 async def decide(
-    fleet: Fleet, context: str, questions: Sequence[Question], raw: bool, threshold: float, min_mass: float, salt: str
+    fleet: Fleet,
+    context: str,
+    questions: Sequence[Question],
+    *,
+    raw: bool,
+    threshold: float,
+    min_mass: float,
+    salt: str,
+    model: str | None,
 ) -> list[Decision]:
     check_integer("the number of questions", len(questions), 1, MAX_QUESTIONS)
     check_range("threshold", threshold, 0, 1)
     check_range("min_mass", min_mass, 0, 1)
     tries = 0
     while True:
-        target = await fleet.least_loaded()
-        info, prompter = target.info, target.prompter
-        texts = [await asyncio.to_thread(_texts, prompter, context, each, raw, info.max_context) for each in questions]
+        target = await fleet.choose_target(model)
+        assert target
+        model, info, encoder = target.model, target.info, target.encoder
+        texts = [await asyncio.to_thread(_texts, encoder, context, each, raw, info.max_context) for each in questions]
         scoring = Scoring(target.link, info, salt_of(salt), fleet.patience)
         try:
             scores = iter(await scoring.run([text for each in texts for text in each]))
@@ -41,13 +50,12 @@ async def decide(
     ]
 
 
-def _texts(prompter: Prompter, context: str, question: Question, raw: bool, max_context: int) -> list[Continuation]:
+def _texts(encoder: PromptEncoder, context: str, question: Question, raw: bool, max_context: int) -> list[Continuation]:
     asked = "\n\n".join(filter(None, (context, question.text)))
-    if not raw:
-        asked = prompter.render([Message("user", f"{asked}\nAnswer with one of: {', '.join(question.candidates)}")])
-    prompt = tuple(prompter.tokenise(asked, max_context, add_special_tokens=raw))
-    space = " " * (raw and not asked[-1].isspace())
-    endings = [prompter.tokenise_after(asked, space + candidate) for candidate in question.candidates]
+    chat = [Message("user", f"{asked}\nAnswer with one of: {', '.join(question.candidates)}")]
+    prompt = tuple(encoder.encode(asked if raw else chat, max_context))
+    before, space = asked if raw else encoder.template.render(chat), " " * (raw and not asked[-1].isspace())
+    endings = [encoder.encode_after(before, space + candidate, raw=raw) for candidate in question.candidates]
     if not all(endings) or len(set(endings)) < len(endings):
         raise InvalidRequestError(f"the tokenizer cannot tell the candidates of {question.text!r} apart")
     return [Continuation(prompt, ending) for ending in endings]

@@ -109,7 +109,7 @@ class Drafter:
                 log.warning("the drafter is refused", cause=str(error))
             self.fault = error
             raise
-        self._longest_lane = min(info.max_context, info.cache_tokens)
+        self._longest_lane = info.max_model_len
         self.info, self.fault, self._last_call = info, None, asyncio.get_running_loop().time()
         log.info("drafter attached", address=self.address, model=info.model)
 

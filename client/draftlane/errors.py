@@ -6,6 +6,14 @@ class PromptTooLongError(InvalidRequestError):
     """The prompt leaves no room in the context for a reply."""
 
 
+class ModelNotFoundError(InvalidRequestError):
+    """No target serves the model that the request names."""
+
+
+class ModelRequiredError(InvalidRequestError):
+    """The targets serve several models, and the request names none."""
+
+
 class ServiceUnavailableError(DraftlaneError):
     """A service could not be reached, or did not come back in time."""
 

@@ -1,6 +1,7 @@
 """The target replicas: which there are, and which gets a lane."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from draftlane.calibration import Calibration, Tables
@@ -8,17 +9,23 @@ from draftlane.calls import ServiceInfo
 from draftlane.discovery import POLL_SECONDS, Names, cancel
 from draftlane.drafter_pool import DrafterPool
 from draftlane.drafting import Drafting
-from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
+from draftlane.errors import (
+    DraftlaneError,
+    IncompatibleServiceError,
+    ModelNotFoundError,
+    ModelRequiredError,
+    ServiceUnavailableError,
+)
 from draftlane.lane import Lane
 from draftlane.links import TargetLink
 from draftlane.log import log
 from draftlane.policy import Policy
 from draftlane.priced_drafting import PricedDrafting
-from draftlane.request import Request
 from draftlane.round_loop import RETRY_SECONDS, RoundLoop
 from draftlane.rounds import Totals
-from draftlane.target import Target
+from draftlane.target import Encoders, Target
 from draftlane.trace import Trace
+from draftlane.workers import Workers
 from draftlane_proto.tls import Tls
 
 # A replica that holds a lane's prefix gets it though it has more lanes: one more for every 64 tokens, and 4 at most.
@@ -27,23 +34,55 @@ _TOKENS_A_LANE, _MOST_LEAD = 64, 4.5
 
 class Fleet:
     def __init__(
-        self, policy: Policy, stored: Calibration | None, *, trace: Trace | None, patience: float, tls: Tls | None
+        self,
+        policy: Policy,
+        stored: Calibration | None,
+        *,
+        trace: Trace | None,
+        patience: float,
+        tls: Tls | None,
+        served_name: str | None = None,
     ) -> None:
-        self.policy, self.totals, self.names = policy, Totals(), Names(())
+        """With a `served_name`, all targets count as that one model."""
+        self.policy, self.names, self.workers = policy, Names(()), Workers()
+        self.totals: defaultdict[str, Totals] = defaultdict(Totals)  # by model
         self.loops: dict[str, RoundLoop] = {}  # by address, like the next two
         self.unattached: dict[str, DraftlaneError] = {}
-        self.models: list[str] = []  # of every target so far, the latest last
         self._attaching: dict[str, asyncio.Task[None]] = {}
         self._tables = Tables(policy.max_depth, stored) if policy.kind == "priced" and policy.max_depth else None
         self._overhead_ms = stored.overhead_ms if stored else 0.0
         self._trace, self.patience, self._tls = trace, patience, tls
         self._watcher: asyncio.Task[None] | None = None
         self._closed = False
+        self._served_name, self._encoders = served_name, Encoders()
+        self._names_of: dict[RoundLoop, str] = {}  # the name that each was found under
+        self._last_models: dict[str, str] = {}  # by name, that of the last replica to retire
         self.drafters = DrafterPool(self._infos, self._tables, tls)
 
     @property
     def open_loops(self) -> list[RoundLoop]:
         return [loop for loop in self.loops.values() if not (loop.refusal or self._closed)]
+
+    @property
+    def models(self) -> list[str]:
+        """A model stays listed while its replicas are down or gone, until another is found under the same name."""
+        if self._served_name:
+            return [self._served_name]
+        gone = (model for name, model in self._last_models.items() if name not in self._names_of.values())
+        return sorted({*gone, *(loop.target.model for loop in self.loops.values())})
+
+    def resolve(self, model: str | None) -> str | None:
+        """The model that a request means, or None while no target has answered."""
+        if not (models := self.models):
+            return None
+        if model and model not in models:
+            raise ModelNotFoundError(f"this gateway serves {', '.join(models)}, not {model!r}")
+        if not model and len(models) > 1:
+            raise ModelRequiredError(f"the request must name a model, since several are served: {', '.join(models)}")
+        return model or models[0]
+
+    def open_loops_of(self, model: str | None) -> list[RoundLoop]:
+        return [loop for loop in self.open_loops if loop.target.model == model]
 
     async def start(self, targets: Sequence[str], drafters: Sequence[str], *, strict: bool) -> None:
         """Returns when each replica has been tried once. Those that failed, or appear later, are taken up in time.
@@ -62,25 +101,23 @@ class Fleet:
         self._watcher = asyncio.create_task(self._watch())
         await self.drafters.start(drafters, strict=strict)
 
-    def why_unready(self) -> str:
-        causes = [*(loop.refusal for loop in self.loops.values()), *self.unattached.values()]
+    def why_unready(self, model: str | None = None) -> str:
+        loops = [loop for loop in self.loops.values() if model in (None, loop.target.model)]
+        causes = [*(loop.refusal for loop in loops), *self.unattached.values()]
         return str(next(filter(None, causes), self._no_address(", ".join(self.names.addresses))))
 
-    async def open_lanes(self, requests: Sequence[Request], wanted: Callable[[], bool]) -> list[Lane]:
-        """Waits for a target as long as patience allows, and they are wanted. They run once `place` has had them."""
-        await self._await_target(wanted)
-        return await (await self.least_loaded()).open_lanes(requests) if wanted() else []
-
-    async def least_loaded(self) -> Target:
-        await self._await_target(lambda: True)
-        return min(self.open_loops, key=_load).target
-
-    async def _await_target(self, wanted: Callable[[], bool]) -> None:
+    async def choose_target(self, model: str | None, wanted: Callable[[], bool] = lambda: True) -> Target | None:
+        """The model's least loaded. Waits for one as long as patience allows, or gives None once it is not wanted."""
         deadline = asyncio.get_running_loop().time() + self.patience
-        while wanted() and not self.open_loops:
-            if self._closed or asyncio.get_running_loop().time() > deadline:
-                raise ServiceUnavailableError("the coordinator was closed" if self._closed else self.why_unready())
+        while wanted():
+            if self._closed:
+                raise ServiceUnavailableError("the coordinator was closed")
+            if loops := self.open_loops_of(self.resolve(model)):
+                return min(loops, key=_load).target
+            if asyncio.get_running_loop().time() > deadline:
+                raise ServiceUnavailableError(self.why_unready(model))
             await asyncio.sleep(RETRY_SECONDS)
+        return None
 
     def place(self, lane: Lane) -> None:
         if loop := self._best_for(lane):
@@ -113,15 +150,18 @@ class Fleet:
         stranded = bool(source.fault) or not can_stay
         if best and (stranded or source.refusal or _load(best) < _load(source) - 1):
             best.add(lane)
-            self.totals.failovers += stranded or source.target.link.draining
+            if stranded or source.target.link.draining:
+                self.totals[lane.model].failovers += 1
+                log.info("lane failed over", request_id=lane.request.request_id, to=best.target.link.address)
             return True
-        if lane.may_restart and self.open_loops and (stranded or (source.refusal and lane not in source.roster.seats)):
+        is_stuck = stranded or (source.refusal and lane not in source.roster.seats)
+        if is_stuck and lane.may_restart and self.open_loops_of(lane.model):
             lane.fail(IncompatibleServiceError(f"no target with numerics id {lane.numerics_id} can take the request"))
             return True
         return False
 
     async def _attach(self, address: str, name: str) -> None:
-        target = Target(TargetLink(address, self._tls, name), self._tables)
+        target = Target(TargetLink(address, self._tls, name), self._tables, self._encoders, self._served_name)
         self.unattached.setdefault(address, DraftlaneError(f"the target at {address} is being checked and timed"))
         try:
             await target.refresh()
@@ -139,12 +179,8 @@ class Fleet:
             drafting, self.totals, patience=self.patience, move=self._move, trace=self._trace
         )
         self.unattached.pop(address, None)
-        self._note_models()
-        log.info("target attached", address=address, model=target.info.model, numerics_id=target.info.numerics_id)
-
-    def _note_models(self) -> None:
-        current = sorted({loop.target.info.model for loop in self.open_loops})
-        self.models = [model for model in self.models if model not in current] + current
+        self._names_of[self.loops[address]] = name
+        log.info("target attached", address=address, model=target.model, numerics_id=target.info.numerics_id)
 
     async def _watch(self) -> None:
         while True:
@@ -158,8 +194,8 @@ class Fleet:
                 loop.listed = address in listed
                 if not loop.listed and not loop.roster:
                     log.info("target retired", address=address)
+                    self._last_models[self._names_of.pop(loop)] = loop.target.model
                     await self.loops.pop(address).close()
-            self._note_models()
 
 
 def _load(loop: RoundLoop) -> int:

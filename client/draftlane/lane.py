@@ -3,14 +3,15 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from draftlane.calls import Entry, Outcome, ServiceInfo, Status, Verdict, Window
+from draftlane.calls import Entry, Outcome, Status, Verdict, Window
+from draftlane.output import Output
 from draftlane.pricing.chances import hits_before_a_miss
-from draftlane.prompting import Prompter
-from draftlane.reply_text import ReplyText
 from draftlane.request import Chunk, FinishReason, Reply, Request, TokenLogprobs, salt_of
+from draftlane.text.detokenizer import Detokenizer
+from draftlane.text.tokenizer import PromptEncoder
 from draftlane_proto.history import History
 from draftlane_proto.sampling import Sampling
 
@@ -48,29 +49,37 @@ def _seed_of_choice(seed: int, choice: int) -> int:
 
 class Lane:
     def __init__(
-        self, request: Request, prompt: Sequence[int], max_length: int, prompter: Prompter, target: ServiceInfo
+        self,
+        request: Request,
+        prompt: History,
+        *,
+        max_length: int,
+        encoder: PromptEncoder,
+        detokenizer: Detokenizer,
+        model: str,
+        numerics_id: str,
     ) -> None:
-        self.request, self.numerics_id, self.model = request, target.numerics_id, target.model
-        self.history, self.salt, self.cached_tokens = History(prompt), salt_of(request.cache_salt), 0
+        self.request, self.numerics_id, self.model = request, numerics_id, model
+        self.history, self.salt, self.cached_tokens = prompt, salt_of(request.cache_salt), 0
         self.prompt_length, self.max_length = len(prompt), max_length
         # 53 bits, so that a drawn seed survives a JSON reader that holds numbers as doubles.
         self._seed = secrets.randbits(53) if request.sampling.seed is None else request.sampling.seed
         self.sampling = replace(request.sampling, seed=_seed_of_choice(self._seed, request.choice))
         self.is_sampled = self.sampling.temperature > 0
         self.name = secrets.token_hex(4)  # for traces
-        self.prompter = prompter
-        self.deliver: Callable[[Chunk | BaseException], None] = lambda _: None  # its job's to set
+        self.traceparent = ""
+        self.encoder, self.detokenizer, self.output = encoder, detokenizer, Output()
+        self.deliver: Callable[[int | BaseException], None] = _ignore  # to its job: a count of new tokens, or an error
+        self.wake: Callable[[], None] = _ignore  # its round loop, which may be idle
+        self.finish_reason: FinishReason | None = None
         self.done = False
+        self.paused = False  # its reader is behind
         self.first_pass_at = 0.0
         self.may_restart = False  # none of its job has reached the caller, so that could begin again on other numerics
         self.strikes = 0  # failed passes that it was in since its last token
 
-        self._eos_token_ids = frozenset() if request.ignore_eos else prompter.eos_token_ids
-        self._text = ReplyText(prompter.tokenizer, prompt, request.stop)
-        self.pieces: list[tuple[int, str]] = []  # for each token: where its text starts, and the text it let out
+        self._eos_token_ids = frozenset() if request.ignore_eos else encoder.eos_token_ids
         self.hidden_hold_ms = 0.0  # its share of the holds made while prompts were being read
-        self._logprobs: list[TokenLogprobs] = []
-        self._digests: list[str] = []
         self.rounds = self.drafted = self.accepted = self._rejected = 0
 
     @property
@@ -86,49 +95,59 @@ class Lane:
 
     def entry(self, seat: Seat, count: int) -> Entry:
         self.first_pass_at = self.first_pass_at or time.monotonic()
-        return seat.entry(self.history, count, self.sampling, self.prompt_length, self.salt)
+        entry = seat.entry(self.history, count, self.sampling, self.prompt_length, self.salt)
+        entry.request_id, entry.traceparent = self.request.request_id, self.traceparent
+        return entry
 
     def commit(self, verdict: Verdict, window: Window) -> None:
         """Takes the target's tokens one by one, as plain decoding would, up to the first that ends the reply."""
-        reason: FinishReason | None = None
-        count = 0
         if not self.rounds:
             self.cached_tokens = verdict.status.cached_tokens
-        while count < len(verdict.tokens) and not reason:
-            offset, reason = len(self._text.text), self._append(verdict.tokens[count])
-            self.pieces.append((offset, self._text.take(final=reason is not None)))
+        count = 0
+        while count < len(verdict.tokens) and not self.finish_reason:
+            self._append(verdict.tokens[count])
             count += 1
-        tokens, logprobs = tuple(verdict.tokens[:count]), tuple(verdict.logprobs[:count])
-        self._logprobs += logprobs
-        self._digests += verdict.digests[:count]
+        for row in verdict.logprobs[:count]:
+            self.output.add_logprobs(row)
+        self.output.digests += verdict.digests[:count]
+        self.output.round_ends.append(self.output_length)
         self.rounds += 1
         self.drafted += len(window.drafts) + len(window.leaves)
-        hits, trials = hits_before_a_miss(window.drafts, tokens)
-        self.accepted += hits + (hits < trials and (hits, tokens[hits]) in window.leaves)
+        hits, trials = hits_before_a_miss(window.drafts, verdict.tokens[:count])
+        self.accepted += hits + (hits < trials and (hits, verdict.tokens[hits]) in window.leaves)
         self._rejected += trials - hits
-        self.strikes, self.done = 0, reason is not None
-        text = "".join([piece for _, piece in self.pieces[-count:]])
-        reply = self._reply(reason) if reason else None
-        self.deliver(Chunk(text=text, token_ids=tokens, logprobs=logprobs, reply=reply))
+        self.strikes, self.done = 0, self.finish_reason is not None
+        self.deliver(count)
 
     def fail(self, error: BaseException) -> None:
         if not self.done:
             self.done = True
             self.deliver(error)
 
-    def _append(self, token: int) -> FinishReason | None:
-        self.history.extend([token])
-        if token in self._eos_token_ids or self._text.add(
-            token, may_stop=self.output_length > self.sampling.min_tokens
-        ):
-            return "stop"
-        return None if self.tokens_left else "length"
+    def cancel(self) -> None:
+        self.done = True
+        self.deliver = _ignore  # or it and its job would keep each other alive until the next full collection
+        self.wake()
 
-    def _reply(self, reason: FinishReason) -> Reply:
+    def tokens(self, start: int, end: int) -> list[int]:
+        """Of the reply."""
+        return self.history.tokens[self.prompt_length + start : self.prompt_length + end]
+
+    def chunk(self, start: int, end: int) -> Chunk:
+        reason = self.finish_reason if end == self.output_length else None
+        return Chunk(
+            text=self.output.text(start, end),
+            token_ids=tuple(self.tokens(start, end)),
+            logprobs=self._logprobs(start, end),
+            reply=self.reply() if reason else None,
+        )
+
+    def reply(self) -> Reply:
+        assert self.finish_reason
         return Reply(
-            text=self._text.text,
-            token_ids=tuple(self.history.tokens[self.prompt_length :]),
-            finish_reason=reason,
+            text=self.output.text(0, self.output_length),
+            token_ids=tuple(self.tokens(0, self.output_length)),
+            finish_reason=self.finish_reason,
             prompt_tokens=self.prompt_length,
             cached_tokens=self.cached_tokens,
             seed=self._seed,
@@ -137,6 +156,23 @@ class Lane:
             drafted=self.drafted,
             accepted=self.accepted,
             rejected=self._rejected,
-            logprobs=tuple(self._logprobs),
-            logits_digests=tuple(self._digests),
+            logprobs=self._logprobs(0, self.output_length),
+            logits_digests=tuple(self.output.digests),
         )
+
+    def _logprobs(self, start: int, end: int) -> tuple[TokenLogprobs, ...]:
+        return tuple(map(self.output.logprobs, range(start, end))) if self.output.has_logprobs else ()
+
+    def _append(self, token: int) -> None:
+        self.history.extend([token])
+        offset, text, stopped = self.detokenizer.num_characters, "", token in self._eos_token_ids
+        if not stopped:
+            text, stopped = self.detokenizer.add(token, may_stop=self.output_length > self.sampling.min_tokens)
+        if stopped or not self.tokens_left:
+            self.finish_reason = "stop" if stopped else "length"
+            text += self.detokenizer.finish()
+        self.output.add_text(offset, text)
+
+
+def _ignore(*event: object) -> None:
+    pass

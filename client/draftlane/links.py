@@ -163,7 +163,13 @@ class TargetLink(Link):
             call = self._model.GetTokenizer(model_pb2.GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT)
             pieces = [piece async for piece in call]
         first, whole = pieces[0], b"".join(piece.tokenizer_json for piece in pieces)
-        return TokenizerFiles(whole, first.chat_template, dict(first.special_tokens), frozenset(first.eos_token_ids))
+        return TokenizerFiles(
+            tokenizer_json=whole,
+            chat_template=first.chat_template,
+            special_tokens=dict(first.special_tokens),
+            eos_token_ids=frozenset(first.eos_token_ids),
+            control_tokens=tuple(first.control_tokens),
+        )
 
     async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
         """Not retried here: whether to repeat a Step depends on whether it may have crashed the target."""
@@ -235,6 +241,8 @@ def _entry_to_wire(entry: Entry) -> model_pb2.LaneEntry:
         prompt_length=entry.prompt_length,
         cache_salt=entry.salt,
         earlier_tokens=entry.earlier,
+        request_id=entry.request_id,
+        traceparent=entry.traceparent,
     )
 
 

@@ -98,7 +98,7 @@ async def measure_target(link: TargetLink, info: ServiceInfo, seconds: float) ->
 
 
 async def measure_drafter(link: DrafterLink, info: ServiceInfo, max_depth: int, seconds: float) -> HoldTable:
-    room = min(info.max_context, info.cache_tokens)
+    room = info.max_model_len
     deepest, backlog = max(1, min(max_depth, room)), min(_CATCH_UP_TOKENS, info.max_rows, room)
     most = min(info.max_rows, max(1, link.free_pages // info.pages_for(deepest)))
     seats: defaultdict[int, Seat] = defaultdict(Seat)

@@ -1,6 +1,7 @@
 """What a caller asks for, and what comes back."""
 
 import hashlib
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,10 @@ def salt_of(cache_salt: str) -> bytes:
     return hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()[:16] if cache_salt else b""
 
 
+def is_request_id(text: object) -> bool:
+    return isinstance(text, str) and bool(re.fullmatch("[!-~]{1,128}", text))
+
+
 def fresh_salt() -> str:
     """For a measurement, which no cache may flatter."""
     return secrets.token_hex(16)
@@ -31,6 +36,19 @@ def fresh_salt() -> str:
 class Message:
     role: str
     content: str
+    name: str | None = field(default=None, repr=False)  # reports hold a digest of the repr
+    """The speaker's, for templates that show it."""
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(text, str) for text in (self.role, self.content, self.name or "")):
+            raise InvalidRequestError("a message's role, content and name must be text")
+
+    def as_dict(self) -> dict[str, str]:
+        return {"role": self.role, "content": self.content} | ({} if self.name is None else {"name": self.name})
+
+
+class DeveloperMessage(Message):
+    """From an OpenAI client. To a template that does not know that role, it is a system message."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +69,10 @@ class Request:
     logits_digests: bool = field(default=False, kw_only=True)
     cache_salt: str = field(default="", kw_only=True, repr=False)
     """Requests share cached prefixes, and what a drafter has learnt, only with those that have the same salt."""
+    model: str | None = field(default=None, kw_only=True)
+    """Needed only if the targets serve several."""
+    request_id: str = field(default="", kw_only=True)
+    """For the logs of the coordinator and the services."""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -58,6 +80,8 @@ class Request:
         if self.timeout is not None:
             check_range("timeout", self.timeout, 0, above=True)
         salt_of(self.cache_salt)
+        if self.request_id != "" and not is_request_id(self.request_id):
+            raise InvalidRequestError("request_id must be up to 128 ASCII characters, with no spaces")
         check_integer("choice", self.choice, 0)
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", (self.stop,))

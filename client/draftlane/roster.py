@@ -27,7 +27,7 @@ class Roster:
 
     def running(self, max_rows: int) -> int:
         """The lanes that have been in a pass, as far as one pass has room for them. The others are waiting."""
-        return min(max_rows, sum(seat.held > 0 and not lane.done for lane, seat in self.seats.items()))
+        return min(max_rows, sum(seat.held > 0 and not (lane.done or lane.paused) for lane, seat in self.seats.items()))
 
     def add(self, lane: Lane) -> None:
         self.waiting.append(lane)
@@ -53,13 +53,20 @@ class Roster:
             return
         for lane, seat in self.seats.items():
             free_pages -= info.pages_for(len(lane.history)) - info.pages_for(seat.held) + 1
-        while self.waiting and (pages := info.pages_for(len(self.waiting[0].history))) <= free_pages:
-            self.seats[self.waiting.popleft()] = Seat()
+        for lane in [lane for lane in self.waiting if not lane.paused]:
+            if (pages := info.pages_for(len(lane.history))) > free_pages:
+                # A reader that has fallen behind keeps its pages only while nobody waits for them.
+                for paused in [each for each in self.seats if each.paused and not each.done]:
+                    self.unseat(paused)
+                return
+            self.waiting.remove(lane)
+            self.seats[lane] = Seat()
             free_pages -= pages + 1
 
-    def preempt(self) -> None:
-        """Unseats the youngest lane, so the oldest always finishes."""
-        self.unseat(next(reversed(self.seats)))
+    def preempt(self) -> Lane:
+        """Unseats a paused lane, or else the youngest, so the oldest always finishes."""
+        self.unseat(lane := max(reversed(self.seats), key=attrgetter("paused")))
+        return lane
 
     def unseat(self, lane: Lane) -> None:
         """It goes to the head of the queue, and will send its tokens again."""
@@ -67,11 +74,17 @@ class Roster:
         self.waiting.appendleft(lane)
 
     def next_mandatory_rows(self, max_rows: int) -> int:
-        return max(1, min(max_rows, sum([lane.backlog(seat) for lane, seat in self.seats.items() if not lane.done])))
+        return max(
+            1,
+            min(
+                max_rows,
+                sum([lane.backlog(seat) for lane, seat in self.seats.items() if not (lane.done or lane.paused)]),
+            ),
+        )
 
     def next_turn(self, max_rows: int) -> dict[Lane, int]:
         """The lanes of the next pass, each with its count of mandatory rows."""
-        if suspect := next((lane for lane in self.seats if lane.strikes), None):
+        if suspect := next((lane for lane in self.seats if lane.strikes and not lane.paused), None):
             # It was in a pass that failed. Alone, it can harm no other lane, and takes no other's blame.
             return {suspect: min(max_rows, suspect.backlog(self.seats[suspect]))}
         backlogs = self._backlogs()
@@ -95,6 +108,8 @@ class Roster:
         """Less what the target has from other lanes. A lane whose next page an older one is about to compute waits."""
         backlogs, prefixes, coming = {}, self._target.prefixes, set[Key]()
         for lane, seat in self.seats.items():
+            if lane.paused:
+                continue
             if lane.backlog(seat) > 1:
                 prefixes.skip_ahead(lane, seat)
                 if page := prefixes.next_page(lane, seat):

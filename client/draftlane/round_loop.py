@@ -1,7 +1,7 @@
 """Keeps one target replica busy, and deals with losing it. One task does this, and it alone seats and removes lanes."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from draftlane.discovery import cancel
 from draftlane.drafting import Drafting
@@ -22,7 +22,9 @@ Move = Callable[[Lane, "RoundLoop"], bool]
 
 
 class RoundLoop:
-    def __init__(self, drafting: Drafting, totals: Totals, *, patience: float, move: Move, trace: Trace | None) -> None:
+    def __init__(
+        self, drafting: Drafting, totals: Mapping[str, Totals], *, patience: float, move: Move, trace: Trace | None
+    ) -> None:
         self.target, self.drafting = drafting.target, drafting
         self.roster = Roster(self.target)
         self.rounds = Rounds(self.roster, drafting, totals, trace)
@@ -46,6 +48,7 @@ class RoundLoop:
 
     def add(self, lane: Lane) -> None:
         self.roster.add(lane)
+        lane.wake = self._woken.set
         self._woken.set()
 
     async def close(self) -> None:
@@ -66,23 +69,23 @@ class RoundLoop:
             try:
                 await self._advance()
             except Exception as error:  # a bug, ours or a trace callback's, must end streams and not leave them hanging
-                log.error("round failed", error=repr(error))
+                log.error("round failed", error=repr(error), request_ids=_request_ids(self.roster.lanes))
                 for lane in self.roster.lanes:
                     lane.fail(error)
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def _advance(self) -> None:
+        self._woken.clear()
         self._arrange()
         turn = self.roster.next_turn(self.target.info.max_rows)
         try:
-            if self.roster and not turn:
+            if not turn and any(not lane.paused for lane in self.roster.lanes):
                 await self._await_room()
                 return
             async with self._pulse.watching():
                 if turn:
                     await self.rounds.run(turn)
                 else:
-                    self._woken.clear()
                     await self._woken.wait()
             if not self.target.link.draining:
                 self._stuck_since.clear()
@@ -103,11 +106,11 @@ class RoundLoop:
                 self._move_away([self.roster.waiting[-1]])
 
     async def _await_room(self) -> None:
-        """No lane is seated: the pages are still being released, other coordinators hold them, or it is draining."""
+        """No lane can run: the pages are still being released, other coordinators hold them, or it is draining."""
         await self.target.link.releases_done(timeout=1)
         await self._refresh()
         self._arrange()
-        if not self.roster.seats:
+        if all(lane.paused for lane in self.roster.seats):
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _refresh(self) -> None:
@@ -121,7 +124,7 @@ class RoundLoop:
 
     async def _recover(self, turn: Collection[Lane], error: DraftlaneError) -> None:
         """Moves lanes to other replicas, and waits with the rest for this one, each for as long as patience allows."""
-        log.warning("target lost", cause=str(error))
+        log.warning("target lost", cause=str(error), request_ids=_request_ids(self.roster.lanes))
         instance_id, suspects = self.target.info.instance_id, list(turn)
         self.fault = error
         while True:
@@ -158,3 +161,7 @@ class RoundLoop:
             lane.strikes += 1
             if lane.strikes >= _MAX_STRIKES:
                 lane.fail(GenerationError(f"this request was in {_MAX_STRIKES} failed passes in a row: {error}"))
+
+
+def _request_ids(lanes: Iterable[Lane]) -> list[str]:
+    return sorted({lane.request.request_id for lane in lanes if lane.request.request_id})

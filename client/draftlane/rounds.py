@@ -9,6 +9,7 @@ from draftlane.calls import Outcome, Timing, Verdict, Window
 from draftlane.drafting import Drafting, Granted, Observation, Plan
 from draftlane.errors import GenerationError
 from draftlane.lane import Lane
+from draftlane.log import log
 from draftlane.overlap import Overlap
 from draftlane.roster import Roster
 from draftlane.trace import Trace, describe_round
@@ -18,7 +19,7 @@ STEP_TIMEOUT = 120.0
 
 @dataclass(slots=True)
 class Totals:
-    """Of one coordinator, over all its targets."""
+    """Of one coordinator, over all its targets of one model."""
 
     rounds: int = 0
     drafted_windows: int = 0
@@ -45,11 +46,15 @@ class Totals:
 
 
 class Rounds:
-    def __init__(self, roster: Roster, drafting: Drafting, totals: Totals, trace: Trace | None) -> None:
+    def __init__(self, roster: Roster, drafting: Drafting, totals: Mapping[str, Totals], trace: Trace | None) -> None:
         self._target, self._roster, self._drafting = drafting.target, roster, drafting
-        self._totals, self._trace = totals, trace
+        self._totals_by_model, self._trace = totals, trace
         self._overlap = Overlap(drafting)
         self.last_plan = Plan()
+
+    @property
+    def _totals(self) -> Totals:
+        return self._totals_by_model[self._target.model]
 
     async def run(self, turn: Mapping[Lane, int]) -> None:
         """`turn` gives each lane's mandatory rows."""
@@ -137,7 +142,7 @@ class Rounds:
 
     async def _make_room(self) -> None:
         if not any(lane.done for lane in self._roster.seats):
-            self._roster.preempt()
+            log.debug("lane preempted", request_id=self._roster.preempt().request.request_id)
             self._totals.preemptions += 1
         self._roster.sweep()
         await self._target.link.releases_done()

@@ -55,7 +55,7 @@ class Scoring:
 
     def _check(self, text: Continuation) -> None:
         info, length = self._info, len(text.prompt) + len(text.tokens)
-        if length > (limit := min(info.max_context, info.cache_tokens)):
+        if length > (limit := info.max_model_len):
             raise PromptTooLongError(
                 f"the context, a question and a candidate have {length} tokens; the limit is {limit}"
             )

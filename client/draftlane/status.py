@@ -18,10 +18,17 @@ _REASONS = {
 }
 
 
-def describe(fleet: Fleet) -> dict[str, Any]:
-    targets = [_target(loop) for loop in fleet.loops.values()]
-    targets += [_unused(address, str(error)) for address, error in fleet.unattached.items()]
-    drafters = [_drafter(drafter, fleet) for drafter in fleet.drafters]
+def describe(fleet: Fleet, model: str | None = None) -> dict[str, Any]:
+    """With a `model`, it leaves out the replicas that are known to be for another."""
+    loops = [loop for loop in fleet.loops.values() if model in (None, loop.target.model)]
+    targets = [*map(_target, loops), *(_unused(address, str(error)) for address, error in fleet.unattached.items())]
+    drafters = [
+        _drafter(drafter, fleet)
+        for drafter in fleet.drafters
+        if not (model and loops and drafter.info)
+        or drafter.fault
+        or any(drafter.info.suits(loop.target.info) for loop in loops)
+    ]
     for rows, names in ((targets, fleet.names), (drafters, fleet.drafters.names)):
         rows += [_unused(name, "DNS gives no address for it") for name, found in names.addresses.items() if not found]
     policy = {"policy": fleet.policy.kind, "depth": fleet.policy.max_depth}
@@ -45,7 +52,8 @@ def _target(loop: RoundLoop) -> dict[str, Any]:
         **_identity(info),
         **{"numerics_id": info.numerics_id, "inexact": info.inexact, "max_context": info.max_context},
         **{"lanes": len(loop.roster), "free_pages": link.free_pages, "total_pages": info.total_pages},
-        "has_chat_template": info.has_chat_template,
+        **{"served_model_name": loop.target.model, "max_model_len": info.max_model_len},
+        **{"has_chat_template": info.has_chat_template, "chat_template_error": loop.target.encoder.template.fault},
         "pass_ms": costs and costs.estimate(1),
     }
 

@@ -1,6 +1,8 @@
 """The files that outlive a release. Each names its format and version, and is replaced whole or not at all."""
 
+import itertools
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,19 @@ def write_stored(path: Path, kind: str, version: int, content: dict[str, Any]) -
     draft = path.with_name(f".{path.name}.new")
     draft.write_text(text)
     draft.replace(path)
+
+
+def move_aside(*paths: Path) -> None:
+    """Keeps an earlier run's files as NAME.1.EXTENSION, under the first number that is free for all of them."""
+    for number in itertools.count(1):
+        new_names = {path: path.with_name(f"{path.stem}.{number}{path.suffix}") for path in paths}
+        if not any(new_name.exists() for new_name in new_names.values()):
+            break
+    for path, new_name in new_names.items():
+        if path.is_symlink() and path.is_file() and not path.is_relative_to("/dev"):
+            shutil.copyfile(path, new_name)  # the link stays, to be written through
+        elif path.is_file() and not path.is_symlink():
+            path.rename(new_name)
 
 
 def read_stored(path: Path, kind: str, version: int) -> dict[str, Any]:

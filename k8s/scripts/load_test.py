@@ -3,6 +3,7 @@
 import argparse
 import base64
 import io
+import itertools
 import json
 import tarfile
 import time
@@ -52,11 +53,15 @@ def _ending(kubectl: Kubectl, name: str) -> Json:
 
 
 def _unpack(archive: str, out: Path) -> None:
+    """An earlier report is kept, under the names that `draftlane bench` would give it."""
     with tarfile.open(fileobj=io.BytesIO(base64.b64decode(archive))) as files:
-        for member in files:
-            if content := files.extractfile(member):
-                (path := out / Path(member.name).name).write_bytes(content.read())
-                print("Copied", path)
+        contents = {out / Path(each.name).name: file.read() for each in files if (file := files.extractfile(each))}
+    number = next(n for n in itertools.count(1) if not any(out.glob(f"*.{n}.*")))
+    for path, content in contents.items():
+        if path.exists():
+            path.rename(path.with_stem(f"{path.stem}.{number}"))
+        path.write_bytes(content)
+        print("Copied", path)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """A token sequence with the running hash of each of its prefixes, as `model.proto` defines it."""
 
+from array import array
 from collections.abc import Iterable
 
 _MULTIPLIER = 0x9E3779B97F4A7C15
@@ -18,11 +19,16 @@ def common_length(first: Iterable[int], second: Iterable[int]) -> int:
 class History:
     def __init__(self, tokens: Iterable[int] = ()) -> None:
         self.tokens: list[int] = []
-        self._hashes = [0]
+        self._hashes = array("Q", [0])
         self.extend(tokens)
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def copy(self) -> "History":
+        twin = History()
+        twin.tokens, twin._hashes = self.tokens[:], self._hashes[:]
+        return twin
 
     def extend(self, tokens: Iterable[int]) -> None:
         state = self._hashes[-1]

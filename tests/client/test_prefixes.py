@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.cluster import connect, content, eventually, requests_for, together, undisturbed
+from tests.support.cluster import connect, content, count_rows, eventually, requests_for, together, undisturbed
 from tests.support.gateway import CHAT, serving
 from tests.support.models import some_tokens
 
@@ -12,13 +12,6 @@ SHARED = some_tokens(150, seed=99)
 
 def alike(count, **options):
     return [replace(each, prompt=SHARED + each.prompt) for each in requests_for(count, **options)]
-
-
-def count_rows(node):
-    """A list that gets the size of each span that the node computes."""
-    sizes, stage = [], node.model.decoder.stage
-    node.model.decoder.stage = lambda spans: sizes.extend(len(span.tokens) for span in spans) or stage(spans)
-    return sizes
 
 
 async def test_requests_that_arrive_together_compute_their_prefix_once_on_both_services(cluster, tiny, similar):
@@ -40,7 +33,7 @@ async def test_a_later_turn_reuses_the_earlier_reply(cluster, tiny, same_coordin
         reply = await first.generate(request)
         turn = replace(request, prompt=[*request.prompt, *reply.token_ids, 5, 6])
         later = await (first if same_coordinator else second).generate(turn)
-    assert later.cached_tokens >= (192 if same_coordinator else 186)  # a chunk's last token always has a row
+    assert later.cached_tokens == 192
     assert [content(later)] == await undisturbed(cluster.target(tiny, prefix_cache=False), [turn])
 
 

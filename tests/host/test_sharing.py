@@ -73,14 +73,14 @@ def test_counts_and_contents_stay_true_through_sharing_rollback_cancellation_and
     cache.check()
 
 
-def test_a_match_is_to_the_token_and_leaves_one_to_compute():
+def test_a_match_is_in_whole_pages_and_leaves_a_token_to_compute():
     cache, text = Cache(20), list(range(48))
     assert cache.send("a", text) == 48
-    assert [cache.send("b", [*text[:21], 99, 99]), cache.send("c", text), cache.send("d", text, 47, guess=True)] == [
-        2,
-        1,
-        1,
-    ]
+    assert [
+        cache.send("b", [*text[:31], 99, 99]),
+        cache.send("c", text),
+        cache.send("d", [*text, 9], 48, guess=True),
+    ] == [17, 16, 1]
     assert cache.send("e", text, salt=b"other") == 48
     cache.check()
 

@@ -1,6 +1,7 @@
 import hashlib
 import http.server
 import json
+import os
 import threading
 
 import pytest
@@ -20,6 +21,9 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         body = self.server.files.get(self.path.removeprefix(f"/{NAME}/resolve/{COMMIT}/"), 404)
         if self.path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/main"):
             body = json.dumps({"id": NAME, "sha": COMMIT}).encode()
+        if self.server.trouble == "silence":
+            self.server.ending.wait(20)
+        body = self.server.trouble if isinstance(self.server.trouble, int) else body
         status, body = (body, b"") if isinstance(body, int) else (200, body)
         self.send_response(status)
         self.send_header("Content-Length", len(body))
@@ -39,10 +43,15 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         pass
 
 
+@pytest.fixture
+def files(mirror):
+    return mirror.files
+
+
 @pytest.fixture(params=[False, True], ids=["bare 404", "the hub's 404"])
-def files(request, tmp_path, monkeypatch):
+def mirror(request, tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as mirror:
-        mirror.explains = request.param
+        mirror.explains, mirror.trouble, mirror.ending = request.param, None, threading.Event()
         threading.Thread(target=mirror.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{mirror.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -58,15 +67,17 @@ def files(request, tmp_path, monkeypatch):
             "1.safetensors": b"one",
             "2.safetensors": b"two",
         }
-        yield mirror.files
+        yield mirror
+        mirror.trouble = 404
+        mirror.ending.set()
         mirror.shutdown()
 
 
-def fetch():
-    checkpoint = find_checkpoint(NAME, None)
+def fetch(revision=None):
+    checkpoint = find_checkpoint(NAME, revision)
     checkpoint.fetch_weights(lambda *_: None)
     assert checkpoint.revision == COMMIT
-    return {file.name: file.read_bytes() for file in checkpoint.folder.iterdir()}
+    return {str(file.relative_to(checkpoint.folder)): file.read_bytes() for file in checkpoint.folder.rglob("*.*")}
 
 
 def test_a_mirror_that_lists_nothing_supplies_a_model_which_then_opens_offline(files, monkeypatch):
@@ -93,3 +104,42 @@ def test_offline_a_model_that_was_never_fetched_is_an_error(files, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="did not supply"):
         fetch()
+
+
+@pytest.mark.timeout(15)
+@pytest.mark.parametrize("revision", [None, COMMIT])
+@pytest.mark.parametrize("trouble", [429, "silence"])
+def test_a_cached_model_starts_whatever_the_hub_does(mirror, monkeypatch, trouble, revision):
+    fetch(revision)
+    monkeypatch.setattr("draftlane_runtime.checkpoint.HUB_SECONDS", 0.2, raising=False)
+    mirror.trouble = trouble
+    assert fetch(revision) == mirror.files
+
+
+def test_a_model_that_is_only_partly_cached_does_not_start_without_the_hub(mirror, tmp_path):
+    fetch()
+    next(tmp_path.rglob("2.safetensors")).unlink()
+    mirror.trouble = 403
+    with pytest.raises(ModelError, match="did not supply"):
+        fetch()
+
+
+def test_it_fetches_every_file_that_transformers_would_prefer(files):
+    files["tokenizer_config.json"] = json.dumps({"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}).encode()
+    files |= dict.fromkeys(
+        ("tokenizer.4.0.0.json", "additional_chat_templates/default.jinja", "model.safetensors"), b"x"
+    )
+    assert files.keys() - fetch().keys() == {"model.safetensors.index.json", "1.safetensors", "2.safetensors"}
+
+
+def test_a_cache_that_cannot_be_written_is_named_with_the_cure(files, tmp_path):
+    user = os.geteuid()
+    tmp_path.chmod(0o555)
+    with pytest.raises(ModelError):  # so that nothing is left to import
+        find_checkpoint("team/absent", None)
+    os.seteuid(user or 65532)  # root may write anywhere
+    try:
+        with pytest.raises(ModelError, match=r"is not writable by user \d+.*HF_HOME.*fsGroup"):
+            fetch()
+    finally:
+        os.seteuid(user)

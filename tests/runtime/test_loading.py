@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -6,7 +5,7 @@ import torch
 
 from draftlane_runtime.decoder import Span
 from draftlane_runtime.errors import ModelError
-from tests.support.models import EOS, edit_config, edit_weights, load, save_model
+from tests.support.models import edit_config, edit_weights, load, save_model
 
 
 @pytest.fixture
@@ -89,12 +88,6 @@ def test_the_numerics_id_follows_the_arithmetic_and_nothing_else(tiny, folder, t
     edit_weights(folder, lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"][70, 299].add_(1))
     others.append(load(folder).numerics_id)
     assert len({base, *others}) == 4
-
-
-def test_every_end_of_text_id_is_collected(folder):
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
-    edit_config(folder, eos_token_id=5)
-    assert load(folder).vocabulary.eos_token_ids == (3, 4, 5, EOS)
 
 
 @pytest.mark.parametrize(

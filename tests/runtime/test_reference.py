@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftlane import Message, Request
 from tests.support.cluster import connect
-from tests.support.models import SMOL, load, logits_in_chunks, save_model, some_tokens
+from tests.support.models import SMOL, largest_error, save_model, some_tokens
 
 STRETCHED = {"rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 64}
 FAMILIES = {
@@ -26,12 +26,6 @@ FAMILIES = {
     "qwen2, windowed": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "qwen3": {"family": "qwen3", "head_dim": 128, "attention_bias": True},
 }
-
-
-def largest_error(folder, tokens, cache_dtype="fp32"):
-    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-    ours = logits_in_chunks(load(folder, cache_dtype=cache_dtype, threads=2), tokens, [70, 1, 5])
-    return (ours - reference(torch.tensor([tokens])).logits[0]).abs().max().item()
 
 
 @pytest.mark.parametrize("name", FAMILIES)

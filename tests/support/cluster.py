@@ -88,6 +88,13 @@ class Cluster:
             node.server.stop(0)
 
 
+def count_rows(node):
+    """A list that gets the size of each span that the node computes."""
+    sizes, stage = [], node.model.decoder.stage
+    node.model.decoder.stage = lambda spans: sizes.extend(len(span.tokens) for span in spans) or stage(spans)
+    return sizes
+
+
 def connect(target, drafter=None, *, depth=4, **options):
     targets = [node.address for node in target] if isinstance(target, list) else target.address
     return Coordinator.connect(targets, drafter and drafter.address, **{"policy": Policy("fixed", depth), **options})

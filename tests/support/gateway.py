@@ -12,12 +12,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from draftlane import Policy
 from draftlane.fleet import Fleet
 from draftlane.gateway.guards import Guards
-from draftlane.gateway.intake import Intake
+from draftlane.gateway.intake import Intake, Limits
 from draftlane.gateway.server import HttpServer, listen
 from tests.support.command import Command
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def bearing(key):
+    return {"Authorization": f"Bearer {key}"}
 
 
 class Client:
@@ -48,7 +52,7 @@ class Client:
             assert response.status == 200, await response.text()
             *events, done, rest = (await response.text()).split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
-        return [json.loads(event.removeprefix("data: ")) for event in events]
+        return [json.loads(event.removeprefix("data: ")) for event in events if not event.startswith(":")]
 
     async def status(self):
         return (await self.call("GET", "/admin/status"))[1]
@@ -74,16 +78,27 @@ class Client:
 
 
 @asynccontextmanager
-async def serving(targets, drafters=(), *, policy=None, name="tiny", max_queue=512, patience=30, **guards):
-    """Services are nodes or addresses."""
-    fleet = Fleet(policy or Policy("fixed"), None, trace=None, patience=patience, tls=None)
+async def serving(
+    targets,
+    drafters=(),
+    *,
+    policy=None,
+    name="tiny",
+    patience=30,
+    keys=None,
+    admin_key=None,
+    sharing="tenant",
+    **limits,
+):
+    """Services are nodes or addresses. `keys` maps each API key to its name."""
+    fleet = Fleet(policy or Policy("fixed"), None, trace=None, patience=patience, tls=None, served_name=name)
     await fleet.start(
         *([getattr(each, "address", each) for each in role] for role in (targets, drafters)), strict=False
     )
-    server = HttpServer(
-        Intake(fleet, name, max_queue), Guards(**{"max_body_bytes": 2**20, **guards}), listen("127.0.0.1", 0)
-    )
+    intake = Intake(fleet, Limits(**limits))
+    server = HttpServer(intake, Guards(keys, admin_key), listen("127.0.0.1", 0), sharing=sharing)
     async with server.running(), Client(server.url) as client:
+        client.intake = intake
         yield client
 
 

@@ -131,6 +131,13 @@ def logits_in_chunks(model, tokens, sizes):
     return torch.cat(rows)
 
 
+def largest_error(folder, tokens, cache_dtype="fp32", **options):
+    """Of any logit, against transformers."""
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    ours = logits_in_chunks(load(folder, cache_dtype=cache_dtype, threads=2, **options), tokens, [70, 1, 5])
+    return (ours - reference(torch.tensor([tokens])).logits[0]).abs().max().item()
+
+
 def make_rows_vary(monkeypatch, when):
     """Puts one logit a bit off, in every model of this process, in the passes whose spans satisfy `when`."""
     stage, sample, staged = Decoder.stage, Sampler.sample, []

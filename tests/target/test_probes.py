@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from draftlane_runtime.decoder import Decoder
+from draftlane_runtime.prefixes import PrefixCache
 from draftlane_runtime.sampler import Sampler
 from draftlane_target.probes import sampler
 from draftlane_target.probes.runner import run_probe
@@ -38,8 +39,13 @@ def test_margin_sees_a_neighbour_that_moves_a_logit(model, monkeypatch):
     assert "moved a logit" in run_probe("margin", model, 1, device="cpu").failure
 
 
-def test_prefix_sees_a_page_that_is_copied_wrongly(model, monkeypatch):
-    monkeypatch.setattr(Decoder, "copy_page", lambda self, source, destination: self.cache[:, destination].zero_())
+def test_prefix_sees_a_page_that_is_shared_wrongly(model, monkeypatch):
+    find = PrefixCache.find
+
+    def the_first_page_again(cache, salt, table, index, tokens):
+        return table[0] if (page := find(cache, salt, table, index, tokens)) is not None and index == 1 else page
+
+    monkeypatch.setattr(PrefixCache, "find", the_first_page_again)
     assert "Largest changes" in run_probe("prefix", model, 1, device="cpu").failure
 
 

@@ -12,7 +12,7 @@ from draftlane.bench.summary import Cell, summarise
 from draftlane.coordinator import Coordinator
 from draftlane.errors import DraftlaneError
 from draftlane.policy import PLAIN, Policy
-from draftlane.stored import read_stored, write_stored
+from draftlane.stored import move_aside, read_stored, write_stored
 from draftlane.trace import Trace
 from draftlane.workloads import Workload
 from draftlane_proto.tls import Tls
@@ -65,9 +65,9 @@ class Matrix:
 
 class Report:
     def __init__(self, path: Path, settings: dict[str, Any], *, resume: bool) -> None:
-        self.path = path
+        self.path, self._is_new = path, not (resume and path.exists())
         self.content: dict[str, Any] = {"complete": False, "settings": settings, "cells": []}
-        if resume and path.exists():
+        if not self._is_new:
             self.content = read_stored(path, "report", FORMAT_VERSION)
             if missing := {"complete", "settings", "cells", "metadata", "calibration"} - set(self.content):
                 raise DraftlaneError(f"cannot resume {path}: it has no {min(missing)}")
@@ -77,6 +77,11 @@ class Report:
     @property
     def cells(self) -> list[Cell]:
         return list(self.content["cells"])
+
+    def make_way(self) -> None:
+        """Before anything is written: unless this resumes the run in the folder, that one's files are kept aside."""
+        if self._is_new:
+            move_aside(self.path, self.path.with_suffix(".html"), self.path.with_name("calibration.json"))
 
     def describe(self, metadata: dict[str, Any]) -> None:
         first = self.content.setdefault("metadata", metadata)

@@ -3,16 +3,22 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
 from draftlane.bench.run import Load, Run, keep_streams_busy
-from draftlane.errors import ServiceUnavailableError
+from draftlane.errors import InvalidRequestError, ServiceUnavailableError
 from draftlane.remote import RemoteGateway
 from draftlane.request import Message, Request
 
 _STREAM_OPTIONS = {"include_usage": True, "continuous_usage_stats": True, "include_draft_time": True}
+
+
+def targets_of(model: str | None, status: dict[str, Any]) -> list[dict[str, Any]]:
+    names = sorted({row["served_model_name"] for row in status["targets"] if "served_model_name" in row})
+    if (model and names and model not in names) or (not model and names[1:]):
+        raise InvalidRequestError(f"--model must be one of the gateway's: {', '.join(names)}")
+    return [row for row in status["targets"] if not model or row.get("served_model_name", model) == model]
 
 
 def describe_gateway(status: dict[str, Any], url: str) -> dict[str, Any]:
@@ -48,16 +54,22 @@ class _Width:
 
 
 async def run_http_arm(
-    gateway: RemoteGateway, load: Load, first_prompt: int, on_tokens: Callable[[int], None], *, draft: bool
+    gateway: RemoteGateway,
+    load: Load,
+    first_prompt: int,
+    on_tokens: Callable[[int], None],
+    *,
+    draft: bool,
+    model: str | None,
 ) -> Run:
     run, finished = Run(load), asyncio.Event()
     width = _Width(run)
 
     async def tokens_of(request: Request) -> AsyncIterator[Sequence[int]]:
-        messages = [asdict(message) for message in request.prompt if isinstance(message, Message)]
+        messages = [message.as_dict() for message in request.prompt if isinstance(message, Message)]
         body = {
             **({"messages": messages} if messages else {"prompt": request.prompt}),
-            "cache_salt": request.cache_salt,
+            **{"cache_salt": request.cache_salt, "model": model},
             **{"max_tokens": request.max_tokens, "temperature": load.temperature, "seed": request.sampling.seed},
             **{"draft": draft, "return_token_ids": True, "stream_options": _STREAM_OPTIONS},
         }

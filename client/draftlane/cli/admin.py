@@ -50,6 +50,8 @@ def _show(found: dict[str, Any], as_json: bool) -> None:
             lines.append(f"{role} {row['address']}: {'in use' if row['in_use'] else 'not in use: ' + row['reason']}")
             if row["attached"]:
                 lines += f"  {_name(row)} on {row['hardware']}", f"  {row['lanes']} lanes, {_figures(row)}"
+            if cause := row.get("chat_template_error"):
+                lines.append(f"  {cause}")
     print(*map(printable, lines if found["drafters"] else [*lines, "no drafter"]), sep="\n")
 
 

@@ -55,6 +55,7 @@ def bench(
     gateway: Annotated[
         str | None, Option(parser=parse_url, metavar="URL", help="Load-test this gateway over HTTP, as it is set up.")
     ] = None,
+    model: Annotated[str | None, Option(help="With --gateway: which model, if it serves several.")] = None,
     api_key_file: ApiKeyFile = None,
 ) -> None:
     """Load-test drafting against plain decoding, and write a report."""
@@ -64,6 +65,8 @@ def bench(
     if link_delay and services.tls:
         raise BadParameter("--link-delay relays plaintext only, so it cannot go with --tls-ca")
     key, status = KeyOptions(api_key_file).api_key if gateway else None, {}
+    if model and not gateway:
+        raise BadParameter("--model chooses among a gateway's models; --target-model starts a target")
     if gateway:
         if services != DeploymentOptions() or drafting != DraftingOptions() or link_delay:
             raise BadParameter("--gateway has its own services and policy, so it takes no flag for either")
@@ -87,9 +90,9 @@ def bench(
     try:
         if not report.content["complete"]:
             asyncio.run(
-                _over_http(matrix, report, gateway, key, status)
+                _over_http(matrix, report, gateway, key, status, model)
                 if gateway
-                else _direct(matrix, report, services, drafting, resume=resume)
+                else _direct(matrix, report, services, drafting)
             )
     finally:
         if report.cells:
@@ -98,9 +101,7 @@ def bench(
         raise DraftlaneError(found[0] + (f" (and {len(found) - 1} more)" if found[1:] else ""))
 
 
-async def _direct(
-    matrix: Matrix, report: Report, services: DeploymentOptions, drafting: DraftingOptions, *, resume: bool
-) -> None:
+async def _direct(matrix: Matrix, report: Report, services: DeploymentOptions, drafting: DraftingOptions) -> None:
     async with AsyncExitStack() as stack:
         at = await stack.enter_async_context(deploy(services))
         target, infos = await survey(at.target, at.drafters, at.tls)
@@ -113,24 +114,27 @@ async def _direct(
         with counted_progress("calibrating", None):
             tables = Tables(matrix.policy.max_depth, drafting.stored_calibration(), CALIBRATE_SECONDS)
             calibration = await measure_costs(at.target, drafters, tables, at.tls)
+        report.make_way()
         calibration.save(calibration_file := report.path.with_name("calibration.json"))
 
         names = (f"{info.model} {info.quantization}".strip() for info in infos)
         arms = matrix.arms(list(zip(names, drafters, strict=True)))
-        runner = direct_runner(
-            at.target, at.tls, calibration_file, stack.enter_context(drafting.tracing(append=resume))
-        )
+        runner = direct_runner(at.target, at.tls, calibration_file, stack.enter_context(drafting.tracing()))
         await _run_cells(matrix, report, runner, arms, asdict(calibration))
 
 
-async def _over_http(matrix: Matrix, report: Report, url: str, key: str | None, status: dict[str, Any]) -> None:
-    from draftlane.bench.over_http import describe_gateway, run_http_arm
+async def _over_http(
+    matrix: Matrix, report: Report, url: str, key: str | None, status: dict[str, Any], model: str | None
+) -> None:
+    from draftlane.bench.over_http import describe_gateway, run_http_arm, targets_of
     from draftlane.remote import RemoteGateway
 
     def runner(arm: Arm, load: Load, first_prompt: int, on_tokens: Callable[[int], None]) -> Awaitable[Run]:
-        return run_http_arm(gateway, load, first_prompt, on_tokens, draft=arm.policy is not PLAIN)
+        return run_http_arm(gateway, load, first_prompt, on_tokens, draft=arm.policy is not PLAIN, model=model)
 
+    status = status | {"targets": targets_of(model, status)}
     report.describe(describe_gateway(status, url))
+    report.make_way()
     matrix = matrix.suited_to(templated=any(row.get("has_chat_template") for row in status["targets"]))
     async with RemoteGateway.connect(url, key) as gateway:
         await _run_cells(matrix, report, runner, matrix.arms([]), None)

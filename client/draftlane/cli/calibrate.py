@@ -15,6 +15,7 @@ from draftlane.policy import Policy
 from draftlane.pricing.costs import HoldCosts, HoldTable, PassCosts, PassTable
 from draftlane.pricing.outlook import break_even, padding_waste, speed_up
 from draftlane.pricing.prices import Prices
+from draftlane.stored import move_aside
 from draftlane.survey import measure_costs, survey
 from draftlane_proto.sampling import MAX_DEPTH
 
@@ -34,6 +35,7 @@ def calibrate(
     widths = parse_streams(streams)
     calibration, max_rows = asyncio.run(_measure(services, depth))
     if out:
+        move_aside(out)
         calibration.save(out)
     target = calibration.target
     print(f"F, a pass of {target.subject.model} on {target.subject.hardware}")

@@ -1,7 +1,7 @@
 """The services behind a command: the user's running ones, or children that live as long as it does."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -147,11 +147,22 @@ class Deployment:
 
 
 @asynccontextmanager
-async def deploy(options: DeploymentOptions) -> AsyncIterator[Deployment]:
+async def deploy(
+    options: DeploymentOptions, relay: Callable[[dict[str, Any]], None] = lambda record: None
+) -> AsyncIterator[Deployment]:
+    """`relay` gets the children's warnings, and all that they log while they serve."""
     children: dict[str, Child] = {}
     starting: list[asyncio.Task[None]] = []
     try:
-        with start_up_progress() as on_event:
+        with start_up_progress() as show_progress:
+
+            def on_event(name: str, record: dict[str, Any]) -> None:
+                is_serving = children[name].lifecycle.ready and not children[name].lifecycle.shutdown
+                if is_serving or record.get("level") == "warning":
+                    relay(record)
+                else:
+                    show_progress(name, record)
+
             for name, arguments in options.children().items():
                 children[name] = Child(name, arguments, on_event)
                 on_event(name, {"event": "starting"})

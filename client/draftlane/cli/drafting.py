@@ -1,8 +1,7 @@
 """The options that say how to draft."""
 
-import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +12,7 @@ from draftlane.calibration import Calibration
 from draftlane.cli.options import parse_output_file
 from draftlane.policy import Policy, PolicyKind, Switch
 from draftlane.trace import Trace
+from draftlane.trace_file import TraceFile
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class DraftingOptions:
     trees: Annotated[Switch, Option(help="Verify second choices too. auto: where it is priced to pay.")] = "auto"
     calibration: Annotated[Path | None, Option(metavar="FILE", help="From `draftlane calibrate --out`.")] = None
     trace: Annotated[
-        Path | None, Option(parser=parse_output_file, metavar="FILE", help="Write a JSON line a round.")
+        Path | None, Option(parser=parse_output_file, metavar="FILE", help="Append a JSON line a round.")
     ] = None
 
     def __post_init__(self) -> None:
@@ -41,9 +41,9 @@ class DraftingOptions:
         return Calibration.load(self.calibration) if self.calibration else None
 
     @contextmanager
-    def tracing(self, *, append: bool = False) -> Iterator[Trace | None]:
+    def tracing(self) -> Iterator[Trace | None]:
         if not self.trace:
             yield None
             return
-        with self.trace.open("a" if append else "w", buffering=1) as file:
-            yield lambda record: print(json.dumps(record), file=file)
+        with closing(TraceFile(self.trace)) as file:
+            yield file.write

@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would print its own account of errors that we report
 
@@ -19,7 +19,9 @@ from draftlane.cli.oracle import oracle
 from draftlane.cli.probe import probe
 from draftlane.cli.serve import serve
 from draftlane.cli.services import drafter, target
+from draftlane.cli.variables import check_variables, variable_for
 from draftlane.errors import DraftlaneError
+from draftlane.version import VERSION
 
 app = typer.Typer(
     help="Speculative decoding as services, with the same tokens as plain decoding.",
@@ -31,13 +33,30 @@ for command in (generate, decide, serve, status, swap_drafter, oracle, probe, ca
     app.command()(with_option_groups(command))
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"draftlane {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    group: Any = context.command
+    if (name := context.invoked_subcommand) and "--help" not in sys.argv:
+        check_variables(name, [option.envvar for option in group.commands[name].params if option.envvar])
+
+
 def with_variables() -> Any:
-    """Each flag gets DRAFTLANE_<COMMAND>_<FLAG>. Without the command, Kubernetes's DRAFTLANE_PORT would be one."""
     group: Any = typer.main.get_command(app)
     for name, command in group.commands.items():
         for option in command.params:
             if option.opts[0].startswith("--"):
-                option.envvar = f"DRAFTLANE_{name}_{option.opts[0][2:]}".upper().replace("-", "_")
+                option.envvar = variable_for(name, option.opts[0])
     return group
 
 

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -20,6 +20,10 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 MAX_STREAMS = 1024
+
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False, help="The least that is logged.")
+]
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

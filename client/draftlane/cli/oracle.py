@@ -16,7 +16,7 @@ from draftlane.errors import DraftlaneError
 from draftlane.oracle import FORMAT_VERSION, count_replies, run_oracle
 from draftlane.policy import Policy
 from draftlane.provenance import describe_run
-from draftlane.stored import write_stored
+from draftlane.stored import move_aside, write_stored
 from draftlane.survey import survey
 from draftlane.workloads import built_in_workloads
 from draftlane_proto.sampling import MAX_DEPTH
@@ -37,6 +37,7 @@ def oracle(
     receipt = asyncio.run(
         _run(services, tokens, parse_streams(streams), Policy("fixed", depth, overlap=overlap, trees="on"))
     )
+    move_aside(out)
     write_stored(out, "oracle", FORMAT_VERSION, receipt)
 
     columns = "cell", "kind", "rounds", "drafted", "accepted", "equal"

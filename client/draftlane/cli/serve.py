@@ -1,62 +1,98 @@
 """`draftlane serve`."""
 
 import asyncio
+import gc
+import logging
+import resource
 import signal
+import sys
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from typer import BadParameter, Option
+from typer import Option
 
 from draftlane.cli.deployment import Deployment, DeploymentOptions, deploy
 from draftlane.cli.drafting import DraftingOptions
-from draftlane.cli.keys import KeyOptions
-from draftlane.cli.options import parse_size
+from draftlane.cli.keys import GatewayKeyOptions
+from draftlane.cli.options import LogLevel, parse_size
 from draftlane.errors import ServiceUnavailableError
 from draftlane.fleet import Fleet
 from draftlane.log import log
 from draftlane.trace import Trace
 from draftlane_proto.sampling import check_range
+from draftlane_proto.telemetry import Telemetry
+
+_SWITCH_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
 class GatewayOptions:
     host: str = "127.0.0.1"
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000
-    served_model_name: Annotated[str | None, Option(help="[default: the target's model]")] = None
+    served_model_name: Annotated[
+        str | None, Option(help="All targets count as this one model. [default: each target's own]")
+    ] = None
     max_queue: Annotated[int, Option(min=1, help="Waiting requests, beyond which new ones get 429.")] = 512
     max_body_size: Annotated[int, Option(parser=parse_size, metavar="SIZE")] = "4MiB"  # type: ignore[assignment]
+    request_memory: Annotated[
+        int, Option(parser=parse_size, metavar="SIZE", help="For the prompts and replies of all requests.")
+    ] = "192MiB"  # type: ignore[assignment]
+    max_connections: Annotated[int, Option(min=1, help="Beyond this, the longest idle one is closed.")] = 4096
+    client_timeout: Annotated[float, Option(help="Seconds to send a request, or to read any of a reply.")] = 60
+    share_prefixes: Annotated[
+        Literal["tenant", "key", "all"], Option(help="Among which requests. A cache_salt always separates.")
+    ] = "tenant"
+    log_level: LogLevel = "info"
     patience: Annotated[float, Option(help="Seconds that a request waits for a target.")] = 30
     drain_timeout: Annotated[float, Option(help="Seconds after SIGTERM for requests to finish.")] = 60
 
     def __post_init__(self) -> None:
+        check_range("--request-memory", self.request_memory, 2**20)
+        check_range("--client-timeout", self.client_timeout, 0, above=True)
         check_range("--patience", self.patience, 0)
         check_range("--drain-timeout", self.drain_timeout, 0)
 
 
-def serve(options: GatewayOptions, keys: KeyOptions, services: DeploymentOptions, drafting: DraftingOptions) -> None:
+def serve(
+    options: GatewayOptions, keys: GatewayKeyOptions, services: DeploymentOptions, drafting: DraftingOptions
+) -> None:
     """Serve an OpenAI-compatible API."""
     from draftlane.gateway.logs import configure_logs
 
-    if keys.api_key and keys.api_key == keys.admin_key:
-        raise BadParameter("the admin key must differ from the API key")
-    configure_logs()
-    with drafting.tracing() as trace:
-        asyncio.run(_serve(options, keys, services, drafting, trace))
+    configure_logs(options.log_level)
+    _allow_open_files(2 * options.max_connections)
+    sys.setswitchinterval(_SWITCH_SECONDS)  # a round takes the GIL back from a worker thread a dozen times
+    with closing(Telemetry.from_environment("gateway")) as telemetry, drafting.tracing() as trace:
+        asyncio.run(_serve(options, keys, services, drafting, trace, telemetry))
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count if hard < 0 else min(count, hard)), hard))
 
 
 async def _serve(
     options: GatewayOptions,
-    keys: KeyOptions,
+    keys: GatewayKeyOptions,
     services: DeploymentOptions,
     drafting: DraftingOptions,
     trace: Trace | None,
+    telemetry: Telemetry,
 ) -> None:
     # The web libraries are slow to import, and only this command needs them.
     from draftlane.gateway.guards import Guards
-    from draftlane.gateway.intake import Intake
+    from draftlane.gateway.intake import Intake, Limits
     from draftlane.gateway.server import HttpServer, listen
 
-    guards, server = Guards(options.max_body_size, keys.api_key, keys.admin_key), None
+    guards, server = Guards(*keys.read()), None
+    limits = Limits(
+        max_queue=options.max_queue,
+        max_body_bytes=options.max_body_size,
+        request_memory_bytes=options.request_memory,
+        max_connections=options.max_connections,
+        client_timeout_seconds=options.client_timeout,
+    )
     listen(options.host, options.port).close()  # a taken port is better found before the models load
 
     def terminate() -> None:
@@ -69,13 +105,27 @@ async def _serve(
     try:
         async with asyncio.timeout(None) as until_terminated:
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminate)
-            async with deploy(services) as at:
+            async with deploy(services, relay=_relay) as at:
                 stored = drafting.stored_calibration()
-                fleet = Fleet(drafting.as_policy(), stored, trace=trace, patience=options.patience, tls=at.tls)
+                fleet = Fleet(
+                    drafting.as_policy(),
+                    stored,
+                    trace=trace,
+                    patience=options.patience,
+                    tls=at.tls,
+                    served_name=options.served_model_name,
+                )
                 try:
                     await fleet.start(at.targets, at.drafters, strict="target" in at.children)
-                    intake = Intake(fleet, options.served_model_name, options.max_queue)
-                    async with HttpServer(intake, guards, listen(options.host, options.port)).running() as server:
+                    server = HttpServer(
+                        Intake(fleet, limits),
+                        guards,
+                        listen(options.host, options.port),
+                        sharing=options.share_prefixes,
+                        tracer=telemetry.tracer,
+                    )
+                    gc.freeze()  # so that a full collection, which holds every stream, skips all that was imported
+                    async with server.running():
                         log.info("ready", url=server.url)
                         await _outlive_own_target(at)
                 finally:
@@ -84,6 +134,12 @@ async def _serve(
         if not until_terminated.expired():
             raise
         log.info("stopped")
+
+
+def _relay(record: dict[str, Any]) -> None:
+    """Puts a line from the log of a service that this command started in its own."""
+    level = logging.getLevelNamesMapping().get(str(record.pop("level", "")).upper(), logging.WARNING)
+    log.log(level, record.pop("event", "output"), **record)
 
 
 async def _outlive_own_target(at: Deployment) -> None:

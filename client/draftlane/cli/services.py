@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
-from draftlane.cli.options import parse_address, parse_device, parse_fraction, parse_size
+from draftlane.cli.options import LogLevel, parse_address, parse_device, parse_fraction, parse_size
 from draftlane_proto.tls import Tls
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -49,6 +49,7 @@ class ServiceOptions:
     tls_cert: Annotated[Path | None, Option(metavar="FILE", help="Serve TLS with this certificate.")] = None
     tls_key: Annotated[Path | None, Option(metavar="FILE", help="The certificate's key.")] = None
     tls_ca: Annotated[Path | None, Option(metavar="FILE", help="Require client certificates signed by this.")] = None
+    log_level: LogLevel = "info"
     exit_with_stdin: Annotated[bool, Option("--exit-with-stdin", hidden=True)] = False
     device_rank: Annotated[int, Option(min=0, hidden=True)] = 0
 
@@ -68,11 +69,12 @@ def target(
     cpu_arithmetic: Annotated[
         CpuArithmetic, Option(help="bf16 is faster on processors that have it. Part of the numerics id.")
     ] = "fp32",
+    served_model_name: Annotated[str, Option(help="The name that requests ask for. [default: --model]")] = "",
 ) -> None:
     """Serve a target model, which verifies drafts and decides every token."""
     service_class = "draftlane_target.service:TargetService"
     own = {"check_invariance": True, "allow_inexact": allow_inexact, "cpu_arithmetic": cpu_arithmetic}
-    serve("target", service_class, model, listen, options, drain_timeout, **own)
+    serve("target", service_class, model, listen, options, drain_timeout, served_model_name, **own)
 
 
 def drafter(
@@ -94,7 +96,14 @@ def drafter(
             "cpu_arithmetic": "fastest",
         }
         serve(
-            "drafter", "draftlane_drafter.service:DrafterService", model or DEFAULT_DRAFTER, listen, options, 0, **own
+            "drafter",
+            "draftlane_drafter.service:DrafterService",
+            model or DEFAULT_DRAFTER,
+            listen,
+            options,
+            0,
+            "",
+            **own,
         )
 
 
@@ -105,6 +114,7 @@ def serve(
     listen: str,
     options: ServiceOptions,
     drain_seconds: float = 0,
+    served_model_name: str = "",
     **of_role: Any,
 ) -> None:
     from draftlane_host.process import Launch, run
@@ -138,5 +148,7 @@ def serve(
             lane_idle_seconds=options.lane_idle_timeout,
             stall_seconds=options.stall_timeout,
             exit_with_stdin=options.exit_with_stdin,
+            log_level=options.log_level,
+            served_model_name=served_model_name,
         )
     )

@@ -3,18 +3,20 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pydantic_core import to_json
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
 
+from draftlane.gateway.access import AccessRecord
 from draftlane.gateway.errors import ApiError
-from draftlane.gateway.intake import Intake
-from draftlane.gateway.shapes import Json, Shape, Stretch
-from draftlane.job import Job
-from draftlane.request import Chunk
+from draftlane.gateway.shapes import Json, Shape
+from draftlane.gateway.writer import BodyWriter, json_parts
+from draftlane.job import Job, TokenRange
 
+COMMENT_SECONDS = 5.0  # of silence in a stream, after which it shows clients and proxies that it is alive
+
+_WHOLE_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -22,94 +24,109 @@ _STREAM_HEADERS = [
 ]
 
 
-class _ClientLeftError(Exception):
-    pass
+class Answer:
+    """A stream's headers go out once it has been checked and has a target. Any earlier failure has its own status."""
 
+    def __init__(self, job: Job, shape: Shape, record: AccessRecord, send: Send, turns: asyncio.Lock) -> None:
+        self._job, self._shape, self._record, self._options = job, shape, record, shape.options
+        self._writer = BodyWriter(send, _STREAM_HEADERS if shape.options.stream else _WHOLE_HEADERS, turns)
+        self._num_sent = 0
+        self._interruption: ApiError | None = None
+        self._scope: asyncio.Timeout | None = None
 
-class Answer(Response):
-    """Nothing is sent before the first token, so a failure until then has a status code of its own.
+    def interrupt(self, error: ApiError) -> None:
+        """Ends it wherever it is waiting, even on a client that does not read."""
+        self._job.fail(error)
+        if self._scope and not self._interruption:
+            self._interruption = error
+            self._scope.reschedule(0)
 
-    Lanes never wait for the client: what it has not read yet stays in the job.
-    """
+    async def run(self, receive: Receive) -> None:
+        try:
+            ending = await self._write_until_interrupted(receive)
+        except Exception as error:
+            if not (self._options.stream and self._writer.has_started):
+                raise
+            ending = _event(self._record.note_failure(error).body())
+        finally:
+            if usage := self._job.lanes and self._shape.usage(self._job.lanes):
+                self._record.prompt_tokens = usage["prompt_tokens"]
+                self._record.completion_tokens = usage["completion_tokens"]
+                self._record.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
+            self._job.close()
+        await self._writer.flush(ending + b"data: [DONE]\n\n" * self._options.stream, last=True)
 
-    def __init__(self, intake: Intake, shape: Shape) -> None:
-        super().__init__()
-        self._intake, self._shape, self._body = intake, shape, shape.body
-        self._requests = shape.body.requests()
-        self._sent = [0] * len(self._requests)  # tokens, by choice
+    async def _write_until_interrupted(self, receive: Receive) -> bytes:
+        listener = asyncio.create_task(self._notice_leaving(receive))
+        try:
+            async with asyncio.timeout(None) as self._scope:
+                await self._job.start()
+                return await (self._stream() if self._options.stream else self._whole())
+        except TimeoutError as error:
+            raise self._interruption or error from None
+        finally:
+            self._scope = None
+            listener.cancel()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._intake.admit(self._requests) as job:
-            listener = asyncio.create_task(self._notice_leaving(receive, job))
-            try:
-                if self._body.stream:
-                    await self._stream(job, send)
-                else:
-                    await Response(await self._whole(job), media_type="application/json")(scope, receive, send)
-            except _ClientLeftError:
-                await Response(status_code=499)(scope, receive, send)  # to nobody, but a server expects one
-            finally:
-                listener.cancel()
-
-    @staticmethod
-    async def _notice_leaving(receive: Receive, job: Job) -> None:
+    async def _notice_leaving(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        job.fail(_ClientLeftError())
+        self.interrupt(ApiError(499, "the client has left", code="client_left"))
 
-    def _head(self, job: Job, kind: str) -> Json:
+    def _head(self, kind: str) -> Json:
         return {
             "id": f"{self._shape.id_prefix}-{secrets.token_hex(12)}",
             "object": kind,
             "created": int(time.time()),
-            "model": self._intake.served_name or job.lanes[0].model,
-            "system_fingerprint": job.lanes[0].numerics_id,
+            "model": self._job.model,
+            "system_fingerprint": self._job.lanes[0].numerics_id,
         }
 
-    async def _whole(self, job: Job) -> bytes:
-        replies = sorted((index, chunk.reply) for index, chunk in await job.take(whole=True) if chunk.reply)
-        stretches = [Stretch(i, job.lanes[i], 0, r.token_ids, r.logprobs, r.finish_reason) for i, r in replies]
-        usage = self._shape.usage(job.lanes, sum(len(stretch.tokens) for stretch in stretches))
+    async def _whole(self) -> bytes:
+        ranges, lanes = sorted(await self._job.take(whole=True)), self._job.lanes
+        choices = (self._shape.choice(lanes[each.choice], each) for each in ranges)
+        reply = self._head(self._shape.whole_object) | {"choices": choices, "usage": self._shape.usage(lanes)}
+        await self._writer.write(json_parts(reply))
+        return b""
 
-        def write() -> bytes:
-            choices = list(map(self._shape.choice, stretches))
-            return to_json(self._head(job, self._shape.whole_object) | {"choices": choices, "usage": usage})
-
-        # Spelling out the alternatives of a long reply would hold up every other stream.
-        return await asyncio.to_thread(write) if stretches[0].logprobs else write()
-
-    async def _stream(self, job: Job, send: Send) -> None:
-        chunks = await job.take()
-        head, ending = self._head(job, self._shape.chunk_object), b""
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def _stream(self) -> bytes:
+        await self._writer.flush()
+        comments = asyncio.create_task(self._comment_while_silent())
         try:
-            while chunks:
-                for index, chunk in chunks:
-                    events = b"".join([_event(head | fields) for fields in self._token_events(job, index, chunk)])
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
-                chunks = await job.take()
-            if self._body.stream_options.include_usage:
-                ending = _event(head | {"choices": [], "usage": self._shape.usage(job.lanes, sum(self._sent))})
-        except _ClientLeftError:
-            pass
-        except Exception as error:
-            ending = _event(ApiError.of(error).body())
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+            ranges = await self._job.take()
+            head = self._head(self._shape.chunk_object)
+            while ranges:
+                await self._writer.write(self._events(head, ranges))
+                await self._writer.flush()
+                ranges = await self._job.take()
+        finally:
+            comments.cancel()
+        if not self._options.stream_options.include_usage:
+            return b""
+        return _event(head | {"choices": [], "usage": self._shape.usage(self._job.lanes)})
 
-    def _token_events(self, job: Job, index: int, chunk: Chunk) -> Iterator[Json]:
+    async def _comment_while_silent(self) -> None:
+        while True:
+            await asyncio.sleep(self._writer.last_sent + COMMENT_SECONDS - time.monotonic())
+            if time.monotonic() >= self._writer.last_sent + COMMENT_SECONDS:
+                await self._writer.comment(b": waiting\n\n")
+
+    def _events(self, head: Json, ranges: Sequence[TokenRange]) -> Iterator[bytes]:
         """An event a token, so that a stream is the same however many tokens each round gave."""
-        options = self._body.stream_options
-        for place, token in enumerate(chunk.token_ids):
-            reason = chunk.reply.finish_reason if chunk.reply and place == len(chunk.token_ids) - 1 else None
-            logprobs = chunk.logprobs[place : place + 1]
-            stretch = Stretch(index, job.lanes[index], self._sent[index], (token,), logprobs, reason)
-            self._sent[index] += 1
-            fields: Json = {"choices": [self._shape.choice(stretch)]}
-            if options.continuous_usage_stats:
-                fields["usage"] = self._shape.usage(job.lanes, sum(self._sent))
-            elif options.include_usage:
-                fields["usage"] = None
-            yield fields
+        options, lanes = self._options.stream_options, self._job.lanes
+        usage = self._shape.usage(lanes) if options.continuous_usage_stats else None
+        for choice, start, end in ranges:
+            for index in range(start, end):
+                self._num_sent += 1
+                fields = head | {"choices": [self._shape.choice(lanes[choice], TokenRange(choice, index, index + 1))]}
+                if usage:
+                    usage |= {
+                        "completion_tokens": self._num_sent,
+                        "total_tokens": usage["prompt_tokens"] + self._num_sent,
+                    }
+                if usage or options.include_usage:
+                    fields["usage"] = usage
+                yield _event(fields)
 
 
 def _event(fields: Json) -> bytes:

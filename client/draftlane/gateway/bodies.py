@@ -3,20 +3,29 @@
 import codecs
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
 from draftlane.gateway.errors import ApiError
-from draftlane.request import Message, Request
-from draftlane_proto.sampling import MAX_TOP_LOGPROBS, Sampling
+from draftlane.request import DeveloperMessage, Message, Request
+from draftlane_proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
 
-MAX_CHOICES = 128
+MAX_CHOICES, MAX_MESSAGES, MAX_PARTS, MAX_FIELDS = 128, 4096, 8192, 256
 _ANY = ()
 
 _Tokens = Annotated[list[int], Field(fail_fast=True)]
 _Texts = Annotated[list[str], Field(fail_fast=True)]
+
+
+class _Task(NamedTuple):
+    """What the two endpoints say in different ways."""
+
+    prompts: Sequence[str | Sequence[Message] | Sequence[int]]
+    max_tokens: int | None
+    alternatives: int | None
 
 
 class Body(BaseModel):
@@ -26,27 +35,43 @@ class Body(BaseModel):
     harmless: ClassVar[Mapping[str, Sequence[object]]] = {}  # by field, the values that change nothing
 
     @classmethod
-    def parse(cls, content: bytes) -> Self:
+    def parse(cls, content: bytes | bytearray) -> Self:
         try:
             fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
             raise ApiError(400, f"the body is not JSON: {error}") from None
         if not isinstance(fields, dict):
             raise ApiError(400, "the body must be a JSON object")
+        cls._check_sizes(fields)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
             raise _explain(error) from None
+
+    @classmethod
+    def _check_sizes(cls, fields: dict[str, Any]) -> None:
+        """Before validation, whose time and memory grow with every item, and far more with every wrong one."""
 
     @model_validator(mode="before")
     @classmethod
     def _sift(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > MAX_FIELDS:
+            raise PydanticCustomError("too_many_fields", f"an object may have at most {MAX_FIELDS} fields")
         for name in fields.keys() - cls.model_fields.keys():
             if cls.harmless.get(name) != _ANY and fields[name] not in (None, [], *cls.harmless.get(name, ())):
                 raise PydanticCustomError("unsupported_parameter", "is not supported", {"name": name})
         return {name: value for name, value in fields.items() if value is not None}
+
+
+def _require_at_most(limit: int, count: int, what: str, param: str) -> None:
+    if count > limit:
+        raise ApiError(400, f"{param} may have at most {limit} {what}, not {count}", param=param)
+
+
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, list | dict) else 0
 
 
 def _explain(error: ValidationError) -> ApiError:
@@ -58,7 +83,7 @@ def _explain(error: ValidationError) -> ApiError:
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
     if found["type"] == "unsupported_parameter":
         return ApiError(400, f"{param} {found['msg']}", param=param, code=found["type"])
-    return ApiError(400, f"{param}: {found['msg']}", param=param)
+    return ApiError(400, f"{param or 'the body'}: {found['msg']}", param=param or None)
 
 
 class StreamOptions(Body):
@@ -68,10 +93,21 @@ class StreamOptions(Body):
     include_draft_time: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReplyOptions:
+    """All of a body that is kept, beside its requests."""
+
+    n: int
+    stream: bool
+    stream_options: StreamOptions
+    return_token_ids: bool
+    echo: bool
+
+
 class Generation(Body):
     harmless = {
-        **dict.fromkeys(("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"), _ANY),
-        **dict.fromkeys(("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"), _ANY),
+        **dict.fromkeys(("metadata", "store", "service_tier", "prediction"), _ANY),
+        **dict.fromkeys(("prompt_cache_options", "prompt_cache_retention"), _ANY),
         **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
         **dict.fromkeys(("parallel_tool_calls", "request_id"), _ANY),
         **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
@@ -81,7 +117,7 @@ class Generation(Body):
         "reasoning_effort": ("none",),
         "suffix": ("",),
     }
-    model: str | None = None
+    model: str | None = Field(None, max_length=4096)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: int | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -102,17 +138,35 @@ class Generation(Body):
     return_token_ids: bool = False
     draft: bool = True
     cache_salt: str = Field("", max_length=1024)
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
 
-    def requests(self) -> list[Request]:
-        """In the order of their choices' indices."""
+    @classmethod
+    def _check_sizes(cls, fields: dict[str, Any]) -> None:
+        _require_at_most(MAX_LOGIT_BIASES, _length(fields.get("logit_bias")), "entries", "logit_bias")
+        _require_at_most(MAX_CHOICES, _length(fields.get("stop")), "items, empty ones included", "stop")
+
+    @property
+    def identifiers(self) -> Sequence[object]:
+        return self.user, self.safety_identifier, self.prompt_cache_key
+
+    @property
+    def reply_options(self) -> ReplyOptions:
+        return ReplyOptions(
+            n=self.n,
+            stream=self.stream,
+            stream_options=self.stream_options,
+            return_token_ids=self.return_token_ids,
+            echo=getattr(self, "echo", False),
+        )
+
+    def _task(self) -> _Task:
         raise NotImplementedError
 
-    def _requests(
-        self,
-        prompts: Sequence[str | Sequence[Message] | Sequence[int]],
-        max_tokens: int | None,
-        alternatives: int | None,
-    ) -> list[Request]:
+    def requests(self, salt: str, request_id: str) -> list[Request]:
+        """In the order of their choices' indices."""
+        prompts, max_tokens, alternatives = self._task()
         if self.best_of not in (None, self.n):
             raise ApiError(400, "best_of is not supported, unless it equals n", param="best_of")
         if len(prompts) * self.n > MAX_CHOICES:
@@ -127,10 +181,9 @@ class Generation(Body):
         )
         stop = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         terms: dict[str, Any] = {"max_tokens": max_tokens, "ignore_eos": self.ignore_eos, "draft": self.draft}
+        terms |= {"stop": stop, "cache_salt": salt, "model": self.model, "request_id": request_id}
         return [
-            Request(prompt, sampling=sampling, choice=choice, stop=stop, cache_salt=self.cache_salt, **terms)
-            for prompt in prompts
-            for choice in range(self.n)
+            Request(prompt, sampling=sampling, choice=choice, **terms) for prompt in prompts for choice in range(self.n)
         ]
 
 
@@ -139,12 +192,18 @@ class CompletionBody(Generation):
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
 
-    def requests(self) -> list[Request]:
+    @classmethod
+    def _check_sizes(cls, fields: dict[str, Any]) -> None:
+        super()._check_sizes(fields)
+        if isinstance(prompt := fields.get("prompt"), list) and prompt and not isinstance(prompt[0], int):
+            _require_at_most(MAX_CHOICES, len(prompt), "prompts", "prompt")
+
+    def _task(self) -> _Task:
         if self.echo and self.logprobs is not None:
             raise ApiError(400, "echo with logprobs is not supported: prompts are not scored", param="echo")
         prompt: Any = self.prompt
         is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-        return self._requests([prompt] if is_one else prompt, self.max_tokens or 16, self.logprobs)
+        return _Task([prompt] if is_one else prompt, self.max_tokens or 16, self.logprobs)
 
 
 class Part(Body):
@@ -155,29 +214,38 @@ class Part(Body):
 
 
 class ChatMessage(Body):
-    harmless = dict.fromkeys(("name", "refusal", "annotations"), _ANY)
+    harmless = dict.fromkeys(("refusal", "annotations"), _ANY)
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Annotated[list[Part], Field(fail_fast=True)] = ""
+    name: str | None = None
 
     def message(self) -> Message:
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ApiError(400, f"a {self.role} message needs content", param="messages")
         text = self.content if isinstance(self.content, str) else "\n".join(p.text + p.refusal for p in self.content)
-        return Message("system" if self.role == "developer" else self.role, text)
+        return (DeveloperMessage if self.role == "developer" else Message)(self.role, text, self.name)
 
 
 class ChatBody(Generation):
     harmless = {**Generation.harmless, "echo": (False,)}
-    messages: Annotated[list[ChatMessage], Field(fail_fast=True)] = Field(min_length=1, max_length=4096)
+    messages: Annotated[list[ChatMessage], Field(fail_fast=True)] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
-    def requests(self) -> list[Request]:
+    @classmethod
+    def _check_sizes(cls, fields: dict[str, Any]) -> None:
+        super()._check_sizes(fields)
+        if isinstance(messages := fields.get("messages"), list):
+            _require_at_most(MAX_MESSAGES, len(messages), "messages", "messages")
+            parts = sum(_length(message.get("content")) for message in messages if isinstance(message, dict))
+            _require_at_most(MAX_PARTS, parts, "content parts in all", "messages")
+
+    def _task(self) -> _Task:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         prompt, max_tokens = [each.message() for each in self.messages], self.max_completion_tokens or self.max_tokens
-        return self._requests([prompt], max_tokens, self.top_logprobs if self.logprobs else None)
+        return _Task([prompt], max_tokens, self.top_logprobs if self.logprobs else None)
 
 
 class SwapBody(Body):

@@ -10,14 +10,17 @@ from draftlane.errors import (
     DraftlaneError,
     IncompatibleServiceError,
     InvalidRequestError,
+    ModelNotFoundError,
+    ModelRequiredError,
     PromptTooLongError,
     ServiceUnavailableError,
 )
-from draftlane.log import log
 
 _MOST_CHARACTERS = 600  # a message may quote what was sent
 _KINDS: dict[type[Exception], tuple[int, str | None]] = {
     PromptTooLongError: (400, "context_length_exceeded"),
+    ModelNotFoundError: (404, "model_not_found"),
+    ModelRequiredError: (400, "model_required"),
     InvalidRequestError: (400, None),
     ServiceUnavailableError: (503, "target_unavailable"),
     IncompatibleServiceError: (503, "target_replaced"),
@@ -44,14 +47,18 @@ class ApiError(Exception):
             return cls(error.status_code, error.detail)
         for kind, (status, code) in _KINDS.items():
             if isinstance(error, kind):
-                return cls(status, str(error), code=code)
-        log.error("request failed", error=type(error).__name__)
-        return cls(500, "the gateway failed on this request")
+                return cls(status, str(error), param="model" if code and code.startswith("model") else None, code=code)
+        return cls(500, "the gateway failed on this request", code="internal_error")
+
+    @property
+    def kind(self) -> str:
+        return _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         param = self.param and self.param[:_MOST_CHARACTERS]
-        return {"error": {"message": str(self)[:_MOST_CHARACTERS], "type": kind, "param": param, "code": self.code}}
+        return {
+            "error": {"message": str(self)[:_MOST_CHARACTERS], "type": self.kind, "param": param, "code": self.code}
+        }
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))

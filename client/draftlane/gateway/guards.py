@@ -1,10 +1,11 @@
-"""Who may ask, and how much they may send."""
+"""Who may ask."""
 
+import hashlib
 import ipaddress
-import secrets
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from draftlane.gateway.errors import ApiError
 
@@ -12,47 +13,51 @@ _FROM_A_BROWSER = "origin", "sec-fetch-site"
 _FROM_A_PROXY = "forwarded", "x-forwarded-for", "x-real-ip"
 
 
-@dataclass(frozen=True)
+class Caller(NamedTuple):
+    """Both are empty on a gateway with no API key."""
+
+    key_name: str = ""
+    key_digest: str = ""
+
+
 class Guards:
-    max_body_bytes: int
-    api_key: str | None = field(default=None, repr=False)
-    admin_key: str | None = field(default=None, repr=False)
+    """It keeps only digests, so the time that a look-up takes says nothing of a key."""
 
-    def require_user(self, request: Request) -> None:
-        if self.api_key and not (_bears(request, self.api_key) or _bears(request, self.admin_key)):
-            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+    def __init__(self, api_keys: Mapping[str, str] | None = None, admin_key: str | None = None) -> None:
+        """`api_keys` maps each key to its name."""
+        self._names = {_digest(key): name for key, name in (api_keys or {}).items()}
+        self._admin = Caller("admin", _digest(admin_key)) if admin_key else None
 
-    def require_admin(self, request: Request) -> None:
+    def require_user(self, request: Request) -> Caller:
+        if not self._names:
+            return Caller()
+        if (digest := _bearer_digest(request)) in self._names:
+            return Caller(self._names[digest], digest)
+        if self._admin and digest == self._admin.key_digest:
+            return self._admin
+        raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    def require_admin(self, request: Request) -> Caller:
         if any(name in request.headers for name in _FROM_A_BROWSER):
             raise ApiError(403, "a swap is never taken from a web page")
-        if self.admin_key:
-            if not _bears(request, self.admin_key):
+        if self._admin:
+            if _bearer_digest(request) != self._admin.key_digest:
                 raise ApiError(401, "the admin key is missing or wrong", code="invalid_api_key")
-            return
+            return self._admin
         # The host too, or a name that was made to resolve to loopback would pass.
         local = request.client and _is_loopback(request.client.host) and _is_loopback(request.url.hostname)
         if not local or any(name in request.headers for name in _FROM_A_PROXY):
             raise ApiError(403, "this gateway has no admin key, so it takes swaps from loopback only")
-        self.require_user(request)
-
-    async def read(self, request: Request) -> bytes:
-        content, declared = bytearray(), int(request.headers.get("content-length", 0))
-        try:
-            if declared <= self.max_body_bytes:
-                async for piece in request.stream():
-                    content += piece
-                    if len(content) > self.max_body_bytes:
-                        break
-        except ClientDisconnect:
-            raise ApiError(400, "the body was cut short") from None
-        if max(declared, len(content)) > self.max_body_bytes:
-            raise ApiError(413, f"the body is over the limit of {self.max_body_bytes} bytes", code="body_too_large")
-        return bytes(content)
+        return self.require_user(request)
 
 
-def _bears(request: Request, key: str | None) -> bool:
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def _bearer_digest(request: Request) -> str:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    return bool(key and scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode(), key.encode()))
+    return _digest(given.strip()) if scheme.lower() == "bearer" else ""
 
 
 def _is_loopback(host: str | None) -> bool:

@@ -1,46 +1,137 @@
-"""The requests that the gateway has taken on, and the limit on those that wait."""
+"""What the gateway has taken on, and the limits on that: bodies being read, requests waiting, and their memory."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
 
 from draftlane.fleet import Fleet
+from draftlane.gateway.access import AccessRecord
 from draftlane.gateway.errors import ApiError
-from draftlane.gateway.request_metrics import RequestMetrics
-from draftlane.job import Job
-from draftlane.request import Request
+from draftlane.gateway.memory import Account, MemoryPool
+from draftlane.gateway.request_metrics import Metrics, Timer
+from draftlane.job import Job, JobObserver
+from draftlane.lane import Lane
+from draftlane.request import Message, Request
+
+Parsed = TypeVar("Parsed")
+
+MAX_BACKLOG_TOKENS = 2048  # unsent, of one stream, beyond which its lanes pause
+_LEAST_BODY_POOL_BYTES, _BODIES_IN_POOL = 96 * 2**20, 4
+# Measured, and rounded up.
+_BYTES_PER_LANE, _BYTES_PER_PROMPT_TOKEN, _BYTES_PER_ITEM, _BYTES_PER_MESSAGE = 4096, 20, 40, 400
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_queue: int = 512
+    max_body_bytes: int = 4 * 2**20
+    request_memory_bytes: int = 192 * 2**20
+    max_connections: int = 4096
+    client_timeout_seconds: float = 60
 
 
 class Intake:
     """Counts are of choices: a request with n = 4 is four."""
 
-    def __init__(self, fleet: Fleet, served_name: str | None, max_queue: int) -> None:
-        self.fleet, self.served_name, self.metrics = fleet, served_name, RequestMetrics()
-        self._max_queue = max_queue
+    def __init__(self, fleet: Fleet, limits: Limits) -> None:
+        self.fleet, self.limits, self.metrics = fleet, limits, Metrics(fleet)
+        self.bodies = MemoryPool(max(_LEAST_BODY_POOL_BYTES, _BODIES_IN_POOL * limits.max_body_bytes), "bodies")
+        self.requests = MemoryPool(limits.request_memory_bytes, "prompts and replies")
+        self.writing_turns = asyncio.Lock()
         self._jobs: set[Job] = set()
 
-    @property
-    def model_names(self) -> list[str]:
-        """With no name of its own, it answers to that of any target it has had, so a rollout fails no request."""
-        return [self.served_name] if self.served_name else self.fleet.models
+    def running(self, model: str | None = None) -> int:
+        loops = [loop for loop in self.fleet.loops.values() if not loop.fault and model in (None, loop.target.model)]
+        return sum(loop.roster.running(loop.target.info.max_rows) for loop in loops)
 
-    @property
-    def running(self) -> int:
-        loops = self.fleet.loops.values()
-        return sum(loop.roster.running(loop.target.info.max_rows) for loop in loops if not loop.fault)
+    def waiting(self, model: str | None = None) -> int:
+        """Those that wait for their own reader are not counted: they fill no queue, and call for no more targets."""
+        return self._count(model, paused=False) - self.running(model)
 
-    @property
-    def waiting(self) -> int:
-        return sum([job.unfinished for job in self._jobs]) - self.running
+    def paused(self, model: str | None = None) -> int:
+        return self._count(model, paused=True)
+
+    def _count(self, model: str | None, *, paused: bool) -> int:
+        return sum([job.unfinished for job in self._jobs if job.paused == paused and model in (None, job.model)])
+
+    async def read(self, request: HttpRequest, parse: Callable[[bytearray], Parsed]) -> Parsed:
+        """Bytes count as they arrive, so a client cannot hold room by only promising them."""
+        content, limit = bytearray(), self.limits.max_body_bytes
+        too_large = partial(ApiError, 413, f"the body is over the limit of {limit} bytes", code="body_too_large")
+        if (declared := int(request.headers.get("content-length", 0))) > limit:
+            raise too_large()
+        with Account(self.bodies) as account:
+            account.require_room(declared)
+            try:
+                async for piece in request.stream():
+                    if len(content) + len(piece) > limit:
+                        raise too_large()
+                    account.reserve(len(piece))
+                    content += piece
+                return await self.fleet.workers.run(len(content), partial(parse, content))
+            except ClientDisconnect:
+                raise ApiError(499, "the body was cut short", code="client_left") from None
+            finally:
+                content.clear()
 
     @contextmanager
-    def admit(self, requests: Sequence[Request]) -> Iterator[Job]:
-        if self.waiting >= self._max_queue:
-            raise ApiError(429, f"the queue is full: {self._max_queue} requests are waiting", code="queue_full")
-        timer = self.metrics.timer()
-        self._jobs.add(job := Job(self.fleet, requests, timer.on_chunk))
-        try:
-            yield job
-        finally:
-            self._jobs.remove(job)
-            self.metrics.abandoned.inc(job.unanswered)
-            job.cancel()
+    def admit(
+        self, requests: Sequence[Request], record: AccessRecord, *, stream: bool
+    ) -> Iterator[tuple[Job, Account]]:
+        if self.waiting() >= self.limits.max_queue:
+            raise ApiError(429, f"the queue is full: {self.limits.max_queue} requests are waiting", code="queue_full")
+        with Account(self.requests) as account:
+            account.reserve(_size_bytes(requests))
+            observer = _Observer(account, Timer(self.metrics, record.key_name), record)
+            self._jobs.add(job := Job(self.fleet, requests, observer, MAX_BACKLOG_TOKENS if stream else None))
+            try:
+                yield job, account
+            finally:
+                self._jobs.remove(job)
+                record.model = job.model if job.model in self.fleet.models else None
+                self.metrics.of(record.model).abandoned.inc(job.unanswered)
+                job.close()
+
+
+class _Observer(JobObserver):
+    def __init__(self, account: Account, timer: Timer, record: AccessRecord) -> None:
+        self._account, self._timer, self._record = account, timer, record
+        self._bytes_without_lanes, self._arrived = account.held_bytes, time.monotonic()
+        self._output_bytes: dict[str, int] = {}  # by lane
+
+    def on_start(self) -> None:
+        self._account.add(self._bytes_without_lanes - self._account.held_bytes)
+
+    def on_prompt(self, num_tokens: int) -> None:
+        self._account.reserve(num_tokens * _BYTES_PER_PROMPT_TOKEN)
+
+    def on_tokens(self, lane: Lane, count: int) -> None:
+        self._timer.on_tokens(lane, count)
+        if not self._output_bytes:
+            self._record.first_token_seconds = round(time.monotonic() - self._arrived, 4)
+        before, self._output_bytes[lane.name] = self._output_bytes.get(lane.name, 0), lane.output.size_bytes
+        self._account.add(self._output_bytes[lane.name] - before)
+
+
+def _size_bytes(requests: Sequence[Request]) -> int:
+    """Of the choices of one body, before any prompt is tokenised."""
+    first, prompts = requests[0], {id(request.prompt): request.prompt for request in requests}
+    shared = 2 * _BYTES_PER_ITEM * len(first.sampling.logit_bias) + 2 * sum(map(sys.getsizeof, first.stop))
+    return _BYTES_PER_LANE * len(requests) + shared + sum(map(_prompt_bytes, prompts.values()))
+
+
+def _prompt_bytes(prompt: str | Sequence[Message] | Sequence[int]) -> int:
+    if isinstance(prompt, str):
+        return sys.getsizeof(prompt)
+    if not (prompt and isinstance(prompt[0], Message)):
+        return _BYTES_PER_ITEM * len(prompt)
+    texts = (text for message in prompt if isinstance(message, Message) for text in (message.content, message.name))
+    return _BYTES_PER_MESSAGE * len(prompt) + sum(map(sys.getsizeof, texts))

@@ -7,7 +7,7 @@ from typing import Any
 import structlog
 
 
-def configure_logs() -> None:
+def configure_logs(level: str) -> None:
     renderers: list[Any] = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     if sys.stderr.isatty():
         # A rich traceback would show local variables, and so prompts and keys.
@@ -20,8 +20,9 @@ def configure_logs() -> None:
         )
     )
     logging.getLogger().addHandler(handler)
-    logging.getLogger("draftlane").setLevel(logging.INFO)
+    logging.getLogger("uvicorn").setLevel(logging.ERROR)  # it would warn of each malformed request
+    logging.getLogger("draftlane").setLevel(level.upper())
 
 
 def _with_fields(logger: Any, level: str, event: Any) -> Any:
-    return {**event, **getattr(event["_record"], "fields", {}), "role": "gateway"}
+    return {"role": "gateway", **event, **getattr(event["_record"], "fields", {})}

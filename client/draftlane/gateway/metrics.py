@@ -30,22 +30,41 @@ class GatewayCollector(Collector):
         self._intake, self._process = intake, ProcessCollector(registry=None)
 
     def collect(self) -> Iterator[Metric]:
-        label = {"model_name": (self._intake.model_names or [""])[-1]}
-        for family in (*self._of_fleet(), *self._of_replicas(), *self._intake.metrics.registry.collect()):
-            samples = (sample for sample in family.samples if not sample.name.endswith("_created"))
-            family.samples = [sample._replace(labels=label | sample.labels) for sample in samples]
-            yield family
+        metrics, families = self._intake.metrics, dict[str, Metric]()
+        current = self._intake.fleet.models or [""]
+        sources = [
+            *((model, self._of_model(model)) for model in current),
+            *((model, metrics.by_model[model].registry.collect()) for model in sorted({*current, *metrics.by_model})),
+            (metrics.default_model, self._of_gateway()),
+        ]
+        for model, source in sources:
+            for family in source:
+                samples = (sample for sample in family.samples if not sample.name.endswith("_created"))
+                family.samples = [sample._replace(labels={"model_name": model} | sample.labels) for sample in samples]
+                if (known := families.setdefault(family.name, family)) is not family:
+                    known.samples += family.samples
+        yield from families.values()
         yield from self._process.collect()
 
-    def _of_fleet(self) -> Iterator[Metric]:
-        intake, fleet, totals = self._intake, self._intake.fleet, self._intake.fleet.totals
-        targets = [loop.target for loop in fleet.loops.values() if not loop.fault]
+    def _of_gateway(self) -> Iterator[Metric]:
+        intake = self._intake
+        yield CounterMetricFamily("draftlane_drafter_swaps", "Swaps by command.", intake.fleet.drafters.swaps)
+        memory = GaugeMetricFamily("draftlane_memory_usage_ratio", "Of a pool's limit, from 0 to 1.", labels=["pool"])
+        for name, pool in (("bodies", intake.bodies), ("requests", intake.requests)):
+            memory.add_metric([name], pool.used_bytes / pool.limit_bytes)
+        yield memory
+
+    def _of_model(self, model: str) -> Iterator[Metric]:
+        intake, fleet, totals = self._intake, self._intake.fleet, self._intake.fleet.totals[model]
+        targets = [loop.target for loop in fleet.loops.values() if not loop.fault and loop.target.model == model]
         pages, free = sum(each.info.total_pages for each in targets), sum(each.link.free_pages for each in targets)
+        only = model if fleet.models[1:] else None  # a request need not name a lone model
         for name, meaning, value in (
-            ("vllm:num_requests_running", "Requests that are in passes.", intake.running),
-            ("vllm:num_requests_waiting", "Requests that wait for a target, pages or rows.", intake.waiting),
+            ("vllm:num_requests_running", "Requests that are in passes.", intake.running(only)),
+            ("vllm:num_requests_waiting", "Requests that wait for a target, pages or rows.", intake.waiting(only)),
+            ("draftlane_requests_paused", "Requests that wait for their client to read.", intake.paused(only)),
             ("vllm:kv_cache_usage_perc", "Of all targets' pages, from 0 to 1.", (pages - free) / max(1, pages)),
-            ("draftlane_ready", "1 while a target takes new lanes.", bool(fleet.open_loops)),
+            ("draftlane_ready", "1 while a target takes new lanes.", bool(fleet.open_loops_of(model))),
         ):
             yield GaugeMetricFamily(name, meaning, value)
         for name, meaning, value in (
@@ -56,7 +75,6 @@ class GatewayCollector(Collector):
             ("draftlane_rounds", "Target passes.", totals.rounds),
             ("draftlane_holds_offered", "Holds that had rows reserved.", totals.holds_offered),
             ("draftlane_holds_kept", "Holds that were bought.", totals.holds_kept),
-            ("draftlane_drafter_swaps", "Swaps by command.", fleet.drafters.swaps),
             ("draftlane_failovers", "Lanes moved off a target that was lost or draining.", totals.failovers),
         ):
             yield CounterMetricFamily(name, meaning, value)
@@ -64,9 +82,10 @@ class GatewayCollector(Collector):
         network.add_metric(["target"], totals.target_network_ms / 1000)
         network.add_metric(["drafter"], totals.drafter_network_ms / 1000)
         yield network
+        yield from self._of_replicas(model)
 
-    def _of_replicas(self) -> Iterator[Metric]:
-        status = describe(self._intake.fleet)
+    def _of_replicas(self, model: str) -> Iterator[Metric]:
+        status = describe(self._intake.fleet, model)
         for role, metrics in _OF_REPLICAS.items():
             for name, key, divisor, meaning in metrics:
                 family = GaugeMetricFamily(f"draftlane_{role}_{name}", meaning, labels=["address"])

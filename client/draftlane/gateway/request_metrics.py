@@ -1,17 +1,20 @@
 """Counts and times requests, under vLLM's names and with its meanings. Each choice is a request."""
 
 import time
+from collections import defaultdict
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from draftlane.fleet import Fleet
 from draftlane.lane import Lane
-from draftlane.request import Chunk
 
 _SECONDS = [float(f"{mantissa}e{power}") for power in range(-3, 3) for mantissa in (1, 1.5, 2.5, 4, 5, 7.5)]
 _TOKENS = [mantissa * 10**power for power in range(6) for mantissa in (1, 2, 5)]
 
 
 class RequestMetrics:
+    """Of one model."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
 
@@ -33,26 +36,55 @@ class RequestMetrics:
         self.finished = Counter("vllm:request_success", "Finished requests.", ["finished_reason"], registry=registry)
         self.abandoned = Counter("draftlane_requests_unfinished", "Taken on, then failed or left.", registry=registry)
         self.errors = Counter("draftlane_http_errors", "Error replies, by status code.", ["code"], registry=registry)
+        self.key_replies, self.key_prompt_tokens, self.key_tokens = (
+            Counter(f"draftlane_key_{name}", meaning, ["key_name", *labels], registry=registry)
+            for name, meaning, labels in (
+                ("requests", "HTTP requests, by API key and status code.", ["code"]),
+                ("prompt_tokens", "Prompt tokens read, by API key.", []),
+                ("generation_tokens", "Tokens emitted, by API key.", []),
+            )
+        )
         for reason in ("stop", "length"):
             self.finished.labels(reason)
         for code in (400, 429, 500, 503):
             self.errors.labels(code)
 
-    def timer(self) -> "Timer":
-        return Timer(self)
+
+class Metrics:
+    def __init__(self, fleet: Fleet) -> None:
+        self.by_model: defaultdict[str, RequestMetrics] = defaultdict(RequestMetrics)
+        self._fleet = fleet
+
+    @property
+    def default_model(self) -> str:
+        """The label for what belongs to no one model: empty, unless there is only one."""
+        return models[0] if len(models := self._fleet.models) == 1 else ""
+
+    def of(self, model: str | None) -> RequestMetrics:
+        return self.by_model[model or self.default_model]
+
+    def count_reply(self, model: str | None, key_name: str | None, status: int | None) -> None:
+        if status and status >= 400 and status != 499:
+            self.of(model).errors.labels(status).inc()
+        if key_name:
+            self.of(model).key_replies.labels(key_name, status).inc()
 
 
 class Timer:
     """Of one HTTP request, from now."""
 
-    def __init__(self, metrics: RequestMetrics) -> None:
-        self._metrics, self._arrived = metrics, time.monotonic()
+    def __init__(self, metrics: Metrics, key_name: str | None) -> None:
+        self._metrics, self._key_name, self._arrived = metrics, key_name, time.monotonic()
         self._first: dict[str, float] = {}  # by lane
         self._last: dict[str, float] = {}
 
-    def on_chunk(self, lane: Lane, chunk: Chunk) -> None:
-        metrics, now = self._metrics, time.monotonic()
-        metrics.tokens.inc(len(chunk.token_ids))
+    def on_tokens(self, lane: Lane, count: int) -> None:
+        metrics, now = self._metrics.of(lane.model), time.monotonic()
+        metrics.tokens.inc(count)
+        if self._key_name:
+            metrics.key_tokens.labels(self._key_name).inc(count)
+            if lane.name not in self._last:
+                metrics.key_prompt_tokens.labels(self._key_name).inc(lane.prompt_length)
         if lane.name in self._last:
             metrics.between_outputs.observe(now - self._last[lane.name])
         else:
@@ -62,9 +94,9 @@ class Timer:
             metrics.queue.observe(lane.first_pass_at - self._arrived)
             metrics.prefill.observe(now - lane.first_pass_at)
         self._last[lane.name] = now
-        if chunk.reply:
+        if lane.finish_reason:
             decode_seconds = now - self._first[lane.name]
-            metrics.finished.labels(chunk.reply.finish_reason).inc()
+            metrics.finished.labels(lane.finish_reason).inc()
             metrics.end_to_end.observe(now - self._arrived)
             metrics.decode.observe(decode_seconds)
             metrics.per_token.observe(decode_seconds / max(1, lane.output_length - 1))

@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
+from typing import Any
 
 import uvicorn
+from opentelemetry.trace import NoOpTracer, Tracer
 
 from draftlane.errors import DraftlaneError
 from draftlane.gateway.app import create_app
+from draftlane.gateway.connections import KEEP_ALIVE_SECONDS, BoundedConnection, Connections
 from draftlane.gateway.guards import Guards
 from draftlane.gateway.intake import Intake
+from draftlane.gateway.tenants import Sharing, Tenants
 
-_KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep theirs, or they would reuse one as it closes
 _LAST_WORD_SECONDS = 2
 
 
@@ -31,20 +35,31 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class HttpServer:
-    def __init__(self, intake: Intake, guards: Guards, listener: socket.socket) -> None:
+    def __init__(
+        self,
+        intake: Intake,
+        guards: Guards,
+        listener: socket.socket,
+        *,
+        sharing: Sharing = "tenant",
+        tracer: Tracer | None = None,
+    ) -> None:
         host, port, *_ = listener.getsockname()
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.drain_seconds = 0.0
         self._fleet, self._listener = intake.fleet, listener
+        connections = Connections(intake.limits.max_connections, intake.limits.client_timeout_seconds)
+        protocol: Any = partial(BoundedConnection, connections)
         config = uvicorn.Config(
-            create_app(intake, guards),
+            create_app(intake, guards, Tenants(sharing), tracer or NoOpTracer()),
+            http=protocol,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,  # the guards must see the real peer
             server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         self._uvicorn = _Uvicorn(config)
 

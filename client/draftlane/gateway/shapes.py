@@ -1,45 +1,17 @@
-"""Choices and usage, as each endpoint writes them."""
+"""Choices and usage, as each endpoint writes them. Lists that grow with the reply are iterators: see writer.py."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from codecs import utf_8_decode
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from draftlane.gateway.bodies import CompletionBody, Generation
+from draftlane.gateway.bodies import ReplyOptions
+from draftlane.job import TokenRange
 from draftlane.lane import Lane
-from draftlane.request import FinishReason, TokenLogprobs
 
 Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
-
-
-@dataclass(slots=True)
-class Stretch:
-    """Consecutive tokens of one choice: the whole reply, or one token of a stream."""
-
-    index: int
-    lane: Lane
-    start: int
-    tokens: Sequence[int]
-    logprobs: Sequence[TokenLogprobs]
-    finish_reason: FinishReason | None
-
-    @property
-    def pieces(self) -> list[tuple[int, str]]:
-        return self.lane.pieces[self.start : self.start + len(self.tokens)]
-
-    @property
-    def text(self) -> str:
-        return "".join([text for _, text in self.pieces])
-
-    def spell(self, token: int) -> str:
-        """A token that is not whole characters is written as OpenAI writes it, so that no two look alike."""
-        raw = self.lane.prompter.token_bytes.of(token)
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
 class Shape(ABC):
@@ -47,74 +19,89 @@ class Shape(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Generation) -> None:
-        self.body = body
+    def __init__(self, options: ReplyOptions) -> None:
+        self.options = options
 
-    def choice(self, stretch: Stretch) -> Json:
-        choice = {"index": stretch.index, **self._content(stretch)}
-        choice["logprobs"] = self._logprobs(stretch) if stretch.logprobs else None
-        choice["finish_reason"] = stretch.finish_reason
-        if self.body.return_token_ids:
-            choice["token_ids"] = stretch.tokens
+    def choice(self, lane: Lane, tokens: TokenRange) -> Json:
+        """For the whole reply, or one token of a stream."""
+        index, start, end = tokens
+        choice = {"index": index, **self._content(lane, lane.output.text(start, end), is_first=not start)}
+        choice["logprobs"] = self._logprobs(lane, range(start, end)) if lane.output.has_logprobs else None
+        choice["finish_reason"] = lane.finish_reason if end == lane.output_length else None
+        if self.options.return_token_ids:
+            choice["token_ids"] = lane.tokens(start, end)
         return choice
 
-    def usage(self, lanes: Sequence[Lane], completion_tokens: int) -> Json:
-        prompt_tokens = sum(lane.prompt_length for lane in lanes[:: self.body.n])
+    def usage(self, lanes: Sequence[Lane]) -> Json:
+        prompt_tokens = sum(lane.prompt_length for lane in lanes[:: self.options.n])
+        completion_tokens = sum(lane.output_length for lane in lanes)
         drafts = {name: sum([getattr(lane, name) for lane in lanes]) for name in ("rounds", "drafted", "accepted")}
-        if self.body.stream_options.include_draft_time:
+        if self.options.stream_options.include_draft_time:
             drafts["hidden_hold_ms"] = sum(lane.hidden_hold_ms for lane in lanes)
         counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-        cached = {"cached_tokens": sum(lane.cached_tokens for lane in lanes[:: self.body.n])}
+        cached = {"cached_tokens": sum(lane.cached_tokens for lane in lanes[:: self.options.n])}
         details = {"prompt_tokens_details": cached, "drafts": drafts}
         return {**counts, "total_tokens": prompt_tokens + completion_tokens, **details}
 
     @abstractmethod
-    def _content(self, stretch: Stretch) -> Json: ...
+    def _content(self, lane: Lane, text: str, *, is_first: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, stretch: Stretch) -> Json: ...
+    def _logprobs(self, lane: Lane, indices: range) -> Json: ...
 
 
 class ChatShape(Shape):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _content(self, stretch: Stretch) -> Json:
-        if not self.body.stream:
-            return {"message": {"role": "assistant", "content": stretch.text, "refusal": None}}
-        return {"delta": {"content": stretch.text} if stretch.start else {"role": "assistant", "content": stretch.text}}
+    def _content(self, lane: Lane, text: str, *, is_first: bool) -> Json:
+        if not self.options.stream:
+            return {"message": {"role": "assistant", "content": text, "refusal": None}}
+        return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
 
-    def _logprobs(self, stretch: Stretch) -> Json:
+    def _logprobs(self, lane: Lane, indices: range) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            raw = stretch.lane.prompter.token_bytes.of(token)
-            return {"token": stretch.spell(token), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(raw)}
+            raw = lane.encoder.token_bytes.of(token)
+            return {"token": _spelt(raw), "logprob": logprob, "bytes": list(raw)}
 
-        content = [
-            entry(token, row.logprob) | {"top_logprobs": [entry(*pair) for pair in row.top]}
-            for token, row in zip(stretch.tokens, stretch.logprobs, strict=True)
-        ]
+        content = (
+            entry(*chosen) | {"top_logprobs": [entry(*pair) for pair in top]} for *top, chosen in _rows(lane, indices)
+        )
         return {"content": content, "refusal": None}
 
 
 class CompletionShape(Shape):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    body: CompletionBody
 
-    def _content(self, stretch: Stretch) -> Json:
-        if stretch.start or not self.body.echo:
-            return {"text": stretch.text}
-        lane = stretch.lane
-        if not isinstance(prompt := lane.request.prompt, str):
-            prompt = lane.prompter.tokenizer.decode(lane.history.tokens[: lane.prompt_length])
-        return {"text": f"{prompt}{stretch.text}"}
+    def _content(self, lane: Lane, text: str, *, is_first: bool) -> Json:
+        return {"text": _prompt_text(lane) + text if is_first and self.options.echo else text}
 
-    def _logprobs(self, stretch: Stretch) -> Json:
-        rows = list(zip(stretch.tokens, stretch.logprobs, strict=True))
+    def _logprobs(self, lane: Lane, indices: range) -> Json:
+        bytes_of = lane.encoder.token_bytes.of
         return {
-            "tokens": [stretch.spell(token) for token in stretch.tokens],
-            "token_logprobs": [max(row.logprob, _LEAST_LOGPROB) for _, row in rows],
-            "top_logprobs": [
-                {stretch.spell(t): max(logprob, _LEAST_LOGPROB) for t, logprob in (*row.top, (token, row.logprob))}
-                for token, row in rows
-            ],
-            "text_offset": [offset for offset, _ in stretch.pieces],
+            "tokens": (_spelt(bytes_of(token)) for token in lane.tokens(indices.start, indices.stop)),
+            "token_logprobs": (row[-1][1] for row in _rows(lane, indices)),
+            "top_logprobs": ({_spelt(bytes_of(t)): logprob for t, logprob in row} for row in _rows(lane, indices)),
+            "text_offset": lane.output.text_offsets[indices.start : indices.stop].tolist(),
         }
+
+
+def _rows(lane: Lane, indices: range) -> Iterator[list[tuple[int, float]]]:
+    """For each token, its alternatives and then itself, with their log-probabilities."""
+    for index in indices:
+        row, (token,) = lane.output.logprobs(index), lane.tokens(index, index + 1)
+        yield [(each, max(logprob, _LEAST_LOGPROB)) for each, logprob in (*row.top, (token, row.logprob))]
+
+
+def _spelt(raw: bytes) -> str:
+    """A token that is not whole characters is written as OpenAI writes it, so that no two look alike."""
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def _prompt_text(lane: Lane) -> str:
+    if isinstance(prompt := lane.request.prompt, str):
+        return prompt
+    data = lane.encoder.token_bytes.joined(lane.history.tokens[: lane.prompt_length])
+    return utf_8_decode(data, "replace", not lane.detokenizer.continues_character)[0]

@@ -110,6 +110,8 @@ class InfoResponse(google.protobuf.message.Message):
     DRAFTS_AHEAD_FIELD_NUMBER: builtins.int
     DEVICE_ID_FIELD_NUMBER: builtins.int
     TAKES_LEAVES_FIELD_NUMBER: builtins.int
+    BASE_FINGERPRINT_FIELD_NUMBER: builtins.int
+    SERVED_MODEL_NAME_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     instance_id: builtins.str
     """Changes at every restart."""
@@ -119,7 +121,7 @@ class InfoResponse(google.protobuf.message.Message):
     """The hub commit; empty for a folder."""
     tokenizer_fingerprint: builtins.str
     """SHA-256, in hex, of the JSON array of [id, "token"] pairs, added tokens included, sorted by id, with no spaces
-    and non-ASCII characters escaped. A drafter's must equal its target's.
+    and non-ASCII characters escaped. A drafter's must equal its target's, unless `base_fingerprint` does.
     """
     vocabulary_size: builtins.int
     """The number of logits. Padding may make it larger than the tokenizer, and different between target and drafter."""
@@ -132,7 +134,7 @@ class InfoResponse(google.protobuf.message.Message):
     free_pages: builtins.int
     """Those that no lane holds, though they may still have a prefix in them."""
     numerics_id: builtins.str
-    """Targets only. Names all that decides the bits of a logit or a sample: weights, dtypes, kernels and noise."""
+    """Targets only. Names all that decides a reply: weights, dtypes, kernels, noise, tokenizer and chat template."""
     hardware: builtins.str
     """For people: the GPU, or the processor, instruction set and threads."""
     inexact: builtins.bool
@@ -161,6 +163,10 @@ class InfoResponse(google.protobuf.message.Message):
     """Services with the same one slow each other when they compute at once. Empty if that is not expected."""
     takes_leaves: builtins.bool
     """Targets only. It understands `leaves` in a window."""
+    base_fingerprint: builtins.str
+    """Optional. As `tokenizer_fingerprint`, but without the added tokens."""
+    served_model_name: builtins.str
+    """Targets only. The name that requests ask for, if it is not `model`."""
     def __init__(
         self,
         *,
@@ -189,8 +195,10 @@ class InfoResponse(google.protobuf.message.Message):
         drafts_ahead: builtins.bool = ...,
         device_id: builtins.str = ...,
         takes_leaves: builtins.bool = ...,
+        base_fingerprint: builtins.str = ...,
+        served_model_name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_rows", b"max_rows", "model", b"model", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_rows", b"max_rows", "model", b"model", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 
@@ -228,6 +236,7 @@ class GetTokenizerResponse(google.protobuf.message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    CONTROL_TOKENS_FIELD_NUMBER: builtins.int
     tokenizer_json: builtins.bytes
     """The next piece of a `tokenizer.json` file."""
     chat_template: builtins.str
@@ -242,6 +251,10 @@ class GetTokenizerResponse(google.protobuf.message.Message):
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Every token that ends a reply."""
 
+    @property
+    def control_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Added tokens that the model lists as control tokens, though they need not be special."""
+
     def __init__(
         self,
         *,
@@ -249,8 +262,9 @@ class GetTokenizerResponse(google.protobuf.message.Message):
         chat_template: builtins.str = ...,
         special_tokens: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        control_tokens: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chat_template", b"chat_template", "eos_token_ids", b"eos_token_ids", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chat_template", b"chat_template", "control_tokens", b"control_tokens", "eos_token_ids", b"eos_token_ids", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json"]) -> None: ...
 
 global___GetTokenizerResponse = GetTokenizerResponse
 
@@ -375,6 +389,8 @@ class LaneEntry(google.protobuf.message.Message):
     PROMPT_LENGTH_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     EARLIER_TOKENS_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    TRACEPARENT_FIELD_NUMBER: builtins.int
     key: builtins.str
     """At most 128 characters, and never used again once released."""
     sequence: builtins.int
@@ -388,6 +404,10 @@ class LaneEntry(google.protobuf.message.Message):
     """Tokens from this position on are output, for penalties and `min_tokens`, even when they are sent again."""
     cache_salt: builtins.bytes
     """At most 64 bytes. Nothing that a service keeps from a lane may serve a lane with another salt."""
+    request_id: builtins.str
+    """Optional, for logs: the request that the lane serves."""
+    traceparent: builtins.str
+    """Optional, for spans: that request's W3C trace context."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """At least one."""
@@ -412,9 +432,11 @@ class LaneEntry(google.protobuf.message.Message):
         prompt_length: builtins.int = ...,
         cache_salt: builtins.bytes = ...,
         earlier_tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        request_id: builtins.str = ...,
+        traceparent: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "earlier_tokens", b"earlier_tokens", "history_hash", b"history_hash", "key", b"key", "position", b"position", "prompt_length", b"prompt_length", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "earlier_tokens", b"earlier_tokens", "history_hash", b"history_hash", "key", b"key", "position", b"position", "prompt_length", b"prompt_length", "request_id", b"request_id", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens", "traceparent", b"traceparent"]) -> None: ...
 
 global___LaneEntry = LaneEntry
 

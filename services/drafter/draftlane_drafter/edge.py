@@ -67,8 +67,7 @@ class DrafterEdge(Service, drafter_pb2_grpc.DrafterServiceServicer):
     ) -> drafter_pb2.ProposeResponse:
         holds: dict[int, Hold] = {}
         chains: dict[int, Chain] = {}
-        with self.call(context) as report:
-            lanes = [hold.lane for hold in request.holds]
+        with self.call(context, lanes := [hold.lane for hold in request.holds]) as report:
             check_call(lanes, len(lanes), self.max_rows)
             for index, hold in enumerate(request.holds):
                 try:
@@ -77,7 +76,8 @@ class DrafterEdge(Service, drafter_pb2_grpc.DrafterServiceServicer):
                 except InvalidRequestError as refusal:
                     chains[index] = Chain(refusal)
             chains |= zip(holds, self.propose(list(holds.values())), strict=True)
-        return drafter_pb2.ProposeResponse(chains=[_chain_to_wire(chains[i]) for i in range(len(lanes))], report=report)
+        replies = [_chain_to_wire(chains[index], lane) for index, lane in enumerate(lanes)]
+        return drafter_pb2.ProposeResponse(chains=replies, report=report)
 
     def ProposeStream(
         self, request_iterator: Iterator[drafter_pb2.ProposeRequest], context: grpc.ServicerContext
@@ -85,10 +85,10 @@ class DrafterEdge(Service, drafter_pb2_grpc.DrafterServiceServicer):
         return (self.Propose(request, context) for request in self.until_stopping(request_iterator))
 
 
-def _chain_to_wire(chain: Chain) -> drafter_pb2.Chain:
+def _chain_to_wire(chain: Chain, lane: model_pb2.LaneEntry) -> drafter_pb2.Chain:
     guesses = [drafter_pb2.Guess(**vars(guess)) for guess in chain.guesses]
     return drafter_pb2.Chain(
-        status=status_to_wire(chain.refusal),
+        status=status_to_wire(lane, chain.refusal),
         tokens=chain.tokens,
         chances=chain.chances,
         runners_up=chain.runners_up,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
 from draftlane_drafter.edge import Chain, Guess, Hold
-from draftlane_drafter.proposer import open_lanes
+from draftlane_drafter.proposer import open_lanes, readable
 from draftlane_host.lanes import Lane, LaneTable
 from draftlane_proto.sampling import MAX_DEPTH, MAX_GUESSES, MAX_LOGIT_BIASES
 from draftlane_runtime.chains import Stem
@@ -65,9 +65,12 @@ class Guesser:
             while drafts and not self._lanes.make_room(lane, hold.entry.end + len(drafts)):
                 drafts.pop()
             room -= len(drafts)
-            spans.append(Span(tokens + drafts, len(lane.history), lane.pages, 1 + len(drafts)))
+            spans.append(Span(readable(tokens, self._lanes) + drafts, len(lane.history), lane.pages, 1 + len(drafts)))
+            seen = lane.history.tokens + tokens
+            if hold.entry.sampling.has_penalties:
+                seen = readable(seen, self._lanes)
             for accepted in range(1 + len(drafts)):
-                before, wanted = lane.history.tokens + tokens + drafts[:accepted], hold.ahead.guesses[accepted:][:1]
+                before, wanted = seen + drafts[:accepted], hold.ahead.guesses[accepted:][:1]
                 rejected = drafts[accepted : accepted + 1]
                 endings.append(_Ending(hold, chain, lane, accepted, before, rejected, min(MAX_GUESSES, sum(wanted))))
         if spans:

@@ -28,6 +28,12 @@ def open_lanes(
     return batch
 
 
+def readable(tokens: list[int], lanes: LaneTable) -> list[int]:
+    """A token that only the target has is read as token 0. That costs a few drafts, where a refusal would cost all."""
+    size = lanes.vocabulary_size
+    return tokens if max(tokens, default=0) < size else [token if token < size else 0 for token in tokens]
+
+
 class Proposer:
     def __init__(self, model: Model, lanes: LaneTable) -> None:
         self._model, self._lanes = model, lanes
@@ -48,5 +54,6 @@ class Proposer:
             depth -= 1
         # The target's own seed and positions, so both add the same noise and agree more often.
         sampling = entry.sampling if entry.sampling.logprobs is None else replace(entry.sampling, logprobs=None)
-        draws = Draws(sampling, lane.history.tokens + tokens, entry.prompt_length)
-        return Stem(tokens, len(lane.history), lane.pages, draws, depth, hold.min_chance)
+        seen = lane.history.tokens + tokens
+        draws = Draws(sampling, readable(seen, self._lanes) if sampling.has_penalties else seen, entry.prompt_length)
+        return Stem(readable(tokens, self._lanes), len(lane.history), lane.pages, draws, depth, hold.min_chance)

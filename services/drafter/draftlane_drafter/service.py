@@ -8,10 +8,13 @@ from draftlane_drafter.proposer import Proposer
 from draftlane_host.model_service import ModelService
 from draftlane_runtime.model import Model
 
+_MOST_UNKNOWN_TOKENS = 512  # added tokens that a target may have beyond the drafter's vocabulary
+
 
 class DrafterService(DrafterEdge, ModelService):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
+        self.lanes.id_limit += _MOST_UNKNOWN_TOKENS
         self.proposer, self._guesser = Proposer(model, self.lanes), Guesser(model, self.lanes)
         self.identity |= {"quantization": model.options.quantize or "", "drafts_ahead": True}
 

@@ -5,6 +5,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from opentelemetry.trace import NoOpTracer, Tracer
+
+from draftlane_host.lane_log import LaneLog
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.history import History, common_length
 from draftlane_proto.sampling import Sampling
@@ -43,6 +46,8 @@ class Entry:
     prompt_length: int
     salt: bytes = b""
     earlier: Sequence[int] = ()
+    request_id: str = ""
+    traceparent: str = ""
 
     @property
     def end(self) -> int:
@@ -51,6 +56,7 @@ class Entry:
 
 @dataclass
 class Lane:
+    log: LaneLog
     history: History = field(default_factory=History)  # exactly what the pages hold
     pages: list[int] = field(default_factory=list)
     committed: int = 0  # how much of the history is known to be the lane's own; the rest is drafts
@@ -75,34 +81,39 @@ class LaneTable:
         self.pages, self.max_context, self.vocabulary_size, self._clock = pages, max_context, vocabulary_size, clock
         self.prefixes, self._on_end = PrefixCache(pages) if share_prefixes else None, on_end
         self.draining = False
+        self.id_limit = vocabulary_size  # that every token must be below
+        self.tracer: Tracer = NoOpTracer()
         self._lanes: dict[str, Lane] = {}
         self._released: OrderedDict[str, None] = OrderedDict()  # so that a late duplicate cannot revive a lane
 
     def __len__(self) -> int:
         return len(self._lanes)
 
-    def open(self, entry: Entry) -> tuple[Lane, list[int]]:
+    def open(self, entry: Entry, *, needs_logits: bool = True) -> tuple[Lane, list[int]]:
         """Rolls the lane back and makes room for the entry, or raises a refusal.
 
-        Returns the lane and the tokens still to be computed: always the last, but not those before it that are
-        cached already, as a drafter's accepted drafts are, or another lane's.
+        Returns the lane and the tokens still to be computed: the last if it needs logits, and any that are not cached
+        already, as a drafter's accepted drafts are, or another lane's pages.
         """
         self._check(entry)
         if self.draining and entry.key not in self._lanes:
             raise DrainingError
-        lane = self._lanes.setdefault(entry.key, Lane())
+        if not (lane := self._lanes.get(entry.key)):
+            lane = self._lanes[entry.key] = Lane(LaneLog(self.tracer, entry.request_id, entry.traceparent))
+        lane.log.calls += 1
         if entry.sequence < lane.sequence:
             raise InvalidRequestError("a later call for this lane has already arrived")
         lane.sequence, lane.used_at = entry.sequence, self._clock()
         if entry.salt != lane.salt:
             self._roll_back(lane, 0)
             lane.salt = entry.salt
+        reusable = entry.tokens[:-1] if needs_logits else entry.tokens
         if entry.earlier:
-            self._resume(lane, 0, [*entry.earlier, *entry.tokens[:-1]])
+            self._resume(lane, 0, [*entry.earlier, *reusable])
         if entry.position > len(lane.history) or lane.history.hash_before(entry.position) != entry.history_hash:
             raise HistoryMissingError(lane.committed if lane.committed < entry.position else 0)
 
-        self._resume(lane, entry.position, entry.tokens[:-1])
+        self._resume(lane, entry.position, reusable)
         index, offset = divmod(kept := len(lane.history), PAGE_TOKENS)
         if (offset and not self.pages.make_writable(lane.pages, index)) or not self.pages.resize(lane.pages, entry.end):
             raise NoRoomError
@@ -124,16 +135,13 @@ class LaneTable:
         self._roll_back(lane, position + common_length(lane.history.tokens[position:], tokens))
         while self.prefixes and (index := len(lane.history) // PAGE_TOKENS) == lane.published:
             own, start = lane.history.tokens[index * PAGE_TOKENS :], len(lane.history) - position
-            if not (more := tokens[start : start + PAGE_TOKENS - len(own)]):
-                break
-            page, length = self.prefixes.find(lane.salt, lane.pages, index, [*own, *more])
-            # Part of a page must be copied. With no room for that it is computed, so that sharing never stops a lane.
-            if length <= len(own) or (length < PAGE_TOKENS and self.pages.free < 2):
+            more = tokens[start : start + PAGE_TOKENS - len(own)]
+            if not more or (page := self.prefixes.find(lane.salt, lane.pages, index, [*own, *more])) is None:
                 break
             self.pages.share(lane.pages, index, page)
-            lane.history.extend(more[: length - len(own)])
-            lane.committed, lane.published = len(lane.history), index + length // PAGE_TOKENS
-            lane.cached_tokens += length - len(own)
+            lane.history.extend(more)
+            lane.committed, lane.published = len(lane.history), index + 1
+            lane.cached_tokens += len(more)
 
     def _roll_back(self, lane: Lane, length: int) -> None:
         lane.history.truncate(length)
@@ -154,7 +162,7 @@ class LaneTable:
             raise InvalidRequestError("earlier_tokens must be empty, or all the tokens before the position")
         if entry.end > self.max_context:
             raise InvalidRequestError(f"{entry.end} tokens do not fit the context of {self.max_context}")
-        if (token := max(entry.tokens)) >= self.vocabulary_size:
+        if (token := max(entry.tokens)) >= self.id_limit:
             raise InvalidRequestError(f"token {token} is outside the vocabulary of {self.vocabulary_size}")
 
     def make_room(self, lane: Lane, length: int) -> bool:
@@ -163,7 +171,7 @@ class LaneTable:
 
     def release(self, keys: Iterable[str]) -> None:
         for key in keys:
-            self._drop(key)
+            self._drop(key, expired=False)
             self._released[key[: MAX_KEY_LENGTH + 1]] = None
         while len(self._released) > _MAX_RELEASED_KEYS:
             self._released.popitem(last=False)
@@ -173,10 +181,11 @@ class LaneTable:
         cutoff = self._clock() - idle_seconds
         idle = [key for key, lane in self._lanes.items() if lane.used_at < cutoff]
         for key in idle:
-            self._drop(key)
+            self._drop(key, expired=True)
         return len(idle)
 
-    def _drop(self, key: str) -> None:
+    def _drop(self, key: str, *, expired: bool) -> None:
         if lane := self._lanes.pop(key, None):
             self.pages.resize(lane.pages, 0)
             self._on_end(lane)
+            lane.log.close(expired=expired, tokens=lane.committed, cached_tokens=lane.cached_tokens)

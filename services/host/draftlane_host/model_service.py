@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from draftlane_host.lanes import LaneTable
 from draftlane_host.service import Service
-from draftlane_runtime.checkpoint import Progress
+from draftlane_runtime.hub import Progress
 from draftlane_runtime.model import Model, ModelOptions, load_model
 
 
@@ -22,6 +22,7 @@ class ModelService(Service):
             model=model.checkpoint.name,
             revision=model.checkpoint.revision,
             tokenizer_fingerprint=model.vocabulary.fingerprint,
+            base_fingerprint=model.vocabulary.base_fingerprint,
             hardware=model.kernels.hardware,
             device_id=model.kernels.device_id,
         )

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import structlog
 
 from draftlane_proto.errors import DraftlaneError
+from draftlane_proto.telemetry import Telemetry
 from draftlane_proto.tls import Tls
 
 if TYPE_CHECKING:
@@ -38,13 +39,15 @@ class Launch:
     drain_seconds: float
     lane_idle_seconds: float
     stall_seconds: float
+    log_level: str
+    served_model_name: str = ""
     exit_with_stdin: bool  # how a child outlives no parent, however that one ends
 
 
 def run(launch: Launch) -> NoReturn:
     """Serves until SIGTERM (drain, then exit 0) or SIGINT (exit 130). A failure to start is a log line and exit 1."""
-    _configure_logs()
-    log = structlog.get_logger().bind(role=launch.role)
+    _configure_logs(launch.role, launch.log_level)
+    log, telemetry = structlog.get_logger(), Telemetry.from_environment(launch.role)
     server: Server | None = None
 
     def stop(number: int, frame: FrameType | None) -> NoReturn:
@@ -54,6 +57,7 @@ def run(launch: Launch) -> NoReturn:
             if server:
                 server.drain(launch.drain_seconds if number == signal.SIGTERM else 0)
                 server.stop(_GRACE_SECONDS)
+            telemetry.close()
             log.info("stopped" if number == signal.SIGTERM else "interrupted")
         finally:
             # Not sys.exit, which would wait for a download or a stalled call.
@@ -64,7 +68,7 @@ def run(launch: Launch) -> NoReturn:
     if launch.exit_with_stdin:
         threading.Thread(target=_terminate_when_stdin_closes, daemon=True).start()
     try:
-        server = _start(launch, log)
+        server = _start(launch, log, telemetry)
     except DraftlaneError as error:
         log.error("failed", cause=str(error))
         os._exit(1)
@@ -72,7 +76,7 @@ def run(launch: Launch) -> NoReturn:
         time.sleep(0.25)  # a signal may land on another thread, and its handler runs only when this one wakes
 
 
-def _start(launch: Launch, log: Any) -> "Server":
+def _start(launch: Launch, log: Any, telemetry: Telemetry) -> "Server":
     addresses = {}
     try:
         from draftlane_host.health import Health
@@ -99,6 +103,9 @@ def _start(launch: Launch, log: Any) -> "Server":
             log.info(stage, model=launch.model, done_bytes=done, total_bytes=total)
 
     service = kind.load(launch.model, launch.model_options, progress)
+    service.lanes.tracer = telemetry.tracer
+    if launch.served_model_name:
+        service.identity["served_model_name"] = launch.served_model_name
     if service.identity.get("inexact"):
         log.warning("not row-invariant: drafting and batching may change tokens")
     if launch.metrics_listen:
@@ -115,13 +122,22 @@ def _terminate_when_stdin_closes() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _configure_logs() -> None:
+def _configure_logs(role: str, level: str) -> None:
+    def with_role(logger: Any, method: str, event: Any) -> Any:
+        return {"role": role, **event}
+
     renderers: list[Any] = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     if sys.stderr.isatty():
         # A rich traceback would show local variables, and so prompts.
         renderers = [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
     structlog.configure(
-        processors=[structlog.processors.add_log_level, structlog.processors.TimeStamper(fmt="iso"), *renderers],
+        processors=[
+            with_role,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            *renderers,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
     # The libraries' advice would break the one-object-a-line format, and none of it concerns an operator.

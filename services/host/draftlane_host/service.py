@@ -3,7 +3,7 @@
 import secrets
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
@@ -63,7 +63,9 @@ class Service(model_pb2_grpc.ModelServiceServicer):
         """Registers the role's own gRPC service, and returns its full name."""
 
     @contextmanager
-    def call(self, context: grpc.ServicerContext) -> Iterator[model_pb2.CallReport]:
+    def call(
+        self, context: grpc.ServicerContext, lanes: Sequence[model_pb2.LaneEntry] = ()
+    ) -> Iterator[model_pb2.CallReport]:
         """Runs the block in the worker's turn, then fills in the report. Errors become status codes here alone."""
         report = model_pb2.CallReport(instance_id=self.instance_id)
         try:
@@ -74,7 +76,7 @@ class Service(model_pb2_grpc.ModelServiceServicer):
             self.totals.failed_calls += 1
             self.device_lost |= isinstance(error, DeviceLostError)
             if type(error) not in _STATUS_CODES or self.device_lost:
-                structlog.get_logger().exception("call failed")
+                structlog.get_logger().exception("call failed", request_ids=sorted({lane.request_id for lane in lanes}))
             context.abort(_STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error) or type(error).__name__)
         report.queue_ms, report.compute_ms = timing.queue_ms, timing.compute_ms
         self.totals.calls += 1

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import structlog
+
 from draftlane_host.lanes import DrainingError, Entry, HistoryMissingError, NoRoomError, Refusal
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.v1 import model_pb2
@@ -17,11 +19,22 @@ def check_call(lanes: Sequence[model_pb2.LaneEntry], rows: int, max_rows: int) -
 
 
 def entry_from_wire(lane: model_pb2.LaneEntry) -> Entry:
-    place, sampling = (lane.key, lane.sequence, lane.position, lane.history_hash), sampling_from_wire(lane.sampling)
-    return Entry(*place, list(lane.tokens), sampling, lane.prompt_length, lane.cache_salt, lane.earlier_tokens)
+    return Entry(
+        key=lane.key,
+        sequence=lane.sequence,
+        position=lane.position,
+        history_hash=lane.history_hash,
+        tokens=list(lane.tokens),
+        sampling=sampling_from_wire(lane.sampling),
+        prompt_length=lane.prompt_length,
+        salt=lane.cache_salt,
+        earlier=lane.earlier_tokens,
+        request_id=lane.request_id,
+        traceparent=lane.traceparent,
+    )
 
 
-def status_to_wire(refusal: Refusal | None, cached_tokens: int = 0) -> model_pb2.LaneStatus:
+def status_to_wire(lane: model_pb2.LaneEntry, refusal: Refusal | None, cached_tokens: int = 0) -> model_pb2.LaneStatus:
     match refusal:
         case None:
             return model_pb2.LaneStatus(outcome=model_pb2.OUTCOME_OK, cached_tokens=cached_tokens)
@@ -32,4 +45,5 @@ def status_to_wire(refusal: Refusal | None, cached_tokens: int = 0) -> model_pb2
         case DrainingError():
             return model_pb2.LaneStatus(outcome=model_pb2.OUTCOME_DRAINING)
         case _:
+            structlog.get_logger().warning("lane refused", request_id=lane.request_id, reason=str(refusal))
             return model_pb2.LaneStatus(outcome=model_pb2.OUTCOME_INVALID, detail=str(refusal))

@@ -1,57 +1,65 @@
-"""A model's files, in a folder or on the hub. Each is fetched by name, since a mirror may not list a repository."""
+"""A model's files, in a folder or on the hub. Among several candidates, it takes those that transformers does."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import os
+import threading
+from concurrent.futures import Future
 from dataclasses import dataclass
-from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import HfApi, hf_hub_download, is_offline_mode, try_to_load_from_cache
-from huggingface_hub import errors as hub_errors
-from tqdm.auto import tqdm
+import structlog
+from transformers import PreTrainedConfig
 
+from draftlane_runtime import hub
 from draftlane_runtime.errors import ModelError
+from draftlane_runtime.hub import Progress
 
-Progress = Callable[[str, int, int], None]
-"""Called with a stage ("downloading" or "loading"), the bytes done and the bytes in all."""
+HUB_SECONDS = 10.0  # how long a model that is already cached waits for the hub to name a newer commit
 
+TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json"
 _CONFIG_FILE = "config.json"
 _SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
-_SMALL_FILES = [
-    _INDEX_FILE,
+_INDEX_SUFFIX = ".index.json"
+_SMALL_FILES = (
+    *TOKENIZER_FILES,
     "added_tokens.json",
+    "additional_chat_templates/default.jinja",
     "chat_template.jinja",
-    "chat_template.json",
     "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
     "tokenizer_config.json",
-    "vocab.json",
-]
+)
+# A file may list variants for particular versions of transformers, under this key.
+_VERSIONED_FILES = {_CONFIG_FILE: "configuration_files", "tokenizer_config.json": "fast_tokenizer_files"}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
     folder: Path
-    revision: str  # the hub commit; empty for a local folder
+    revision: str = ""  # the hub commit; empty for a local folder
+    downloads: bool = False  # whether a file that the folder lacks is asked of the hub
 
-    def fetch_weights(self, progress: Progress) -> list[Path]:
-        index = self.folder / _INDEX_FILE
-        shards = (
-            sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else [_SINGLE_FILE]
-        )
+    def fetch_weights(self, progress: Progress = lambda *_: None) -> list[Path]:
+        named = PreTrainedConfig.get_config_dict(self.folder)[0].get("transformers_weights")
+        candidates = [named] if named else [_SINGLE_FILE, _SINGLE_FILE + _INDEX_SUFFIX]
+        found = next((name for name in candidates if self.fetch(name, progress)), candidates[0])
+        shards = [found]
+        if found.endswith(_INDEX_SUFFIX) and (index := self.fetch(found)):
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         for shard in shards:
-            if self.revision:
-                _download(self.name, self.revision, shard, progress)
-            if not (self.folder / shard).exists():
+            if not self.fetch(shard, progress):
                 raise ModelError(f"it has no {shard}; only safetensors weights are read")
         return [self.folder / shard for shard in shards]
+
+    def fetch(self, file: str, progress: Progress = lambda *_: None) -> Path | None:
+        """None if the model has no such file."""
+        if Path(file).is_absolute() or os.pardir in Path(file).parts:
+            raise ModelError(f"it names a file outside its folder: {file}")
+        if self.downloads:
+            return hub.download(self.name, self.revision, file, progress)
+        return path if (path := self.folder / file).exists() else None
 
 
 def find_checkpoint(name: str, revision: str | None) -> Checkpoint:
@@ -60,61 +68,53 @@ def find_checkpoint(name: str, revision: str | None) -> Checkpoint:
     if folder.is_dir():
         if revision:
             raise ModelError("it is a folder, and a revision applies only to a hub model")
-        if (folder / _CONFIG_FILE).exists():
-            return Checkpoint(name, folder, "")
-    elif config := _download(name, commit := _resolve(name, revision), _CONFIG_FILE):
-        for file in _SMALL_FILES:
-            _download(name, commit, file)
-        return Checkpoint(name, config.parent, commit)
-    raise ModelError(f"it has no {_CONFIG_FILE}")
-
-
-def _resolve(name: str, revision: str | None) -> str:
-    """One commit for every file, even if the branch moves meanwhile."""
-    with _explained(revision):
-        return HfApi().resolve_revision(name, revision=revision).resolved
-
-
-def _download(name: str, commit: str, file: str, progress: Progress = lambda *_: None) -> Path | None:
-    """Gives None if the model has no such file. A failure is an error: without its stop tokens, say, replies change."""
-
-    class Reporter(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options.pop("name", None)
-            super().__init__(*args, **{**options, "disable": False, "mininterval": 0.5})
-
-        def display(self, msg: str | None = None, pos: int | None = None) -> None:
-            if self.unit == "B" and self.total:
-                progress("downloading", int(self.n), int(self.total))
-
-        def close(self) -> None:
-            self.disable = True
-
-    if (held := try_to_load_from_cache(name, file, revision=commit)) is not None:
-        return Path(held) if isinstance(held, str) else None  # or known to be absent
-    with _explained(commit):
-        try:
-            return Path(hf_hub_download(name, file, revision=commit, tqdm_class=Reporter))
-        except hub_errors.EntryNotFoundError as error:
-            answer = getattr(error.__cause__, "response", None)
-            if answer is not None and answer.status_code == HTTPStatus.NOT_FOUND:
-                return None
-            if is_offline_mode() and file in _SMALL_FILES:  # the cache stands for the hub
-                return None
-            raise
-
-
-@contextmanager
-def _explained(revision: str | None) -> Iterator[None]:
+        if not (folder / _CONFIG_FILE).exists():
+            raise ModelError(f"it has no {_CONFIG_FILE}")
+        return Checkpoint(name, folder)
+    if not (cached := _find_cached(name, revision)):
+        return _find_on_hub(name, revision)
     try:
-        yield
-    except hub_errors.GatedRepoError as error:
-        raise ModelError("it is gated: accept its terms on the hub, and set HF_TOKEN") from error
-    except hub_errors.RevisionNotFoundError as error:
-        raise ModelError(f"the hub has no revision {revision!r} of it") from error
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
-        raise ModelError("there is no such folder, and no such model on the hub") from error
-    except (OSError, hub_errors.RevisionResolutionError) as error:
-        raise ModelError(
-            f"there is no such folder, and the hub did not supply it: {error.__cause__ or error}"
-        ) from error
+        latest = _in_background(name, revision).result(HUB_SECONDS)
+    except Exception as error:
+        cause = str(error) or f"no answer in {HUB_SECONDS:g} s"
+        structlog.get_logger().warning("starting from the cache, without the hub", model=name, cause=cause)
+        return cached
+    return cached if latest.revision == cached.revision else latest
+
+
+def _find_cached(name: str, revision: str | None) -> Checkpoint | None:
+    """If all its weights are there. Those are fetched last, so a small file that is missing does not exist."""
+    if not (config := hub.cached(name, revision, _CONFIG_FILE)):
+        return None
+    checkpoint = Checkpoint(name, config.parent, config.parent.name)
+    try:
+        checkpoint.fetch_weights()
+    except ModelError:
+        return None
+    return checkpoint if any(map(checkpoint.fetch, TOKENIZER_FILES)) else None
+
+
+def _find_on_hub(name: str, revision: str | None) -> Checkpoint:
+    if not (config := hub.download(name, commit := hub.resolve(name, revision), _CONFIG_FILE)):
+        raise ModelError(f"it has no {_CONFIG_FILE}")
+    checkpoint = Checkpoint(name, config.parent, commit, downloads=True)
+    for file in _SMALL_FILES:
+        checkpoint.fetch(file)
+    for file, key in _VERSIONED_FILES.items():
+        for variant in json.loads(path.read_bytes()).get(key, ()) if (path := checkpoint.fetch(file)) else ():
+            checkpoint.fetch(variant)
+    return checkpoint
+
+
+def _in_background(name: str, revision: str | None) -> Future[Checkpoint]:
+    """On a thread that can be abandoned: the hub's library has calls with no time-out, and retries for minutes."""
+    future: Future[Checkpoint] = Future()
+
+    def find() -> None:
+        try:
+            future.set_result(_find_on_hub(name, revision))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=find, daemon=True).start()
+    return future

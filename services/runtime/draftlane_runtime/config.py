@@ -55,6 +55,7 @@ class ModelConfig:
     mlp_bias: bool
     qk_norm: bool
     max_context: int
+    scaled_context: int = 0  # what linear rope scaling reaches, if the config's length is from before the scaling
     gpt2: bool = False  # layer norms, learnt positions, and GELU in place of a gate
 
 
@@ -68,6 +69,12 @@ def read_config(folder: Path) -> ModelConfig:
     if head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
         raise ModelError("head_dim must be even, and num_key_value_heads must divide num_attention_heads")
     attention_bias = family in ("llama", "qwen3") and config.attention_bias
+    rope, length = dict(config.rope_parameters), config.max_position_embeddings
+    if rope.get("rope_type") == "yarn":
+        # Model cards say to add YaRN and leave the length as it is. Other configs give both lengths and no factor.
+        original = rope["original_max_position_embeddings"]
+        rope["factor"] = rope.get("factor") or length / original
+        length = max(length, int(original * rope["factor"]))
     return ModelConfig(
         vocabulary_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -77,13 +84,14 @@ def read_config(folder: Path) -> ModelConfig:
         head_dim=head_dim,
         windows=_read_windows(config),
         norm_epsilon=config.rms_norm_eps,
-        rope=read_rope(config.rope_parameters, head_dim),
+        rope=read_rope(rope, head_dim),
         tied_embeddings=config.tie_word_embeddings,
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
         qk_norm=family == "qwen3",
-        max_context=config.max_position_embeddings,
+        max_context=length,
+        scaled_context=int(length * rope["factor"]) if rope.get("rope_type") == "linear" else 0,
     )
 
 

@@ -1,19 +1,20 @@
 """Loads a model, and sizes its cache."""
 
-import hashlib
 from dataclasses import dataclass, replace
 
 import torch
 
 from draftlane_runtime.backend import Kernels
 from draftlane_runtime.chains import Chainer
-from draftlane_runtime.checkpoint import Checkpoint, Progress, find_checkpoint
-from draftlane_runtime.config import ModelConfig, read_config
+from draftlane_runtime.checkpoint import Checkpoint, find_checkpoint
+from draftlane_runtime.config import read_config
 from draftlane_runtime.decoder import Decoder, page_bytes
 from draftlane_runtime.devices import open_kernels
 from draftlane_runtime.errors import ModelError
+from draftlane_runtime.hub import Progress
 from draftlane_runtime.inbox import Inbox
 from draftlane_runtime.invariance import find_variance
+from draftlane_runtime.numerics import numerics_id
 from draftlane_runtime.pages import PagePool, pages_for
 from draftlane_runtime.sampler import Sampler
 from draftlane_runtime.vocabulary import Vocabulary, read_vocabulary
@@ -80,8 +81,8 @@ def _load(name: str, options: ModelOptions, kernels: Kernels, progress: Progress
     checkpoint = find_checkpoint(name, options.revision)
     config = read_config(checkpoint.folder)
     max_context = options.max_context or config.max_context
-    if max_context > config.max_context:
-        raise ModelError(f"its context is {config.max_context} tokens, fewer than the {max_context} asked for")
+    if max_context > (longest := max(config.max_context, config.scaled_context)):
+        raise ModelError(f"its context is {longest} tokens, fewer than the {max_context} asked for")
     vocabulary = read_vocabulary(checkpoint.folder)
     files = checkpoint.fetch_weights(progress)
     if (needed := sum(file.stat().st_size for file in files)) > (spare := kernels.spare_bytes()):
@@ -93,9 +94,11 @@ def _load(name: str, options: ModelOptions, kernels: Kernels, progress: Progress
     decoder = Decoder(config, weights, inbox, pages, cache_dtype)
     sampler = Sampler(inbox, decoder.logits, vocabulary.eos_token_ids)
     chainer = Chainer(inbox, decoder, sampler)
-    numerics_id = _numerics_id(config, weights.digest, vocabulary, options.cache_dtype, kernels)
+    numerics = numerics_id(
+        config, weights, vocabulary, kernels, cache_dtype=options.cache_dtype, quantization=options.quantize
+    )
     pool = PagePool(pages, decoder.copy_page)
-    return Model(checkpoint, vocabulary, kernels, weights, decoder, sampler, chainer, pool, options, numerics_id)
+    return Model(checkpoint, vocabulary, kernels, weights, decoder, sampler, chainer, pool, options, numerics)
 
 
 def _checked(model: Model, options: ModelOptions) -> Model:
@@ -119,16 +122,3 @@ def _count_pages(options: ModelOptions, kernels: Kernels, bytes_per_page: int, m
     if cache_bytes < bytes_per_page:
         raise ModelError(f"a KV cache of {cache_bytes} bytes is smaller than one page, which takes {bytes_per_page}")
     return cache_bytes // bytes_per_page
-
-
-def _numerics_id(config: ModelConfig, weights: str, vocabulary: Vocabulary, cache_dtype: str, kernels: Kernels) -> str:
-    """Covers what decides a token, and none of the limits, which do not."""
-    parts = (
-        replace(config, max_context=0),
-        weights,
-        vocabulary.fingerprint,
-        vocabulary.eos_token_ids,
-        cache_dtype,
-        kernels.numerics,
-    )
-    return f"{kernels.kind}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:20]}"

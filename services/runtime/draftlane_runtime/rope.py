@@ -9,12 +9,13 @@ import numpy as np
 
 from draftlane_runtime.errors import ModelError
 
-_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
-_KEYS_BY_TYPE = {
-    "default": set(),
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate"},
+_TYPES = "default", "linear", "llama3", "yarn"
+# As in transformers, a key has no effect on a type that does not read it. One that we do not know might have.
+_KNOWN_KEYS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "factor"),
+    *("low_freq_factor", "high_freq_factor"),
+    *("attention_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    *("attn_factor", "extrapolation_factor", "finetuned"),  # from other programs; transformers never reads them
 }
 
 
@@ -26,10 +27,10 @@ class Rope:
 
 def read_rope(parameters: Mapping[str, Any], head_dim: int) -> Rope:
     kind = parameters.get("rope_type", "default")
-    if kind not in _KEYS_BY_TYPE:
-        raise ModelError(f"rope type {kind!r} is not supported (supported: {', '.join(_KEYS_BY_TYPE)})")
+    if kind not in _TYPES:
+        raise ModelError(f"rope type {kind!r} is not supported (supported: {', '.join(_TYPES)})")
     given = {key for key, value in parameters.items() if value is not None}
-    if unknown := given - _COMMON_KEYS - _KEYS_BY_TYPE[kind]:
+    if unknown := given - _KNOWN_KEYS:
         raise ModelError(f"rope parameter {min(unknown)!r} is not supported with rope type {kind!r}")
     if parameters.get("partial_rotary_factor") not in (None, 1):
         raise ModelError("partial_rotary_factor is not supported")
@@ -37,13 +38,13 @@ def read_rope(parameters: Mapping[str, Any], head_dim: int) -> Rope:
     # Rounded where transformers rounds: an error here is multiplied by the position.
     powers = [_fp32(parameters["rope_theta"] ** _fp32(i / head_dim)) for i in range(0, head_dim, 2)]
     plain = [_fp32(1 / power) for power in powers]
-    factor = parameters.get("factor") or 1.0
+    factor = 1.0 if kind == "default" else parameters["factor"]
     stretched, scale = [1.0] * len(plain), 1.0  # how much of each frequency is divided by `factor`
     if kind == "llama3":
         stretched = _llama3_ramp(parameters, plain)
     elif kind == "yarn":
         stretched = _yarn_ramp(parameters, head_dim)
-        scale = parameters.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
+        scale = parameters.get("attention_factor") or _yarn_scale(parameters)
     blended = (f * (1 - share) + f / factor * share for f, share in zip(plain, stretched, strict=True))
     return Rope(tuple(map(_fp32, blended)), _fp32(scale))
 
@@ -59,6 +60,13 @@ def _ramp(value: float, zero_at: float, one_at: float) -> float:
 def _llama3_ramp(parameters: Mapping[str, Any], frequencies: list[float]) -> list[float]:
     turns = [parameters["original_max_position_embeddings"] * frequency / math.tau for frequency in frequencies]
     return [_ramp(count, parameters["high_freq_factor"], parameters["low_freq_factor"]) for count in turns]
+
+
+def _yarn_scale(parameters: Mapping[str, Any]) -> float:
+    growth = 0.1 * math.log(max(parameters["factor"], 1))
+    if (weight := parameters.get("mscale")) and (divisor := parameters.get("mscale_all_dim")):
+        return float((1 + weight * growth) / (1 + divisor * growth))
+    return 1 + growth
 
 
 def _yarn_ramp(parameters: Mapping[str, Any], head_dim: int) -> list[float]:

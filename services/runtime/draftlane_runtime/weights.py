@@ -10,9 +10,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from draftlane_runtime.backend import WEIGHT_DTYPES, Kernels, Matrix, Norm
-from draftlane_runtime.checkpoint import Progress
 from draftlane_runtime.config import ModelConfig
 from draftlane_runtime.errors import ModelError
+from draftlane_runtime.hub import Progress
 
 _BUFFERS = "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"  # constants that older checkpoints store
 
@@ -34,7 +34,7 @@ class Weights:
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Matrix
-    digest: str  # of every tensor's dtype and bytes, however the checkpoint is sharded
+    digests: dict[str, str]  # by name, each tensor's dtype, shape and a hash of its bytes
     positions: Matrix | None = None
 
 
@@ -44,7 +44,7 @@ class _Reader:
         for file in files:
             with safe_open(file, "pt") as tensors:
                 self.unread |= dict.fromkeys(tensors.keys(), file)
-        self.digest = xxhash.xxh3_128()
+        self.digests: dict[str, str] = {}
         self._kernels, self._int8 = kernels, int8
         self._progress = progress
         self._read_bytes, self._total_bytes = 0, sum(file.stat().st_size for file in files)
@@ -59,8 +59,9 @@ class _Reader:
             raise ModelError(f"tensor {name} is {tensor.dtype}; only bfloat16, float16 and float32 are supported")
         if tensor.shape != shape:
             raise ModelError(f"tensor {name} has shape {tuple(tensor.shape)}, where the config implies {shape}")
-        self.digest.update(f"{name} {tensor.dtype}".encode())
-        self.digest.update(tensor.view(torch.uint8).numpy().data)
+        self.digests[name] = (
+            f"{tensor.dtype} {shape} {xxhash.xxh3_128_hexdigest(tensor.view(torch.uint8).numpy().data)}"
+        )
         self._read_bytes += tensor.nbytes
         self._progress("loading", self._read_bytes, self._total_bytes)
         return tensor
@@ -89,7 +90,10 @@ def load_weights(
     reader = _Reader(files, kernels, progress, int8)
     root = "model." if not config.gpt2 else "" if "wte.weight" in reader.unread else "transformer."
     table, final, stack = ("wte", "ln_f", "h") if config.gpt2 else ("embed_tokens", "norm", "layers")
-    embedding = head = reader.linear({root + table: config.vocabulary_size}, config.hidden_size)
+    stored_as = root + table
+    if config.tied_embeddings and f"{stored_as}.weight" not in reader.unread and "lm_head.weight" in reader.unread:
+        stored_as = "lm_head"  # of two tied tensors, a checkpoint may keep either
+    embedding = head = reader.linear({stored_as: config.vocabulary_size}, config.hidden_size)
     if not config.tied_embeddings or "lm_head.weight" in reader.unread:
         # Like transformers, prefer a stored head to the config's word that it is tied.
         head = reader.linear({"lm_head": config.vocabulary_size}, config.hidden_size)
@@ -99,7 +103,7 @@ def load_weights(
     final_norm = reader.norm(root + final, config.hidden_size, bias=config.gpt2)
     if unused := [name for name in reader.unread if not name.endswith(_BUFFERS)]:
         raise ModelError(f"its weights hold {min(unused)}, which this architecture does not use")
-    return Weights(embedding, layers, final_norm, head, reader.digest.hexdigest(), positions)
+    return Weights(embedding, layers, final_norm, head, reader.digests, positions)
 
 
 def _load_gpt2_layer(reader: _Reader, config: ModelConfig, prefix: str) -> Layer:

@@ -40,6 +40,7 @@ class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
             chat_template=vocabulary.chat_template,
             special_tokens=vocabulary.special_tokens,
             eos_token_ids=vocabulary.eos_token_ids,
+            control_tokens=vocabulary.control_tokens,
         )
         for start in range(0, len(vocabulary.tokenizer_json), _TOKENIZER_PIECE_BYTES):
             piece = vocabulary.tokenizer_json[start : start + _TOKENIZER_PIECE_BYTES]
@@ -51,7 +52,7 @@ class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
 
     def Score(self, request: target_pb2.ScoreRequest, context: grpc.ServicerContext) -> target_pb2.ScoreResponse:
         scores = []
-        with self.call(context) as report:
+        with self.call(context, [request.lane]) as report:
             self._require_numerics(request.numerics_id)
             if not 0 < len(request.branches) <= MAX_BRANCHES:
                 raise InvalidRequestError(f"a call must have 1 to {MAX_BRANCHES} branches")
@@ -59,19 +60,19 @@ class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
             check_call([request.lane], len(request.lane.tokens) + count_rows(branches), self.max_rows)
             try:
                 found, cached_tokens = score(self.model, self.lanes, entry_from_wire(request.lane), branches)
-                status = status_to_wire(None, cached_tokens)
+                status = status_to_wire(request.lane, None, cached_tokens)
                 scores = [target_pb2.BranchScore(logprobs=logprobs) for logprobs in found.logprobs]
             except REFUSALS as refusal:
-                status = status_to_wire(refusal)
+                status = status_to_wire(request.lane, refusal)
         return target_pb2.ScoreResponse(status=status, scores=scores, report=report)
 
     def Step(self, request: target_pb2.StepRequest, context: grpc.ServicerContext) -> target_pb2.StepResponse:
         windows: dict[int, Window] = {}
         verdicts: dict[int, Verdict] = {}
-        with self.call(context) as report:
+        with self.call(context, lanes := [window.lane for window in request.windows]) as report:
             self._require_numerics(request.numerics_id)
             rows = sum(len(each.lane.tokens) + len(each.drafts) + len(each.leaves) for each in request.windows)
-            check_call([window.lane for window in request.windows], rows, self.max_rows)
+            check_call(lanes, rows, self.max_rows)
             for index, window in enumerate(request.windows):
                 try:
                     entry, leaves = entry_from_wire(window.lane), [Leaf(x.accepted, x.token) for x in window.leaves]
@@ -90,7 +91,7 @@ class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
 
 def _verdict_to_wire(verdict: Verdict, window: target_pb2.Window) -> target_pb2.Verdict:
     reply = target_pb2.Verdict(
-        status=status_to_wire(verdict.refusal, verdict.cached_tokens),
+        status=status_to_wire(window.lane, verdict.refusal, verdict.cached_tokens),
         tokens=[choice.token for choice in verdict.choices],
         logits_digests=verdict.digests,
     )

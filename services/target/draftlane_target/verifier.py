@@ -67,7 +67,7 @@ class Verifier:
         batch = []
         for window, verdict in zip(windows, verdicts, strict=True):
             try:
-                batch.append(_Work(window, verdict, *self._lanes.open(window.entry)))
+                batch.append(_Work(window, verdict, *self._lanes.open(window.entry, needs_logits=window.sample)))
             except REFUSALS as refusal:
                 verdict.refusal = refusal
         # Only now, so that no draft takes the page that another lane's own token needs.
@@ -84,7 +84,7 @@ class Verifier:
         return verdicts
 
     def _verify(self, batch: Sequence[_Work]) -> None:
-        launches = self._model.decoder.stage([span for work in batch for span in work.spans])
+        launches = self._model.decoder.stage([span for work in batch for span in work.spans if span.tokens])
         choices, first = self._model.sampler.sample([each for work in batch for each in work.draws], launches), 0
         for work in batch:
             rows = self._commit(work, choices, first)

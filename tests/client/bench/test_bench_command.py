@@ -110,3 +110,14 @@ def test_a_prompt_too_long_for_the_target_is_named_by_its_line(cluster, tiny, tm
     (prompts := tmp_path / "mine.txt").write_text("short\n\n" + "long " * 200)
     command = run("bench", *SMALL, *at(cluster.target(tiny)), "--prompts", prompts, "--out", tmp_path)
     command.assert_clean_failure("mine.txt, line 3", "context of 512")
+
+
+def test_a_second_run_keeps_the_first_ones_report(cluster, tiny, tmp_path):
+    earlier = {"report.json": "{}", "report.html": "page", "calibration.json": "costs", "report.1.json": "oldest"}
+    for name, text in earlier.items():
+        (tmp_path / name).write_text(text)
+    flags = "--quick", "--tokens=4", "--streams=1", "--rounds=1", "--out", tmp_path
+    assert run("bench", *flags, *at(cluster.target(tiny))).code == 0
+    assert report(tmp_path)["complete"]
+    kept = "report.2.json", "report.2.html", "calibration.2.json", "report.1.json"
+    assert [(tmp_path / name).read_text() for name in kept] == list(earlier.values())

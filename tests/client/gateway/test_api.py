@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer, models
 
 from draftlane import Message, Request, Sampling
-from draftlane.token_bytes import TokenBytes
+from draftlane.text.token_bytes import TokenBytes
 from tests.support.cluster import connect
 from tests.support.gateway import CHAT, COMPLETIONS, HELLO, serving
 from tests.support.models import EOS, START, save_scripted_model, spelling

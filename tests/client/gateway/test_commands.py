@@ -36,7 +36,9 @@ async def test_sigterm_drains_then_exits_0_and_the_log_holds_no_secret(cluster, 
     settings = {"PORT": "0", "TARGET": f"{target.address} {unused_address()}", "POLICY": "fixed"}
     settings |= {"API_KEY_FILE": str(key_file), "DRAIN_TIMEOUT": str(drain_timeout)}
     env = {f"DRAFTLANE_SERVE_{name}": value for name, value in settings.items()}
-    gateway = daemon("serve", env=env | {"DRAFTLANE_ADMIN_KEY": "secret-2", "DRAFTLANE_PORT": "tcp://10.0.0.1:80"})
+    gateway = daemon(
+        "serve", env=env | {"DRAFTLANE_ADMIN_KEY": "secret-2", "DRAFTLANE_SERVE_SERVICE_HOST": "127.0.0.1"}
+    )
     async with Client((await gateway.ready())["url"]) as client:
         assert (await client.call("POST", COMPLETIONS, json=LONG))[0] == 401
         client.http.headers["Authorization"] = "Bearer secret-1"
@@ -47,7 +49,7 @@ async def test_sigterm_drains_then_exits_0_and_the_log_holds_no_secret(cluster, 
     assert len(events) == 100 if drain_timeout else events[-1]["error"]["code"] == "target_unavailable"
     assert await gateway.exit_code() == 0
     assert target.is_empty
-    assert [json.loads(line)["event"] for line in gateway.lines][-2:] == ["draining", "stopped"]
+    assert [json.loads(line)["event"] for line in gateway.lines][-3:] == ["draining", "request", "stopped"]
     assert not [line for line in gateway.lines if "secret" in line or "private" in line]
 
 
@@ -80,7 +82,7 @@ async def test_swap_drafter_and_status(cluster, tiny, similar, tmp_path):
 async def test_bench_load_tests_a_gateway(cluster, tiny, tmp_path):
     target = cluster.target(tiny)
     target.slow_down(0.005)  # or a reply could end before the next one's request has arrived
-    async with serving([target], [cluster.drafter(tiny)], api_key="k") as gateway:
+    async with serving([target], [cluster.drafter(tiny)], keys={"k": "default"}) as gateway:
         flags = "--tokens=96", "--rounds=2", "--streams=1,3", "--temperature=1", "--out", tmp_path
         command = await run_beside("bench", "--gateway", gateway.url, *flags, env={"DRAFTLANE_API_KEY": "k"})
     assert (command.code, command.stderr) == (0, "")

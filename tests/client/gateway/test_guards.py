@@ -1,8 +1,6 @@
-"""Limits, keys, and clients that leave or lag."""
+"""Keys, the queue, and clients that leave."""
 
 import asyncio
-import json
-import socket
 
 import openai
 import pytest
@@ -11,14 +9,10 @@ from starlette.requests import Request
 from draftlane.gateway.errors import ApiError
 from draftlane.gateway.guards import Guards
 from tests.support.cluster import eventually
-from tests.support.gateway import CHAT, COMPLETIONS, HELLO, serving
+from tests.support.gateway import CHAT, COMPLETIONS, HELLO, bearing, serving
 
 LONG = {"prompt": "Hi", "max_tokens": 500, "ignore_eos": True}
 NO_DRAFTER = {"drafters": []}
-
-
-def bearing(key):
-    return {"Authorization": f"Bearer {key}"}
 
 
 async def test_a_body_past_the_limit_is_refused_whether_or_not_it_says_so(cluster, tiny):
@@ -66,24 +60,8 @@ async def test_a_client_that_disconnects_frees_its_lanes(cluster, tiny, stream, 
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
-async def test_a_client_that_never_reads_holds_up_nobody_and_holds_no_lane(cluster, tiny):
-    target = cluster.target(tiny)
-    body = json.dumps(
-        {"messages": HELLO, "stream": True, "n": 16, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
-    )
-    async with serving([target]) as gateway:
-        with socket.socket() as deaf:
-            deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-            deaf.connect(("127.0.0.1", int(gateway.url.rpartition(":")[2])))
-            deaf.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-            await eventually(lambda: not target.is_empty)
-            assert (await gateway.post(COMPLETIONS, **LONG))["usage"]["completion_tokens"] == 500
-            await eventually(lambda: target.is_empty)
-            assert await gateway.metric("vllm:request_success_total") == 17
-
-
 async def test_the_api_key_guards_the_api_and_only_the_admin_key_swaps(cluster, tiny):
-    async with serving([cluster.target(tiny)], api_key="user", admin_key="admin") as gateway:
+    async with serving([cluster.target(tiny)], keys={"user": "default"}, admin_key="admin") as gateway:
 
         async def codes(method, path, body=None):
             keys = {}, bearing("wrong é"), bearing("user"), bearing("admin")
@@ -110,4 +88,4 @@ async def test_with_no_admin_key_swaps_come_only_from_loopback_and_never_from_a_
         assert await gateway.metric("draftlane_drafter_swaps_total") == 1
     from_afar = Request({"type": "http", "path": "/", "client": ("10.0.0.7", 1), "headers": [(b"host", b"localhost")]})
     with pytest.raises(ApiError, match="loopback only"):
-        Guards(1).require_admin(from_afar)
+        Guards().require_admin(from_afar)

@@ -1,5 +1,7 @@
 """When drafting ahead is bought, over fake services and a fake clock."""
 
+import re
+
 import pytest
 
 from benchmarks.simulated_pricing import rate
@@ -50,7 +52,7 @@ def test_it_gains_where_the_drafter_has_a_device_of_its_own(streams):
         (1, {"machine": MACHINES["cpu"], "contention": 1}),
         (4, {"machine": MACHINES["cpu"], "contention": 1}),
     ],
-    ids=str,
+    ids=lambda value: re.sub(r"Machine\(.*?\)", "another", str(value)),
 )
 def test_it_never_loses_much_where_it_cannot_gain_much(streams, settings):
     assert gain(streams, **settings) >= 0.99

@@ -1,0 +1,183 @@
+"""Sends a gateway the most that its limits let a client send, and measures what that costs another client's stream.
+
+The target is a tiny random model with the default pair's tokenizer and context, so that the waits are the gateway's.
+"""
+
+import asyncio
+import json
+import multiprocessing
+import resource
+import statistics
+import sys
+import tempfile
+import time
+import urllib.request
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import aiohttp
+import psutil
+import typer
+
+from benchmarks.hostile_clients import CHAT, COMPLETIONS, HELLO, INPUTS, Sender
+from draftlane.cli.deployment import DeploymentOptions, deploy
+from draftlane.cli.services import DEFAULT_DRAFTER
+from draftlane.cli.tables import print_table
+
+_MEMORY_CAP_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Gateway:
+    url: str
+    process: psutil.Process
+    sender: Sender
+
+    @property
+    def peak_mib(self) -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+    @property
+    def cpu_seconds(self) -> float:
+        return sum(self.process.cpu_times()[:2])
+
+    def reset_peak(self) -> None:
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+
+
+def _save_model(folder: str) -> None:
+    import transformers
+
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.AutoConfig.for_model("llama", vocab_size=49152, max_position_embeddings=8192, **shape)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(DEFAULT_DRAFTER).save_pretrained(folder)
+
+
+@asynccontextmanager
+async def _gateway(target: str) -> AsyncIterator[Gateway]:
+    """With default settings. The cap is on its data segment, so an allocation past it fails."""
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "draftlane", "serve", "--port=0", f"--target={target}"),
+        stderr=asyncio.subprocess.PIPE,
+        preexec_fn=partial(resource.setrlimit, resource.RLIMIT_DATA, (_MEMORY_CAP_BYTES, _MEMORY_CAP_BYTES)),
+    )
+    assert process.stderr
+    try:
+        while (record := json.loads(await process.stderr.readline()))["event"] != "ready":
+            pass
+        log = asyncio.create_task(process.stderr.read())
+        timeout, connector = aiohttp.ClientTimeout(total=900), aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(record["url"], connector=connector, timeout=timeout) as http:
+            await (sender := Sender(http, record["url"])).post(CHAT, {"messages": HELLO, "max_tokens": 8})
+            yield Gateway(record["url"], psutil.Process(process.pid), sender)
+    finally:
+        process.kill()
+        await process.wait()
+    if errors := [line for line in (await log).splitlines() if b'"level": "error"' in line]:
+        print(f"The gateway logged {len(errors)} errors. The first: {errors[0][:300]!r}")
+
+
+def _stand_by(url: str, longest_wait: Any) -> None:
+    """In a process of its own. It times every wait: from a request to its first token, and from each token to the next."""
+    body = json.dumps({"prompt": "Hello", "max_tokens": 1000, "ignore_eos": True, "stream": True}).encode()
+    opener, last = urllib.request.build_opener(urllib.request.ProxyHandler({})), None
+    while True:
+        for line in opener.open(url + COMPLETIONS, body):
+            if line.startswith(b'data: {"id"'):
+                now = time.monotonic()
+                longest_wait.value, last = max(longest_wait.value, now - (last or now), 1e-9), now
+
+
+async def _beside_a_stream(target: str, name: str, inputs: list[Callable[[Sender], Awaitable[list[int]]]]) -> list[str]:
+    context = multiprocessing.get_context("spawn")
+    async with _gateway(target) as gateway:
+        longest_wait = context.Value("d", 0.0)
+        (bystander := context.Process(target=_stand_by, args=(gateway.url, longest_wait))).start()
+        try:
+            while not longest_wait.value and bystander.is_alive():
+                await asyncio.sleep(0.05)
+            started = time.monotonic()
+            answers = await asyncio.gather(*(each(gateway.sender) for each in inputs))
+            seconds, statuses = time.monotonic() - started, Counter(code for each in answers for code in each)
+            await asyncio.sleep(1)  # a wait is known only once it ends
+            wait = f"{longest_wait.value:.2f}" if bystander.is_alive() else "failed"
+        finally:
+            bystander.kill()
+        replies = ", ".join(f"{count} x {code}" for code, count in sorted(statuses.items()))
+        return [name, replies, f"{seconds:.2f}", f"{gateway.peak_mib:.0f}", wait]
+
+
+async def _ratio(first: Callable[[], Awaitable[object]], second: Callable[[], Awaitable[object]], rounds: int) -> str:
+    times: dict[object, list[float]] = {first: [], second: []}
+    for number in range(rounds):
+        for arm in (first, second)[:: -1 if number % 2 else 1]:
+            started = time.monotonic()
+            await arm()
+            times[arm].append(time.monotonic() - started)
+    return f"{statistics.median(a / b for a, b in zip(*times.values(), strict=True)):.2f}"
+
+
+async def _ratios(target: str) -> None:
+    async with _gateway(target) as gateway, aiohttp.ClientSession(gateway.url, headers={"Connection": "close"}) as new:
+        wide = {"messages": HELLO, "n": 128, "max_tokens": 20, "ignore_eos": True, "temperature": 0}
+        stops = {"stop": [f" {letter}" * 128 for letter in "abcdefghijklmnop"]}
+        post, short = gateway.sender.post, {"prompt": "Hi", "max_tokens": 1}
+        ratio = await _ratio(partial(post, CHAT, wide | stops), partial(post, CHAT, wide), 20)
+        print(f"n = 128 with 16 stop strings of 256 characters, over none: {ratio}")
+        ratio = await _ratio(partial(post, COMPLETIONS, short), partial(Sender(new, "").post, COMPLETIONS, short), 40)
+        print(f"A request on a kept connection, over one on a new connection: {ratio}")
+
+
+def _loads(scale: int) -> dict[str, list[dict[str, Any]]]:
+    chat = {"messages": HELLO, "max_tokens": 64, "ignore_eos": True}
+    logprobs = {"logprobs": True, "top_logprobs": 20}
+    return {
+        "16 streams": [chat | {"stream": True}] * 16 * scale,
+        "8 prompts of 750 tokens": [chat | {"messages": [{"role": "user", "content": " a b" * 375 * scale}]}] * 8,
+        "12 choices with 20 alternatives": [chat | logprobs | {"n": 12 * scale}],
+        "8 replies of 200 tokens with 20 alternatives": [chat | logprobs | {"max_tokens": 200 * scale}] * 8,
+    }
+
+
+async def _growth(target: str, name: str) -> list[str]:
+    found = []
+    for scale in (1, 10):
+        async with _gateway(target) as gateway:
+            gateway.reset_peak()
+            cpu_seconds, mib = gateway.cpu_seconds, gateway.peak_mib
+            statuses = await asyncio.gather(*(gateway.sender.post(CHAT, body) for body in _loads(scale)[name]))
+            assert set(statuses) == {200}, statuses
+            found += [f"{gateway.cpu_seconds - cpu_seconds:.2f}", f"{gateway.peak_mib - mib:.1f}"]
+    return [name, *found]
+
+
+async def _run(folder: str, parts: list[str]) -> None:
+    async with deploy(DeploymentOptions(target_model=folder, no_drafter=True, kv_cache_size=2**28)) as at:
+        cases = {name: [each] for name, each in INPUTS.items() if "each" in parts or name in parts}
+        cases |= {"all at once": list(INPUTS.values())} if "together" in parts else {}
+        if rows := [await _beside_a_stream(at.target, name, inputs) for name, inputs in cases.items()]:
+            print_table(("input", "statuses", "seconds", "gateway's peak MiB", "bystander's longest wait, s"), rows)
+        if "ratios" in parts:
+            await _ratios(at.target)
+        if "growth" in parts:
+            rows = [await _growth(at.target, name) for name in _loads(1)]
+            print_table(("load", "gateway CPU s", "added MiB", "at ten times: CPU s", "added MiB"), rows)
+
+
+def main(
+    parts: Annotated[list[str] | None, typer.Argument(help="each, together, ratios, growth, or an input.")] = None,
+) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        _save_model(folder)
+        asyncio.run(_run(folder, parts or ["each", "together", "ratios", "growth"]))
+
+
+if __name__ == "__main__":
+    typer.run(main)

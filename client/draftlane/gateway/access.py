@@ -1,0 +1,103 @@
+"""What every HTTP request gets: an id, a span, a line in the access log, and an error in OpenAI's shape if it fails."""
+
+import secrets
+import time
+from dataclasses import dataclass
+
+from opentelemetry.trace import SpanKind, StatusCode, Tracer
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from draftlane.gateway.errors import ApiError
+from draftlane.gateway.request_metrics import Metrics
+from draftlane.log import log
+from draftlane.request import is_request_id
+from draftlane_proto.telemetry import context_of
+
+_PROBES = frozenset(("/health", "/live", "/metrics"))
+
+
+@dataclass
+class AccessRecord:
+    """Filled in as the request goes. Of the client's text it holds only the id: even an error may quote a prompt."""
+
+    request_id: str
+    method: str
+    route: str | None = None
+    status: int | None = None
+    error: str | None = None
+    key_name: str | None = None
+    model: str | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    completion_tokens: int | None = None
+    first_token_seconds: float | None = None
+
+    def note_failure(self, error: Exception) -> ApiError:
+        refusal = ApiError.of(error)
+        if refusal.code == "internal_error":
+            log.error("request failed", request_id=self.request_id, error=type(error).__name__)
+        self.error = self.error or refusal.code or refusal.kind
+        return refusal
+
+
+def record_of(scope: Scope) -> AccessRecord:
+    record: AccessRecord = scope["state"]["record"]
+    return record
+
+
+class AccessMiddleware:
+    def __init__(self, app: ASGIApp, metrics: Metrics, tracer: Tracer) -> None:
+        self._app, self._metrics, self._tracer = app, metrics, tracer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, started = Headers(scope=scope), time.monotonic()
+        request_id = given if is_request_id(given := headers.get("x-request-id", "")) else secrets.token_hex(16)
+        record = scope["state"]["record"] = AccessRecord(request_id, scope["method"])
+        if scope["path"] in _PROBES:
+            await self._answer(record, scope, receive, send)
+            log.debug("request", **_fields(record))
+            return
+        parent = context_of(headers.get("traceparent", ""), headers.get("tracestate", ""))
+        with self._tracer.start_as_current_span(record.method, parent, SpanKind.SERVER, record_exception=False) as span:
+            await self._answer(record, scope, receive, send)
+            fields = _fields(record)
+            span.update_name(f"{record.method} {record.route or ''}".strip())
+            span.set_attributes({_ATTRIBUTES.get(name, f"draftlane.{name}"): value for name, value in fields.items()})
+            if (record.status or 0) >= 500 or (record.status == 200 and record.error):
+                span.set_status(StatusCode.ERROR)
+        self._metrics.count_reply(record.model, record.key_name, record.status)
+        client = scope["client"] and scope["client"][0]
+        log.info("request", **fields, client=client, seconds=round(time.monotonic() - started, 4))
+
+    async def _answer(self, record: AccessRecord, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", record.request_id.encode())]
+            await send(message)
+
+        scope["app"] = self  # so that the router raises for an unknown route, and does not answer in its own shape
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            refusal = record.note_failure(error)
+            if record.status is None:
+                await refusal.response()(scope, receive, send_with_id)
+        record.route = getattr(scope.get("route"), "path", None)
+
+
+# Where OpenTelemetry's conventions have a name.
+_ATTRIBUTES = {
+    "method": "http.request.method",
+    "route": "http.route",
+    "status": "http.response.status_code",
+    "error": "error.type",
+    "model": "gen_ai.response.model",
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "completion_tokens": "gen_ai.usage.output_tokens",
+}
+
+
+def _fields(record: AccessRecord) -> dict[str, str | float]:
+    return {name: value for name, value in vars(record).items() if value is not None}

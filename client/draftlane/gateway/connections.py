@@ -1,0 +1,128 @@
+"""Bounds what one connection can hold. uvicorn's own parser takes headers of any size, and waits for ever."""
+
+import asyncio
+import socket
+from dataclasses import dataclass, field
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep theirs, or they would reuse one as it closes
+MAX_HEADER_BYTES, MAX_HEADERS, MAX_PIPELINED = 2**15, 128, 8
+_READ_BYTES = 2**15  # every connection may get this much before any handler runs
+_UNSENT_BYTES = 2**16  # in the kernel, which would otherwise keep megabytes for a client that is not reading
+_DISCARD_PAUSE_SECONDS, _DISCARD_READ_BYTES = 0.05, 2**18
+
+
+@dataclass
+class Connections:
+    """What all of a server's connections share."""
+
+    max_count: int
+    timeout_seconds: float  # to send a whole request, or to read any of a reply that is waiting
+    awaiting_request: dict["BoundedConnection", None] = field(default_factory=dict)  # longest first
+
+
+class BoundedConnection(HttpToolsProtocol):
+    def __init__(self, shared: Connections, **options: Any) -> None:
+        super().__init__(**options)
+        self._shared, self._header_bytes = shared, 0
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._is_receiving = False  # between a request's first byte and its last
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._set_read_size(_READ_BYTES)
+        transport.set_write_buffer_limits(0)
+        connection = transport.get_extra_info("socket")
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a body waits 40 ms behind its headers
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        self._await_request(self._shared.timeout_seconds)
+        if len(self.connections) > self._shared.max_count:  # idle ones make way, and only then is this one refused
+            next(iter(self._shared.awaiting_request))._abort("too_many_connections")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._shared.awaiting_request.pop(self, None)
+        for name in list(self._timers):
+            self._stop_timer(name)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over the limit of {MAX_HEADER_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        if len(self.pipeline) >= MAX_PIPELINED:
+            raise ValueError("too many pipelined requests")  # the parser stops, and the connection ends with a 400
+        super().on_message_begin()
+        self._is_receiving = True
+        self._start_timer("request_timeout", self._shared.timeout_seconds)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) >= MAX_HEADERS:
+            raise ValueError("too many headers")
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+        if self.cycle.response_complete and "discard" not in self._timers:
+            # The rest of a refused body is read, or its sender might never see why. It must not busy the event loop.
+            self.flow.pause_reading()
+            self._set_read_size(_DISCARD_READ_BYTES)
+            self._timers["discard"] = self.loop.call_later(_DISCARD_PAUSE_SECONDS, self._resume_discarding)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._header_bytes, self._is_receiving = 0, False
+        self._set_read_size(_READ_BYTES)
+        if self.cycle.response_complete:
+            self._await_request(KEEP_ALIVE_SECONDS)
+        else:
+            self._stop_timer("request_timeout")
+            self._shared.awaiting_request.pop(self, None)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.cycle.response_complete and not self._is_receiving and self in self.connections:
+            self._await_request(KEEP_ALIVE_SECONDS)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._start_timer("reader_timeout", self._shared.timeout_seconds)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_timer("reader_timeout")
+
+    def _await_request(self, seconds: float) -> None:
+        self._shared.awaiting_request.setdefault(self)
+        self._start_timer("request_timeout", seconds)
+
+    def _resume_discarding(self) -> None:
+        del self._timers["discard"]
+        self.flow.resume_reading()
+
+    def _set_read_size(self, size_bytes: int) -> None:
+        self.transport.max_size = size_bytes  # type: ignore[attr-defined]
+
+    def _start_timer(self, cause: str, seconds: float) -> None:
+        self._stop_timer(cause)
+        self._timers[cause] = self.loop.call_later(seconds, self._abort, cause)
+
+    def _stop_timer(self, cause: str) -> None:
+        if timer := self._timers.pop(cause, None):
+            timer.cancel()
+
+    def _abort(self, cause: str) -> None:
+        if self.cycle and (record := self.cycle.scope["state"].get("record")):
+            record.error = cause
+        self._shared.awaiting_request.pop(self, None)
+        self.connections.discard(self)
+        self.transport.abort()

@@ -1,0 +1,63 @@
+"""Writes a reply of any size in short slices, so that it neither holds the event loop nor exists whole in memory."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from pydantic_core import to_json
+from starlette.types import Send
+
+_SLICE_SECONDS, _BUFFER_BYTES = 0.002, 2**16
+
+Headers = Sequence[tuple[bytes, bytes]]
+
+
+class BodyWriter:
+    def __init__(self, send: Send, headers: Headers, turns: asyncio.Lock) -> None:
+        """All writers share `turns`. However many have long work, each turn of the event loop runs one slice of it."""
+        self.has_started, self.last_sent = False, time.monotonic()
+        self._send, self._headers, self._turns = send, headers, turns
+        self._buffer = bytearray()
+
+    async def write(self, parts: Iterable[bytes]) -> None:
+        """It sends only whole parts, and may keep the last few until a flush."""
+        slice_ends = time.perf_counter() + _SLICE_SECONDS
+        for part in parts:
+            self._buffer += part
+            if len(self._buffer) > _BUFFER_BYTES:
+                await self.flush()
+            if time.perf_counter() > slice_ends:
+                async with self._turns:
+                    await asyncio.sleep(0)
+                slice_ends = time.perf_counter() + _SLICE_SECONDS
+
+    async def flush(self, ending: bytes = b"", *, last: bool = False) -> None:
+        """Waits while the client is behind."""
+        body, self._buffer = bytes(self._buffer) + ending, bytearray()
+        if not self.has_started:
+            self.has_started, length = True, [(b"content-length", b"%d" % len(body))] * last
+            await self._send({"type": "http.response.start", "status": 200, "headers": [*self._headers, *length]})
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        self.last_sent = time.monotonic()
+
+    async def comment(self, text: bytes) -> None:
+        """Safe beside a `write`, and to cancel: it leaves the buffer alone."""
+        await self._send({"type": "http.response.body", "body": text, "more_body": True})
+        self.last_sent = time.monotonic()
+
+
+def json_parts(value: object) -> Iterator[bytes]:
+    """JSON in which an iterator stands for a list, whose items are made only as they are written."""
+    if isinstance(value, Iterator):
+        yield b"["
+        for index, item in enumerate(value):
+            yield b"," if index else b""
+            yield from json_parts(item)
+        yield b"]"
+    elif isinstance(value, dict) and any(isinstance(item, dict | Iterator) for item in value.values()):
+        for index, (name, item) in enumerate(value.items()):
+            yield (b"," if index else b"{") + to_json(name) + b":"
+            yield from json_parts(item)
+        yield b"}"
+    else:
+        yield to_json(value)
