@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STUBS_BIN := .venv-stubs/bin
+LOWEST_BIN := .venv-lowest/bin
 PEERS_BIN := .venv-peers/bin
 KERNEL_SOURCES := $(wildcard services/runtime/draftlane_runtime/csrc/*)
 # One exact version, since a range can pull in several gigabytes of CUDA libraries.
@@ -10,10 +11,12 @@ TRITON := triton==3.6.0
 # The checkout's packages, for a Python that has not installed them.
 SOURCES := $(CURDIR):$(CURDIR)/client:$(CURDIR)/proto$(subst $(eval) ,,$(patsubst %,:$(CURDIR)/%,$(wildcard services/*)))
 
+# Many tests spend their time waiting, so three processes keep two cores busy.
+PARALLEL := --numprocesses=3 --dist=worksteal
 REPORT := gpu-check.json
 PROMPT := Write a Python function that merges two sorted lists.
 
-.PHONY: install run test test-slow chaos test-triton gpu-check gpu-check-reduced k8s-check lint format stubs
+.PHONY: install run test test-lowest test-slow chaos test-triton gpu-check gpu-check-reduced k8s-check lint format stubs
 .PHONY: compare proto-check proto-baseline clean
 
 install: .venv/.installed
@@ -31,7 +34,17 @@ run: install
 	$(BIN)/draftlane generate "$(PROMPT)" --max-tokens 128 --compare
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
+
+# Every lower bound in pyproject.toml, as an exact version. torch is the exception: see TORCH.
+.venv-lowest/.installed: pyproject.toml .venv/.installed
+	test -x $(LOWEST_BIN)/pip || $(PYTHON) -m venv .venv-lowest
+	$(LOWEST_BIN)/pip install --quiet $(TORCH) --editable '.[services,dev]' \
+		$$(sed -nE '/"torch>=/d; s/^ +"([a-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+	touch $@
+
+test-lowest: .venv-lowest/.installed
+	$(LOWEST_BIN)/pytest $(PARALLEL)
 
 test-slow: install
 	$(BIN)/pytest -m slow
@@ -94,6 +107,6 @@ proto-baseline: proto-check
 	buf build proto --exclude-source-info --output proto/baseline.binpb
 
 clean:
-	rm -rf .venv .venv-stubs .venv-peers build dist *.egg-info services/runtime/draftlane_runtime/_kernels.*.so
+	rm -rf .venv .venv-lowest .venv-stubs .venv-peers build dist *.egg-info services/runtime/draftlane_runtime/_kernels.*.so
 
 include k8s/commands.mk

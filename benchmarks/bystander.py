@@ -61,10 +61,10 @@ def _save_model(folder: str) -> None:
 
 
 @asynccontextmanager
-async def _gateway(target: str) -> AsyncIterator[Gateway]:
+async def _gateway(target: str, *flags: str) -> AsyncIterator[Gateway]:
     """With default settings. The cap is on its data segment, so an allocation past it fails."""
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "draftlane", "serve", "--port=0", f"--target={target}"),
+        *(sys.executable, "-m", "draftlane", "serve", "--port=0", f"--target={target}", *flags),
         stderr=asyncio.subprocess.PIPE,
         preexec_fn=partial(resource.setrlimit, resource.RLIMIT_DATA, (_MEMORY_CAP_BYTES, _MEMORY_CAP_BYTES)),
     )
@@ -80,13 +80,15 @@ async def _gateway(target: str) -> AsyncIterator[Gateway]:
     finally:
         process.kill()
         await process.wait()
-    if errors := [line for line in (await log).splitlines() if b'"level": "error"' in line]:
+    if errors := [
+        line for line in (await log).splitlines() if b'"level": "error"' in line and b"/dev/full" not in line
+    ]:
         print(f"The gateway logged {len(errors)} errors. The first: {errors[0][:300]!r}")
 
 
 def _stand_by(url: str, longest_wait: Any) -> None:
-    """In a process of its own. It times every wait: from a request to its first token, and from each token to the next."""
-    body = json.dumps({"prompt": "Hello", "max_tokens": 1000, "ignore_eos": True, "stream": True}).encode()
+    """In a process of its own. It times the wait for each token, from the one before, across requests too."""
+    body = json.dumps({"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True, "stream": True}).encode()
     opener, last = urllib.request.build_opener(urllib.request.ProxyHandler({})), None
     while True:
         for line in opener.open(url + COMPLETIONS, body):
@@ -97,7 +99,7 @@ def _stand_by(url: str, longest_wait: Any) -> None:
 
 async def _beside_a_stream(target: str, name: str, inputs: list[Callable[[Sender], Awaitable[list[int]]]]) -> list[str]:
     context = multiprocessing.get_context("spawn")
-    async with _gateway(target) as gateway:
+    async with _gateway(target, "--trace=/dev/full") as gateway:
         longest_wait = context.Value("d", 0.0)
         (bystander := context.Process(target=_stand_by, args=(gateway.url, longest_wait))).start()
         try:

@@ -92,6 +92,7 @@ class Link:
         self._model: Any = model_pb2_grpc.ModelServiceStub(self._channel)
         self._releases: set[asyncio.Task[None]] = set()
         self._unreleased: deque[str] = deque(maxlen=_MOST_UNRELEASED)
+        self._samplings: dict[str, model_pb2.Sampling] = {}  # by lane key: many biases are slow to convert
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
@@ -120,6 +121,8 @@ class Link:
 
     def release(self, keys: Sequence[str]) -> None:
         """Sent in the background. If it is lost, it goes again when the service next answers Info."""
+        for key in keys:
+            self._samplings.pop(key, None)
         task = asyncio.create_task(self._release(keys))
         self._releases.add(task)
         task.add_done_callback(self._releases.discard)
@@ -138,6 +141,23 @@ class Link:
     async def close(self) -> None:
         await self.releases_done(timeout=2)
         await self._channel.close()
+
+    def _entry_to_wire(self, entry: Entry) -> model_pb2.LaneEntry:
+        if entry.key not in self._samplings:
+            self._samplings[entry.key] = sampling_to_wire(entry.sampling)
+        return model_pb2.LaneEntry(
+            key=entry.key,
+            sequence=entry.sequence,
+            position=entry.position,
+            history_hash=entry.history_hash,
+            tokens=entry.tokens,
+            sampling=self._samplings[entry.key],
+            prompt_length=entry.prompt_length,
+            cache_salt=entry.salt,
+            earlier_tokens=entry.earlier,
+            request_id=entry.request_id,
+            traceparent=entry.traceparent,
+        )
 
     def _account(self, report: model_pb2.CallReport, started: float, asked: int, answered: int) -> Timing:
         if asked != answered:
@@ -176,7 +196,7 @@ class TargetLink(Link):
         started = time.monotonic()
         request = target_pb2.StepRequest(numerics_id=numerics_id)
         for window in windows:
-            lane = _entry_to_wire(window.entry)
+            lane = self._entry_to_wire(window.entry)
             added = request.windows.add(
                 lane=lane, sample=window.sample, drafts=window.drafts, want_logits_digests=window.want_digests
             )
@@ -192,7 +212,7 @@ class TargetLink(Link):
     ) -> tuple[Status, list[list[float]]]:
         started, request = (
             time.monotonic(),
-            target_pb2.ScoreRequest(numerics_id=numerics_id, lane=_entry_to_wire(entry)),
+            target_pb2.ScoreRequest(numerics_id=numerics_id, lane=self._entry_to_wire(entry)),
         )
         for branch in branches:
             request.branches.add(tokens=branch.tokens, scored=branch.scored)
@@ -220,7 +240,7 @@ class DrafterLink(Link):
         for hold in holds:
             ahead = hold.ahead and drafter_pb2.Ahead(drafts=hold.ahead.drafts, guesses=hold.ahead.guesses)
             request.holds.add(
-                lane=_entry_to_wire(hold.entry), depth=hold.depth, min_chance=hold.min_chance, ahead=ahead
+                lane=self._entry_to_wire(hold.entry), depth=hold.depth, min_chance=hold.min_chance, ahead=ahead
             )
         with self._errors():
             reply = await (self._proposals if self._takes_streams else self._drafter.Propose)(request, timeout=timeout)
@@ -228,22 +248,6 @@ class DrafterLink(Link):
             raise IncompatibleServiceError(f"the drafter at {self.address} has been replaced")
         chains = [_chain_from_wire(chain) for chain in reply.chains]
         return chains, self._account(reply.report, started, len(holds), len(chains))
-
-
-def _entry_to_wire(entry: Entry) -> model_pb2.LaneEntry:
-    return model_pb2.LaneEntry(
-        key=entry.key,
-        sequence=entry.sequence,
-        position=entry.position,
-        history_hash=entry.history_hash,
-        tokens=entry.tokens,
-        sampling=sampling_to_wire(entry.sampling),
-        prompt_length=entry.prompt_length,
-        cache_salt=entry.salt,
-        earlier_tokens=entry.earlier,
-        request_id=entry.request_id,
-        traceparent=entry.traceparent,
-    )
 
 
 def _status_from_wire(status: model_pb2.LaneStatus) -> Status:

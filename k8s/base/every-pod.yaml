@@ -6,7 +6,6 @@ spec:
   template:
     spec:
       automountServiceAccountToken: false
-      # Or each Service would add variables such as DRAFTLANE_SERVE_PORT, which would be read as flags.
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true

@@ -27,6 +27,9 @@ spec:
             - name: DRAFTLANE_API_KEY
               valueFrom:
                 secretKeyRef: {name: draftlane-keys, key: api-key, optional: true}
+            - name: DRAFTLANE_API_KEYS
+              valueFrom:
+                secretKeyRef: {name: draftlane-keys, key: api-keys, optional: true}
             - name: DRAFTLANE_ADMIN_KEY
               valueFrom:
                 secretKeyRef: {name: draftlane-keys, key: admin-key, optional: true}

@@ -1,5 +1,7 @@
 """Conversions between the shared dataclasses and their messages."""
 
+from functools import lru_cache
+
 from draftlane_proto.sampling import Sampling
 from draftlane_proto.v1 import model_pb2
 
@@ -22,6 +24,13 @@ def sampling_to_wire(sampling: Sampling) -> model_pb2.Sampling:
 
 def sampling_from_wire(message: model_pb2.Sampling) -> Sampling:
     """Raises InvalidRequestError if a setting is out of range."""
+    return _parse_sampling(message.SerializeToString(deterministic=True))
+
+
+@lru_cache(maxsize=512)
+def _parse_sampling(encoded: bytes) -> Sampling:
+    """A lane sends the same one in every round, and a thousand biases take over a millisecond to read and check."""
+    message = model_pb2.Sampling.FromString(encoded)
     return Sampling(
         temperature=message.temperature,
         top_k=message.top_k,

@@ -1,12 +1,14 @@
 """What every HTTP request gets: an id, a span, a line in the access log, and an error in OpenAI's shape if it fails."""
 
+import asyncio
 import secrets
 import time
 from dataclasses import dataclass
 
 from opentelemetry.trace import SpanKind, StatusCode, Tracer
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.routing import Route, Router
+from starlette.types import Message, Receive, Scope, Send
 
 from draftlane.gateway.errors import ApiError
 from draftlane.gateway.request_metrics import Metrics
@@ -15,6 +17,7 @@ from draftlane.request import is_request_id
 from draftlane_proto.telemetry import context_of
 
 _PROBES = frozenset(("/health", "/live", "/metrics"))
+_STARTS_PER_TURN = 8  # of the event loop, so that streams go on through a burst of requests
 
 
 @dataclass
@@ -47,8 +50,12 @@ def record_of(scope: Scope) -> AccessRecord:
 
 
 class AccessMiddleware:
-    def __init__(self, app: ASGIApp, metrics: Metrics, tracer: Tracer) -> None:
+    def __init__(self, app: Router, metrics: Metrics, tracer: Tracer) -> None:
         self._app, self._metrics, self._tracer = app, metrics, tracer
+        self._paths: dict[object, str] = {
+            route.endpoint: route.path for route in app.routes if isinstance(route, Route)
+        }
+        self._starts = asyncio.Semaphore(_STARTS_PER_TURN)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, started = Headers(scope=scope), time.monotonic()
@@ -58,6 +65,8 @@ class AccessMiddleware:
             await self._answer(record, scope, receive, send)
             log.debug("request", **_fields(record))
             return
+        async with self._starts:
+            await asyncio.sleep(0)
         parent = context_of(headers.get("traceparent", ""), headers.get("tracestate", ""))
         with self._tracer.start_as_current_span(record.method, parent, SpanKind.SERVER, record_exception=False) as span:
             await self._answer(record, scope, receive, send)
@@ -84,7 +93,7 @@ class AccessMiddleware:
             refusal = record.note_failure(error)
             if record.status is None:
                 await refusal.response()(scope, receive, send_with_id)
-        record.route = getattr(scope.get("route"), "path", None)
+        record.route = self._paths.get(scope.get("endpoint"))
 
 
 # Where OpenTelemetry's conventions have a name.

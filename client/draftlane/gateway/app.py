@@ -50,7 +50,7 @@ class _Completions:
             account.evict = answer.interrupt
             await answer.run(receive)
 
-    def _parse(self, caller: Caller, request_id: str, content: bytearray) -> tuple[Sequence[Request], ReplyOptions]:
+    def _parse(self, caller: Caller, request_id: str, content: bytes) -> tuple[Sequence[Request], ReplyOptions]:
         body = self._kind.parse(content)
         salt = self._tenants.salt_for(caller.key_digest, body.identifiers, body.cache_salt, request_id)
         return body.requests(salt, request_id), body.reply_options

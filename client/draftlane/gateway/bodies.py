@@ -14,6 +14,8 @@ from draftlane.request import DeveloperMessage, Message, Request
 from draftlane_proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
 
 MAX_CHOICES, MAX_MESSAGES, MAX_PARTS, MAX_FIELDS = 128, 4096, 8192, 256
+MAX_NODES = 2**17  # arrays, objects and fields together
+_SLICE_BYTES = 2**16
 _ANY = ()
 
 _Tokens = Annotated[list[int], Field(fail_fast=True)]
@@ -35,7 +37,9 @@ class Body(BaseModel):
     harmless: ClassVar[Mapping[str, Sequence[object]]] = {}  # by field, the values that change nothing
 
     @classmethod
-    def parse(cls, content: bytes | bytearray) -> Self:
+    def parse(cls, content: bytes) -> Self:
+        if _count_nodes(content) > MAX_NODES and _count_nodes_outside_strings(content) > MAX_NODES:
+            raise ApiError(400, f"the body may have at most {MAX_NODES} arrays, objects and fields")
         try:
             fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
@@ -63,6 +67,20 @@ class Body(BaseModel):
             if cls.harmless.get(name) != _ANY and fields[name] not in (None, [], *cls.harmless.get(name, ())):
                 raise PydanticCustomError("unsupported_parameter", "is not supported", {"name": name})
         return {name: value for name, value in fields.items() if value is not None}
+
+
+def _count_nodes(content: bytes) -> int:
+    return sum(map(content.count, (b"[", b"{", b":")))
+
+
+def _count_nodes_outside_strings(content: bytes) -> int:
+    """The parser holds the GIL, and takes 0.4 s and 100 MB for a million arrays. This lets go of it between slices."""
+    content, count, in_string = content.replace(b"\\\\", b"").replace(b'\\"', b""), 0, 0
+    for start in range(0, len(content), _SLICE_BYTES):
+        parts = content[start : start + _SLICE_BYTES].split(b'"')
+        count += _count_nodes(b"".join(parts[in_string::2]))
+        in_string = (in_string + len(parts) - 1) % 2
+    return count
 
 
 def _require_at_most(limit: int, count: int, what: str, param: str) -> None:

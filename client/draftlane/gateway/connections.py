@@ -11,7 +11,7 @@ KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep theirs, or they
 MAX_HEADER_BYTES, MAX_HEADERS, MAX_PIPELINED = 2**15, 128, 8
 _READ_BYTES = 2**15  # every connection may get this much before any handler runs
 _UNSENT_BYTES = 2**16  # in the kernel, which would otherwise keep megabytes for a client that is not reading
-_DISCARD_PAUSE_SECONDS, _DISCARD_READ_BYTES = 0.05, 2**18
+_DISCARD_PAUSE_SECONDS = 0.0002  # for each read of a refused body, over all connections
 
 
 @dataclass
@@ -21,6 +21,7 @@ class Connections:
     max_count: int
     timeout_seconds: float  # to send a whole request, or to read any of a reply that is waiting
     awaiting_request: dict["BoundedConnection", None] = field(default_factory=dict)  # longest first
+    next_discard_at: float = 0.0
 
 
 class BoundedConnection(HttpToolsProtocol):
@@ -32,7 +33,7 @@ class BoundedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._set_read_size(_READ_BYTES)
+        transport.max_size = _READ_BYTES  # type: ignore[attr-defined]
         transport.set_write_buffer_limits(0)
         connection = transport.get_extra_info("socket")
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a body waits 40 ms behind its headers
@@ -68,6 +69,7 @@ class BoundedConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._header_bytes = 0
         super().on_headers_complete()
+        self.flow.pause_reading()  # until the handler asks for the body, or has answered
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
@@ -75,13 +77,12 @@ class BoundedConnection(HttpToolsProtocol):
         if self.cycle.response_complete and "discard" not in self._timers:
             # The rest of a refused body is read, or its sender might never see why. It must not busy the event loop.
             self.flow.pause_reading()
-            self._set_read_size(_DISCARD_READ_BYTES)
-            self._timers["discard"] = self.loop.call_later(_DISCARD_PAUSE_SECONDS, self._resume_discarding)
+            self._shared.next_discard_at = max(self._shared.next_discard_at, self.loop.time()) + _DISCARD_PAUSE_SECONDS
+            self._timers["discard"] = self.loop.call_at(self._shared.next_discard_at, self._resume_discarding)
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
         self._header_bytes, self._is_receiving = 0, False
-        self._set_read_size(_READ_BYTES)
         if self.cycle.response_complete:
             self._await_request(KEEP_ALIVE_SECONDS)
         else:
@@ -108,9 +109,6 @@ class BoundedConnection(HttpToolsProtocol):
     def _resume_discarding(self) -> None:
         del self._timers["discard"]
         self.flow.resume_reading()
-
-    def _set_read_size(self, size_bytes: int) -> None:
-        self.transport.max_size = size_bytes  # type: ignore[attr-defined]
 
     def _start_timer(self, cause: str, seconds: float) -> None:
         self._stop_timer(cause)

@@ -25,6 +25,7 @@ Parsed = TypeVar("Parsed")
 
 MAX_BACKLOG_TOKENS = 2048  # unsent, of one stream, beyond which its lanes pause
 _LEAST_BODY_POOL_BYTES, _BODIES_IN_POOL = 96 * 2**20, 4
+_LEAST_PIECE_BYTES = 2**12
 # Measured, and rounded up.
 _BYTES_PER_LANE, _BYTES_PER_PROMPT_TOKEN, _BYTES_PER_ITEM, _BYTES_PER_MESSAGE = 4096, 20, 40, 400
 
@@ -62,9 +63,9 @@ class Intake:
     def _count(self, model: str | None, *, paused: bool) -> int:
         return sum([job.unfinished for job in self._jobs if job.paused == paused and model in (None, job.model)])
 
-    async def read(self, request: HttpRequest, parse: Callable[[bytearray], Parsed]) -> Parsed:
+    async def read(self, request: HttpRequest, parse: Callable[[bytes], Parsed]) -> Parsed:
         """Bytes count as they arrive, so a client cannot hold room by only promising them."""
-        content, limit = bytearray(), self.limits.max_body_bytes
+        pieces, limit = list[bytes](), self.limits.max_body_bytes
         too_large = partial(ApiError, 413, f"the body is over the limit of {limit} bytes", code="body_too_large")
         if (declared := int(request.headers.get("content-length", 0))) > limit:
             raise too_large()
@@ -72,15 +73,18 @@ class Intake:
             account.require_room(declared)
             try:
                 async for piece in request.stream():
-                    if len(content) + len(piece) > limit:
+                    if account.held_bytes + len(piece) > limit:
                         raise too_large()
                     account.reserve(len(piece))
-                    content += piece
-                return await self.fleet.workers.run(len(content), partial(parse, content))
+                    if pieces and len(pieces[-1]) < _LEAST_PIECE_BYTES:  # each has an overhead
+                        pieces[-1] += piece
+                    else:
+                        pieces.append(piece)
+                return await self.fleet.workers.run(account.held_bytes, lambda: parse(b"".join(pieces)))
             except ClientDisconnect:
                 raise ApiError(499, "the body was cut short", code="client_left") from None
             finally:
-                content.clear()
+                pieces.clear()
 
     @contextmanager
     def admit(
@@ -124,8 +128,9 @@ class _Observer(JobObserver):
 def _size_bytes(requests: Sequence[Request]) -> int:
     """Of the choices of one body, before any prompt is tokenised."""
     first, prompts = requests[0], {id(request.prompt): request.prompt for request in requests}
-    shared = 2 * _BYTES_PER_ITEM * len(first.sampling.logit_bias) + 2 * sum(map(sys.getsizeof, first.stop))
-    return _BYTES_PER_LANE * len(requests) + shared + sum(map(_prompt_bytes, prompts.values()))
+    shared = 2 * sum(map(sys.getsizeof, first.stop))
+    each = _BYTES_PER_LANE + 2 * _BYTES_PER_ITEM * len(first.sampling.logit_bias)
+    return each * len(requests) + shared + sum(map(_prompt_bytes, prompts.values()))
 
 
 def _prompt_bytes(prompt: str | Sequence[Message] | Sequence[int]) -> int:

@@ -43,7 +43,8 @@ class ChatTemplate:
         try:
             return self._template.render(messages=list(map(self._as_seen, messages)), **variables)
         except Exception as error:  # a template is a program, and may raise anything
-            raise InvalidRequestError(f"the chat template refused the messages: {error}") from None
+            cause = str(error).encode(errors="replace").decode()  # it may quote a masked message
+            raise InvalidRequestError(f"the chat template refused the messages: {cause}") from None
 
     def _as_seen(self, message: Message) -> dict[str, str]:
         if isinstance(message, DeveloperMessage) and not self._knows_developer:

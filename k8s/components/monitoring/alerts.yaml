@@ -7,7 +7,7 @@ spec:
     - name: draftlane
       rules:
         - alert: DraftlaneHasNoTarget
-          expr: max by (namespace) (draftlane_ready) == 0
+          expr: max by (namespace, model_name) (draftlane_ready) == 0
           for: 5m
           labels: {severity: critical}
           annotations:

@@ -57,7 +57,8 @@ async def test_a_client_that_disconnects_frees_its_lanes(cluster, tiny, stream, 
         await eventually(lambda: target.is_empty and drafter.is_empty)
         assert await gateway.metric("vllm:generation_tokens_total") < 500
         assert await gateway.metric("draftlane_requests_unfinished_total") == 2
-    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+    errors = [record.message for record in caplog.records if record.levelname == "ERROR"]
+    assert not [each for each in errors if "PollerCompletionQueue" not in each]  # gRPC's, of an earlier test's loop
 
 
 async def test_the_api_key_guards_the_api_and_only_the_admin_key_swaps(cluster, tiny):

@@ -9,7 +9,7 @@ import pytest
 from draftlane import Policy
 from tests.support.cluster import eventually
 from tests.support.command import unused_address
-from tests.support.gateway import COMPLETIONS, serving
+from tests.support.gateway import COMPLETIONS, bearing, serving
 from tests.support.models import byte_characters, save_model, save_tokenizer
 
 pytestmark = pytest.mark.usefixtures("quick_polls")
@@ -67,7 +67,8 @@ async def test_a_drafter_that_is_not_used_says_why(cluster, tiny, tmp_path):
     save_tokenizer(save_model(tmp_path), byte_characters()[::-1])
     target, good, wrong = cluster.target(tiny), cluster.drafter(tiny), cluster.drafter(tmp_path)
     good.slow_down(0.02)
-    async with serving([target], [good, wrong, unused_address()], policy=Policy()) as gateway:
+    async with serving([target], [good, wrong, unused_address()], policy=Policy(), keys={"k": "a"}) as gateway:
+        gateway.http.headers.update(bearing("k"))
         idle = [row["reason"] for row in (await gateway.status())["drafters"]]
         assert [a in b for a, b in zip(("no request", "tokenizer", "unreachable"), idle, strict=True)] == [True] * 3
         running = asyncio.create_task(gateway.post(COMPLETIONS, **BODY, n=8))

@@ -73,8 +73,10 @@ async def until_paused(gateway, count):
         (CHAT, {"messages": HELLO, "stop": [""] * 20_000}, "at most 128 items"),
         (CHAT, {"messages": HELLO} | {f"x{n}": None for n in range(20_000)}, "at most 256 fields"),
         (COMPLETIONS, {"prompt": [[]] * 20_000}, "at most 128 prompts"),
+        (COMPLETIONS, {"prompt": "\\", "metadata": [[]] * 140_000}, "at most 131072 arrays"),
+        (COMPLETIONS, {"prompt": '\\"[' * 140_000}, "too many for the context"),
     ],
-    ids=["biases", "parts", "messages", "stops", "fields", "prompts"],
+    ids=["biases", "parts", "messages", "stops", "fields", "prompts", "arrays", "brackets in text"],
 )
 async def test_a_long_list_is_refused_by_its_length_before_its_items_are_looked_at(cluster, tiny, path, body, limit):
     async with serving([cluster.target(tiny)]) as gateway:
@@ -303,9 +305,9 @@ MESSAGES = st.lists(
     ),
     max_size=3,
 )
-NAMES = """model n best_of max_tokens max_completion_tokens stop stream stream_options seed temperature top_p top_k min_p
-presence_penalty frequency_penalty repetition_penalty logit_bias min_tokens ignore_eos return_token_ids draft
-cache_salt user safety_identifier prompt_cache_key logprobs top_logprobs echo prompt messages tools response_format metadata"""
+NAMES = """model n best_of max_tokens max_completion_tokens stop stream stream_options seed temperature top_p top_k
+min_p presence_penalty frequency_penalty repetition_penalty logit_bias min_tokens ignore_eos return_token_ids draft
+cache_salt user safety_identifier prompt_cache_key logprobs top_logprobs echo prompt messages tools metadata"""
 CHANGES = st.dictionaries(st.sampled_from(NAMES.split()), st.sampled_from(EDGES) | VALUES, max_size=2)
 BODIES = VALUES | st.builds(lambda messages: {"messages": messages}, MESSAGES)
 

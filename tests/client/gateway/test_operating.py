@@ -155,6 +155,10 @@ def test_each_command_checks_its_own_variables_but_not_those_of_a_kubernetes_ser
     assert "No such option" in command(name, "--no-such-flag", **injected)[1]
 
 
+def test_a_service_named_draftlane_serve_does_not_set_the_port(command):
+    assert "--patience must be" in command("serve", "--patience=-1", DRAFTLANE_SERVE_PORT="tcp://127.0.0.1:80")[1]
+
+
 def test_version(command):
     assert re.fullmatch(r"draftlane \d+\.\d+\.\d+\n", (ending := command("--version"))[1])
     assert not ending[0]
@@ -162,7 +166,7 @@ def test_version(command):
 
 async def test_a_restart_appends_to_the_trace_and_a_full_disk_only_stops_it(cluster, tiny, daemon, tmp_path):
     (trace := tmp_path / "trace").write_text('{"earlier": 1}\n{"cut sh')
-    flags = "--policy=fixed", f"--target={cluster.target(tiny).address}", "--log-level=INFO"
+    flags = "--policy=fixed", f"--target={cluster.target(tiny).address}"
     env = {"DRAFTLANE_SERVE_PORT": "0"}
     gateways = [daemon("serve", *flags, f"--trace={file}", env=env) for file in (trace, "/dev/full")]
     for gateway in gateways:
@@ -177,7 +181,7 @@ async def test_a_restart_appends_to_the_trace_and_a_full_disk_only_stops_it(clus
 
 async def test_a_higher_log_level_leaves_only_what_reaches_it(cluster, daemon, tiny, tmp_path):
     (target := cluster.target(tiny)).kill()
-    gateway = daemon("serve", "--port=0", "--policy=fixed", f"--target={target.address}", "--log-level=warning")
+    gateway = daemon("serve", "--port=0", "--policy=fixed", f"--target={target.address}", "--log-level=WARNING")
     await eventually(lambda: gateway.lines)
     gateway.process.terminate()
     assert await gateway.exit_code() == 0
