@@ -38,7 +38,7 @@ ARG TORCH=torch==2.11.0
 ARG TORCH_INDEX=
 RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} $TORCH
 RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir "$(echo /wheels/*.whl)[services]"
-RUN python -c "import draftlane_runtime.gpu.kernels"
+RUN python -c "import draftlane_runtime.backend.gpu.kernels"
 ENV HF_HOME=/models NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # GKE mounts the driver here, and leaves it out of the linker's cache. Both torch and Triton then go by this variable.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib

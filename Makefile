@@ -3,7 +3,7 @@ BIN := .venv/bin
 STUBS_BIN := .venv-stubs/bin
 LOWEST_BIN := .venv-lowest/bin
 PEERS_BIN := .venv-peers/bin
-KERNEL_SOURCES := $(wildcard services/runtime/draftlane_runtime/csrc/*)
+KERNEL_SOURCES := $(wildcard services/runtime/draftlane_runtime/backend/cpu/csrc/*)
 # One exact version, since a range can pull in several gigabytes of CUDA libraries.
 TORCH := torch==2.13.0
 # A CUDA build of torch brings its own Triton. A CPU build brings none, and the tests need one.
@@ -81,6 +81,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 format: install
 	$(BIN)/ruff format .

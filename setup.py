@@ -4,7 +4,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("services/runtime/draftlane_runtime/csrc")
+SOURCES = Path("services/runtime/draftlane_runtime/backend/cpu/csrc")
 
 setup(
     ext_modules=[

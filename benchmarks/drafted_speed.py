@@ -8,10 +8,10 @@ from pathlib import Path
 import typer
 
 from draftlane import Coordinator, Policy, Request
+from draftlane.bench.workloads import Workload, built_in_workloads
 from draftlane.cli.deployment import DeploymentOptions, deploy
-from draftlane.prompt_files import read_workload
+from draftlane.cli.inputs.prompts import read_workload
 from draftlane.request import fresh_salt
-from draftlane.workloads import Workload, built_in_workloads
 
 
 @dataclass

@@ -12,25 +12,25 @@ import typer
 
 from benchmarks.timing import median_ratio
 from draftlane import Coordinator, Policy, Reply, Request, Sampling
-from draftlane.calls import Hold
+from draftlane.bench.workloads import Workload, built_in_workloads
 from draftlane.cli.deployment import DeploymentOptions, deploy
-from draftlane.lane import Seat
-from draftlane.links import DrafterLink
-from draftlane.measuring import dummy_entry
+from draftlane.cli.inputs.prompts import read_workload
+from draftlane.lanes.cursor import CacheCursor
 from draftlane.policy import PLAIN
-from draftlane.prompt_files import read_workload
+from draftlane.protocol import Hold
+from draftlane.replicas.profiler import dummy_entry
 from draftlane.request import fresh_salt
-from draftlane.workloads import Workload, built_in_workloads
+from draftlane.rpc.clients import DrafterClient
 
 _TURNS = ("plain", "new", "seen"), ("new", "seen", "plain")
 
 
 async def hold_costs(addresses: Sequence[str], rounds: int = 25) -> None:
     """As the coordinator sees them, the call included."""
-    links = list(map(DrafterLink, addresses))
+    links = list(map(DrafterClient, addresses))
     instances = [(await link.info()).instance_id for link in links]
     for lanes in (1, 4, 8, 16):
-        times, seats = defaultdict(list), [Seat() for _ in range(lanes)]
+        times, seats = defaultdict(list), [CacheCursor() for _ in range(lanes)]
         for _ in range(rounds):
             for link, instance in zip(links, instances, strict=True):
                 _, timing = await link.propose(instance, [Hold(dummy_entry(seat), 4) for seat in seats], 10)

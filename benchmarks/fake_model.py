@@ -8,10 +8,9 @@ from itertools import accumulate
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from draftlane.calls import Chain, Entry, Guess, Hold, Leaf, Outcome, Status, TokenizerFiles
-from draftlane.pricing.chances import hits_before_a_miss
+from draftlane.bench.workloads import Workload
+from draftlane.protocol import Chain, Entry, Guess, Hold, Leaf, Outcome, Status, TokenizerFiles, hits_before_a_miss
 from draftlane.request import Message
-from draftlane.workloads import Workload
 
 VOCABULARY = 4096
 PROMPT_TOKENS = 32

@@ -13,12 +13,12 @@ import typer
 
 from draftlane import Coordinator, Request
 from draftlane.bench.summary import ratio_interval
+from draftlane.bench.workloads import built_in_workloads
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET
+from draftlane.gateway.client import GatewayClient
 from draftlane.policy import PLAIN
-from draftlane.remote import RemoteGateway
 from draftlane.request import fresh_salt
-from draftlane.workloads import built_in_workloads
 
 _PROMPTS = built_in_workloads()[1]
 _TOKENS = 128
@@ -27,21 +27,21 @@ Stream = Callable[[int], Awaitable[object]]
 
 
 @asynccontextmanager
-async def serving(*flags: str) -> AsyncIterator[RemoteGateway]:
+async def serving(*flags: str) -> AsyncIterator[GatewayClient]:
     command = sys.executable, "-m", "draftlane", "serve", "--port=0", *flags
     process = await asyncio.create_subprocess_exec(*command, stderr=asyncio.subprocess.PIPE)
     assert process.stderr
     try:
         while "url" not in (record := json.loads(await process.stderr.readline())):
             pass
-        async with RemoteGateway.connect(record["url"], None) as gateway:
+        async with GatewayClient.connect(record["url"], None) as gateway:
             yield gateway
     finally:
         process.terminate()
         await process.communicate()
 
 
-def events(gateway: RemoteGateway, index: int, **fields: object) -> AsyncIterator[object]:
+def events(gateway: GatewayClient, index: int, **fields: object) -> AsyncIterator[object]:
     messages = [message.as_dict() for message in _PROMPTS.messages(index)]
     return gateway.events(
         {"cache_salt": fresh_salt(), "messages": messages, "temperature": 0, "ignore_eos": True, **fields}

@@ -22,10 +22,10 @@ import typer
 
 from benchmarks.random_models import write_model
 from benchmarks.synthetic_drafter import ACCEPTANCE
-from draftlane.children import Child
+from draftlane.cli.processes import Child
 from draftlane.errors import DraftlaneError
 from draftlane.stored import move_aside, write_stored
-from draftlane_runtime.devices import open_kernels
+from draftlane_runtime.backend.select import open_backend
 
 FORMAT_VERSION = 1
 _ROOT = Path(__file__).parents[1]
@@ -106,7 +106,7 @@ class Check:
 
     async def all_steps(self) -> None:
         scale, folder = self.scale, self.folder
-        files = ["tests/gpu/test_kernels.py", "tests/gpu/test_model.py"]
+        files = ["tests/runtime/backend/gpu/test_kernels.py", "tests/runtime/backend/gpu/test_model.py"]
         files += "tests/runtime/test_sampler.py", "tests/runtime/test_chains.py", "tests/target/test_score.py"
         tests = "pytest", "-q", "-m=triton", "--tb=short", f"--junit-xml={folder}/tests.xml", scale.tests, *files
         _, written = await asyncio.gather(
@@ -171,7 +171,7 @@ def goals(found: dict[str, Any]) -> list[dict[str, Any]]:
 
 def main(out: Path = Path("gpu-check.json")) -> None:
     try:
-        kernels = open_kernels("cuda", 0, None, None)
+        kernels = open_backend("cuda", 0, None, None)
     except DraftlaneError as error:
         sys.exit(f"error: {error}. `make gpu-check-reduced` needs none.")
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"

@@ -6,20 +6,20 @@ from functools import partial
 import torch
 
 from benchmarks.timing import alternate, median_ratio
-from draftlane_runtime.backend import Kernels, Matrix
-from draftlane_runtime.gpu.kernels import GpuKernels, GpuProgram
+from draftlane_runtime.backend.gpu.kernels import GpuBackend, GpuProgram
+from draftlane_runtime.backend.interface import Backend, Matrix
 
 _MOST_BYTES = 2**31  # far more than any cache holds
 
 
-def _wait_for(kernels: GpuKernels, work: Callable[[], None]) -> None:
+def _wait_for(kernels: GpuBackend, work: Callable[[], None]) -> None:
     with kernels.device.turn():
         work()
 
 
-def gpu_readers(kernels: Kernels, size: int) -> list[Callable[[], object]]:
+def gpu_readers(kernels: Backend, size: int) -> list[Callable[[], object]]:
     """Each reads `size` bytes, in pieces too large for the gaps between them to count."""
-    assert isinstance(kernels, GpuKernels)
+    assert isinstance(kernels, GpuBackend)
     pieces = -(-size // _MOST_BYTES)
     piece = kernels.zeros(size // pieces // 4, dtype=torch.float32).normal_()
 
@@ -32,14 +32,14 @@ def gpu_readers(kernels: Kernels, size: int) -> list[Callable[[], object]]:
 
 
 def against_cublas(
-    kernels: Kernels, matrices: Mapping[str, Sequence[Matrix]], counts: Sequence[int], rounds: int
+    kernels: Backend, matrices: Mapping[str, Sequence[Matrix]], counts: Sequence[int], rounds: int
 ) -> dict[str, dict[str, float]]:
     """Our time over torch.matmul's, by rows and kind of matrix. Every layer's matrix is used, so none is in a cache.
 
     Ours include the gated activation, and cuBLAS's do not.
     """
-    assert isinstance(kernels, GpuKernels)
-    most, count, ours, operands = max(counts), kernels.mirror(1), {}, {}
+    assert isinstance(kernels, GpuBackend)
+    most, count, ours, operands = max(counts), kernels.buffer(1), {}, {}
     for kind, weights in matrices.items():
         outputs, inputs = weights[0].data.shape
         x = kernels.activations(most, inputs, weights[0]).normal_()

@@ -13,20 +13,20 @@ import psutil
 import typer
 
 from draftlane import Coordinator, Policy, Request, Sampling
+from draftlane.bench.calibrate import measure_costs
 from draftlane.bench.summary import ratio_interval
-from draftlane.calibration import Tables
+from draftlane.bench.workloads import Workload, built_in_workloads
 from draftlane.cli.calibrate import CALIBRATE_SECONDS
 from draftlane.cli.deployment import Deployment, DeploymentOptions, deploy
+from draftlane.cli.inputs.prompts import read_workload
 from draftlane.cli.options import with_option_groups
-from draftlane.links import TargetLink
 from draftlane.policy import PLAIN
-from draftlane.prompt_files import read_workload
+from draftlane.replicas.calibration import CostTables
 from draftlane.request import fresh_salt
-from draftlane.survey import measure_costs
+from draftlane.rpc.clients import TargetClient
 from draftlane.text.tokenizer import PromptEncoder
-from draftlane.workloads import Workload, built_in_workloads
-from draftlane_runtime.checkpoint import find_checkpoint
-from draftlane_runtime.config import read_config
+from draftlane_runtime.loading.checkpoint import find_checkpoint
+from draftlane_runtime.models.registry import read_config
 
 _SHORT_CONTEXT = 400
 
@@ -43,7 +43,7 @@ async def _ms_a_token(coordinator: Coordinator, requests: Sequence[Request]) -> 
 
 async def _prompts(at: Deployment, workload: Workload, context: int | None, count: int) -> list[list[int]]:
     """For a context, each prompt follows as much of the other prompts' text as fills it."""
-    link = TargetLink(at.target)
+    link = TargetClient(at.target)
     encoder = PromptEncoder(await link.tokenizer())
     await link.close()
     prompts = [encoder.encode(workload.messages(index), 2**20) for index in range(count)]
@@ -54,7 +54,9 @@ async def _prompts(at: Deployment, workload: Workload, context: int | None, coun
 
 async def _priced_over_plain(at: Deployment, waves: Sequence[Sequence[Request]]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        costs = await measure_costs(at.target, at.drafters, Tables(Policy().max_depth, None, CALIBRATE_SECONDS), None)
+        costs = await measure_costs(
+            at.target, at.drafters, CostTables(Policy().max_depth, None, CALIBRATE_SECONDS), None
+        )
         costs.save(file := Path(folder, "costs.json"))
         ratios = []
         for number, wave in enumerate(waves):

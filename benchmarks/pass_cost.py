@@ -16,11 +16,12 @@ import typer
 from benchmarks.timing import alternate, median_ratio
 from draftlane.cli.services import CpuArithmetic
 from draftlane_proto.sampling import Sampling
-from draftlane_runtime.backend import Matrix
-from draftlane_runtime.decoder import Span
+from draftlane_runtime.backend.interface import Matrix
+from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.machine import usable_threads
-from draftlane_runtime.model import Model, ModelOptions, load_model
-from draftlane_runtime.sampler import Draws
+from draftlane_runtime.model import Model, ModelOptions
+from draftlane_runtime.runner import Span
+from draftlane_runtime.sampler import SampleRequest
 
 _PEAK_ROWS = 64  # the peak is timed over this many rows' matrix arithmetic
 
@@ -67,29 +68,29 @@ def cpu_readers(weights: list[Matrix]) -> list[Callable[[], object]]:
 
 def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[str, Any]:
     """A pass includes greedy sampling, and on a GPU both copies."""
-    decoder, weights = model.decoder, [matrix for kind in matrices(model).values() for matrix in kind]
+    runner, weights = model.runner, [matrix for kind in matrices(model).values() for matrix in kind]
     pages: list[int] = []
     model.pages.resize(pages, context + max(counts))
-    tokens = [(37 * i) % decoder.config.vocabulary_size for i in range(context + max(counts))]
-    for start in range(0, context, decoder.max_rows):
-        decoder.forward([Span(tokens[start : min(context, start + decoder.max_rows)], start, pages, 0)])
+    tokens = [(37 * i) % runner.config.vocabulary_size for i in range(context + max(counts))]
+    for start in range(0, context, runner.max_rows):
+        runner.forward([Span(tokens[start : min(context, start + runner.max_rows)], start, pages, 0)])
 
     def run_pass(rows: int) -> None:
-        launches = decoder.stage([Span(tokens[context : context + rows], context, pages, rows)])
-        model.sampler.sample([Draws(Sampling(), tokens[: context + rows], context, rows)], launches)
+        launches = runner.stage([Span(tokens[context : context + rows], context, pages, rows)])
+        model.sampler.sample([SampleRequest(Sampling(), tokens[: context + rows], context, rows)], launches)
 
     size, matmuls = sum(matrix.data.nbytes for matrix in weights), {}
     peak: dict[str, Callable[[], object]] = {}
-    if model.kernels.kind == "cpu":
-        readers, config = cpu_readers(weights), decoder.config
+    if model.backend.kind == "cpu":
+        readers, config = cpu_readers(weights), runner.config
         layer = 2 * (config.heads + config.kv_heads) * config.head_dim + (2 if config.gpt2 else 3) * config.mlp_size
         a_row = config.hidden_size * (len(config.windows) * layer + config.vocabulary_size)
         peak["peak"] = cpu_multiplier(_PEAK_ROWS * a_row)
     else:
         from benchmarks.gpu_rivals import against_cublas, gpu_readers
 
-        readers = gpu_readers(model.kernels, size)
-        matmuls = against_cublas(model.kernels, matrices(model), [rows for rows in counts if rows <= 64], rounds)
+        readers = gpu_readers(model.backend, size)
+        matmuls = against_cublas(model.backend, matrices(model), [rows for rows in counts if rows <= 64], rounds)
     rivals = {f"reader {index}": reader for index, reader in enumerate(readers)}
     times = alternate(rivals | peak | {str(rows): partial(run_pass, rows) for rows in counts}, rounds)
     reading = min((times[name] for name in rivals), key=statistics.median)
@@ -103,7 +104,7 @@ def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[
         for rows in map(str, counts)
     }
     figures = {"weight_bytes": size, "reading_ms": statistics.median(reading), "passes": passes}
-    return {"hardware": model.kernels.hardware, "context": context, **figures, "matmuls_over_cublas": matmuls}
+    return {"hardware": model.backend.hardware, "context": context, **figures, "matmuls_over_cublas": matmuls}
 
 
 def main(

@@ -8,7 +8,7 @@ import typer
 from draftlane import Coordinator, Request
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.services import DEFAULT_TARGET
-from draftlane_runtime.checkpoint import find_checkpoint
+from draftlane_runtime.loading.checkpoint import find_checkpoint
 
 
 async def measure(model: str, cache_mib: int) -> None:

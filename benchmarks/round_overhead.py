@@ -9,9 +9,9 @@ import typer
 from benchmarks.fake_model import workload
 from benchmarks.simulation import MACHINES, World
 from draftlane import Coordinator, Request
+from draftlane.bench.workloads import Workload, built_in_workloads
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.services import DEFAULT_TARGET
-from draftlane.workloads import Workload, built_in_workloads
 
 
 async def full_width_rounds(

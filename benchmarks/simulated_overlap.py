@@ -14,14 +14,14 @@ import typer
 from benchmarks.fake_model import workload
 from benchmarks.sleeping_services import ACCEPTANCE, DRAFT_MS, PASS_MS
 from draftlane import Policy
+from draftlane.bench.calibrate import measure_costs
 from draftlane.bench.matrix import Arm, direct_runner
 from draftlane.bench.relay import Relay
 from draftlane.bench.run import Load
 from draftlane.bench.summary import ratio_interval
-from draftlane.calibration import Tables
-from draftlane.children import Child
 from draftlane.cli.options import parse_streams
-from draftlane.survey import measure_costs
+from draftlane.cli.processes import Child
+from draftlane.replicas.calibration import CostTables
 
 _CALIBRATE_SECONDS = 1.5
 
@@ -64,7 +64,7 @@ async def _run(
             if width == streams[0]:
                 for relay in relays:
                     relay.round_trip_ms = round_trip_ms
-                tables = Tables(Policy().max_depth, None, _CALIBRATE_SECONDS)
+                tables = CostTables(Policy().max_depth, None, _CALIBRATE_SECONDS)
                 (await measure_costs(target, [drafter], tables, None)).save(file)
             figures = await _cell(target, drafter, file, Load(prompts, 0.0, width, tokens, tokens), rounds)
             print(f"{round_trip_ms:10g} {width:8} {figures}", flush=True)

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from unittest import mock
 
 from benchmarks.fake_model import RUNNERS_UP, VOCABULARY, FakeModel, tokenizer_files
-from draftlane.calls import Chain, Hold, Outcome, ServiceInfo, Status, Timing, TokenizerFiles, Verdict, Window
-from draftlane.links import CallTimedOutError
+from draftlane.protocol import Chain, Hold, Outcome, ServiceInfo, Status, Timing, TokenizerFiles, Verdict, Window
+from draftlane.rpc.clients import CallTimedOutError
 
 Result = TypeVar("Result")
 
@@ -55,9 +55,9 @@ class World:
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
         with (
-            mock.patch("draftlane.discovery.look_up", _itself),
-            mock.patch("draftlane.fleet.TargetLink", return_value=_FakeTarget(self)),
-            mock.patch("draftlane.drafter_pool.DrafterLink", return_value=_FakeDrafter(self)),
+            mock.patch("draftlane.rpc.discovery.look_up", _itself),
+            mock.patch("draftlane.engine.router.TargetClient", return_value=_FakeTarget(self)),
+            mock.patch("draftlane.replicas.drafter_pool.DrafterClient", return_value=_FakeDrafter(self)),
             asyncio.Runner(loop_factory=_FakeClockLoop) as runner,
         ):
             return runner.run(work)

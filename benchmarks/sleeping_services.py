@@ -10,13 +10,13 @@ import grpc
 import typer
 
 from benchmarks.fake_model import RUNNERS_UP, VOCABULARY, FakeModel, tokenizer_files
-from draftlane.calls import Ahead, Entry, Hold
-from draftlane_host.lanes import LaneTable
+from draftlane.protocol import Ahead, Entry, Hold
+from draftlane_host.lane_table import LaneTable
 from draftlane_host.server import Server
 from draftlane_host.service import Service
 from draftlane_proto.sampling import Sampling
 from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2, target_pb2, target_pb2_grpc
-from draftlane_runtime.pages import PagePool
+from draftlane_runtime.cache.pages import PagePool
 
 PASS_MS, DRAFT_MS, ACCEPTANCE = 20, 2, 0.8
 _OK = model_pb2.LaneStatus(outcome=model_pb2.OUTCOME_OK)

@@ -11,9 +11,9 @@ import typer
 
 from draftlane.cli.options import with_option_groups
 from draftlane.cli.services import ServiceOptions, serve
-from draftlane_drafter.edge import Chain, Hold
+from draftlane_drafter.model_service import DrafterService
 from draftlane_drafter.proposer import Proposer
-from draftlane_drafter.service import DrafterService
+from draftlane_drafter.servicer import Chain, Hold
 from draftlane_runtime.model import Model
 
 ACCEPTANCE = 0.7
@@ -27,7 +27,7 @@ class SyntheticProposer(Proposer):
             token, chain.runners_up = hold.entry.tokens[-1], []
             for index in range(len(chain.tokens)):
                 right = random.Random(f"{hold.entry.sampling.seed} {hold.entry.end + index}").random() < ACCEPTANCE
-                token = (token + (1 if right else 2)) % self._model.decoder.config.vocabulary_size
+                token = (token + (1 if right else 2)) % self._model.runner.config.vocabulary_size
                 chain.tokens[index], chain.chances[index] = token, ACCEPTANCE ** (index + 1)
         return chains
 

@@ -8,7 +8,7 @@ import typer
 from safetensors.torch import load_file, save_file
 
 from draftlane.cli.services import DEFAULT_DRAFTER
-from draftlane_runtime.checkpoint import find_checkpoint
+from draftlane_runtime.loading.checkpoint import find_checkpoint
 
 
 def main(folder: Path) -> None:

@@ -51,7 +51,7 @@ def daemon():
 
 @pytest.fixture
 def quick_polls(monkeypatch):
-    for module in ("drafter", "drafter_pool", "fleet", "pulse"):
+    for module in ("replicas.drafter", "replicas.drafter_pool", "engine.router", "replicas.health"):
         monkeypatch.setattr(f"draftlane.{module}.POLL_SECONDS", 0.05)
 
 

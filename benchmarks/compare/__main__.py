@@ -20,22 +20,22 @@ from benchmarks.compare.peers.worker import Setup
 from benchmarks.compare.presentation import plot, tables
 from benchmarks.compare.servers import Server, own_engines
 from benchmarks.compare.summary import summarise
-from draftlane.calls import TokenizerFiles
+from draftlane.bench.workloads import built_in_workloads
 from draftlane.cli.deployment import DeploymentOptions
+from draftlane.cli.inputs.prompts import read_workloads
 from draftlane.cli.options import parse_streams, parse_url, with_option_groups
 from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET, CpuArithmetic
 from draftlane.cli.tables import printable
 from draftlane.errors import DraftlaneError
-from draftlane.prompt_files import read_workloads
+from draftlane.protocol import TokenizerFiles
 from draftlane.request import Message
 from draftlane.stored import move_aside, read_stored, write_stored
 from draftlane.text.tokenizer import PromptEncoder
-from draftlane.workloads import built_in_workloads
-from draftlane_runtime.checkpoint import find_checkpoint
-from draftlane_runtime.cpu import has_bf16_instructions
+from draftlane_runtime.backend.cpu.kernels import has_bf16_instructions
 from draftlane_runtime.errors import ModelError
+from draftlane_runtime.loading.checkpoint import find_checkpoint
+from draftlane_runtime.loading.tokenizer import read_vocabulary
 from draftlane_runtime.machine import processor_name, usable_threads
-from draftlane_runtime.vocabulary import read_vocabulary
 
 FORMAT_VERSION = 1
 _ANY_LENGTH = 2**20

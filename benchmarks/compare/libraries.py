@@ -12,7 +12,7 @@ from typing import IO
 
 from benchmarks.compare.engine import Engine, EngineError, Job, Outcome, Setting
 from benchmarks.compare.peers.worker import Setup
-from draftlane_runtime.cpu import has_bf16_instructions
+from draftlane_runtime.backend.cpu.kernels import has_bf16_instructions
 
 STOPPED = "it was stopped, as far slower than another setting"
 _DEPTHS = 1, 2, 3, 4, 6, 8

@@ -6,15 +6,15 @@ from contextlib import asynccontextmanager
 from os import PathLike
 from pathlib import Path
 
-from draftlane.calibration import Calibration
-from draftlane.deciding import decide
 from draftlane.decisions import MIN_MASS, THRESHOLD, Decision, Question
+from draftlane.engine.decide import decide
+from draftlane.engine.job import Job
+from draftlane.engine.router import Router
+from draftlane.engine.trace import Trace
 from draftlane.errors import DeadlineExceededError
-from draftlane.fleet import Fleet
-from draftlane.job import Job
 from draftlane.policy import Policy
+from draftlane.replicas.calibration import Calibration
 from draftlane.request import Chunk, Reply, Request
-from draftlane.trace import Trace
 from draftlane_proto.sampling import check_integer, check_range
 from draftlane_proto.tls import Tls
 
@@ -22,8 +22,8 @@ from draftlane_proto.tls import Tls
 class Coordinator:
     """Made by `connect`. Any number of tasks on one event loop may share it; their requests are batched."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, router: Router) -> None:
+        self._router = router
 
     @classmethod
     @asynccontextmanager
@@ -48,12 +48,12 @@ class Coordinator:
         check_range("patience", patience, 0)
         check_integer("the number of targets", len(_names(target)), 1)
         stored = Calibration.load(Path(calibration)) if calibration else None
-        fleet = Fleet(policy or Policy(), stored, trace=trace, patience=patience, tls=tls)
+        router = Router(policy or Policy(), stored, trace=trace, patience=patience, tls=tls)
         try:
-            await fleet.start(_names(target), _names(drafter), strict=True)
-            yield cls(fleet)
+            await router.start(_names(target), _names(drafter), strict=True)
+            yield cls(router)
         finally:
-            await fleet.close()
+            await router.close()
 
     async def generate(self, request: Request) -> Reply:
         async with self._running(request) as job:
@@ -87,7 +87,7 @@ class Coordinator:
         than `min_mass`. With `raw` there is no chat template, and candidates continue the question's text.
         """
         return await decide(
-            self._fleet,
+            self._router,
             context,
             questions,
             raw=raw,
@@ -99,11 +99,11 @@ class Coordinator:
 
     async def swap_drafter(self, drafter: str | Sequence[str] | None) -> None:
         """Moves all lanes to another drafter, or to none. If it is unreachable or incompatible, the old one stays."""
-        await self._fleet.drafters.swap(_names(drafter))
+        await self._router.drafters.swap(_names(drafter))
 
     @asynccontextmanager
     async def _running(self, request: Request) -> AsyncIterator[Job]:
-        job, timer = Job(self._fleet, [request]), None
+        job, timer = Job(self._router, [request]), None
         if request.timeout is not None:
             late = DeadlineExceededError(f"the request did not finish within {request.timeout} seconds")
             timer = asyncio.get_running_loop().call_later(request.timeout, job.fail, late)

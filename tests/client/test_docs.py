@@ -1,12 +1,10 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 from draftlane.pricing.holds import Prospect, cap, pay, reserve
 from draftlane.pricing.prices import Prices
-
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
 
 
 def test_the_python_example_runs(cluster, tiny):

@@ -2,7 +2,7 @@
 
 import shutil
 
-from draftlane.calibration import Calibration
+from draftlane.replicas.calibration import Calibration
 from draftlane.stored import read_stored
 from tests.support.command import run
 

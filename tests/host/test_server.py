@@ -47,7 +47,7 @@ async def test_a_call_whose_deadline_passed_in_the_queue_is_skipped(cluster, tin
     node = cluster.target(tiny)
     stub, resume = target_pb2_grpc.TargetServiceStub(cluster.channel(node)), node.stall()
     first = stub.Step.future(step_request(node))
-    await eventually(lambda: node.service.worker.busy_seconds)
+    await eventually(lambda: node.service.lock.busy_seconds)
     assert stub.Step.future(step_request(node, "late"), timeout=0.1).code() == grpc.StatusCode.DEADLINE_EXCEEDED
     await asyncio.sleep(0.1)
     resume.set()
@@ -89,7 +89,7 @@ async def test_a_draining_target_refuses_new_lanes_and_waits_for_its_own(cluster
 async def test_a_service_whose_device_has_failed_is_not_live(cluster, tiny):
     node = cluster.target(tiny, server={"stall_seconds": 0.2})
     channel = cluster.channel(node)
-    node.model.decoder.stage = Mock(side_effect=DeviceLostError("an uncorrectable memory error"))
+    node.model.runner.stage = Mock(side_effect=DeviceLostError("an uncorrectable memory error"))
     assert (
         target_pb2_grpc.TargetServiceStub(channel).Step.future(step_request(node)).code() == grpc.StatusCode.UNAVAILABLE
     )

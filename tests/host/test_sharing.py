@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftlane_host.lanes import Entry, HistoryMissingError, LaneTable, NoRoomError
+from draftlane_host.lane_table import Entry, HistoryMissingError, LaneTable, NoRoomError
 from draftlane_proto.history import History
 from draftlane_proto.sampling import Sampling
-from draftlane_runtime.pages import PagePool, pages_for
+from draftlane_runtime.cache.pages import PagePool, pages_for
 
 
 class Cache:

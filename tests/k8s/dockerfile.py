@@ -3,7 +3,7 @@
 import json
 import re
 
-from tests.k8s.sites import ROOT
+from tests.support.paths import ROOT
 
 
 def steps(stage):

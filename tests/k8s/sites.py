@@ -3,11 +3,11 @@
 import secrets
 import shutil
 import subprocess
-from pathlib import Path
 
 import yaml
 
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
+
 OVERLAYS = sorted(path.name for path in (ROOT / "k8s/overlays").iterdir())
 COMPONENTS = sorted(path.name for path in (ROOT / "k8s/components").iterdir())
 STRICT = "--validate=strict", "--warnings-as-errors"

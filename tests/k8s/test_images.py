@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.k8s import dockerfile
-from tests.k8s.sites import ROOT
+from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.k8s, pytest.mark.timeout(2400)]
 

@@ -13,8 +13,9 @@ import trustme
 from draftlane import Coordinator, ServiceUnavailableError
 from tests.k8s.api_server import until
 from tests.k8s.node import HTTP, Node
-from tests.k8s.sites import COMPONENTS, ROOT, Site
+from tests.k8s.sites import COMPONENTS, Site
 from tests.support.models import byte_characters, save_model, save_tokenizer
+from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.k8s, pytest.mark.timeout(600)]
 

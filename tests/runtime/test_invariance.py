@@ -13,9 +13,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftlane_proto.sampling import Sampling
-from draftlane_runtime import cpu
-from draftlane_runtime.decoder import Span
-from draftlane_runtime.sampler import Draws
+from draftlane_runtime.backend.cpu import kernels as cpu
+from draftlane_runtime.runner import Span
+from draftlane_runtime.sampler import SampleRequest
 from tests.support.models import SMOL, edit_weights, load, logits_in_chunks, same_bits, save_model, some_tokens
 
 TOKENS = some_tokens(150)
@@ -53,12 +53,12 @@ def test_a_row_is_the_same_at_every_place_in_a_batch_of_other_lanes(tiny):
     model = load(tiny, threads=2)
     expected = logits_in_chunks(model, TOKENS[:38], [38])[-1]
     pages = [900, 70, 333]  # scattered, unlike the reference's
-    model.decoder.forward([Span(TOKENS[:37], 0, pages, 0)])
+    model.runner.forward([Span(TOKENS[:37], 0, pages, 0)])
     for rows in range(1, 65):
         for place in range(rows):
             spans = [Span([index], 0, [index], 1) for index in range(rows - 1)]
             spans.insert(place, Span(TOKENS[37:38], 37, pages, 1))
-            assert same_bits(model.decoder.forward(spans)[place], expected), (rows, place)
+            assert same_bits(model.runner.forward(spans)[place], expected), (rows, place)
 
 
 def test_a_later_row_that_is_not_finite_leaves_earlier_rows_alone(tmp_path):
@@ -75,7 +75,7 @@ def everything_computed(model, sizes):
     digest = hashlib.sha256(logits_in_chunks(model, TOKENS, sizes).numpy().tobytes())
     logits_in_chunks(model, TOKENS[:8], [8])
     sampling = Sampling(temperature=0.9, top_k=90, top_p=0.9, min_p=0.01, seed=5, repetition_penalty=1.2, logprobs=3)
-    digest.update(repr(model.sampler.sample([Draws(sampling, TOKENS[:8], 2, 8)])).encode())
+    digest.update(repr(model.sampler.sample([SampleRequest(sampling, TOKENS[:8], 2, 8)])).encode())
     return digest.hexdigest()[:16]
 
 

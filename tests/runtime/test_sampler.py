@@ -8,24 +8,24 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from draftlane_proto.sampling import Sampling
-from draftlane_runtime.devices import open_kernels
-from draftlane_runtime.inbox import Inbox
-from draftlane_runtime.sampler import Draws, Sampler
+from draftlane_runtime.backend.batch import InputBatch
+from draftlane_runtime.backend.select import open_backend
+from draftlane_runtime.sampler import Sampler, SampleRequest
 from tests.support.sampling import reference
 
 
 def sample(device, logits, lanes, eos=()):
-    kernels, rows = open_kernels(device, 0, 2, None), sum(lane.rows for lane in lanes)
+    kernels, rows = open_backend(device, 0, 2, None), sum(lane.rows for lane in lanes)
     buffer = kernels.activations(rows, len(logits))
     buffer[:] = torch.as_tensor(logits)
     before = buffer.clone()
-    choices = Sampler(Inbox(kernels, rows, 512), buffer, eos).sample(lanes)
+    choices = Sampler(InputBatch(kernels, rows, 512), buffer, eos).sample(lanes)
     assert torch.equal(buffer.nan_to_num(), before.nan_to_num())
     return choices
 
 
 def one(device, logits, history=(0,), prompt_length=1, eos=(), **settings):
-    return sample(device, logits, [Draws(Sampling(**settings), history, prompt_length)], eos)[0]
+    return sample(device, logits, [SampleRequest(Sampling(**settings), history, prompt_length)], eos)[0]
 
 
 @given(
@@ -52,7 +52,7 @@ def test_each_row_follows_the_specification_and_sees_only_the_tokens_before_it(
     logits = np.random.RandomState(seed % 2**32).normal(0, 2, size).astype(np.float32)
     logits = logits.round() if ties else logits
     sampling = Sampling(seed=seed, **settings)
-    choices = sample(device, logits, [Draws(sampling, history, 2, rows=3)])
+    choices = sample(device, logits, [SampleRequest(sampling, history, 2, rows=3)])
     expected = [reference(logits, sampling, history[: len(history) - back], 2) for back in (2, 1, 0)]
     assert [(choice.token, choice.kept) for choice in choices] == expected
 
@@ -61,7 +61,7 @@ def test_each_row_follows_the_specification_and_sees_only_the_tokens_before_it(
 def test_samples_follow_the_distribution(vary):
     probabilities = np.array([0.1, 0.6, 0.29, 0.01])
     lanes = [
-        Draws(
+        SampleRequest(
             Sampling(temperature=1, seed=index if vary == "seed" else 3), range(1 if vary == "seed" else index + 1), 1
         )
         for index in range(20_000)
@@ -97,7 +97,7 @@ def test_logits_that_are_not_finite_give_no_token(device, logits, temperature):
 
 
 def test_end_of_text_waits_for_min_tokens_whatever_its_bias(device):
-    lane = Draws(Sampling(min_tokens=2, logit_bias={0: 100}), [1, 1, 1, 1, 1], prompt_length=2, rows=4)
+    lane = SampleRequest(Sampling(min_tokens=2, logit_bias={0: 100}), [1, 1, 1, 1, 1], prompt_length=2, rows=4)
     assert [choice.token for choice in sample(device, [5.0, 1.0, 4.0], [lane], eos=[0, 2])] == [1, 1, 0, 0]
 
 
@@ -116,8 +116,10 @@ def test_a_long_history_and_many_biases_over_a_vocabulary_of_several_blocks(devi
     logits[8990:] += 40
     biases = {int(token): float(random.normal(0, 2)) for token in random.choice(9000, 300, replace=False)}
     penalties = {"repetition_penalty": 1.1, "frequency_penalty": 1, "presence_penalty": 0.5, "logit_bias": biases}
-    lanes = [Draws(Sampling(temperature=1.5, top_p=0.517, seed=seed, **penalties), history, 130) for seed in range(3)]
-    lanes.append(Draws(Sampling(temperature=20, top_k=5000, seed=1), history, 130))
+    lanes = [
+        SampleRequest(Sampling(temperature=1.5, top_p=0.517, seed=seed, **penalties), history, 130) for seed in range(3)
+    ]
+    lanes.append(SampleRequest(Sampling(temperature=20, top_k=5000, seed=1), history, 130))
     expected = [reference(logits, lane.sampling, history, 130) for lane in lanes]
     together = sample(device, logits, lanes)
     assert [(choice.token, choice.kept) for choice in together] == expected

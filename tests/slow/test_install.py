@@ -4,15 +4,15 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.models import SMOL
+from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = ROOT
 TORCH = re.search(r"torch==\S+", (CHECKOUT / "Makefile").read_text())[0]
 
 

@@ -7,7 +7,7 @@ import time
 import grpc
 
 from draftlane import Coordinator, Policy, Request, Sampling
-from draftlane_drafter.service import DrafterService
+from draftlane_drafter.model_service import DrafterService
 from draftlane_host.server import Server
 from draftlane_proto.history import History
 from draftlane_proto.v1 import model_pb2
@@ -40,7 +40,7 @@ class Node:
 
     def kill(self):
         self.server.stop(0)
-        with self.service.worker.turn(lambda: True):  # a real process would take its running pass with it
+        with self.service.lock.turn(lambda: True):  # a real process would take its running pass with it
             pass
 
     def slow_down(self, seconds):
@@ -48,8 +48,8 @@ class Node:
 
     def stall(self):
         """Makes passes wait until the returned event is set."""
-        resume, stage = threading.Event(), self.model.decoder.stage
-        self.model.decoder.stage = lambda spans: resume.wait(30) and stage(spans)
+        resume, stage = threading.Event(), self.model.runner.stage
+        self.model.runner.stage = lambda spans: resume.wait(30) and stage(spans)
         return resume
 
     @property
@@ -90,8 +90,8 @@ class Cluster:
 
 def count_rows(node):
     """A list that gets the size of each span that the node computes."""
-    sizes, stage = [], node.model.decoder.stage
-    node.model.decoder.stage = lambda spans: sizes.extend(len(span.tokens) for span in spans) or stage(spans)
+    sizes, stage = [], node.model.runner.stage
+    node.model.runner.stage = lambda spans: sizes.extend(len(span.tokens) for span in spans) or stage(spans)
     return sizes
 
 

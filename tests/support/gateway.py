@@ -10,9 +10,9 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftlane import Policy
-from draftlane.fleet import Fleet
-from draftlane.gateway.guards import Guards
-from draftlane.gateway.intake import Intake, Limits
+from draftlane.engine.router import Router
+from draftlane.gateway.admission import Admission, Limits
+from draftlane.gateway.auth import Auth
 from draftlane.gateway.server import HttpServer, listen
 from tests.support.command import Command
 
@@ -91,14 +91,14 @@ async def serving(
     **limits,
 ):
     """Services are nodes or addresses. `keys` maps each API key to its name."""
-    fleet = Fleet(policy or Policy("fixed"), None, trace=None, patience=patience, tls=None, served_name=name)
-    await fleet.start(
+    router = Router(policy or Policy("fixed"), None, trace=None, patience=patience, tls=None, served_name=name)
+    await router.start(
         *([getattr(each, "address", each) for each in role] for role in (targets, drafters)), strict=False
     )
-    intake = Intake(fleet, Limits(**limits))
-    server = HttpServer(intake, Guards(keys, admin_key), listen("127.0.0.1", 0), sharing=sharing)
+    admission = Admission(router, Limits(**limits))
+    server = HttpServer(admission, Auth(keys, admin_key), listen("127.0.0.1", 0), sharing=sharing)
     async with server.running(), Client(server.url) as client:
-        client.intake = intake
+        client.admission = admission
         yield client
 
 

@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from draftlane_runtime.decoder import Decoder, Span
-from draftlane_runtime.model import ModelOptions, load_model
+from draftlane_runtime.loading.load import load_model
+from draftlane_runtime.model import ModelOptions
+from draftlane_runtime.runner import ModelRunner, Span
 from draftlane_runtime.sampler import Sampler
 
 EOS, START = 256, 257
@@ -125,7 +126,7 @@ def logits_in_chunks(model, tokens, sizes):
     assert model.pages.resize(pages, len(tokens))
     while position < len(tokens):
         chunk = tokens[position : position + sizes[len(rows) % len(sizes)]]
-        rows.append(model.decoder.forward([Span(chunk, position, pages, len(chunk))]).to("cpu", copy=True))
+        rows.append(model.runner.forward([Span(chunk, position, pages, len(chunk))]).to("cpu", copy=True))
         position += len(chunk)
     model.pages.resize(pages, 0)
     return torch.cat(rows)
@@ -140,11 +141,11 @@ def largest_error(folder, tokens, cache_dtype="fp32", **options):
 
 def make_rows_vary(monkeypatch, when):
     """Puts one logit a bit off, in every model of this process, in the passes whose spans satisfy `when`."""
-    stage, sample, staged = Decoder.stage, Sampler.sample, []
+    stage, sample, staged = ModelRunner.stage, Sampler.sample, []
 
-    def noted(decoder, spans):
-        staged[:] = decoder.logits, spans
-        return stage(decoder, spans)
+    def noted(runner, spans):
+        staged[:] = runner.logits, spans
+        return stage(runner, spans)
 
     def nudged(sampler, lanes, after):
         choices, (logits, spans) = sample(sampler, lanes, after), staged
@@ -152,7 +153,7 @@ def make_rows_vary(monkeypatch, when):
             logits[:, 0] = logits[:, 0].nextafter(torch.tensor(float("inf")))
         return choices
 
-    monkeypatch.setattr(Decoder, "stage", noted)
+    monkeypatch.setattr(ModelRunner, "stage", noted)
     monkeypatch.setattr(Sampler, "sample", nudged)
 
 

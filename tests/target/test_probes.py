@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from draftlane_runtime.decoder import Decoder
-from draftlane_runtime.prefixes import PrefixCache
+from draftlane_runtime.cache.prefix_cache import PrefixCache
+from draftlane_runtime.runner import ModelRunner
 from draftlane_runtime.sampler import Sampler
 from draftlane_target.probes import sampler
 from draftlane_target.probes.runner import run_probe
@@ -34,8 +34,8 @@ def test_it_passes(model, name):
 
 
 def test_margin_sees_a_neighbour_that_moves_a_logit(model, monkeypatch):
-    forward = Decoder.forward
-    monkeypatch.setattr(Decoder, "forward", lambda self, spans: forward(self, spans) + 1e-6 * len(spans))
+    forward = ModelRunner.forward
+    monkeypatch.setattr(ModelRunner, "forward", lambda self, spans: forward(self, spans) + 1e-6 * len(spans))
     assert "moved a logit" in run_probe("margin", model, 1, device="cpu").failure
 
 
@@ -50,14 +50,14 @@ def test_prefix_sees_a_page_that_is_shared_wrongly(model, monkeypatch):
 
 
 def test_tree_sees_a_branch_that_lacks_its_parents_rows(monkeypatch):
-    stage = Decoder.stage
+    stage = ModelRunner.stage
 
     def without_echoes(self, spans):
         for span in spans:
-            span.echoes.clear()
+            span.extra_pages.clear()
         return stage(self, spans)
 
-    monkeypatch.setattr(Decoder, "stage", without_echoes)
+    monkeypatch.setattr(ModelRunner, "stage", without_echoes)
     assert "Largest changes" in run_probe("tree", SMOL, 1, device="cpu").failure
 
 

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftlane_host.lanes import Entry, NoRoomError
+from draftlane_host.lane_table import Entry, NoRoomError
 from draftlane_host.model_service import lanes_for
 from draftlane_proto.history import History
 from draftlane_proto.sampling import Sampling
@@ -47,9 +47,9 @@ def test_each_branch_has_the_bits_of_a_lane_alone_and_shared_tokens_have_one_row
             send(model, lanes, trunk[:position], 0, [Branch((9,), 1)])
         scores = send(model, lanes, trunk, position, branches)
         nodes = {branch.tokens[:end] for branch in branches for end in range(1, len(branch.tokens))}
-        assert model.decoder.inbox.row_count.host[0] == length - position + len(nodes)
+        assert model.runner.inputs.row_count.host[0] == length - position + len(nodes)
         assert count_rows(branches) == len(nodes)
-        ours = model.decoder.logits.to("cpu", copy=True)
+        ours = model.runner.logits.to("cpu", copy=True)
         for branch, rows, logprobs in zip(branches, scores.logit_rows, scores.logprobs, strict=True):
             alone = logits_in_chunks(model, [*trunk, *branch.tokens[:-1]], [128])[-branch.scored :]
             assert same_bits(ours[rows], alone)

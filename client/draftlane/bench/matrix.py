@@ -9,12 +9,12 @@ from typing import Any
 
 from draftlane.bench.run import Load, Run, run_arm
 from draftlane.bench.summary import Cell, summarise
+from draftlane.bench.workloads import Workload
 from draftlane.coordinator import Coordinator
+from draftlane.engine.trace import Trace
 from draftlane.errors import DraftlaneError
 from draftlane.policy import PLAIN, Policy
 from draftlane.stored import move_aside, read_stored, write_stored
-from draftlane.trace import Trace
-from draftlane.workloads import Workload
 from draftlane_proto.tls import Tls
 
 FORMAT_VERSION = 1

@@ -8,7 +8,7 @@ from typing import Any
 
 from draftlane.bench.run import Load, Run, keep_streams_busy
 from draftlane.errors import InvalidRequestError, ServiceUnavailableError
-from draftlane.remote import RemoteGateway
+from draftlane.gateway.client import GatewayClient
 from draftlane.request import Message, Request
 
 _STREAM_OPTIONS = {"include_usage": True, "continuous_usage_stats": True, "include_draft_time": True}
@@ -54,7 +54,7 @@ class _Width:
 
 
 async def run_http_arm(
-    gateway: RemoteGateway,
+    gateway: GatewayClient,
     load: Load,
     first_prompt: int,
     on_tokens: Callable[[int], None],

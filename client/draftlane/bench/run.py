@@ -9,11 +9,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
+from draftlane.bench.workloads import Workload
 from draftlane.coordinator import Coordinator
+from draftlane.engine.trace import Trace
 from draftlane.errors import DraftlaneError, InvalidRequestError
 from draftlane.request import Request, fresh_salt
-from draftlane.trace import Trace
-from draftlane.workloads import Workload
 from draftlane_proto.sampling import Sampling
 
 _LEAST_REFILL_TOKENS = 16

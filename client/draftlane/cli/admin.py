@@ -33,9 +33,9 @@ def swap_drafter(
 
 async def ask(url: str, key: str | None, drafters: list[str] | None = None) -> dict[str, Any]:
     """The gateway's status, after a swap if `drafters` is given."""
-    from draftlane.remote import RemoteGateway  # its HTTP library is slow to import
+    from draftlane.gateway.client import GatewayClient  # its HTTP library is slow to import
 
-    async with RemoteGateway.connect(url, key) as gateway:
+    async with GatewayClient.connect(url, key) as gateway:
         return await (gateway.status() if drafters is None else gateway.swap(drafters))
 
 

@@ -11,26 +11,26 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
+from draftlane.bench.calibrate import check_services, measure_costs
 from draftlane.bench.matrix import Arm, Matrix, Report, Runner, direct_runner, run_cell
+from draftlane.bench.provenance import describe_run
 from draftlane.bench.relay import Relay
 from draftlane.bench.run import Load, Run
 from draftlane.bench.summary import failures
 from draftlane.bench.table import HEADINGS, table_row
-from draftlane.calibration import Tables
+from draftlane.bench.workloads import built_in_workloads
 from draftlane.cli.admin import ask
 from draftlane.cli.calibrate import CALIBRATE_SECONDS
 from draftlane.cli.deployment import DeploymentOptions, deploy
-from draftlane.cli.drafting import DraftingOptions
+from draftlane.cli.inputs.prompts import read_workloads
 from draftlane.cli.keys import ApiKeyFile, KeyOptions
 from draftlane.cli.options import parse_streams, parse_url
+from draftlane.cli.policy_options import DraftingOptions
 from draftlane.cli.progress import counted_progress
 from draftlane.cli.tables import print_table
 from draftlane.errors import DraftlaneError
 from draftlane.policy import PLAIN
-from draftlane.prompt_files import read_workloads
-from draftlane.provenance import describe_run
-from draftlane.survey import measure_costs, survey
-from draftlane.workloads import built_in_workloads
+from draftlane.replicas.calibration import CostTables
 from draftlane_proto.sampling import MAX_DEPTH, Sampling, check_range
 
 
@@ -104,7 +104,7 @@ def bench(
 async def _direct(matrix: Matrix, report: Report, services: DeploymentOptions, drafting: DraftingOptions) -> None:
     async with AsyncExitStack() as stack:
         at = await stack.enter_async_context(deploy(services))
-        target, infos = await survey(at.target, at.drafters, at.tls)
+        target, infos = await check_services(at.target, at.drafters, at.tls)
         report.describe(describe_run(target, infos))
         matrix = matrix.suited_to(templated=target.has_chat_template)
         relays = [Relay(address, matrix.link_delay_ms) for address in at.drafters if matrix.link_delay_ms]
@@ -112,7 +112,7 @@ async def _direct(matrix: Matrix, report: Report, services: DeploymentOptions, d
 
         # Measured once, so that every run starts from the same prices, and none pays for measuring them.
         with counted_progress("calibrating", None):
-            tables = Tables(matrix.policy.max_depth, drafting.stored_calibration(), CALIBRATE_SECONDS)
+            tables = CostTables(matrix.policy.max_depth, drafting.stored_calibration(), CALIBRATE_SECONDS)
             calibration = await measure_costs(at.target, drafters, tables, at.tls)
         report.make_way()
         calibration.save(calibration_file := report.path.with_name("calibration.json"))
@@ -127,7 +127,7 @@ async def _over_http(
     matrix: Matrix, report: Report, url: str, key: str | None, status: dict[str, Any], model: str | None
 ) -> None:
     from draftlane.bench.over_http import describe_gateway, run_http_arm, targets_of
-    from draftlane.remote import RemoteGateway
+    from draftlane.gateway.client import GatewayClient
 
     def runner(arm: Arm, load: Load, first_prompt: int, on_tokens: Callable[[int], None]) -> Awaitable[Run]:
         return run_http_arm(gateway, load, first_prompt, on_tokens, draft=arm.policy is not PLAIN, model=model)
@@ -136,7 +136,7 @@ async def _over_http(
     report.describe(describe_gateway(status, url))
     report.make_way()
     matrix = matrix.suited_to(templated=any(row.get("has_chat_template") for row in status["targets"]))
-    async with RemoteGateway.connect(url, key) as gateway:
+    async with GatewayClient.connect(url, key) as gateway:
         await _run_cells(matrix, report, runner, matrix.arms([]), None)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from draftlane.calibration import Calibration, Tables
+from draftlane.bench.calibrate import check_services, measure_costs
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.options import parse_output_file, parse_streams
 from draftlane.cli.progress import counted_progress
@@ -15,8 +15,8 @@ from draftlane.policy import Policy
 from draftlane.pricing.costs import HoldCosts, HoldTable, PassCosts, PassTable
 from draftlane.pricing.outlook import break_even, padding_waste, speed_up
 from draftlane.pricing.prices import Prices
+from draftlane.replicas.calibration import Calibration, CostTables
 from draftlane.stored import move_aside
-from draftlane.survey import measure_costs, survey
 from draftlane_proto.sampling import MAX_DEPTH
 
 CALIBRATE_SECONDS = 15.0
@@ -55,9 +55,9 @@ def calibrate(
 async def _measure(services: DeploymentOptions, depth: int) -> tuple[Calibration, int]:
     services.require_one_target()
     async with deploy(services) as at:
-        target, _ = await survey(at.target, at.drafters, at.tls)
+        target, _ = await check_services(at.target, at.drafters, at.tls)
         with counted_progress("calibrating", None):
-            tables = Tables(depth, seconds=CALIBRATE_SECONDS)
+            tables = CostTables(depth, seconds=CALIBRATE_SECONDS)
             return await measure_costs(at.target, at.drafters, tables, at.tls), target.max_rows
 
 

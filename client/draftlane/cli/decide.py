@@ -9,13 +9,13 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from draftlane.cli.deployment import DeploymentOptions, deploy
+from draftlane.cli.inputs.questions import MAX_FILE_MIB, read_questions
+from draftlane.cli.inputs.text import reading
 from draftlane.cli.tables import printable
 from draftlane.coordinator import Coordinator
 from draftlane.decisions import MIN_MASS, THRESHOLD, Decision
 from draftlane.errors import DraftlaneError
 from draftlane.policy import PLAIN
-from draftlane.question_files import MAX_FILE_MIB, read_questions
-from draftlane.text_files import reading
 from draftlane_proto.sampling import check_range
 
 

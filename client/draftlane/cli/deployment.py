@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from draftlane.children import Child
 from draftlane.cli.options import parse_address, parse_device, parse_fraction, parse_size
+from draftlane.cli.processes import Child
 from draftlane.cli.progress import start_up_progress
 from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET, CacheDtype, CpuArithmetic
 from draftlane_proto.tls import Tls

@@ -10,14 +10,14 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from draftlane.bench.oracle import first_difference
 from draftlane.cli.deployment import DeploymentOptions, deploy
-from draftlane.cli.drafting import DraftingOptions
+from draftlane.cli.policy_options import DraftingOptions
 from draftlane.coordinator import Coordinator
+from draftlane.engine.trace import Trace
 from draftlane.errors import GenerationError
-from draftlane.oracle import first_difference
 from draftlane.policy import PLAIN
 from draftlane.request import Message, Reply, Request, fresh_salt
-from draftlane.trace import Trace
 from draftlane_proto.sampling import Sampling
 
 

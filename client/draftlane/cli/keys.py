@@ -8,8 +8,8 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
+from draftlane.cli.inputs.text import BadLineError, reading
 from draftlane.errors import DraftlaneError
-from draftlane.text_files import BadLineError, reading
 
 VARIABLES = "DRAFTLANE_API_KEY", "DRAFTLANE_API_KEYS", "DRAFTLANE_ADMIN_KEY"
 _NAMED_KEY = re.compile(r"(?P<name>[\w.@-]{1,64})\s*=\s*(?!=)(?P<quote>[\"']?)(?P<key>[!-~]{1,4096}?)(?P=quote)")

@@ -7,18 +7,18 @@ from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
+from draftlane.bench.calibrate import check_services
+from draftlane.bench.oracle import FORMAT_VERSION, count_replies, run_oracle
+from draftlane.bench.provenance import describe_run
+from draftlane.bench.workloads import built_in_workloads
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.options import parse_output_file, parse_streams
 from draftlane.cli.progress import counted_progress
 from draftlane.cli.tables import print_table
 from draftlane.coordinator import Coordinator
 from draftlane.errors import DraftlaneError
-from draftlane.oracle import FORMAT_VERSION, count_replies, run_oracle
 from draftlane.policy import Policy
-from draftlane.provenance import describe_run
 from draftlane.stored import move_aside, write_stored
-from draftlane.survey import survey
-from draftlane.workloads import built_in_workloads
 from draftlane_proto.sampling import MAX_DEPTH
 
 
@@ -55,7 +55,7 @@ def oracle(
 
 async def _run(services: DeploymentOptions, tokens: int, streams: list[int], policy: Policy) -> dict[str, Any]:
     async with deploy(services) as at:
-        target, drafters = await survey(at.target, at.drafters, at.tls)
+        target, drafters = await check_services(at.target, at.drafters, at.tls)
         workloads = [replace(each, templated=target.has_chat_template) for each in built_in_workloads()]
         metadata = describe_run(target, drafters) | {"tokens": tokens, "streams": streams, "depth": policy.depth}
         metadata["overlap"] = policy.overlap == "on" and drafters[0].drafts_ahead

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from draftlane.children import OnEvent
+from draftlane.cli.processes import OnEvent
 
 _LINE_SECONDS = 10
 

@@ -13,13 +13,13 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from draftlane.cli.deployment import Deployment, DeploymentOptions, deploy
-from draftlane.cli.drafting import DraftingOptions
 from draftlane.cli.keys import GatewayKeyOptions
 from draftlane.cli.options import LogLevel, parse_size
+from draftlane.cli.policy_options import DraftingOptions
+from draftlane.engine.router import Router
+from draftlane.engine.trace import Trace
 from draftlane.errors import ServiceUnavailableError
-from draftlane.fleet import Fleet
 from draftlane.log import log
-from draftlane.trace import Trace
 from draftlane_proto.sampling import check_range
 from draftlane_proto.telemetry import Telemetry
 
@@ -81,11 +81,11 @@ async def _serve(
     telemetry: Telemetry,
 ) -> None:
     # The web libraries are slow to import, and only this command needs them.
-    from draftlane.gateway.guards import Guards
-    from draftlane.gateway.intake import Intake, Limits
+    from draftlane.gateway.admission import Admission, Limits
+    from draftlane.gateway.auth import Auth
     from draftlane.gateway.server import HttpServer, listen
 
-    guards, server = Guards(*keys.read()), None
+    auth, server = Auth(*keys.read()), None
     limits = Limits(
         max_queue=options.max_queue,
         max_body_bytes=options.max_body_size,
@@ -107,7 +107,7 @@ async def _serve(
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminate)
             async with deploy(services, relay=_relay) as at:
                 stored = drafting.stored_calibration()
-                fleet = Fleet(
+                router = Router(
                     drafting.as_policy(),
                     stored,
                     trace=trace,
@@ -116,10 +116,10 @@ async def _serve(
                     served_name=options.served_model_name,
                 )
                 try:
-                    await fleet.start(at.targets, at.drafters, strict="target" in at.children)
+                    await router.start(at.targets, at.drafters, strict="target" in at.children)
                     server = HttpServer(
-                        Intake(fleet, limits),
-                        guards,
+                        Admission(router, limits),
+                        auth,
                         listen(options.host, options.port),
                         sharing=options.share_prefixes,
                         tracer=telemetry.tracer,
@@ -129,7 +129,7 @@ async def _serve(
                         log.info("ready", url=server.url)
                         await _outlive_own_target(at)
                 finally:
-                    await fleet.close()
+                    await router.close()
     except TimeoutError:
         if not until_terminated.expired():
             raise

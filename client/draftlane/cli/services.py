@@ -97,7 +97,7 @@ def drafter(
         }
         serve(
             "drafter",
-            "draftlane_drafter.service:DrafterService",
+            "draftlane_drafter.model_service:DrafterService",
             model or DEFAULT_DRAFTER,
             listen,
             options,

@@ -1,4 +1,4 @@
-"""Tables for the terminal."""
+"""CostTables for the terminal."""
 
 from collections.abc import Iterable, Sequence
 

@@ -11,18 +11,18 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from draftlane.engine.status import describe
 from draftlane.errors import DraftlaneError, InvalidRequestError, ModelNotFoundError
 from draftlane.gateway.access import AccessMiddleware, record_of
-from draftlane.gateway.answer import Answer
-from draftlane.gateway.bodies import ChatBody, CompletionBody, Generation, ReplyOptions, SwapBody
+from draftlane.gateway.admission import Admission
+from draftlane.gateway.auth import Auth, Caller
 from draftlane.gateway.errors import ApiError
-from draftlane.gateway.guards import Caller, Guards
-from draftlane.gateway.intake import Intake
 from draftlane.gateway.metrics import GatewayCollector
-from draftlane.gateway.shapes import ChatShape, CompletionShape, Json, Shape
+from draftlane.gateway.requests import ChatBody, CompletionBody, Generation, ReplyOptions, SwapBody
+from draftlane.gateway.responses import ChatFormatter, CompletionFormatter, Formatter, Json
+from draftlane.gateway.streaming import CompletionResponse
 from draftlane.gateway.tenants import Tenants
 from draftlane.request import Request
-from draftlane.status import describe
 from draftlane.version import VERSION
 
 
@@ -35,18 +35,24 @@ class _Completions:
     """An ASGI app, since it writes its own response."""
 
     def __init__(
-        self, intake: Intake, guards: Guards, tenants: Tenants, kind: type[Generation], shape: type[Shape]
+        self, admission: Admission, auth: Auth, tenants: Tenants, kind: type[Generation], formatter: type[Formatter]
     ) -> None:
-        self._intake, self._guards, self._tenants, self._kind, self._shape = intake, guards, tenants, kind, shape
+        self._admission, self._auth, self._tenants, self._kind, self._formatter = (
+            admission,
+            auth,
+            tenants,
+            kind,
+            formatter,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        intake, request, record = self._intake, HttpRequest(scope, receive), record_of(scope)
-        caller = _identify(request, self._guards.require_user(request))
-        requests, options = await intake.read(request, partial(self._parse, caller, record.request_id))
-        record.model = intake.fleet.resolve(requests[0].model)
-        with intake.admit(requests, record, stream=options.stream) as (job, account):
+        admission, request, record = self._admission, HttpRequest(scope, receive), record_of(scope)
+        caller = _identify(request, self._auth.require_user(request))
+        requests, options = await admission.read(request, partial(self._parse, caller, record.request_id))
+        record.model = admission.router.resolve(requests[0].model)
+        with admission.admit(requests, record, stream=options.stream) as (job, account):
             del requests  # the job's to let go of
-            answer = Answer(job, self._shape(options), record, send, intake.writing_turns)
+            answer = CompletionResponse(job, self._formatter(options), record, send, admission.writing_turns)
             account.evict = answer.interrupt
             await answer.run(receive)
 
@@ -57,22 +63,22 @@ class _Completions:
 
 
 class _Routes:
-    def __init__(self, intake: Intake, guards: Guards) -> None:
-        self._intake, self._guards, self._fleet = intake, guards, intake.fleet
-        self._collector, self._started = GatewayCollector(intake), int(time.time())
+    def __init__(self, admission: Admission, auth: Auth) -> None:
+        self._admission, self._auth, self._router = admission, auth, admission.router
+        self._collector, self._started = GatewayCollector(admission), int(time.time())
 
     async def models(self, request: HttpRequest) -> Response:
-        _identify(request, self._guards.require_user(request))
-        return JSONResponse({"object": "list", "data": list(map(self._card, self._fleet.models))})
+        _identify(request, self._auth.require_user(request))
+        return JSONResponse({"object": "list", "data": list(map(self._card, self._router.models))})
 
     async def model(self, request: HttpRequest) -> Response:
-        _identify(request, self._guards.require_user(request))
-        if not (name := self._fleet.resolve(request.path_params["name"])):
+        _identify(request, self._auth.require_user(request))
+        if not (name := self._router.resolve(request.path_params["name"])):
             raise ModelNotFoundError("this gateway serves no model yet")
         return JSONResponse(self._card(name))
 
     def _card(self, name: str) -> Json:
-        length = min((loop.target.info.max_model_len for loop in self._fleet.open_loops_of(name)), default=None)
+        length = min((loop.target.info.max_model_len for loop in self._router.open_loops_of(name)), default=None)
         return {
             "id": name,
             "object": "model",
@@ -82,9 +88,9 @@ class _Routes:
         }
 
     async def health(self, request: HttpRequest) -> Response:
-        if self._fleet.open_loops:
+        if self._router.open_loops:
             return JSONResponse({"status": "ready"})
-        return JSONResponse({"status": "unready", "reason": self._fleet.why_unready()}, 503)
+        return JSONResponse({"status": "unready", "reason": self._router.why_unready()}, 503)
 
     async def live(self, request: HttpRequest) -> Response:
         return JSONResponse({"status": "live"})
@@ -93,18 +99,18 @@ class _Routes:
         return Response(generate_latest(self._collector), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def status(self, request: HttpRequest) -> Response:
-        _identify(request, self._guards.require_user(request))
+        _identify(request, self._auth.require_user(request))
         return self._status()
 
     def _status(self) -> Response:
-        load = {"running": self._intake.running(), "waiting": self._intake.waiting()}
-        return JSONResponse({"version": VERSION, **load, **describe(self._fleet)})
+        load = {"running": self._admission.running(), "waiting": self._admission.waiting()}
+        return JSONResponse({"version": VERSION, **load, **describe(self._router)})
 
     async def swap(self, request: HttpRequest) -> Response:
-        _identify(request, self._guards.require_admin(request))
-        body = await self._intake.read(request, SwapBody.parse)
+        _identify(request, self._auth.require_admin(request))
+        body = await self._admission.read(request, SwapBody.parse)
         try:
-            await self._fleet.drafters.swap(body.drafters)
+            await self._router.drafters.swap(body.drafters)
         except InvalidRequestError:
             raise
         except DraftlaneError as error:
@@ -112,11 +118,11 @@ class _Routes:
         return self._status()
 
 
-def create_app(intake: Intake, guards: Guards, tenants: Tenants, tracer: Tracer) -> ASGIApp:
-    routes, completions = _Routes(intake, guards), partial(_Completions, intake, guards, tenants)
+def create_app(admission: Admission, auth: Auth, tenants: Tenants, tracer: Tracer) -> ASGIApp:
+    routes, completions = _Routes(admission, auth), partial(_Completions, admission, auth, tenants)
     table = [
-        Route("/v1/chat/completions", completions(ChatBody, ChatShape), methods=["POST"]),
-        Route("/v1/completions", completions(CompletionBody, CompletionShape), methods=["POST"]),
+        Route("/v1/chat/completions", completions(ChatBody, ChatFormatter), methods=["POST"]),
+        Route("/v1/completions", completions(CompletionBody, CompletionFormatter), methods=["POST"]),
         Route("/v1/models", routes.models),
         Route("/v1/models/{name:path}", routes.model),
         Route("/health", routes.health),
@@ -125,4 +131,4 @@ def create_app(intake: Intake, guards: Guards, tenants: Tenants, tracer: Tracer)
         Route("/admin/status", routes.status),
         Route("/admin/drafters", routes.swap, methods=["PUT"]),
     ]
-    return AccessMiddleware(Router(table), intake.metrics, tracer)
+    return AccessMiddleware(Router(table), admission.metrics, tracer)

@@ -1,4 +1,4 @@
-"""`/metrics`: the state of the fleet at the scrape, beside the request metrics, all labelled with the model's name."""
+"""`/metrics`: the state of the router at the scrape, beside the request metrics, all labelled with the model's name."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,8 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from draftlane.gateway.intake import Intake
-from draftlane.status import describe
+from draftlane.engine.status import describe
+from draftlane.gateway.admission import Admission
 
 # From the rows of the status: the metric's name, the row's key, its divisor, and the meaning.
 _OF_REPLICAS = {
@@ -26,12 +26,12 @@ _OF_REPLICAS = {
 
 
 class GatewayCollector(Collector):
-    def __init__(self, intake: Intake) -> None:
-        self._intake, self._process = intake, ProcessCollector(registry=None)
+    def __init__(self, admission: Admission) -> None:
+        self._admission, self._process = admission, ProcessCollector(registry=None)
 
     def collect(self) -> Iterator[Metric]:
-        metrics, families = self._intake.metrics, dict[str, Metric]()
-        current = self._intake.fleet.models or [""]
+        metrics, families = self._admission.metrics, dict[str, Metric]()
+        current = self._admission.router.models or [""]
         sources = [
             *((model, self._of_model(model)) for model in current),
             *((model, metrics.by_model[model].registry.collect()) for model in sorted({*current, *metrics.by_model})),
@@ -47,24 +47,24 @@ class GatewayCollector(Collector):
         yield from self._process.collect()
 
     def _of_gateway(self) -> Iterator[Metric]:
-        intake = self._intake
-        yield CounterMetricFamily("draftlane_drafter_swaps", "Swaps by command.", intake.fleet.drafters.swaps)
+        admission = self._admission
+        yield CounterMetricFamily("draftlane_drafter_swaps", "Swaps by command.", admission.router.drafters.swaps)
         memory = GaugeMetricFamily("draftlane_memory_usage_ratio", "Of a pool's limit, from 0 to 1.", labels=["pool"])
-        for name, pool in (("bodies", intake.bodies), ("requests", intake.requests)):
+        for name, pool in (("bodies", admission.bodies), ("requests", admission.requests)):
             memory.add_metric([name], pool.used_bytes / pool.limit_bytes)
         yield memory
 
     def _of_model(self, model: str) -> Iterator[Metric]:
-        intake, fleet, totals = self._intake, self._intake.fleet, self._intake.fleet.totals[model]
-        targets = [loop.target for loop in fleet.loops.values() if not loop.fault and loop.target.model == model]
-        pages, free = sum(each.info.total_pages for each in targets), sum(each.link.free_pages for each in targets)
-        only = model if fleet.models[1:] else None  # a request need not name a lone model
+        admission, router, totals = self._admission, self._admission.router, self._admission.router.totals[model]
+        targets = [loop.target for loop in router.loops.values() if not loop.fault and loop.target.model == model]
+        pages, free = sum(each.info.total_pages for each in targets), sum(each.client.free_pages for each in targets)
+        only = model if router.models[1:] else None  # a request need not name a lone model
         for name, meaning, value in (
-            ("vllm:num_requests_running", "Requests that are in passes.", intake.running(only)),
-            ("vllm:num_requests_waiting", "Requests that wait for a target, pages or rows.", intake.waiting(only)),
-            ("draftlane_requests_paused", "Requests that wait for their client to read.", intake.paused(only)),
+            ("vllm:num_requests_running", "Requests that are in passes.", admission.running(only)),
+            ("vllm:num_requests_waiting", "Requests that wait for a target, pages or rows.", admission.waiting(only)),
+            ("draftlane_requests_paused", "Requests that wait for their client to read.", admission.paused(only)),
             ("vllm:kv_cache_usage_perc", "Of all targets' pages, from 0 to 1.", (pages - free) / max(1, pages)),
-            ("draftlane_ready", "1 while a target takes new lanes.", bool(fleet.open_loops_of(model))),
+            ("draftlane_ready", "1 while a target takes new lanes.", bool(router.open_loops_of(model))),
         ):
             yield GaugeMetricFamily(name, meaning, value)
         for name, meaning, value in (
@@ -85,7 +85,7 @@ class GatewayCollector(Collector):
         yield from self._of_replicas(model)
 
     def _of_replicas(self, model: str) -> Iterator[Metric]:
-        status = describe(self._intake.fleet, model)
+        status = describe(self._admission.router, model)
         for role, metrics in _OF_REPLICAS.items():
             for name, key, divisor, meaning in metrics:
                 family = GaugeMetricFamily(f"draftlane_{role}_{name}", meaning, labels=["address"])

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from draftlane.fleet import Fleet
-from draftlane.lane import Lane
+from draftlane.engine.router import Router
+from draftlane.lanes.lane import Lane
 
 _SECONDS = [float(f"{mantissa}e{power}") for power in range(-3, 3) for mantissa in (1, 1.5, 2.5, 4, 5, 7.5)]
 _TOKENS = [mantissa * 10**power for power in range(6) for mantissa in (1, 2, 5)]
@@ -51,14 +51,14 @@ class RequestMetrics:
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, router: Router) -> None:
         self.by_model: defaultdict[str, RequestMetrics] = defaultdict(RequestMetrics)
-        self._fleet = fleet
+        self._router = router
 
     @property
     def default_model(self) -> str:
         """The label for what belongs to no one model: empty, unless there is only one."""
-        return models[0] if len(models := self._fleet.models) == 1 else ""
+        return models[0] if len(models := self._router.models) == 1 else ""
 
     def of(self, model: str | None) -> RequestMetrics:
         return self.by_model[model or self.default_model]

@@ -11,10 +11,10 @@ import uvicorn
 from opentelemetry.trace import NoOpTracer, Tracer
 
 from draftlane.errors import DraftlaneError
+from draftlane.gateway.admission import Admission
 from draftlane.gateway.app import create_app
+from draftlane.gateway.auth import Auth
 from draftlane.gateway.connections import KEEP_ALIVE_SECONDS, BoundedConnection, Connections
-from draftlane.gateway.guards import Guards
-from draftlane.gateway.intake import Intake
 from draftlane.gateway.tenants import Sharing, Tenants
 
 _LAST_WORD_SECONDS = 2
@@ -37,8 +37,8 @@ def listen(host: str, port: int) -> socket.socket:
 class HttpServer:
     def __init__(
         self,
-        intake: Intake,
-        guards: Guards,
+        admission: Admission,
+        auth: Auth,
         listener: socket.socket,
         *,
         sharing: Sharing = "tenant",
@@ -47,17 +47,17 @@ class HttpServer:
         host, port, *_ = listener.getsockname()
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.drain_seconds = 0.0
-        self._fleet, self._listener = intake.fleet, listener
-        connections = Connections(intake.limits.max_connections, intake.limits.client_timeout_seconds)
+        self._router, self._listener = admission.router, listener
+        connections = Connections(admission.limits.max_connections, admission.limits.client_timeout_seconds)
         protocol: Any = partial(BoundedConnection, connections)
         config = uvicorn.Config(
-            create_app(intake, guards, Tenants(sharing), tracer or NoOpTracer()),
+            create_app(admission, auth, Tenants(sharing), tracer or NoOpTracer()),
             http=protocol,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
-            proxy_headers=False,  # the guards must see the real peer
+            proxy_headers=False,  # the auth must see the real peer
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
@@ -74,7 +74,7 @@ class HttpServer:
             try:
                 await asyncio.wait([serving], timeout=self.drain_seconds)
             finally:
-                await self._fleet.close()  # which ends each stream that is left with an error of its own
+                await self._router.close()  # which ends each stream that is left with an error of its own
                 await asyncio.wait([serving], timeout=_LAST_WORD_SECONDS)
                 for connection in list(self._uvicorn.server_state.connections):
                     connection.transport.abort()  # a client that has stopped reading or sending

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from draftlane.calls import Timing
 from draftlane.pricing.drift import Drift, Recent
 from draftlane.pricing.prices import interpolate
+from draftlane.protocol import Timing
 
 _LEAST_MS = 1e-3  # so that no rate divides by zero
 _ROUTINE_BACKLOG = 8  # tokens a lane. Lanes that take turns at holds pay this again and again, so it is part of H.

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer
 
-from draftlane.calls import TokenizerFiles
 from draftlane.errors import InvalidRequestError, PromptTooLongError
+from draftlane.protocol import TokenizerFiles
 from draftlane.request import Message
 from draftlane.text.chat_template import ChatTemplate
 from draftlane.text.control_tokens import ControlTokens

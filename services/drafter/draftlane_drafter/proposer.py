@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from draftlane_drafter.edge import Chain, Hold
-from draftlane_host.lanes import REFUSALS, Lane, LaneTable, NoRoomError
+from draftlane_drafter.servicer import Chain, Hold
+from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, NoRoomError
 from draftlane_proto.sampling import MAX_DEPTH
-from draftlane_runtime.chains import Stem
+from draftlane_runtime.drafting import DraftInput
 from draftlane_runtime.model import Model
-from draftlane_runtime.sampler import Draws
+from draftlane_runtime.sampler import SampleRequest
 
 
 def open_lanes(
     lanes: LaneTable, holds: Sequence[Hold], chains: Sequence[Chain], room: int
-) -> list[tuple[Hold, Chain, Lane, list[int]]]:
+) -> list[tuple[Hold, Chain, CachedLane, list[int]]]:
     """Those whose new tokens fit in `room` rows, each with those tokens. The chains of the others get a refusal."""
     batch = []
     for hold, chain in zip(holds, chains, strict=True):
@@ -40,20 +40,22 @@ class Proposer:
 
     def propose(self, holds: Sequence[Hold]) -> list[Chain]:
         chains = [Chain() for _ in holds]
-        batch = open_lanes(self._lanes, holds, chains, self._model.decoder.max_rows)
+        batch = open_lanes(self._lanes, holds, chains, self._model.runner.max_rows)
         # Only now, so that no draft takes the page that another lane's own token needs.
         stems = [self._stem(hold, lane, tokens) for hold, _, lane, tokens in batch]
-        for (_, chain, lane, tokens), drafts in zip(batch, self._model.chainer.draft(stems), strict=True):
+        for (_, chain, lane, tokens), drafts in zip(batch, self._model.draft_loop.draft(stems), strict=True):
             chain.extend(drafts)
             self._lanes.commit(lane, tokens, chain.tokens[:-1])
         return chains
 
-    def _stem(self, hold: Hold, lane: Lane, tokens: list[int]) -> Stem:
+    def _stem(self, hold: Hold, lane: CachedLane, tokens: list[int]) -> DraftInput:
         entry, depth = hold.entry, min(hold.depth, MAX_DEPTH)
         while depth > 1 and not self._lanes.make_room(lane, entry.end + depth - 1):
             depth -= 1
         # The target's own seed and positions, so both add the same noise and agree more often.
         sampling = entry.sampling if entry.sampling.logprobs is None else replace(entry.sampling, logprobs=None)
         seen = lane.history.tokens + tokens
-        draws = Draws(sampling, readable(seen, self._lanes) if sampling.has_penalties else seen, entry.prompt_length)
-        return Stem(readable(tokens, self._lanes), len(lane.history), lane.pages, draws, depth, hold.min_chance)
+        draws = SampleRequest(
+            sampling, readable(seen, self._lanes) if sampling.has_penalties else seen, entry.prompt_length
+        )
+        return DraftInput(readable(tokens, self._lanes), len(lane.history), lane.pages, draws, depth, hold.min_chance)

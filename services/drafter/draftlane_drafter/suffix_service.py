@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from draftlane_drafter.edge import Chain, DrafterEdge, Hold
-from draftlane_drafter.suffixes import BYTES_A_TOKEN, LONGEST_MATCH, Suffixes
-from draftlane_host.lanes import REFUSALS, Lane, LaneTable
+from draftlane_drafter.servicer import Chain, DrafterServicer, Hold
+from draftlane_drafter.suffix_index import BYTES_A_TOKEN, LONGEST_MATCH, SuffixIndex
+from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable
 from draftlane_proto.errors import DraftlaneError
 from draftlane_proto.sampling import MAX_DEPTH
+from draftlane_runtime.cache.pages import PagePool, pages_for
 from draftlane_runtime.machine import processor_name, spare_memory_bytes
-from draftlane_runtime.pages import PagePool, pages_for
 
 DEFAULT_BYTES = 256 * 2**20
 _LEAST_BYTES, _MOST_BYTES = 2**16, 2**36
@@ -17,11 +17,11 @@ _LIVE_TOKENS = 2**21  # in all lanes together, at about 80 bytes each
 _MAX_ROWS, _ANY_TOKEN = 4096, 2**31 - 1
 
 
-class SuffixService(DrafterEdge):
+class SuffixService(DrafterServicer):
     def __init__(self, memory_bytes: int = DEFAULT_BYTES, max_context: int = _LIVE_TOKENS) -> None:
         lanes = LaneTable(PagePool(pages_for(_LIVE_TOKENS)), max_context, _ANY_TOKEN, on_end=self._learn)
         super().__init__(lanes, _MAX_ROWS, model="suffix", hardware=processor_name(), any_tokenizer=True, learns=True)
-        self._suffixes = Suffixes(memory_bytes // BYTES_A_TOKEN)
+        self._suffixes = SuffixIndex(memory_bytes // BYTES_A_TOKEN)
 
     @classmethod
     def load(cls, model: str, options: Mapping[str, Any], progress: Callable[[str, int, int], None]) -> Self:
@@ -30,7 +30,7 @@ class SuffixService(DrafterEdge):
             raise DraftlaneError(f"--kv-cache-size must be from 64KiB to {min(most, _MOST_BYTES) // 2**20}MiB here")
         return cls(size, options["max_context"] or _LIVE_TOKENS)
 
-    def _learn(self, lane: Lane) -> None:
+    def _learn(self, lane: CachedLane) -> None:
         if len(lane.history) > 1:
             self._suffixes.learn(lane.salt, lane.history.tokens)
 

@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from draftlane_host.lanes import LaneTable
+from draftlane_host.lane_table import LaneTable
 from draftlane_host.service import Service
-from draftlane_runtime.hub import Progress
-from draftlane_runtime.model import Model, ModelOptions, load_model
+from draftlane_runtime.loading.hub import Progress
+from draftlane_runtime.loading.load import load_model
+from draftlane_runtime.model import Model, ModelOptions
 
 
 def lanes_for(model: Model) -> LaneTable:
-    limits = model.decoder.max_context, model.decoder.config.vocabulary_size
+    limits = model.runner.max_context, model.runner.config.vocabulary_size
     return LaneTable(model.pages, *limits, share_prefixes=model.options.prefix_cache)
 
 
@@ -18,13 +19,13 @@ class ModelService(Service):
     def __init__(self, model: Model) -> None:
         super().__init__(
             lanes_for(model),
-            model.decoder.max_rows,
+            model.runner.max_rows,
             model=model.checkpoint.name,
             revision=model.checkpoint.revision,
             tokenizer_fingerprint=model.vocabulary.fingerprint,
             base_fingerprint=model.vocabulary.base_fingerprint,
-            hardware=model.kernels.hardware,
-            device_id=model.kernels.device_id,
+            hardware=model.backend.hardware,
+            device_id=model.backend.device_id,
         )
         self.model = model
 

@@ -12,8 +12,8 @@ from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
 
 from draftlane_host.health import Health, bind
+from draftlane_host.model_lock import AbandonedError
 from draftlane_host.service import Service
-from draftlane_host.worker import AbandonedError
 from draftlane_proto.options import KEEPALIVE_MS, server_options
 from draftlane_proto.tls import Tls
 from draftlane_proto.v1 import model_pb2, model_pb2_grpc
@@ -69,12 +69,12 @@ class Server:
         self._health.set(live=live, ready=live and not self.service.lanes.draining, services=self._names)
 
     def _look_after(self) -> None:
-        log, service, worker = structlog.get_logger(), self.service, self.service.worker
+        log, service, lock = structlog.get_logger(), self.service, self.service.lock
         while not service.stopping.wait(min(1.0, self._lane_idle_seconds / 4, self._stall_seconds / 4)):
-            if service.stalled != (service.device_lost or worker.busy_seconds > self._stall_seconds):
+            if service.stalled != (service.device_lost or lock.busy_seconds > self._stall_seconds):
                 service.stalled = not service.stalled
                 self._report_health()
                 log.warning("worker stalled" if service.stalled else "worker resumed")
-            with contextlib.suppress(AbandonedError), worker.turn(lambda: worker.busy_seconds < self._stall_seconds):
+            with contextlib.suppress(AbandonedError), lock.turn(lambda: lock.busy_seconds < self._stall_seconds):
                 if expired := service.lanes.expire(self._lane_idle_seconds):
                     log.info("idle lanes expired", lanes=expired)

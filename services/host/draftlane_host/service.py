@@ -12,12 +12,12 @@ from typing import Any, ClassVar, Self, TypeVar
 import grpc
 import structlog
 
-from draftlane_host.lanes import LaneTable
-from draftlane_host.worker import AbandonedError, Worker
+from draftlane_host.lane_table import LaneTable
+from draftlane_host.model_lock import AbandonedError, ModelLock
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.v1 import model_pb2, model_pb2_grpc
+from draftlane_runtime.cache.pages import PAGE_TOKENS
 from draftlane_runtime.errors import DeviceLostError
-from draftlane_runtime.pages import PAGE_TOKENS
 
 Request = TypeVar("Request")
 
@@ -35,7 +35,7 @@ _STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
 
 
 @dataclass
-class Totals:
+class CallTotals:
     calls: int = 0
     failed_calls: int = 0
     queue_ms: float = 0.0
@@ -49,7 +49,7 @@ class Service(model_pb2_grpc.ModelServiceServicer):
         """`identity` is the fields of Info that say what is served."""
         self.lanes, self.max_rows, self.identity = lanes, max_rows, identity
         self.instance_id = secrets.token_hex(8)
-        self.worker, self.totals = Worker(), Totals()
+        self.lock, self.totals = ModelLock(), CallTotals()
         self.stalled, self.stopping = False, threading.Event()  # the server's to set
         self.device_lost = False
 
@@ -69,7 +69,7 @@ class Service(model_pb2_grpc.ModelServiceServicer):
         """Runs the block in the worker's turn, then fills in the report. Errors become status codes here alone."""
         report = model_pb2.CallReport(instance_id=self.instance_id)
         try:
-            with self.worker.turn(context.is_active) as timing:
+            with self.lock.turn(context.is_active) as timing:
                 yield report
                 report.free_pages, report.draining = self.lanes.pages.free, self.lanes.draining
         except Exception as error:

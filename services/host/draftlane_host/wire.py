@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import structlog
 
-from draftlane_host.lanes import DrainingError, Entry, HistoryMissingError, NoRoomError, Refusal
+from draftlane_host.lane_table import DrainingError, Entry, HistoryMissingError, NoRoomError, Refusal
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.v1 import model_pb2
 from draftlane_proto.wire import sampling_from_wire

@@ -1,1 +1,1 @@
-"""Kernels, decoder, KV cache and sampler. Knows nothing of gRPC. Not a public API."""
+"""Backend, runner, KV cache and sampler. Knows nothing of gRPC. Not a public API."""

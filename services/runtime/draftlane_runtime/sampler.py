@@ -7,16 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftlane_proto.sampling import MAX_DEPTH, MAX_TOP_LOGPROBS, Sampling
-from draftlane_runtime.backend import Launch
-from draftlane_runtime.inbox import SETTINGS, Inbox
-
-# Mirrored, field for field, in csrc/ops.h and in the GPU kernels.
-RESULT = np.dtype(f"i4, i4, f4, f4, ({MAX_TOP_LOGPROBS},)i4, ({MAX_TOP_LOGPROBS},)f4, i4")
+from draftlane_proto.sampling import MAX_DEPTH, Sampling
+from draftlane_runtime.backend.batch import RESULT, SETTINGS, InputBatch
+from draftlane_runtime.backend.interface import Launch
 
 
 @dataclass(frozen=True)
-class Draws:
+class SampleRequest:
     """One lane's consecutive rows. The last sees all of `tokens`, the one before it all but one, and so on."""
 
     sampling: Sampling
@@ -37,43 +34,43 @@ class Choice:
 
 class Sampler:
     def __init__(
-        self, inbox: Inbox, logits: Tensor, eos_token_ids: Collection[int], trace: Tensor | None = None
+        self, inputs: InputBatch, logits: Tensor, eos_token_ids: Collection[int], trace: Tensor | None = None
     ) -> None:
         """For `trace`, see Program.sample."""
-        self._inbox, self._vocabulary_size, kernels = inbox, logits.shape[1], inbox.kernels
-        self.results = kernels.mirror(inbox.max_rows, RESULT.itemsize // 4)
+        self._inputs, self._vocabulary_size, backend = inputs, logits.shape[1], inputs.backend
+        self.results = backend.buffer(inputs.max_rows, RESULT.itemsize // 4)
         self._results = self.results.host.numpy().reshape(-1).view(RESULT)
         bans = torch.tensor([token for token in eos_token_ids if token < self._vocabulary_size], dtype=torch.int32)
-        self._program = kernels.program(inbox.max_rows, inbox.logit_count.device)
-        self._program.sample(logits, inbox, kernels.vector(bans), self.results.device, trace)
+        self._program = backend.program(inputs.max_rows, inputs.logit_count.device)
+        self._program.sample(logits, inputs.on_device, backend.vector(bans), self.results.device, trace)
         self._program.seal()
 
-    def sample(self, lanes: Sequence[Draws], after: Sequence[Launch] = ()) -> list[Choice | None]:
+    def sample(self, lanes: Sequence[SampleRequest], after: Sequence[Launch] = ()) -> list[Choice | None]:
         """Samples the first rows of the logits, in one call with the pass that makes them, if that is given.
 
         A row that is not finite gives None.
         """
         _, rows = launch = self.stage(lanes)
-        self._inbox.run([*after, launch], self.results[:rows])
+        self._inputs.run([*after, launch], self.results[:rows])
         alternatives = [max(0, self._top_count(lane.sampling)) for lane in lanes for _ in range(lane.rows)]
         return [self._choice(row, count) for row, count in enumerate(alternatives)]
 
-    def stage(self, lanes: Sequence[Draws]) -> Launch:
-        inbox = self._inbox
-        inbox.fill(inbox.settings, [self._settings(lane) for lane in lanes], SETTINGS)
-        inbox.fill(inbox.draw_lanes, [index for index, lane in enumerate(lanes) for _ in range(lane.rows)])
+    def stage(self, lanes: Sequence[SampleRequest]) -> Launch:
+        inputs = self._inputs
+        inputs.fill(inputs.settings, [self._settings(lane) for lane in lanes], SETTINGS)
+        inputs.fill(inputs.draw_lanes, [index for index, lane in enumerate(lanes) for _ in range(lane.rows)])
         positions = [len(lane.tokens) - back for lane in lanes for back in reversed(range(lane.rows))]
-        inbox.fill(inbox.draw_positions, positions)
-        inbox.fill(inbox.logit_count, [len(positions)])
+        inputs.fill(inputs.draw_positions, positions)
+        inputs.fill(inputs.logit_count, [len(positions)])
         return self._program, len(positions)
 
-    def _settings(self, lane: Draws) -> tuple[float, ...]:
+    def _settings(self, lane: SampleRequest) -> tuple[float, ...]:
         sampling, history_start, bias_start = lane.sampling, -1, 0
         if sampling.has_penalties:
-            history_start = self._inbox.append(lane.tokens, spare=MAX_DEPTH)
+            history_start = self._inputs.append(lane.tokens, spare=MAX_DEPTH)
         if biases := {token: bias for token, bias in sampling.logit_bias.items() if token < self._vocabulary_size}:
-            bias_start = self._inbox.append(list(biases))
-            self._inbox.append(np.array(list(biases.values()), np.float32).view(np.int32))
+            bias_start = self._inputs.append(list(biases))
+            self._inputs.append(np.array(list(biases.values()), np.float32).view(np.int32))
         ban_until = lane.prompt_length + sampling.min_tokens if sampling.min_tokens else 0
         return (
             *(sampling.temperature, sampling.top_p, sampling.min_p),

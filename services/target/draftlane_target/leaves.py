@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from draftlane_runtime.decoder import Span
-from draftlane_runtime.pages import PAGE_TOKENS, PagePool
+from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool
+from draftlane_runtime.runner import Span
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Leaves:
         self._pool, self._pages, self._own = pool, pages, list[int]()
         self.leaves = leaves[: pool.free]
         self.spans: list[Span] = []
-        self.echoes: defaultdict[int, list[int]] = defaultdict(list)  # for the window's own span
+        self.extra_pages: defaultdict[int, list[int]] = defaultdict(list)  # for the window's own span
         pool.resize(self._own, len(self.leaves) * PAGE_TOKENS)
         for leaf, page in zip(self.leaves, self._own, strict=True):
             index = (position := first_draft + leaf.accepted) // PAGE_TOKENS
@@ -29,7 +29,7 @@ class Leaves:
             if index * PAGE_TOKENS < first_row:
                 pool.copy(pages[index], page)
             for earlier in range(max(first_row, index * PAGE_TOKENS), position):
-                self.echoes[earlier].append(page)
+                self.extra_pages[earlier].append(page)
             self.spans.append(Span([leaf.token], position, [*pages[:index], page], 1))
 
     def graft(self, leaf: Leaf) -> int:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from draftlane_host.lanes import Entry, LaneTable, NoRoomError
+from draftlane_host.lane_table import Entry, LaneTable, NoRoomError
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.trees import Branch
 from draftlane_runtime.model import Model
-from draftlane_runtime.trees import Scores, score_tree
+from draftlane_runtime.scoring import Scores, score_tree
 
 
 def score(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Branch]) -> tuple[Scores, int]:

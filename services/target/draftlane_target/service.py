@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import grpc
 
-from draftlane_host.lanes import REFUSALS
+from draftlane_host.lane_table import REFUSALS
 from draftlane_host.model_service import ModelService
 from draftlane_host.service import WrongNumericsError
 from draftlane_host.wire import check_call, entry_from_wire, status_to_wire

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from draftlane_host.lanes import REFUSALS, Entry, Lane, LaneTable, Refusal
+from draftlane_host.lane_table import REFUSALS, CachedLane, Entry, LaneTable, Refusal
 from draftlane_proto.errors import InvalidRequestError
-from draftlane_runtime.decoder import Span
 from draftlane_runtime.model import Model
-from draftlane_runtime.sampler import Choice, Draws
+from draftlane_runtime.runner import Span
+from draftlane_runtime.sampler import Choice, SampleRequest
 from draftlane_target.leaves import Leaf, Leaves
 
 
@@ -34,7 +34,7 @@ class Verdict:
 class _Work:
     window: Window
     verdict: Verdict
-    lane: Lane
+    lane: CachedLane
     tokens: list[int]  # those of the entry that are not yet cached
     drafts: list[int] = field(default_factory=list)
     leaves: Leaves | None = None
@@ -45,16 +45,19 @@ class _Work:
 
     @property
     def spans(self) -> list[Span]:
-        echoes, others = (self.leaves.echoes, self.leaves.spans) if self.leaves else ({}, [])
+        extra_pages, others = (self.leaves.extra_pages, self.leaves.spans) if self.leaves else ({}, [])
         lane = self.lane
-        return [Span(self.tokens + self.drafts, len(lane.history), lane.pages, self.logit_rows, (), echoes), *others]
+        return [
+            Span(self.tokens + self.drafts, len(lane.history), lane.pages, self.logit_rows, (), extra_pages),
+            *others,
+        ]
 
     @property
-    def draws(self) -> list[Draws]:
+    def draws(self) -> list[SampleRequest]:
         entry, seen = self.window.entry, self.lane.history.tokens + self.tokens + self.drafts
-        draws = [Draws(entry.sampling, seen, entry.prompt_length, self.logit_rows)] if self.logit_rows else []
+        draws = [SampleRequest(entry.sampling, seen, entry.prompt_length, self.logit_rows)] if self.logit_rows else []
         for span in self.leaves.spans if self.leaves else ():
-            draws.append(Draws(entry.sampling, [*seen[: span.position], *span.tokens], entry.prompt_length))
+            draws.append(SampleRequest(entry.sampling, [*seen[: span.position], *span.tokens], entry.prompt_length))
         return draws
 
 
@@ -84,18 +87,18 @@ class Verifier:
         return verdicts
 
     def _verify(self, batch: Sequence[_Work]) -> None:
-        launches = self._model.decoder.stage([span for work in batch for span in work.spans if span.tokens])
+        launches = self._model.runner.stage([span for work in batch for span in work.spans if span.tokens])
         choices, first = self._model.sampler.sample([each for work in batch for each in work.draws], launches), 0
         for work in batch:
             rows = self._commit(work, choices, first)
             if work.window.want_digests:
                 # A row at a time, since copying several from a GPU would first allocate there.
-                logits = self._model.decoder.logits
+                logits = self._model.runner.logits
                 work.verdict.digests = [hashlib.sha256(logits[row].cpu().numpy().data).digest() for row in rows]
             first += work.logit_rows + (len(work.leaves.spans) if work.leaves else 0)
 
     def _fit_drafts(self, work: _Work) -> list[int]:
-        vocabulary_size = self._model.decoder.config.vocabulary_size
+        vocabulary_size = self._model.runner.config.vocabulary_size
         drafts = (
             list(takewhile(lambda token: token < vocabulary_size, work.window.drafts)) if work.window.sample else []
         )
@@ -104,7 +107,7 @@ class Verifier:
         return drafts
 
     def _fit_leaves(self, work: _Work) -> Leaves | None:
-        size, lane = self._model.decoder.config.vocabulary_size, work.lane
+        size, lane = self._model.runner.config.vocabulary_size, work.lane
         leaves = [leaf for leaf in work.window.leaves if leaf.accepted < len(work.drafts) and leaf.token < size]
         return (
             Leaves(self._lanes.pages, lane.pages, len(lane.history), work.window.entry.end, leaves) if leaves else None

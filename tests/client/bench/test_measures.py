@@ -5,7 +5,7 @@ from scipy import stats
 
 from draftlane.bench.run import Load, Run
 from draftlane.bench.summary import failures, ratio_interval, summarise
-from draftlane.workloads import Workload
+from draftlane.bench.workloads import Workload
 
 LOAD = Load(Workload("w", []), 0.0, 2, 10, 10)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from pathlib import Path
 
 import pytest
 
@@ -11,6 +10,7 @@ from tests.support.cluster import eventually
 from tests.support.command import unused_address
 from tests.support.gateway import COMPLETIONS, bearing, serving
 from tests.support.models import byte_characters, save_model, save_tokenizer
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.usefixtures("quick_polls")
 
@@ -33,7 +33,7 @@ async def test_it_starts_with_no_target_and_is_ready_only_while_it_has_one(clust
 
 
 async def test_a_stalled_target_makes_it_unready_and_a_stalled_drafter_does_not(cluster, tiny, monkeypatch):
-    monkeypatch.setattr("draftlane.drafter.HOLD_TIMEOUT", 0.1)
+    monkeypatch.setattr("draftlane.replicas.drafter.HOLD_TIMEOUT", 0.1)
     target, drafter = (start(tiny, server={"stall_seconds": 0.2}) for start in (cluster.target, cluster.drafter))
     async with serving([target], [drafter]) as gateway:
         expected = (await gateway.post(COMPLETIONS, **BODY))["choices"]
@@ -79,7 +79,7 @@ async def test_a_drafter_that_is_not_used_says_why(cluster, tiny, tmp_path):
         names = {
             re.sub("_(bucket|sum|count)$", "", s.name) for s in await gateway.samples() if "model_name" in s.labels
         }
-    manual = (Path(__file__).parents[3] / "docs/operations.md").read_text()
+    manual = (ROOT / "docs/operations.md").read_text()
     assert names == set(re.findall(r"`((?:vllm:|draftlane_(?!service_))\w+)`", manual))
 
 

@@ -158,7 +158,7 @@ async def test_a_reader_that_lags_pauses_only_its_own_lanes_and_then_gets_the_sa
 async def test_paused_lanes_give_up_their_pages_to_a_request_that_needs_them(cluster, tiny):
     target = cluster.target(tiny, cache_bytes=128 * 8192)
     async with serving([target]) as gateway, raw_client(gateway, raw_request(CHAT, **WIDE, stream=True)):
-        await eventually(lambda: any(job.paused for job in gateway.intake._jobs))
+        await eventually(lambda: any(job.paused for job in gateway.admission._jobs))
         prompts = [str(number) * 480 for number in range(4)]
         assert (await gateway.post(COMPLETIONS, prompt=prompts, ignore_eos=True))["usage"]["completion_tokens"] == 64
 
@@ -168,7 +168,7 @@ async def test_a_client_that_never_reads_is_cut_off_and_leaves_nothing_behind(cl
     target, request = cluster.target(tiny), raw_request(CHAT, **WIDE, stream=stream, max_tokens=None if stream else 80)
     async with serving([target], client_timeout_seconds=0.5) as gateway, raw_client(gateway, request) as (reader, _):
         await eventually(lambda: target.requests)
-        await eventually(lambda: target.is_empty and not gateway.intake.requests.accounts)
+        await eventually(lambda: target.is_empty and not gateway.admission.requests.accounts)
         assert not (await read_to_end(reader)).endswith(b"0\r\n\r\n")
         assert await gateway.metric("draftlane_memory_usage_ratio") == 0
 
@@ -219,7 +219,7 @@ async def test_a_kept_connection_sends_each_reply_at_once(cluster, tiny):
 
 
 async def test_a_stream_has_headers_and_comments_before_its_first_token(cluster, tiny, monkeypatch):
-    monkeypatch.setattr("draftlane.gateway.answer.COMMENT_SECONDS", 0.05, raising=False)
+    monkeypatch.setattr("draftlane.gateway.streaming.COMMENT_SECONDS", 0.05, raising=False)
     resume = (target := cluster.target(tiny)).stall()
     async with serving([target]) as gateway:
         try:

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftlane.pricing.allocator import allocate
-from draftlane.pricing.copies import Copier
 from draftlane.pricing.grants import Grant, bound
 from draftlane.pricing.holds import Prospect, cap, pay, reserve
 from draftlane.pricing.prices import Prices
+from draftlane.speculation.prompt_lookup import PromptLookup
 
 chains = st.lists(st.sampled_from([0, 0.1, 0.5, 0.9, 1]), max_size=7).map(lambda steps: list(accumulate(steps, mul)))
 curves = st.lists(st.sampled_from([0, 0, 0.5, 9]), min_size=8, max_size=30).map(
@@ -52,14 +52,14 @@ def test_the_allocator_finds_the_best_of_all_allocations(chances, pass_ms):
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=60), st.integers(1, 5))
 def test_a_copy_is_what_followed_an_earlier_match(tokens, stride):
-    copier = Copier()
+    lookup = PromptLookup()
     for end in range(1, len(tokens) + 1, stride):
         seen = tokens[:end]
-        copy, match = copier.look_up(seen, 3)
+        copy, match = lookup.look_up(seen, 3)
         assert bool(copy) == bool(match) == (seen[-1] in seen[:-1])
         sources = [at for at in range(match, end) if seen[at - match : at] == seen[end - match :]]
         assert not copy or any(copy == (seen[at:] * 3)[:3] for at in sources)
 
 
 def test_a_copy_prefers_the_longer_match_to_the_later_one():
-    assert Copier().look_up([1, 2, 3, 4, 5, 6, 9, 4, 7, 1, 2, 3, 4], 2) == ([5, 6], 4)
+    assert PromptLookup().look_up([1, 2, 3, 4, 5, 6, 9, 4, 7, 1, 2, 3, 4], 2) == ([5, 6], 4)

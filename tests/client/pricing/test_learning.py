@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from draftlane.calls import Timing
-from draftlane.pricing.chances import CopyChances, DrafterChances, Tally, claims_of, looked_up_chances
+from draftlane.pricing.acceptance import CopyChances, DrafterChances, Tally, confidence_bins, looked_up_chances
 from draftlane.pricing.costs import HoldCosts, HoldTable, PassCosts, PassTable
+from draftlane.protocol import Timing
 
 
 def pass_costs(*observations):
@@ -47,9 +47,9 @@ def test_claims_are_calibrated_against_outcomes():
     chances, generator = DrafterChances(), random.Random(0)
     for _ in range(1500):
         for claim, truth in ((0.95, 0.6), (0.55, 0.1)):
-            chances.learn(Tally(), claims_of([claim]), generator.random() < truth, 1)
+            chances.learn(Tally(), confidence_bins([claim]), generator.random() < truth, 1)
     chances.settle()
-    assert chances.calibrate(claims_of([0.95, 0.95 * 0.55])) == pytest.approx([0.6, 0.06], abs=0.04)
+    assert chances.calibrate(confidence_bins([0.95, 0.95 * 0.55])) == pytest.approx([0.6, 0.06], abs=0.04)
 
 
 @pytest.mark.parametrize(("truths", "least", "most"), [((0.6, 0.6), 0, 0.05), ((0.3, 0.9), 0.25, 0.6)])
@@ -58,7 +58,7 @@ def test_lanes_are_told_apart_only_if_they_differ(truths, least, most):
     for _ in range(1000):
         for record, truth in zip(records, truths, strict=True):
             hit = generator.random() < truth
-            chances.learn(record, claims_of([0.5]), hit, 1)
+            chances.learn(record, confidence_bins([0.5]), hit, 1)
             record.add(hit, 1, 0.95)
         chances.settle()
         gaps.append(abs(chances.for_lane(records[1], 1)[0] - chances.for_lane(records[0], 1)[0]))

@@ -4,9 +4,10 @@ import pytest
 
 from benchmarks.simulated_pricing import compare, rate
 from benchmarks.simulation import MACHINES, Machine, World
-from draftlane import Policy, priced_drafting
+from draftlane import Policy
 from draftlane.policy import PLAIN
-from draftlane.pricing.copies import Copier
+from draftlane.speculation import priced as priced_drafting
+from draftlane.speculation.prompt_lookup import PromptLookup
 from tests.support.simulated import play
 
 
@@ -104,7 +105,7 @@ def test_catch_up_is_bought_for_a_long_reply_in_bounded_chunks_but_not_for_a_sho
 
 def test_a_decision_looks_up_one_copy_and_ticks_one_probe_a_lane_and_alters_no_grant(monkeypatch):
     counts = {"copies": 0, "ticks": 0, "lanes": 0}
-    look_up, tick, plan = Copier.look_up, priced_drafting.tick, priced_drafting.PricedDrafting.plan
+    look_up, tick, plan = PromptLookup.look_up, priced_drafting.tick, priced_drafting.PricedSpeculator.plan
 
     def counted(name, function):
         return lambda *arguments: counts.update({name: counts[name] + 1}) or function(*arguments)
@@ -116,9 +117,9 @@ def test_a_decision_looks_up_one_copy_and_ticks_one_probe_a_lane_and_alters_no_g
         counts["lanes"] += len(lanes)
         return made
 
-    monkeypatch.setattr(Copier, "look_up", counted("copies", look_up))
+    monkeypatch.setattr(PromptLookup, "look_up", counted("copies", look_up))
     monkeypatch.setattr(priced_drafting, "tick", counted("ticks", tick))
-    monkeypatch.setattr(priced_drafting.PricedDrafting, "plan", checked_plan)
+    monkeypatch.setattr(priced_drafting.PricedSpeculator, "plan", checked_plan)
     (rounds,), _ = play(World(MACHINES["cpu"], 0.7), [100] * 4)
     assert counts["ticks"] == counts["lanes"] > 200
     assert counts["lanes"] - 4 <= counts["copies"] <= counts["lanes"]  # none for a lane's last token

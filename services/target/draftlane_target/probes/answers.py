@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from draftlane_host.lanes import Entry, HistoryMissingError, LaneTable, NoRoomError
+from draftlane_host.lane_table import Entry, HistoryMissingError, LaneTable, NoRoomError
 from draftlane_proto.errors import DraftlaneError
 from draftlane_proto.history import History
 from draftlane_proto.sampling import Sampling
-from draftlane_runtime.decoder import Span
 from draftlane_runtime.model import Model
+from draftlane_runtime.runner import Span
 from draftlane_target.probes.finding import largest_change
 
 
@@ -31,8 +31,8 @@ def reading(model: Model, lanes: LaneTable, tokens: Sequence[int], salt: bytes, 
         except HistoryMissingError as missing:
             held = missing.held_length
         while len(tokens) - held > last_rows:
-            lane, chunk = lanes.open(entry(end := min(len(tokens) - 1, held + model.decoder.max_rows)))
-            model.decoder.forward([Span(chunk, len(lane.history), lane.pages, 0)])
+            lane, chunk = lanes.open(entry(end := min(len(tokens) - 1, held + model.runner.max_rows)))
+            model.runner.forward([Span(chunk, len(lane.history), lane.pages, 0)])
             lanes.commit(lane, chunk)
             held = end
         yield entry(len(tokens))
@@ -55,7 +55,7 @@ class Answer:
 
 
 def copy_rows(model: Model, rows: Sequence[int]) -> Tensor:
-    return torch.stack([model.decoder.logits[row] for row in rows]).cpu()
+    return torch.stack([model.runner.logits[row] for row in rows]).cpu()
 
 
 def changes(first: Sequence[Answer], second: Sequence[Answer]) -> dict[str, float]:

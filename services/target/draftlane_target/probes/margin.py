@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from draftlane_proto.errors import DraftlaneError
-from draftlane_runtime.decoder import Span
 from draftlane_runtime.model import Model
+from draftlane_runtime.runner import Span
 from draftlane_target.probes.finding import Finding, largest_change
 from draftlane_target.probes.texts import PROMPTS, UNRELATED, Texts
 
@@ -25,7 +25,7 @@ def _ours(model: Model, batch: Batch) -> Tensor:
     tables: list[list[int]] = [[] for _ in batch]
     if not all(model.pages.resize(table, len(tokens)) for table, tokens in zip(tables, batch, strict=True)):
         raise DraftlaneError("there is too little memory for this probe's cache")
-    logits = model.decoder.forward([Span(tokens, 0, table, 1) for table, tokens in zip(tables, batch, strict=True)])
+    logits = model.runner.forward([Span(tokens, 0, table, 1) for table, tokens in zip(tables, batch, strict=True)])
     for table in tables:
         model.pages.resize(table, 0)
     return logits[-1].to("cpu", copy=True)
@@ -55,7 +55,7 @@ def _compare(alone: Tensor, batched: Tensor, texts: Texts) -> dict[str, Any]:
 def run(model: Model, repeats: int | None) -> Finding:
     disable_progress_bar()
     stock: Any = AutoModelForCausalLM.from_pretrained(model.checkpoint.folder, dtype="auto")
-    stock.to(model.decoder.logits.device)
+    stock.to(model.runner.logits.device)
     texts, prompts = Texts(model), list[dict[str, Any]]()
     other = texts.encode(UNRELATED, first=True)
     for prompt in PROMPTS:

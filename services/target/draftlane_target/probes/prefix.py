@@ -28,9 +28,7 @@ def run(model: Model, repeats: int | None) -> Finding:
         for question, candidates in questions:
             salt = salt if salt and arm == "shared" else secrets.token_bytes(8)
             branches = [Branch(tokens, len(tokens)) for tokens in candidates]
-            with reading(
-                model, lanes, context + question, salt, model.decoder.max_rows - count_rows(branches)
-            ) as entry:
+            with reading(model, lanes, context + question, salt, model.runner.max_rows - count_rows(branches)) as entry:
                 scores, cached_tokens = score(model, lanes, entry, branches)
             answers[arm].append(Answer(copy_rows(model, [row for own in scores.logit_rows for row in own]), candidates))
             rows[arm] += entry.end - cached_tokens + count_rows(branches)

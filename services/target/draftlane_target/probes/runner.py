@@ -4,7 +4,8 @@ import logging
 import warnings
 from typing import Any
 
-from draftlane_runtime.model import ModelOptions, load_model
+from draftlane_runtime.loading.load import load_model
+from draftlane_runtime.model import ModelOptions
 from draftlane_target.probes import margin, prefix, sampler, tree
 from draftlane_target.probes.finding import Finding
 
@@ -18,5 +19,5 @@ def run_probe(name: str, model_name: str, repeats: int | None, **options: Any) -
     model = load_model(model_name, ModelOptions(max_rows=_ROWS, cache_fraction=0.25, **options))
     finding = _PROBES[name](model, repeats)
     about = {"probe": name, "model": model_name, "revision": model.checkpoint.revision or None}
-    finding.facts = {**about, "numerics_id": model.numerics_id, "hardware": model.kernels.hardware, **finding.facts}
+    finding.facts = {**about, "numerics_id": model.numerics_id, "hardware": model.backend.hardware, **finding.facts}
     return finding

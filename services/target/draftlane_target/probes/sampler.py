@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from draftlane_proto.sampling import Sampling
-from draftlane_runtime.backend import Kernels
-from draftlane_runtime.decoder import Span
-from draftlane_runtime.inbox import Inbox
+from draftlane_runtime.backend.batch import InputBatch
+from draftlane_runtime.backend.interface import Backend
 from draftlane_runtime.model import Model
-from draftlane_runtime.sampler import Draws, Sampler
+from draftlane_runtime.runner import Span
+from draftlane_runtime.sampler import Sampler, SampleRequest
 from draftlane_target.probes.finding import Finding
 from draftlane_target.probes.texts import UNRELATED, Texts
 
@@ -22,10 +22,10 @@ _ROUNDING = 1e-6  # of the mass: fp32 weights may put the cut on the other side 
 
 
 class _Bench:
-    def __init__(self, kernels: Kernels, rows: int, vocabulary: int) -> None:
+    def __init__(self, kernels: Backend, rows: int, vocabulary: int) -> None:
         self._logits = kernels.activations(rows, vocabulary)
         self._trace = kernels.zeros(rows, vocabulary, dtype=torch.int32)
-        self._sampler = Sampler(Inbox(kernels, rows, 2), self._logits, (), self._trace)
+        self._sampler = Sampler(InputBatch(kernels, rows, 2), self._logits, (), self._trace)
 
     def case(self, seed: int, forced: tuple[int, float] | None = None) -> dict[str, Any]:
         rows, vocabulary = self._logits.shape
@@ -36,7 +36,7 @@ class _Bench:
             logits[:, forced[0]] = forced[1]
         self._logits.copy_(torch.from_numpy(logits))
         self._trace.zero_()
-        draws = [Draws(Sampling(temperature=1, top_p=_TOP_P, seed=row), [0], 1) for row in range(rows)]
+        draws = [SampleRequest(Sampling(temperature=1, top_p=_TOP_P, seed=row), [0], 1) for row in range(rows)]
         choices, kept = self._sampler.sample(draws), self._trace.cpu().numpy().astype(bool)
         counts, masses, holes, cuts_right = zip(*map(_against_float64, logits, kept), strict=True)
         right = [
@@ -68,15 +68,15 @@ def _against_float64(logits: NDArray[np.float32], kept: NDArray[np.bool_]) -> tu
 
 def _tracing_changes_nothing(model: Model) -> bool:
     """One real pass with the service's sampler, and one with a sampler that records what it keeps."""
-    decoder, tokens, pages = model.decoder, Texts(model).encode(UNRELATED)[:40], list[int]()
-    trace = model.kernels.zeros(*decoder.logits.shape, dtype=torch.int32)
-    tracing = Sampler(decoder.inbox, decoder.logits, model.vocabulary.eos_token_ids, trace)
-    draws, outcomes = Draws(Sampling(temperature=1, top_p=_TOP_P), tokens, 0, len(tokens)), []
+    runner, tokens, pages = model.runner, Texts(model).encode(UNRELATED)[:40], list[int]()
+    trace = model.backend.zeros(*runner.logits.shape, dtype=torch.int32)
+    tracing = Sampler(runner.inputs, runner.logits, model.vocabulary.eos_token_ids, trace)
+    draws, outcomes = SampleRequest(Sampling(temperature=1, top_p=_TOP_P), tokens, 0, len(tokens)), []
     model.pages.resize(pages, len(tokens))
     for sampler in (model.sampler, tracing):
-        decoder.cache[:, pages] = 0
-        choices = sampler.sample([draws], decoder.stage([Span(tokens, 0, pages, len(tokens))]))
-        tensors = decoder.logits[: len(tokens)], decoder.cache[:, pages]
+        runner.cache[:, pages] = 0
+        choices = sampler.sample([draws], runner.stage([Span(tokens, 0, pages, len(tokens))]))
+        tensors = runner.logits[: len(tokens)], runner.cache[:, pages]
         outcomes.append([choices, *(each.cpu().contiguous().view(torch.uint8).numpy().tobytes() for each in tensors)])
     model.pages.resize(pages, 0)
     return bool(trace.any()) and outcomes[0] == outcomes[1]
@@ -85,7 +85,7 @@ def _tracing_changes_nothing(model: Model) -> bool:
 def run(model: Model, repeats: int | None) -> Finding:
     cases = []
     for vocabulary, rows in product(VOCABULARIES, ROWS):
-        bench = _Bench(model.kernels, rows, vocabulary)
+        bench = _Bench(model.backend, rows, vocabulary)
         cases += [bench.case(0, each) for each in product(FORCED_TOKENS, _FORCED_LOGITS) if each[0] < vocabulary]
         cases += map(bench.case, _SEEDS)
     harmless, failed = _tracing_changes_nothing(model), [case for case in cases if not case["passed"]]

@@ -71,7 +71,7 @@ class Texts:
 
     def context(self) -> tuple[int, ...]:
         tokens = self.encode(CONTEXT, first=True)
-        if (needed := len(tokens) + 128) > self._model.decoder.max_context:
+        if (needed := len(tokens) + 128) > self._model.runner.max_context:
             raise DraftlaneError(f"this probe needs a context of {needed} tokens")
         return tokens
 

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from draftlane_host.lanes import Entry, LaneTable, NoRoomError
+from draftlane_host.lane_table import Entry, LaneTable, NoRoomError
 from draftlane_host.model_service import lanes_for
 from draftlane_proto.errors import DraftlaneError
 from draftlane_proto.trees import Branch, count_rows, paths_of
-from draftlane_runtime.decoder import Span
+from draftlane_runtime.cache.pages import PAGE_TOKENS
 from draftlane_runtime.model import Model
-from draftlane_runtime.pages import PAGE_TOKENS
-from draftlane_runtime.sampler import Draws
+from draftlane_runtime.runner import Span
+from draftlane_runtime.sampler import SampleRequest
 from draftlane_target.probes.answers import Answer, changes, copy_rows, describe_changes, reading
 from draftlane_target.probes.finding import Finding
 from draftlane_target.probes.texts import Texts
@@ -35,7 +35,7 @@ def _padded(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Bra
     lane, first = lanes.open(entry)
     paths, index, borrowed = [path for path, _ in paths_of(branches)], entry.position // PAGE_TOKENS, list[int]()
     width = len(first) + max(map(len, paths))
-    if len(paths) * width > model.decoder.max_rows:
+    if len(paths) * width > model.runner.max_rows:
         raise DraftlaneError("this tokenizer makes the padded batch too large for one pass")
     homes = [next(p for p in paths if p[: len(b.tokens) - 1] == b.tokens[:-1]) for b in branches]
     ends = [entry.end + len(branch.tokens) - 1 for branch in branches]
@@ -50,7 +50,7 @@ def _padded(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Bra
         model.pages.copy(lane.pages[index], own[0])
         tokens, wanted = [*first, *path, *[0] * width][:width], [at for home, at in order if home == path]
         spans.append(Span(tokens, entry.position, lane.pages[:index] + own, 0, wanted))
-    model.sampler.sample([Draws(entry.sampling, range(len(order)), 0, len(order))], model.decoder.stage(spans))
+    model.sampler.sample([SampleRequest(entry.sampling, range(len(order)), 0, len(order))], model.runner.stage(spans))
     model.pages.resize(borrowed, 0)
     return [[order.index(place) for place in own] for own in places], len(paths) * width
 

@@ -1,0 +1,61 @@
+"""Puts questions to a target, and to another if that one is lost."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+
+from draftlane.decisions import MAX_QUESTIONS, Decision, Question, weigh
+from draftlane.engine.router import Router
+from draftlane.engine.scoring import Continuation, Scoring
+from draftlane.errors import IncompatibleServiceError, InvalidRequestError, ServiceUnavailableError
+from draftlane.request import Message, salt_of
+from draftlane.tasks import POLL_SECONDS
+from draftlane.text.tokenizer import PromptEncoder
+from draftlane_proto.sampling import check_integer, check_range
+
+_MOST_TARGETS = 3  # in case the questions are what brings each one down
+
+
+async def decide(
+    router: Router,
+    context: str,
+    questions: Sequence[Question],
+    *,
+    raw: bool,
+    threshold: float,
+    min_mass: float,
+    salt: str,
+    model: str | None,
+) -> list[Decision]:
+    check_integer("the number of questions", len(questions), 1, MAX_QUESTIONS)
+    check_range("threshold", threshold, 0, 1)
+    check_range("min_mass", min_mass, 0, 1)
+    tries = 0
+    while True:
+        target = await router.choose_target(model)
+        assert target
+        model, info, encoder = target.model, target.info, target.encoder
+        texts = [await asyncio.to_thread(_texts, encoder, context, each, raw, info.max_context) for each in questions]
+        scoring = Scoring(target.client, info, salt_of(salt), router.patience)
+        try:
+            scores = iter(await scoring.run([text for each in texts for text in each]))
+            break
+        except (ServiceUnavailableError, IncompatibleServiceError):
+            if (tries := tries + 1) == _MOST_TARGETS:
+                raise
+            await asyncio.sleep(2 * POLL_SECONDS)  # for its round loop to notice too
+    return [
+        weigh(question, [text.tokens for text in own], [math.fsum(next(scores)) for _ in own], threshold, min_mass)
+        for question, own in zip(questions, texts, strict=True)
+    ]
+
+
+def _texts(encoder: PromptEncoder, context: str, question: Question, raw: bool, max_context: int) -> list[Continuation]:
+    asked = "\n\n".join(filter(None, (context, question.text)))
+    chat = [Message("user", f"{asked}\nAnswer with one of: {', '.join(question.candidates)}")]
+    prompt = tuple(encoder.encode(asked if raw else chat, max_context))
+    before, space = asked if raw else encoder.template.render(chat), " " * (raw and not asked[-1].isspace())
+    endings = [encoder.encode_after(before, space + candidate, raw=raw) for candidate in question.candidates]
+    if not all(endings) or len(set(endings)) < len(endings):
+        raise InvalidRequestError(f"the tokenizer cannot tell the candidates of {question.text!r} apart")
+    return [Continuation(prompt, ending) for ending in endings]

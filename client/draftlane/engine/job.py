@@ -1,0 +1,143 @@
+"""Requests that begin together, run under one numerics id, and end together if one of them fails."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from draftlane.engine.router import Router
+from draftlane.errors import IncompatibleServiceError, ModelNotFoundError
+from draftlane.lanes.lane import Lane
+from draftlane.request import Request
+from draftlane_proto.telemetry import current_traceparent
+
+_MOST_STARTS = 3
+
+
+class TokenRange(NamedTuple):
+    """Of the reply to the request with this index."""
+
+    choice: int
+    start: int
+    end: int
+
+
+class JobObserver:
+    """Hears of a job's progress as it is made, however slowly the caller takes it."""
+
+    def on_start(self) -> None:
+        """Any lanes from an earlier start are gone."""
+
+    def on_prompt(self, num_tokens: int) -> None:
+        """Lanes are about to be made for this many tokens. Raising refuses the job."""
+
+    def on_tokens(self, lane: Lane, count: int) -> None:
+        """A round has given the lane these."""
+
+
+class Job:
+    """Until its caller has taken a token, it begins again if no target is left for its numerics id."""
+
+    def __init__(
+        self,
+        router: Router,
+        requests: Sequence[Request],
+        observer: JobObserver | None = None,
+        max_backlog: int | None = None,
+    ) -> None:
+        """Its lanes pause while more than `max_backlog` tokens wait to be taken."""
+        self.lanes: list[Lane] = []
+        self.model, self.unanswered, self.paused = requests[0].model, len(requests), False
+        self._router, self._requests, self._observer = router, requests, observer or JobObserver()
+        self._backlog, self._max_backlog = 0, max_backlog
+        self._untaken_from: dict[int, int] = {}  # by choice
+        self._error: BaseException | None = None
+        self._changed = asyncio.Event()
+        self._starts_left, self._traceparent = _MOST_STARTS, current_traceparent()
+
+    @property
+    def unfinished(self) -> int:
+        return 0 if self._error else self.unanswered
+
+    async def start(self) -> None:
+        """Returns once the requests have been checked, and their lanes have a target."""
+        failed_passes = [lane.failed_passes for lane in self.lanes] or [0] * len(self._requests)
+        self.lanes, self._untaken_from, self._error, self.unanswered = [], {}, None, len(self._requests)
+        self._backlog, self.paused = 0, False
+        self._starts_left -= 1
+        self._observer.on_start()
+        if not (target := await self._router.choose_target(self.model, wanted=lambda: not self._error)):
+            return
+        self.model = target.model  # even if none was named, it begins again on no other
+        lanes = await target.lane_factory.open(self._requests, self._router.workers, self._observer.on_prompt)
+        if self._error:  # its time ran out meanwhile
+            return
+        self.lanes = lanes
+        for index, lane in enumerate(lanes):
+            lane.deliver, lane.may_restart = partial(self._receive, index), self._starts_left > 0
+            lane.failed_passes, lane.traceparent = failed_passes[index], self._traceparent
+        for lane in lanes:
+            self._router.place(lane)
+
+    async def take(self, *, whole: bool = False) -> list[TokenRange]:
+        """After `start`. Waits for new tokens, or for all of them. An empty list is the end."""
+        while True:
+            if isinstance(error := self._error, IncompatibleServiceError) and self._starts_left:
+                try:
+                    await self.start()
+                except ModelNotFoundError:
+                    raise error from None
+            elif self._untaken_from and not (whole and self.unanswered):
+                return self._take_backlog()
+            elif error:
+                raise error
+            elif not self.unanswered:
+                return []
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    def fail(self, error: BaseException) -> None:
+        if self.unanswered and not self._error:
+            self._error = error
+            self._changed.set()
+        for lane in self.lanes:
+            lane.cancel()
+
+    def close(self) -> None:
+        """Lets go of everything at once. An error's traceback may keep the job itself until a full collection."""
+        for lane in self.lanes:
+            lane.cancel()
+        self.lanes, self._requests, self._error = [], (), None
+
+    def _take_backlog(self) -> list[TokenRange]:
+        ranges = [
+            TokenRange(index, start, self.lanes[index].output_length) for index, start in self._untaken_from.items()
+        ]
+        self._untaken_from, self._backlog = {}, 0
+        if self._starts_left:
+            self._starts_left = 0
+            for lane in self.lanes:
+                lane.may_restart = False
+        self._set_paused(False)
+        return ranges
+
+    def _receive(self, index: int, event: int | BaseException) -> None:
+        if isinstance(event, BaseException):
+            self.fail(event)
+            return
+        lane = self.lanes[index]
+        self._untaken_from.setdefault(index, lane.output_length - event)
+        self._backlog += event
+        self.unanswered -= lane.finish_reason is not None
+        self._changed.set()
+        if self._max_backlog is not None and self._backlog > self._max_backlog:
+            self._set_paused(True)
+        self._observer.on_tokens(lane, event)
+
+    def _set_paused(self, paused: bool) -> None:
+        if paused != self.paused:
+            self.paused = paused
+            for lane in self.lanes:
+                lane.paused = paused
+                lane.wake()

@@ -1,0 +1,203 @@
+"""The target replicas: which there are, and which gets a lane."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from draftlane.engine.loop import EngineLoop
+from draftlane.engine.stats import Totals
+from draftlane.engine.trace import Trace
+from draftlane.errors import (
+    DraftlaneError,
+    IncompatibleServiceError,
+    ModelNotFoundError,
+    ModelRequiredError,
+    ServiceUnavailableError,
+)
+from draftlane.lanes.lane import Lane
+from draftlane.lanes.workers import Workers
+from draftlane.log import log
+from draftlane.policy import Policy
+from draftlane.protocol import ServiceInfo
+from draftlane.replicas.calibration import Calibration, CostTables
+from draftlane.replicas.drafter_pool import DrafterPool
+from draftlane.replicas.target import Encoders, TargetReplica
+from draftlane.rpc.clients import TargetClient
+from draftlane.rpc.discovery import Resolver
+from draftlane.speculation.priced import PricedSpeculator
+from draftlane.speculation.speculator import Speculator
+from draftlane.tasks import POLL_SECONDS, RETRY_SECONDS, cancel
+from draftlane_proto.tls import Tls
+
+# A replica that holds a lane's prefix gets it though it has more lanes: one more for every 64 tokens, and 4 at most.
+_TOKENS_A_LANE, _MOST_LEAD = 64, 4.5
+
+
+class Router:
+    def __init__(
+        self,
+        policy: Policy,
+        stored: Calibration | None,
+        *,
+        trace: Trace | None,
+        patience: float,
+        tls: Tls | None,
+        served_name: str | None = None,
+    ) -> None:
+        """With a `served_name`, all targets count as that one model."""
+        self.policy, self.names, self.workers = policy, Resolver(()), Workers()
+        self.totals: defaultdict[str, Totals] = defaultdict(Totals)  # by model
+        self.loops: dict[str, EngineLoop] = {}  # by address, like the next two
+        self.unattached: dict[str, DraftlaneError] = {}
+        self._attaching: dict[str, asyncio.Task[None]] = {}
+        self._tables = CostTables(policy.max_depth, stored) if policy.kind == "priced" and policy.max_depth else None
+        self._overhead_ms = stored.overhead_ms if stored else 0.0
+        self._trace, self.patience, self._tls = trace, patience, tls
+        self._watcher: asyncio.Task[None] | None = None
+        self._closed = False
+        self._served_name, self._encoders = served_name, Encoders()
+        self._names_of: dict[EngineLoop, str] = {}  # the name that each was found under
+        self._last_models: dict[str, str] = {}  # by name, that of the last replica to retire
+        self.drafters = DrafterPool(self._infos, self._tables, tls)
+
+    @property
+    def open_loops(self) -> list[EngineLoop]:
+        return [loop for loop in self.loops.values() if not (loop.refusal or self._closed)]
+
+    @property
+    def models(self) -> list[str]:
+        """A model stays listed while its replicas are down or gone, until another is found under the same name."""
+        if self._served_name:
+            return [self._served_name]
+        gone = (model for name, model in self._last_models.items() if name not in self._names_of.values())
+        return sorted({*gone, *(loop.target.model for loop in self.loops.values())})
+
+    def resolve(self, model: str | None) -> str | None:
+        """The model that a request means, or None while no target has answered."""
+        if not (models := self.models):
+            return None
+        if model and model not in models:
+            raise ModelNotFoundError(f"this gateway serves {', '.join(models)}, not {model!r}")
+        if not model and len(models) > 1:
+            raise ModelRequiredError(f"the request must name a model, since several are served: {', '.join(models)}")
+        return model or models[0]
+
+    def open_loops_of(self, model: str | None) -> list[EngineLoop]:
+        return [loop for loop in self.open_loops if loop.target.model == model]
+
+    async def start(self, targets: Sequence[str], drafters: Sequence[str], *, strict: bool) -> None:
+        """Returns when each replica has been tried once. Those that failed, or appear later, are taken up in time.
+
+        If `strict`, each target name must have a replica that answers, and no drafter may be incompatible.
+        """
+        self.names = Resolver(targets)
+        for address, name in (await self.names.refresh()).items():
+            await self._attach(address, name)  # one at a time: they may share a machine, and are being timed
+        for name, addresses in self.names.addresses.items():
+            if not self.loops.keys() & addresses:
+                error = self.unattached[addresses[0]] if addresses else self._no_address(name)
+                if strict:
+                    raise error
+                log.warning("waiting for a target", cause=str(error))
+        self._watcher = asyncio.create_task(self._watch())
+        await self.drafters.start(drafters, strict=strict)
+
+    def why_unready(self, model: str | None = None) -> str:
+        loops = [loop for loop in self.loops.values() if model in (None, loop.target.model)]
+        causes = [*(loop.refusal for loop in loops), *self.unattached.values()]
+        return str(next(filter(None, causes), self._no_address(", ".join(self.names.addresses))))
+
+    async def choose_target(self, model: str | None, wanted: Callable[[], bool] = lambda: True) -> TargetReplica | None:
+        """The model's least loaded. Waits for one as long as patience allows, or gives None once it is not wanted."""
+        deadline = asyncio.get_running_loop().time() + self.patience
+        while wanted():
+            if self._closed:
+                raise ServiceUnavailableError("the coordinator was closed")
+            if loops := self.open_loops_of(self.resolve(model)):
+                return min(loops, key=_load).target
+            if asyncio.get_running_loop().time() > deadline:
+                raise ServiceUnavailableError(self.why_unready(model))
+            await asyncio.sleep(RETRY_SECONDS)
+        return None
+
+    def place(self, lane: Lane) -> None:
+        if loop := self._best_for(lane):
+            loop.add(lane)
+        else:
+            lane.fail(IncompatibleServiceError("the target went away while the prompt was being read"))
+
+    async def close(self) -> None:
+        self._closed = True
+        await cancel(self._watcher, *self._attaching.values())
+        await asyncio.gather(*(loop.close() for loop in self.loops.values()))
+        await self.drafters.close()
+        self.loops = {}  # last, or a drafter would find no target, and warn
+
+    def _infos(self) -> list[ServiceInfo]:
+        return [loop.target.info for loop in self.loops.values()]
+
+    @staticmethod
+    def _no_address(name: str) -> ServiceUnavailableError:
+        return ServiceUnavailableError(f"the target at {name} is unreachable: DNS gives no address for it")
+
+    def _best_for(self, lane: Lane) -> EngineLoop | None:
+        def cost(loop: EngineLoop) -> float:
+            return _load(loop) - min(_MOST_LEAD, loop.target.prefixes.held_for(lane) / _TOKENS_A_LANE)
+
+        return min((loop for loop in self.open_loops if loop.target.can_continue(lane)), key=cost, default=None)
+
+    def _move(self, lane: Lane, source: EngineLoop) -> bool:
+        best, can_stay = self._best_for(lane), source.target.can_continue(lane)
+        stranded = bool(source.fault) or not can_stay
+        if best and (stranded or source.refusal or _load(best) < _load(source) - 1):
+            best.add(lane)
+            if stranded or source.target.client.draining:
+                self.totals[lane.model].failovers += 1
+                log.info("lane failed over", request_id=lane.request.request_id, to=best.target.client.address)
+            return True
+        is_stuck = stranded or (source.refusal and lane not in source.scheduler.cursors)
+        if is_stuck and lane.may_restart and self.open_loops_of(lane.model):
+            lane.fail(IncompatibleServiceError(f"no target with numerics id {lane.numerics_id} can take the request"))
+            return True
+        return False
+
+    async def _attach(self, address: str, name: str) -> None:
+        target = TargetReplica(TargetClient(address, self._tls, name), self._tables, self._encoders, self._served_name)
+        self.unattached.setdefault(address, DraftlaneError(f"the target at {address} is being checked and timed"))
+        try:
+            await target.refresh()
+        except BaseException as error:
+            await target.client.close()
+            if not isinstance(error, DraftlaneError):
+                raise
+            if self._watcher and str(error) != str(self.unattached.get(address)):
+                log.warning("cannot attach a target", cause=str(error))
+            self.unattached[address] = error
+            return
+        terms = self.policy, target, self.drafters
+        drafting = PricedSpeculator(*terms, self._overhead_ms) if self._tables else Speculator(*terms)
+        self.loops[address] = EngineLoop(
+            drafting, self.totals, patience=self.patience, move=self._move, trace=self._trace
+        )
+        self.unattached.pop(address, None)
+        self._names_of[self.loops[address]] = name
+        log.info("target attached", address=address, model=target.model, numerics_id=target.info.numerics_id)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            listed = await self.names.refresh()
+            self._attaching = {address: task for address, task in self._attaching.items() if not task.done()}
+            self.unattached = {address: error for address, error in self.unattached.items() if address in listed}
+            for address in listed.keys() - self.loops.keys() - self._attaching.keys():
+                self._attaching[address] = asyncio.create_task(self._attach(address, listed[address]))
+            for address, loop in list(self.loops.items()):
+                loop.listed = address in listed
+                if not loop.listed and not loop.scheduler:
+                    log.info("target retired", address=address)
+                    self._last_models[self._names_of.pop(loop)] = loop.target.model
+                    await self.loops.pop(address).close()
+
+
+def _load(loop: EngineLoop) -> int:
+    return len(loop.scheduler)

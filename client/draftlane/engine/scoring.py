@@ -1,0 +1,103 @@
+"""Scores many texts on one target. Each call is one pass, so that streams take their turns in between."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from draftlane.errors import GenerationError, InvalidRequestError, PromptTooLongError, ServiceUnavailableError
+from draftlane.lanes.cursor import CacheCursor
+from draftlane.protocol import Entry, Outcome, ServiceInfo, Window
+from draftlane.rpc.clients import STEP_TIMEOUT, TargetClient
+from draftlane.tasks import RETRY_SECONDS
+from draftlane_proto.history import History, common_length
+from draftlane_proto.sampling import Sampling
+from draftlane_proto.trees import MAX_BRANCHES, Branch
+
+
+@dataclass(frozen=True)
+class Continuation:
+    prompt: tuple[int, ...]
+    tokens: tuple[int, ...]  # those to score
+
+
+class Scoring:
+    def __init__(self, client: TargetClient, info: ServiceInfo, salt: bytes, patience: float) -> None:
+        self._client, self._info, self._salt, self._patience = client, info, salt, patience
+        self._cursor, self._history = CacheCursor(), History()
+
+    async def run(self, texts: Sequence[Continuation]) -> list[list[float]]:
+        """The log-probability of each token of each."""
+        for text in texts:
+            self._check(text)
+        order = sorted(range(len(texts)), key=lambda index: (texts[index].prompt, texts[index].tokens))
+        found: list[list[float]] = []
+        most, give_up_at, clock = MAX_BRANCHES, None, asyncio.get_running_loop().time
+        try:
+            while pending := [texts[index] for index in order[len(found) : len(found) + most]]:
+                group, trunk, rows = self._next_tree(pending)
+                if scores := await self._score(group, trunk, rows):
+                    found, most, give_up_at = found + scores, min(MAX_BRANCHES, 2 * most), None
+                elif len(group) > 1:  # each branch takes a page
+                    most = len(group) // 2
+                elif clock() < (give_up_at := give_up_at or clock() + self._patience):
+                    self._leave()  # or two callers could each hold what the other waits for
+                    await asyncio.sleep(RETRY_SECONDS)
+                else:
+                    raise ServiceUnavailableError(f"the target at {self._client.address} has had no room in its cache")
+        finally:
+            self._leave()
+        return [scores for _, scores in sorted(zip(order, found, strict=True))]
+
+    def _leave(self) -> None:
+        self._client.release([self._cursor.key])
+        self._cursor = CacheCursor()
+
+    def _check(self, text: Continuation) -> None:
+        info, length = self._info, len(text.prompt) + len(text.tokens)
+        if length > (limit := info.max_model_len):
+            raise PromptTooLongError(
+                f"the context, a question and a candidate have {length} tokens; the limit is {limit}"
+            )
+        if len(text.tokens) > info.max_rows:
+            raise InvalidRequestError(f"a candidate has {len(text.tokens)} tokens, and a pass {info.max_rows} rows")
+
+    def _next_tree(self, texts: Sequence[Continuation]) -> tuple[Sequence[Continuation], int, int]:
+        """As many of the first as fit one pass, the length of their trunk, and the rows of their branches."""
+        first, *others = texts
+        count, trunk, last = 1, len(first.prompt), first.prompt + first.tokens[:-1]
+        nodes = len(last)
+        for text in others:
+            shared = common_length(last, path := text.prompt + text.tokens[:-1])
+            shorter = min(trunk, shared, len(text.prompt))
+            if not shorter or nodes + len(path) - shared - shorter >= self._info.max_rows:
+                break
+            count, trunk, last, nodes = count + 1, shorter, path, nodes + len(path) - shared
+        return texts[:count], trunk, nodes - trunk
+
+    async def _score(self, group: Sequence[Continuation], trunk: int, rows: int) -> list[list[float]]:
+        """Empty if there is no room."""
+        cursor, info, tokens = self._cursor, self._info, group[0].prompt[:trunk]
+        self._history.truncate(common_length(self._history.tokens, tokens))
+        cursor.held = min(cursor.held, len(self._history), trunk - 1)
+        self._history.extend(tokens[len(self._history) :])
+        if info.shares_prefixes and not cursor.sequence:
+            cursor.held, cursor.guessed = trunk - 1, True  # a wrong guess costs a call, and no pass
+        branches = [Branch(text.prompt[trunk:] + text.tokens, len(text.tokens)) for text in group]
+        while True:
+            if (backlog := trunk - cursor.held) + rows > info.max_rows:
+                window = Window(entry := self._entry(min(info.max_rows, backlog - 1)), False, (), False)
+                (verdict,), _ = await self._client.step(info.numerics_id, [window], STEP_TIMEOUT)
+                status, scores = verdict.status, list[list[float]]()
+            else:
+                entry = self._entry(backlog)
+                status, scores = await self._client.score(info.numerics_id, entry, branches, STEP_TIMEOUT)
+            cursor.record(entry, status)
+            if status.outcome is Outcome.INVALID:
+                raise GenerationError(f"the target cannot score this: {status.detail}")
+            if status.outcome is Outcome.DRAINING:
+                raise ServiceUnavailableError(f"the target at {self._client.address} is draining")
+            if scores or status.outcome is Outcome.NO_ROOM:
+                return scores
+
+    def _entry(self, count: int) -> Entry:
+        return self._cursor.entry(self._history, count, Sampling(), len(self._history), self._salt)

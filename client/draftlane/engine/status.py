@@ -1,0 +1,88 @@
+"""What is attached, and whether drafting pays. The keys are public: see docs/operations.md."""
+
+from collections import Counter
+from typing import Any
+
+from draftlane.engine.loop import EngineLoop
+from draftlane.engine.router import Router
+from draftlane.engine.trace import decisions_of
+from draftlane.protocol import ServiceInfo
+from draftlane.replicas.drafter import DrafterReplica
+
+_PRICED_DEPTH = 4
+_REASONS = {
+    "copy": "copies from the lanes' own text are worth more than its holds",
+    "hold does not pay": "its holds would cost more time than they save",
+    "rows do not pay": "at this load, verifying its drafts would cost more time than it saves",
+    "no hold allowed": "its drafts have not been worth a row, or the lanes have outgrown its context",
+}
+
+
+def describe(router: Router, model: str | None = None) -> dict[str, Any]:
+    """With a `model`, it leaves out the replicas that are known to be for another."""
+    loops = [loop for loop in router.loops.values() if model in (None, loop.target.model)]
+    targets = [*map(_target, loops), *(_unused(address, str(error)) for address, error in router.unattached.items())]
+    drafters = [
+        _drafter(drafter, router)
+        for drafter in router.drafters
+        if not (model and loops and drafter.info)
+        or drafter.fault
+        or any(drafter.info.suits(loop.target.info) for loop in loops)
+    ]
+    for rows, names in ((targets, router.names), (drafters, router.drafters.names)):
+        rows += [_unused(name, "DNS gives no address for it") for name, found in names.addresses.items() if not found]
+    policy = {"policy": router.policy.kind, "depth": router.policy.max_depth}
+    return {"ready": bool(router.open_loops), **policy, "targets": targets, "drafters": drafters}
+
+
+def _unused(address: str, reason: str) -> dict[str, Any]:
+    return {"address": address, "attached": False, "in_use": False, "reason": reason}
+
+
+def _identity(info: ServiceInfo) -> dict[str, Any]:
+    return {name: getattr(info, name) for name in ("model", "revision", "quantization", "instance_id", "hardware")}
+
+
+def _target(loop: EngineLoop) -> dict[str, Any]:
+    info, client, costs = loop.target.info, loop.target.client, loop.target.costs
+    if loop.fault:
+        return _unused(client.address, str(loop.fault))
+    return {
+        **{"address": client.address, "attached": True, "in_use": not loop.refusal, "reason": loop.refusal},
+        **_identity(info),
+        **{"numerics_id": info.numerics_id, "inexact": info.inexact, "max_context": info.max_context},
+        **{"lanes": len(loop.scheduler), "free_pages": client.free_pages, "total_pages": info.total_pages},
+        **{"served_model_name": loop.target.model, "max_model_len": info.max_model_len},
+        **{"has_chat_template": info.has_chat_template, "chat_template_error": loop.target.encoder.template.fault},
+        "pass_ms": costs and costs.estimate(1),
+    }
+
+
+def _drafter(drafter: DrafterReplica, router: Router) -> dict[str, Any]:
+    if drafter.fault or not drafter.info:
+        return _unused(drafter.address, str(drafter.fault))
+    reason = _why_unused(drafter, router)
+    return {
+        **{"address": drafter.address, "attached": True, "in_use": not reason, "reason": reason},
+        **_identity(drafter.info),
+        **{"lanes": len(drafter.lanes), "drafts_made": drafter.drafts_made, "drafts_accepted": drafter.drafts_accepted},
+        "hold_ms": drafter.costs and drafter.costs.estimate(1, _PRICED_DEPTH),
+    }
+
+
+def _why_unused(drafter: DrafterReplica, router: Router) -> str | None:
+    """From the last round of each target."""
+    plans = [loop.rounds.last_plan for loop in router.loops.values() if loop.scheduler]
+    decisions = (pair for plan in plans for pair in zip(plan.lanes, decisions_of(plan), strict=True))
+    whys = Counter(decision["why"] for lane, decision in decisions if lane in drafter.lanes)
+    if whys["held"] or whys["drafted ahead"]:
+        return None
+    if not router.policy.max_depth:
+        return "the depth is set to 0"
+    if drafter.too_slow:
+        return "it is over three times as slow as another replica"
+    if not drafter.ready:
+        return "it is being timed again, after a late hold or a rest"
+    if whys:
+        return _REASONS[whys.most_common(1)[0][0]]
+    return "no running request has been given to it" if plans else "no request is running"

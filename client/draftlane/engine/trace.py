@@ -1,0 +1,68 @@
+"""A record of each round: what it did, what was predicted, and what was decided for the next. See docs/formats.md."""
+
+from collections.abc import Callable
+from typing import Any
+
+from draftlane.protocol import Timing
+from draftlane.speculation.plan import Observation, Overlapped, Plan
+
+FORMAT_VERSION = 1
+
+Trace = Callable[[dict[str, Any]], None]
+
+
+def _why(bound: int, reserved: int, offered: int, kept: int, copying: bool) -> str:
+    if kept:
+        return "held"
+    if copying and reserved:
+        return "copy"
+    if offered:
+        return "hold does not pay"
+    return "rows do not pay" if bound else "no hold allowed"
+
+
+def decisions_of(plan: Plan) -> list[dict[str, Any]]:
+    rows = zip(plan.lanes, plan.bounds, plan.reserved, plan.offered, plan.kept, plan.copying, strict=True)
+    return [
+        {
+            "lane": lane.name,
+            "bound": bound,
+            "reserved": reserved,
+            "offered": offered,
+            "kept": kept,
+            "why": "drafted ahead" if lane in plan.prepared else _why(bound, reserved, offered, kept, copying),
+        }
+        for lane, bound, reserved, offered, kept, copying in rows
+    ]
+
+
+def _call(timing: Timing, predicted_ms: float | None) -> dict[str, Any]:
+    parts = {"compute_ms": timing.compute_ms, "queue_ms": timing.queue_ms, "network_ms": timing.network_ms}
+    return {"predicted_ms": predicted_ms, "actual_ms": timing.total_ms, **parts}
+
+
+def _overlap(seen: Overlapped) -> dict[str, Any]:
+    counts = {name: getattr(seen, name) for name in ("lanes", "guesses", "depth", "hits", "waited_ms")}
+    return counts | {"actual_ms": seen.timing and seen.timing.total_ms}
+
+
+def describe_round(
+    seen: Observation, lanes: int, tokens: int, ended: float, predicted_pass_ms: float | None, pricing_ms: float
+) -> dict[str, Any]:
+    hold = seen.hold
+    return {
+        "format_version": FORMAT_VERSION,
+        "time": ended,
+        "lanes": lanes,
+        "rows": seen.rows,
+        "prompt_rows": seen.prompt_rows,
+        "drafted": seen.drafted,
+        "accepted": seen.accepted,
+        "tokens": tokens,
+        "wall_ms": seen.wall_ms,
+        "pricing_ms": pricing_ms,
+        "step": _call(seen.step, predicted_pass_ms),
+        "hold": hold and _call(hold, seen.plan.hold_ms) | {"catch_up_tokens": seen.catch_up_tokens},
+        "overlap": seen.overlapped and _overlap(seen.overlapped),
+        "decisions": decisions_of(seen.plan),
+    }

@@ -1,0 +1,142 @@
+"""What the gateway has taken on, and the limits on that: bodies being read, requests waiting, and their memory."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+
+from draftlane.engine.job import Job, JobObserver
+from draftlane.engine.router import Router
+from draftlane.gateway.access import AccessRecord
+from draftlane.gateway.errors import ApiError
+from draftlane.gateway.memory import Account, MemoryPool
+from draftlane.gateway.request_metrics import Metrics, Timer
+from draftlane.lanes.lane import Lane
+from draftlane.request import Message, Request
+
+Parsed = TypeVar("Parsed")
+
+MAX_BACKLOG_TOKENS = 2048  # unsent, of one stream, beyond which its lanes pause
+_LEAST_BODY_POOL_BYTES, _BODIES_IN_POOL = 96 * 2**20, 4
+_LEAST_PIECE_BYTES = 2**12
+# Measured, and rounded up.
+_BYTES_PER_LANE, _BYTES_PER_PROMPT_TOKEN, _BYTES_PER_ITEM, _BYTES_PER_MESSAGE = 4096, 20, 40, 400
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_queue: int = 512
+    max_body_bytes: int = 4 * 2**20
+    request_memory_bytes: int = 192 * 2**20
+    max_connections: int = 4096
+    client_timeout_seconds: float = 60
+
+
+class Admission:
+    """Counts are of choices: a request with n = 4 is four."""
+
+    def __init__(self, router: Router, limits: Limits) -> None:
+        self.router, self.limits, self.metrics = router, limits, Metrics(router)
+        self.bodies = MemoryPool(max(_LEAST_BODY_POOL_BYTES, _BODIES_IN_POOL * limits.max_body_bytes), "bodies")
+        self.requests = MemoryPool(limits.request_memory_bytes, "prompts and replies")
+        self.writing_turns = asyncio.Lock()
+        self._jobs: set[Job] = set()
+
+    def running(self, model: str | None = None) -> int:
+        loops = [loop for loop in self.router.loops.values() if not loop.fault and model in (None, loop.target.model)]
+        return sum(loop.scheduler.running(loop.target.info.max_rows) for loop in loops)
+
+    def waiting(self, model: str | None = None) -> int:
+        """Those that wait for their own reader are not counted: they fill no queue, and call for no more targets."""
+        return self._count(model, paused=False) - self.running(model)
+
+    def paused(self, model: str | None = None) -> int:
+        return self._count(model, paused=True)
+
+    def _count(self, model: str | None, *, paused: bool) -> int:
+        return sum([job.unfinished for job in self._jobs if job.paused == paused and model in (None, job.model)])
+
+    async def read(self, request: HttpRequest, parse: Callable[[bytes], Parsed]) -> Parsed:
+        """Bytes count as they arrive, so a client cannot hold room by only promising them."""
+        pieces, limit = list[bytes](), self.limits.max_body_bytes
+        too_large = partial(ApiError, 413, f"the body is over the limit of {limit} bytes", code="body_too_large")
+        if (declared := int(request.headers.get("content-length", 0))) > limit:
+            raise too_large()
+        with Account(self.bodies) as account:
+            account.require_room(declared)
+            try:
+                async for piece in request.stream():
+                    if account.held_bytes + len(piece) > limit:
+                        raise too_large()
+                    account.reserve(len(piece))
+                    if pieces and len(pieces[-1]) < _LEAST_PIECE_BYTES:  # each has an overhead
+                        pieces[-1] += piece
+                    else:
+                        pieces.append(piece)
+                return await self.router.workers.run(account.held_bytes, lambda: parse(b"".join(pieces)))
+            except ClientDisconnect:
+                raise ApiError(499, "the body was cut short", code="client_left") from None
+            finally:
+                pieces.clear()
+
+    @contextmanager
+    def admit(
+        self, requests: Sequence[Request], record: AccessRecord, *, stream: bool
+    ) -> Iterator[tuple[Job, Account]]:
+        if self.waiting() >= self.limits.max_queue:
+            raise ApiError(429, f"the queue is full: {self.limits.max_queue} requests are waiting", code="queue_full")
+        with Account(self.requests) as account:
+            account.reserve(_size_bytes(requests))
+            observer = _Observer(account, Timer(self.metrics, record.key_name), record)
+            self._jobs.add(job := Job(self.router, requests, observer, MAX_BACKLOG_TOKENS if stream else None))
+            try:
+                yield job, account
+            finally:
+                self._jobs.remove(job)
+                record.model = job.model if job.model in self.router.models else None
+                self.metrics.of(record.model).abandoned.inc(job.unanswered)
+                job.close()
+
+
+class _Observer(JobObserver):
+    def __init__(self, account: Account, timer: Timer, record: AccessRecord) -> None:
+        self._account, self._timer, self._record = account, timer, record
+        self._bytes_without_lanes, self._arrived = account.held_bytes, time.monotonic()
+        self._output_bytes: dict[str, int] = {}  # by lane
+
+    def on_start(self) -> None:
+        self._account.add(self._bytes_without_lanes - self._account.held_bytes)
+
+    def on_prompt(self, num_tokens: int) -> None:
+        self._account.reserve(num_tokens * _BYTES_PER_PROMPT_TOKEN)
+
+    def on_tokens(self, lane: Lane, count: int) -> None:
+        self._timer.on_tokens(lane, count)
+        if not self._output_bytes:
+            self._record.first_token_seconds = round(time.monotonic() - self._arrived, 4)
+        before, self._output_bytes[lane.name] = self._output_bytes.get(lane.name, 0), lane.output.size_bytes
+        self._account.add(self._output_bytes[lane.name] - before)
+
+
+def _size_bytes(requests: Sequence[Request]) -> int:
+    """Of the choices of one body, before any prompt is tokenised."""
+    first, prompts = requests[0], {id(request.prompt): request.prompt for request in requests}
+    shared = 2 * sum(map(sys.getsizeof, first.stop))
+    each = _BYTES_PER_LANE + 2 * _BYTES_PER_ITEM * len(first.sampling.logit_bias)
+    return each * len(requests) + shared + sum(map(_prompt_bytes, prompts.values()))
+
+
+def _prompt_bytes(prompt: str | Sequence[Message] | Sequence[int]) -> int:
+    if isinstance(prompt, str):
+        return sys.getsizeof(prompt)
+    if not (prompt and isinstance(prompt[0], Message)):
+        return _BYTES_PER_ITEM * len(prompt)
+    texts = (text for message in prompt if isinstance(message, Message) for text in (message.content, message.name))
+    return _BYTES_PER_MESSAGE * len(prompt) + sum(map(sys.getsizeof, texts))

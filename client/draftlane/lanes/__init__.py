@@ -1,0 +1,1 @@
+"""One stream's tokens and output."""

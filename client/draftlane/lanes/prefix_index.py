@@ -1,0 +1,54 @@
+"""Which prefixes one service has computed for this coordinator. Only a guess: a wrong one costs its lane a round."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+
+from draftlane.lanes.cursor import CacheCursor
+from draftlane.lanes.lane import Lane
+from draftlane.protocol import ServiceInfo
+
+_MOST_PAGES = 2**17
+
+Key = tuple[bytes, int]
+
+
+class PrefixIndex:
+    def __init__(self, info: ServiceInfo) -> None:
+        self._page_tokens = max(1, info.page_tokens)
+        self._capacity = min(info.total_pages, _MOST_PAGES) if info.shares_prefixes else 0
+        self._known: OrderedDict[Key, None] = OrderedDict()  # least recently used first
+
+    def _key(self, lane: Lane, page: int) -> Key:
+        return lane.salt, lane.history.hash_before((page + 1) * self._page_tokens)
+
+    def _pages(self, lane: Lane) -> int:
+        """That it could take from others: its last token always needs a row."""
+        return (len(lane.history) - 1) // self._page_tokens if self._capacity else 0
+
+    def held_for(self, lane: Lane) -> int:
+        pages = range(self._pages(lane))
+        return self._page_tokens * bisect_left(pages, True, key=lambda page: self._key(lane, page) not in self._known)
+
+    def next_page(self, lane: Lane, cursor: CacheCursor) -> Key | None:
+        return self._key(lane, page) if (page := cursor.held // self._page_tokens) < self._pages(lane) else None
+
+    def skip_ahead(self, lane: Lane, cursor: CacheCursor) -> None:
+        if not cursor.missed and (held := self.held_for(lane)) > cursor.held:
+            cursor.held, cursor.guessed = held, True
+
+    def note(self, lane: Lane, cursor: CacheCursor) -> None:
+        """After the service has acknowledged the cursor's tokens."""
+        if self._capacity and (pages := cursor.held // self._page_tokens) > cursor.noted_pages:
+            self._add(lane, range(cursor.noted_pages, pages))
+            cursor.noted_pages = pages
+
+    def note_release(self, lane: Lane, cursor: CacheCursor) -> None:
+        """The service evicts a lane's last pages first."""
+        self._add(lane, range(cursor.noted_pages)[::-1])
+
+    def _add(self, lane: Lane, pages: range) -> None:
+        for page in pages:
+            self._known[key := self._key(lane, page)] = None
+            self._known.move_to_end(key)
+        while len(self._known) > self._capacity:
+            self._known.popitem(last=False)

@@ -1,0 +1,26 @@
+"""Only holds refresh chances, and low chances forbid holds. This says when a drafter has earned another try."""
+
+_TRIAL_SHARE = 0.003  # of the time, at most, goes to tries that fail
+_LEAST_ROUNDS = 8
+
+
+class Cooldown:
+    def __init__(self) -> None:
+        self.loss_ms = 0.0  # what holds have cost beyond what they saved, since they last broke even
+        self._ms, self._rounds = 0.0, 0  # since the last hold
+
+    @property
+    def in_debt(self) -> bool:
+        """Holds have stopped before repaying their cost, as a marginal drafter's do again and again."""
+        return self._rounds >= 2 and self._ms * _TRIAL_SHARE < self.loss_ms
+
+    def charge(self, net_ms: float) -> None:
+        self.loss_ms = max(0.0, self.loss_ms + net_ms)
+
+    def is_over_after(self, round_ms: float, *, held: bool) -> bool:
+        """Counts one round. A rest ends once the last try's loss is a small share of it."""
+        self._ms, self._rounds = (0.0, 0) if held else (self._ms + round_ms, self._rounds + 1)
+        if self._rounds < _LEAST_ROUNDS or self._ms * _TRIAL_SHARE < self.loss_ms:
+            return False
+        self.loss_ms, self._ms, self._rounds = 0.0, 0.0, 0
+        return True

@@ -1,0 +1,42 @@
+"""A drafter that learns needs the whole of each finished reply, and holds have shown it only part."""
+
+import asyncio
+import contextlib
+
+from draftlane.errors import DraftlaneError
+from draftlane.lanes.cursor import CacheCursor
+from draftlane.lanes.lane import Lane
+from draftlane.protocol import Hold, Outcome, ServiceInfo
+from draftlane.rpc.clients import DrafterClient
+from draftlane.tasks import cancel
+
+_CALL_SECONDS, _CLOSING_SECONDS = 10.0, 2.0
+
+
+class Backfill:
+    """They are sent outside the rounds, and one that fails is dropped."""
+
+    def __init__(self, client: DrafterClient) -> None:
+        self._client = client
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def give(self, lane: Lane, cursor: CacheCursor, info: ServiceInfo) -> None:
+        self._tasks.add(task := asyncio.create_task(self._send(lane, cursor, info)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _send(self, lane: Lane, cursor: CacheCursor, info: ServiceInfo) -> None:
+        try:
+            with contextlib.suppress(DraftlaneError):
+                while lane.backlog(cursor):
+                    hold = Hold(lane.entry(cursor, info.max_rows), 0)
+                    (chain,), _ = await self._client.propose(info.instance_id, [hold], _CALL_SECONDS)
+                    if chain.status.outcome is not Outcome.OK:
+                        return
+                    cursor.record(hold.entry, chain.status)
+        finally:
+            self._client.release([cursor.key])
+
+    async def close(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
+            await cancel(*self._tasks)

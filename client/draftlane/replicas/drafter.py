@@ -1,0 +1,295 @@
+"""A disposable drafter. Whatever it does, its caller gets valid chains or none, and it is taken up again later."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+
+from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
+
+from draftlane.errors import DraftlaneError, IncompatibleServiceError
+from draftlane.lanes.cursor import CacheCursor
+from draftlane.lanes.lane import Lane
+from draftlane.lanes.prefix_index import PrefixIndex
+from draftlane.log import log
+from draftlane.pricing.acceptance import DrafterChances
+from draftlane.pricing.costs import HoldCosts
+from draftlane.protocol import Ahead, Chain, Guess, Hold, Outcome, ServiceInfo, Timing, hits_before_a_miss
+from draftlane.replicas.backfill import Backfill
+from draftlane.replicas.calibration import CostTables
+from draftlane.replicas.profiler import dummy_entry
+from draftlane.rpc.clients import HOLD_TIMEOUT, CallTimedOutError, DrafterClient
+from draftlane.tasks import POLL_SECONDS, cancel
+
+_LATE_FACTOR, _LATE_MS = 3, 50  # a priced hold is late after 3 times its price, plus 50 ms
+_MAX_PAUSE = 60.0
+_RETIMING_SHARE = 0.002  # of the time, at most, that re-timing keeps an idle drafter computing
+
+
+def require_compatible(drafter: ServiceInfo, target: ServiceInfo) -> None:
+    if not drafter.suits(target):
+        raise IncompatibleServiceError(
+            f"the drafter's tokenizer ({drafter.model}) differs from the target's ({target.model}), "
+            "so their token ids do not mean the same"
+        )
+    if min(drafter.max_rows, drafter.max_context, drafter.cache_tokens) < 1:
+        raise IncompatibleServiceError(f"the drafter ({drafter.model}) reports no rows, no context or no cache")
+
+
+def _is_usable(chain: Chain | Guess, depth: int, vocabulary_size: int) -> bool:
+    return (
+        0 < len(chain.tokens) == len(chain.chances) <= depth
+        and len(chain.runners_up) in (0, len(chain.tokens))
+        and max(*chain.tokens, *chain.runners_up, 0) < vocabulary_size
+        and all(0 <= chance <= 1 for chance in chain.chances)
+    )
+
+
+@dataclass(frozen=True)
+class HoldResult:
+    drafter: "DrafterReplica"
+    chains: dict[Lane, Chain]
+    wasted: list[Lane]  # were asked for a chain, and got none that can be used
+    timing: Timing
+    catch_up_tokens: int
+
+
+class DrafterReplica:
+    """One replica. Every target's round loop may use it, each for its own lanes."""
+
+    _prefixes: PrefixIndex  # with `info`
+
+    def __init__(self, client: DrafterClient, vet: Callable[[ServiceInfo], None], tables: CostTables | None) -> None:
+        """`vet` raises if no target can use it. Without `tables` nothing is priced, so nothing is measured."""
+        self.address = client.address
+        self.info: ServiceInfo | None = None
+        self.costs: HoldCosts | None = None
+        self.chances = DrafterChances(), DrafterChances()  # greedy, sampled
+        self.fault: DraftlaneError | None = DraftlaneError("it is being checked and timed")
+        self.listed = True  # in DNS
+        self.too_slow = False  # beside the other replicas
+        self.lanes: set[Lane] = set()  # whose home it is, whether or not they have a cursor yet
+        self.drafts_made = self.drafts_accepted = 0
+        self._client, self._vet, self._tables = client, vet, tables
+        self._cursors: dict[Lane, CacheCursor] = {}
+        self._cached_drafts: dict[Lane, list[int]] = {}
+        self._refused: set[Lane] = set()
+        self._backfill = Backfill(client)
+        self._pause = 0.0  # grows while its holds keep failing, so that it stalls streams ever more rarely
+        self._background: asyncio.Task[None] | None = None
+        self._health = asyncio.create_task(self._poll_health())
+        self._holding: set[asyncio.Future[None]] = set()
+        self._last_call, self._longest_lane = 0.0, 0
+
+    @property
+    def ready(self) -> bool:
+        """It is not ready while it is being attached or re-timed, or holds would queue behind that."""
+        return not self.fault and (self._background is None or self._background.done())
+
+    @property
+    def looks_up(self) -> bool:
+        return bool(self.info and self.info.learns)
+
+    @property
+    def drafts_ahead(self) -> bool:
+        return bool(self.info and self.info.drafts_ahead) and self.ready
+
+    async def attach(self) -> None:
+        try:
+            info = await self._client.info()
+            self._vet(info)
+            if not self.info or info.instance_id != self.info.instance_id:
+                self.costs = HoldCosts(await self._tables.for_drafter(self._client, info)) if self._tables else None
+                self.chances = DrafterChances(), DrafterChances()
+                self.drafts_made = self.drafts_accepted = 0
+                self._unseat(list(self._cursors))
+                self._prefixes = PrefixIndex(info)
+        except DraftlaneError as error:
+            if isinstance(error, IncompatibleServiceError) and str(error) != str(self.fault) and self._background:
+                log.warning("the drafter is refused", cause=str(error))
+            self.fault = error
+            raise
+        self._longest_lane = info.max_model_len
+        self.info, self.fault, self._last_call = info, None, asyncio.get_running_loop().time()
+        log.info("drafter attached", address=self.address, model=info.model)
+
+    def keep_trying(self, *, quietly: bool = False) -> None:
+        if not quietly:
+            log.warning("drafting is off until the drafter is back", cause=str(self.fault))
+        self._in_background(self._reattach())
+
+    def _suspend(self, cause: DraftlaneError) -> None:
+        if not self.fault:
+            self.fault = cause
+            self.keep_trying()
+
+    async def _poll_health(self) -> None:
+        """So that one which gets no holds is still seen to go, or to be replaced."""
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                if self.ready and self.info:
+                    self._vet(info := await self._client.info())
+                    if info.instance_id != self.info.instance_id:
+                        raise DraftlaneError(f"the drafter at {self.address} has been replaced")
+            except DraftlaneError as error:
+                self._suspend(error)
+
+    def retime_if_idle(self) -> None:
+        """Only calls keep prices true, and a drafter that is too dear gets none. So it gets one, outside the round."""
+        if self.ready and self.costs:
+            interval = max(1.0, self.costs.table.compute(1, 1) / 1000 / _RETIMING_SHARE)
+            if asyncio.get_running_loop().time() - self._last_call > interval:
+                self._in_background(self._retime())
+
+    def max_depth(self, lane: Lane) -> int:
+        """The deepest chain that the lane can use and this drafter can make."""
+        if not self.info or lane in self._refused:
+            return 0
+        length = len(lane.history.tokens)
+        return max(0, min(lane.max_length - length - 1, self._longest_lane - length + 1))
+
+    def catch_up_tokens(self, lane: Lane) -> int:
+        """The rows that a hold would spend before its first draft: the backlog, less its own drafts that came true."""
+        held = cursor.held if (cursor := self._cursors.get(lane)) else self._prefixes.held_for(lane)
+        tokens, drafts = lane.history.tokens, self._cached_drafts.get(lane)
+        cached = hits_before_a_miss(drafts, tokens[held : len(tokens) - 1])[0] if drafts else 0
+        return max(0, len(tokens) - 1 - held - cached)
+
+    async def hold(
+        self,
+        depths: Mapping[Lane, int],
+        min_chance: float,
+        price_ms: float | None,
+        vocabulary_size: int,
+        aheads: Mapping[Lane, Ahead] | None = None,
+    ) -> HoldResult | None:
+        """One Propose. A late or failed one is depth 0 for every lane."""
+        if self.fault or not self.info:
+            return None
+        holds, catch_up_tokens = self._fill_call(depths, 0 if self.looks_up else min_chance, aheads or {})
+        timeout = HOLD_TIMEOUT
+        if self.costs and price_ms is not None:
+            price_ms += catch_up_tokens * self.costs.catch_up_ms
+            timeout = (_LATE_FACTOR * price_ms + _LATE_MS) / 1000
+        self._holding.add(finished := asyncio.get_running_loop().create_future())
+        try:
+            chains, timing = await self._propose(list(holds.values()), timeout)
+        except DraftlaneError as error:
+            if not (isinstance(error, CallTimedOutError) and self.costs and price_ms is not None):
+                self._suspend(error)
+            elif self.ready:
+                self.costs.observe_timeout(timeout * 1000 - price_ms)
+                self._in_background(self._retime(after_pause=True))
+            return None
+        finally:
+            self._holding.remove(finished)
+            finished.set_result(None)
+        if self.fault:  # it was closed, or failed another loop, meanwhile
+            return None
+        self._pause = 0.0
+        valid = {
+            lane: chain
+            for (lane, hold), chain in zip(holds.items(), chains, strict=True)
+            if lane in self._cursors and self._accept(lane, hold, chain, vocabulary_size)
+        }
+        wasted = [lane for lane, hold in holds.items() if hold.depth and lane not in valid]
+        return HoldResult(self, valid, wasted, timing, catch_up_tokens)
+
+    def _fill_call(
+        self, depths: Mapping[Lane, int], min_chance: float, aheads: Mapping[Lane, Ahead]
+    ) -> tuple[dict[Lane, Hold], int]:
+        """Returns the holds and their catch-up. A lane whose backlog does not fit only absorbs what does."""
+        assert self.info
+        holds, room, claims = {}, self.info.max_rows, [chances.raw_confidence(min_chance) for chances in self.chances]
+        rows = {lane: 1 + self.catch_up_tokens(lane) for lane in depths}
+        for lane in sorted(rows, key=rows.__getitem__):
+            if room > 0:
+                if not (cursor := self._cursors.get(lane)):
+                    self._prefixes.skip_ahead(lane, cursor := self._cursors.setdefault(lane, CacheCursor()))
+                cursor.held = min(
+                    cursor.held, len(lane.history) - 1
+                )  # straight after a hold, its last token goes again
+                left_out = max(0, rows[lane] - room)
+                entry, ahead = (
+                    lane.entry(cursor, lane.backlog(cursor) - left_out),
+                    None if left_out else aheads.get(lane),
+                )
+                holds[lane] = Hold(entry, 0 if left_out else depths[lane], claims[lane.is_sampled], ahead)
+                room -= min(room, rows[lane] + (len(ahead.drafts) if ahead else 0))
+        return holds, self.info.max_rows - room - len(holds)
+
+    def _accept(self, lane: Lane, hold: Hold, chain: Chain, vocabulary_size: int) -> bool:
+        self._cursors[lane].record(hold.entry, chain.status)
+        self._cached_drafts[lane] = list(hold.ahead.drafts if hold.ahead else chain.tokens[:-1])
+        if chain.status.outcome is Outcome.INVALID:
+            self._refused.add(lane)
+        if chain.status.outcome is not Outcome.OK:
+            return False
+        self._prefixes.note(lane, self._cursors[lane])
+        return all(_is_usable(each, hold.depth, vocabulary_size) for each in (chain.guesses if hold.ahead else [chain]))
+
+    async def _propose(self, holds: list[Hold], timeout: float) -> tuple[list[Chain], Timing]:
+        assert self.info
+        try:
+            return await self._client.propose(self.info.instance_id, holds, timeout)
+        finally:
+            self._last_call = asyncio.get_running_loop().time()
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        if self._background and self._background is not asyncio.current_task():
+            self._background.cancel()
+        self._background = asyncio.create_task(work)
+
+    async def _back_off(self) -> None:
+        await asyncio.sleep(self._pause)
+        self._pause = min(_MAX_PAUSE, 2 * self._pause + 0.1)
+
+    async def _reattach(self) -> None:
+        await self._back_off()
+        await AsyncRetrying(retry=retry_if_exception_type(DraftlaneError), wait=wait_exponential(0.1, max=2))(
+            self.attach
+        )
+
+    async def _retime(self, *, after_pause: bool = False) -> None:
+        if after_pause:
+            await self._back_off()
+        cursor = CacheCursor()
+        try:
+            (chain,), timing = await self._propose([Hold(dummy_entry(cursor), 1)], HOLD_TIMEOUT)
+        except DraftlaneError as error:
+            self._suspend(error)
+        else:
+            if self.costs and chain.status.outcome is Outcome.OK:
+                self.costs.observe_idle(timing)
+        finally:
+            self._client.release([cursor.key])
+
+    def forget(self, lanes: list[Lane]) -> None:
+        self.lanes.difference_update(lanes)
+        if self.info and self.info.learns and not self.fault:
+            for lane in filter(attrgetter("done"), lanes):
+                self._backfill.give(lane, self._cursors.pop(lane, CacheCursor()), self.info)
+        self._unseat(lanes)
+
+    def _unseat(self, lanes: list[Lane]) -> None:
+        keys = []
+        for lane in lanes:
+            self._refused.discard(lane)
+            self._cached_drafts.pop(lane, None)
+            if cursor := self._cursors.pop(lane, None):
+                self._prefixes.note_release(lane, cursor)
+                keys.append(cursor.key)
+        if keys:
+            self._client.release(keys)
+
+    async def close(self) -> None:
+        """Holds in flight end first: closing the channel would cancel the rounds that wait for them."""
+        await cancel(self._health, self._background)
+        self.fault = DraftlaneError("it has been let go")
+        if self._holding:
+            await asyncio.wait(self._holding)
+        await cancel(self._background)
+        self._unseat(list(self._cursors))
+        await self._backfill.close()
+        await self._client.close()

@@ -1,0 +1,45 @@
+"""Notices that a target is gone while there is nothing to send it, or while a call to it hangs."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from draftlane.errors import DraftlaneError
+from draftlane.replicas.target import TargetReplica
+from draftlane.tasks import POLL_SECONDS, cancel
+
+
+class HealthMonitor:
+    def __init__(self, target: TargetReplica) -> None:
+        self._target = target
+        self._scope: asyncio.Timeout | None = None
+        self._cause = DraftlaneError()
+        self._task = asyncio.create_task(self._take())
+
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        """Breaks into the block with the cause, if the target stops answering, stalls or is replaced."""
+        try:
+            async with asyncio.timeout(None) as self._scope:
+                yield
+        except TimeoutError:
+            if self._scope and self._scope.expired():
+                raise self._cause from None
+            raise
+        finally:
+            self._scope = None
+
+    async def close(self) -> None:
+        await cancel(self._task)
+
+    async def _take(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            known = self._target.info
+            try:
+                if self._scope:
+                    await self._target.check()
+            except DraftlaneError as error:
+                if self._scope and self._target.info is known:  # else the loop has recovered since
+                    self._cause = error
+                    self._scope.reschedule(0)

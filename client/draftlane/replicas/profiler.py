@@ -1,0 +1,130 @@
+"""Times real calls to a service, to fill its cost table."""
+
+import asyncio
+import statistics
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+from draftlane.lanes.cursor import CacheCursor
+from draftlane.pricing.costs import HoldTable, PassTable
+from draftlane.protocol import Entry, Hold, ServiceInfo, Timing, Window
+from draftlane.rpc.clients import HOLD_TIMEOUT, STEP_TIMEOUT, DrafterClient, TargetClient
+from draftlane_proto.sampling import Sampling
+
+ATTACH_SECONDS = 2.5
+_ROWS_A_LANE = 8
+_CATCH_UP_TOKENS = 96
+_REPEATS = 5
+# Coarse first, so that a short budget still spans the range. Then the first row of each GPU bucket and tile.
+_COARSE_ROWS = (1, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
+_FINE_ROWS = (17, 33, 65, 129, 192, 193, 257, 9, 2, 3, 5, 7, 10, 14, 20, 24, 48, 96)
+
+Point = TypeVar("Point")
+
+
+def dummy_entry(cursor: CacheCursor, tokens: int = 1) -> Entry:
+    """Its tokens and salt change from call to call, or the service would find them cached."""
+    cursor.sequence += 1
+    salt = f"{cursor.key} {cursor.sequence}".encode()
+    return Entry(cursor.key, cursor.sequence, 0, 0, [cursor.sequence % 2] * tokens, Sampling(), tokens, salt)
+
+
+class _Stopwatch:
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._started = seconds, asyncio.get_running_loop().time()
+        self._timings: list[Timing] = []
+
+    @property
+    def spent(self) -> float:
+        """As a share of the budget."""
+        return (asyncio.get_running_loop().time() - self._started) / self._seconds
+
+    async def sweep(
+        self,
+        call: Callable[[Point], Awaitable[Timing]],
+        points: Iterable[Point],
+        samples: dict[Point, list[float]],
+        *,
+        least: int = 0,
+        until: float = 1,
+    ) -> None:
+        """Times the first `least` points whatever they cost, and the rest while the budget lasts."""
+        for index, point in enumerate(points):
+            if index >= least and self.spent > until:
+                return
+            self._timings.append(await call(point))
+            samples[point].append(self._timings[-1].compute_ms)
+
+    @property
+    def transit(self) -> dict[str, float]:
+        return {
+            name: statistics.median(getattr(each, name) for each in self._timings)
+            for name in ("queue_ms", "network_ms")
+        }
+
+
+def _never_falling(samples: dict[int, list[float]]) -> dict[int, float]:
+    """Noise only ever adds time, and more work never costs less, so a larger call's time bounds a smaller one's."""
+    sizes = sorted(samples, reverse=True)
+    return dict(
+        sorted(zip(sizes, accumulate((statistics.median_low(samples[size]) for size in sizes), min), strict=True))
+    )
+
+
+async def measure_target(client: TargetClient, info: ServiceInfo, seconds: float) -> PassTable:
+    lane_rows = min(_ROWS_A_LANE, info.max_context, info.page_tokens)
+    most = min(info.max_rows, max(1, client.free_pages) * lane_rows)
+    cursors: defaultdict[int, CacheCursor] = defaultdict(CacheCursor)
+
+    async def call(rows: int) -> Timing:
+        sizes = [min(lane_rows, rows - start) for start in range(0, rows, lane_rows)]
+        windows = [Window(dummy_entry(cursors[lane]), True, [0] * (size - 1), False) for lane, size in enumerate(sizes)]
+        return (await client.step(info.numerics_id, windows, STEP_TIMEOUT))[1]
+
+    samples: dict[int, list[float]] = defaultdict(list)
+    try:
+        await call(1)  # the first pass also pays for page faults
+        watch = _Stopwatch(seconds)
+        await watch.sweep(call, sorted({min(rows, most) for rows in _COARSE_ROWS}), samples, least=6, until=0.3)
+        await watch.sweep(call, list(samples), samples)
+        await watch.sweep(call, [rows for rows in _FINE_ROWS if rows < max(samples)] * 2, samples)
+        await watch.sweep(call, sorted(samples) * (_REPEATS - 2), samples)
+    finally:
+        client.release([cursor.key for cursor in cursors.values()])
+    return PassTable(compute_ms=_never_falling(samples), **watch.transit)
+
+
+async def measure_drafter(client: DrafterClient, info: ServiceInfo, max_depth: int, seconds: float) -> HoldTable:
+    room = info.max_model_len
+    deepest, backlog = max(1, min(max_depth, room)), min(_CATCH_UP_TOKENS, info.max_rows, room)
+    most = min(info.max_rows, max(1, client.free_pages // info.pages_for(deepest)))
+    cursors: defaultdict[int, CacheCursor] = defaultdict(CacheCursor)
+
+    async def call(point: tuple[int, int]) -> Timing:
+        """Depth 0 stands for a one-draft hold with a backlog."""
+        lanes, depth = point
+        holds = [Hold(dummy_entry(cursors[lane], 1 if depth else backlog), depth or 1) for lane in range(lanes)]
+        return (await client.propose(info.instance_id, holds, HOLD_TIMEOUT))[1]
+
+    def grid(widths: Iterable[int], depths: Sequence[int]) -> list[tuple[int, int]]:
+        return sorted({(min(lanes, most), min(depth, deepest)) for lanes in widths for depth in depths})
+
+    samples: dict[tuple[int, int], list[float]] = defaultdict(list)
+    try:
+        await call((1, 1))
+        watch = _Stopwatch(seconds)
+        await watch.sweep(call, [(1, 0)], samples, least=1)
+        for index, lanes in enumerate((1, 4, 16, 8, 64)):
+            if index < 3 or watch.spent < 0.5:
+                await watch.sweep(call, grid([lanes], [1, deepest]), samples, least=2)
+        await watch.sweep(call, [*samples, *grid({lanes for lanes, _ in samples}, [2, 4])], samples)
+        await watch.sweep(call, sorted(samples) * (_REPEATS - 2), samples)
+    finally:
+        client.release([cursor.key for cursor in cursors.values()])
+    with_backlog = statistics.median_low(samples.pop((1, 0)))
+    widths = sorted({lanes for lanes, _ in samples})
+    table = {width: _never_falling({d: times for (k, d), times in samples.items() if k == width}) for width in widths}
+    catch_up_ms = max(0.0, with_backlog - table[1][1]) / max(1, backlog - 1)
+    return HoldTable(compute_ms=table, catch_up_ms=catch_up_ms, **watch.transit)

@@ -1,0 +1,1 @@
+"""The gRPC edge. Nothing else in the coordinator imports grpc or the stubs."""

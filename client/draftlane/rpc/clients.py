@@ -1,0 +1,272 @@
+"""The coordinator's gRPC edge: one channel to one service."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import grpc
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
+
+from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
+from draftlane.protocol import (
+    Chain,
+    Entry,
+    Guess,
+    Hold,
+    Outcome,
+    ServiceInfo,
+    Status,
+    Timing,
+    TokenizerFiles,
+    Verdict,
+    Window,
+)
+from draftlane.request import TokenLogprobs
+from draftlane.rpc.streams import CallStreams
+from draftlane_proto.options import channel_options
+from draftlane_proto.tls import Tls
+from draftlane_proto.trees import Branch
+from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2, model_pb2_grpc, target_pb2, target_pb2_grpc
+from draftlane_proto.wire import sampling_to_wire
+
+STEP_TIMEOUT = 120.0
+HOLD_TIMEOUT = 10.0  # where there is no price to go by
+_INFO_TIMEOUT = 5.0
+_TOKENIZER_TIMEOUT = 60.0
+_RELEASE_TIMEOUT = 60.0  # it waits behind a pass
+_MOST_UNRELEASED = 4096
+
+_OUTCOMES = {
+    model_pb2.OUTCOME_OK: Outcome.OK,
+    model_pb2.OUTCOME_HISTORY_MISSING: Outcome.HISTORY_MISSING,
+    model_pb2.OUTCOME_NO_ROOM: Outcome.NO_ROOM,
+    model_pb2.OUTCOME_DRAINING: Outcome.DRAINING,
+}
+
+
+class CallFailedError(DraftlaneError):
+    """The service is up, but this call's contents broke it, or its answer makes no sense."""
+
+
+class CallTimedOutError(ServiceUnavailableError):
+    pass
+
+
+class _ConnectionLostError(ServiceUnavailableError):
+    pass
+
+
+_ERRORS: dict[grpc.StatusCode, type[DraftlaneError]] = {
+    grpc.StatusCode.UNAVAILABLE: _ConnectionLostError,
+    grpc.StatusCode.CANCELLED: _ConnectionLostError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: CallTimedOutError,
+    grpc.StatusCode.UNIMPLEMENTED: IncompatibleServiceError,
+    grpc.StatusCode.FAILED_PRECONDITION: IncompatibleServiceError,
+    grpc.StatusCode.INVALID_ARGUMENT: IncompatibleServiceError,  # it came back with smaller limits
+}
+
+_retry_lost_connection = retry(
+    retry=retry_if_exception_type(_ConnectionLostError),
+    stop=stop_after_attempt(3),
+    wait=wait_exponential(multiplier=0.1),
+    reraise=True,
+)
+
+
+class ServiceClient:
+    role: ClassVar[str]
+
+    def __init__(self, address: str, tls: Tls | None = None, name: str | None = None) -> None:
+        """`name` is the HOST:PORT that `address` was found under, and is what the certificate must name."""
+        self.address = address
+        self.free_pages, self.draining = 0, False  # as of the latest reply
+        self._takes_streams = False
+        if tls:
+            options = [*channel_options(), ("grpc.ssl_target_name_override", name or address)]
+            self._channel = grpc.aio.secure_channel(address, tls.channel_credentials(), options)
+        else:
+            self._channel = grpc.aio.insecure_channel(address, channel_options())
+        self._model: Any = model_pb2_grpc.ModelServiceStub(self._channel)
+        self._releases: set[asyncio.Task[None]] = set()
+        self._unreleased: deque[str] = deque(maxlen=_MOST_UNRELEASED)
+        self._samplings: dict[str, model_pb2.Sampling] = {}  # by lane key: many biases are slow to convert
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            kind = _ERRORS.get(error.code(), CallFailedError)
+            verb = "is unreachable" if kind is _ConnectionLostError else "failed"
+            cause = (error.details() or error.code().name).rpartition("last error: ")[2]
+            raise kind(f"the {self.role} at {self.address} {verb}: {' '.join(cause.split())}") from None
+
+    @_retry_lost_connection
+    async def info(self) -> ServiceInfo:
+        with self._errors():
+            reply = await self._model.Info(model_pb2.InfoRequest(), timeout=_INFO_TIMEOUT)
+        if reply.role != model_pb2.Role.Value(f"ROLE_{self.role.upper()}"):
+            raise IncompatibleServiceError(f"the service at {self.address} is not a {self.role}")
+        if reply.stalled:
+            raise ServiceUnavailableError(f"the {self.role} at {self.address} is stalled")
+        self.free_pages, self.draining = reply.free_pages, reply.draining
+        self._takes_streams = reply.takes_streams
+        if self._unreleased:
+            self.release(list(self._unreleased))
+            self._unreleased.clear()
+        return ServiceInfo(**{field.name: getattr(reply, field.name) for field in dataclasses.fields(ServiceInfo)})
+
+    def release(self, keys: Sequence[str]) -> None:
+        """Sent in the background. If it is lost, it goes again when the service next answers Info."""
+        for key in keys:
+            self._samplings.pop(key, None)
+        task = asyncio.create_task(self._release(keys))
+        self._releases.add(task)
+        task.add_done_callback(self._releases.discard)
+
+    async def _release(self, keys: Sequence[str]) -> None:
+        try:
+            reply = await self._model.Release(model_pb2.ReleaseRequest(lane_keys=keys), timeout=_RELEASE_TIMEOUT)
+            self.free_pages = reply.free_pages
+        except (grpc.aio.AioRpcError, grpc.aio.UsageError):
+            self._unreleased += keys
+
+    async def releases_done(self, timeout: float | None = None) -> None:
+        if self._releases:
+            await asyncio.wait(self._releases, timeout=timeout)
+
+    async def close(self) -> None:
+        await self.releases_done(timeout=2)
+        await self._channel.close()
+
+    def _entry_to_wire(self, entry: Entry) -> model_pb2.LaneEntry:
+        if entry.key not in self._samplings:
+            self._samplings[entry.key] = sampling_to_wire(entry.sampling)
+        return model_pb2.LaneEntry(
+            key=entry.key,
+            sequence=entry.sequence,
+            position=entry.position,
+            history_hash=entry.history_hash,
+            tokens=entry.tokens,
+            sampling=self._samplings[entry.key],
+            prompt_length=entry.prompt_length,
+            cache_salt=entry.salt,
+            earlier_tokens=entry.earlier,
+            request_id=entry.request_id,
+            traceparent=entry.traceparent,
+        )
+
+    def _account(self, report: model_pb2.CallReport, started: float, asked: int, answered: int) -> Timing:
+        if asked != answered:
+            raise CallFailedError(f"the {self.role} at {self.address} answered for {answered} of {asked} lanes")
+        self.free_pages, self.draining = report.free_pages, report.draining
+        return Timing((time.monotonic() - started) * 1000, report.queue_ms, report.compute_ms)
+
+
+class TargetClient(ServiceClient):
+    role = "target"
+
+    @cached_property
+    def _target(self) -> Any:
+        return target_pb2_grpc.TargetServiceStub(self._channel)
+
+    @cached_property
+    def _steps(self) -> CallStreams:
+        return CallStreams(self._target.Step, self._target.StepStream)
+
+    @_retry_lost_connection
+    async def tokenizer(self) -> TokenizerFiles:
+        with self._errors():
+            call = self._model.GetTokenizer(model_pb2.GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT)
+            pieces = [piece async for piece in call]
+        first, whole = pieces[0], b"".join(piece.tokenizer_json for piece in pieces)
+        return TokenizerFiles(
+            tokenizer_json=whole,
+            chat_template=first.chat_template,
+            special_tokens=dict(first.special_tokens),
+            eos_token_ids=frozenset(first.eos_token_ids),
+            control_tokens=tuple(first.control_tokens),
+        )
+
+    async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
+        """Not retried here: whether to repeat a Step depends on whether it may have crashed the target."""
+        started = time.monotonic()
+        request = target_pb2.StepRequest(numerics_id=numerics_id)
+        for window in windows:
+            lane = self._entry_to_wire(window.entry)
+            added = request.windows.add(
+                lane=lane, sample=window.sample, drafts=window.drafts, want_logits_digests=window.want_digests
+            )
+            for accepted, token in window.leaves:
+                added.leaves.add(accepted=accepted, token=token)
+        with self._errors():
+            reply = await (self._steps if self._takes_streams else self._target.Step)(request, timeout=timeout)
+        verdicts = [_verdict_from_wire(verdict) for verdict in reply.verdicts]
+        return verdicts, self._account(reply.report, started, len(windows), len(verdicts))
+
+    async def score(
+        self, numerics_id: str, entry: Entry, branches: Sequence[Branch], timeout: float
+    ) -> tuple[Status, list[list[float]]]:
+        started, request = (
+            time.monotonic(),
+            target_pb2.ScoreRequest(numerics_id=numerics_id, lane=self._entry_to_wire(entry)),
+        )
+        for branch in branches:
+            request.branches.add(tokens=branch.tokens, scored=branch.scored)
+        with self._errors():
+            reply = await self._target.Score(request, timeout=timeout)
+        status = _status_from_wire(reply.status)
+        self._account(reply.report, started, len(branches) * (status.outcome is Outcome.OK), len(reply.scores))
+        return status, [list(each.logprobs) for each in reply.scores]
+
+
+class DrafterClient(ServiceClient):
+    role = "drafter"
+
+    @cached_property
+    def _drafter(self) -> Any:
+        return drafter_pb2_grpc.DrafterServiceStub(self._channel)
+
+    @cached_property
+    def _proposals(self) -> CallStreams:
+        return CallStreams(self._drafter.Propose, self._drafter.ProposeStream)
+
+    async def propose(self, instance_id: str, holds: Sequence[Hold], timeout: float) -> tuple[list[Chain], Timing]:
+        started = time.monotonic()
+        request = drafter_pb2.ProposeRequest()
+        for hold in holds:
+            ahead = hold.ahead and drafter_pb2.Ahead(drafts=hold.ahead.drafts, guesses=hold.ahead.guesses)
+            request.holds.add(
+                lane=self._entry_to_wire(hold.entry), depth=hold.depth, min_chance=hold.min_chance, ahead=ahead
+            )
+        with self._errors():
+            reply = await (self._proposals if self._takes_streams else self._drafter.Propose)(request, timeout=timeout)
+        if reply.report.instance_id != instance_id:
+            raise IncompatibleServiceError(f"the drafter at {self.address} has been replaced")
+        chains = [_chain_from_wire(chain) for chain in reply.chains]
+        return chains, self._account(reply.report, started, len(holds), len(chains))
+
+
+def _status_from_wire(status: model_pb2.LaneStatus) -> Status:
+    return Status(
+        _OUTCOMES.get(status.outcome, Outcome.INVALID), status.held_length, status.detail, status.cached_tokens
+    )
+
+
+def _chain_from_wire(chain: drafter_pb2.Chain) -> Chain:
+    guesses = [Guess(g.accepted, g.token, g.tokens[:], g.chances[:], g.runners_up[:]) for g in chain.guesses]
+    return Chain(_status_from_wire(chain.status), chain.tokens[:], chain.chances[:], chain.runners_up[:], guesses)
+
+
+def _verdict_from_wire(verdict: target_pb2.Verdict) -> Verdict:
+    logprobs = [
+        TokenLogprobs(row.logprob, tuple(zip(row.top_tokens, row.top_logprobs, strict=True)))
+        for row in verdict.logprobs
+    ]
+    digests = [digest.hex() for digest in verdict.logits_digests]
+    return Verdict(_status_from_wire(verdict.status), list(verdict.tokens), logprobs, digests)

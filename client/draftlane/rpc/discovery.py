@@ -1,0 +1,44 @@
+"""From a service's name to its replicas. gRPC would keep to one address, and never look the name up again."""
+
+import asyncio
+import socket
+from collections.abc import Sequence
+
+from draftlane.errors import InvalidRequestError
+from draftlane_proto.options import split_address
+
+_LOOKUP_SECONDS = 5.0
+
+
+async def look_up(name: str) -> list[str]:
+    """The addresses of a HOST:PORT. A name with no record has none; if DNS itself fails, this raises OSError."""
+    host, port = split_address(name)
+    try:
+        async with asyncio.timeout(_LOOKUP_SECONDS):
+            records = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise InvalidRequestError(f"{host!r} is not a host name") from None
+    except socket.gaierror as error:
+        if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):
+            return []
+        raise
+    # One family only, or a replica with both kinds of address would count twice.
+    ipv4 = {f"{record[4][0]}:{port}" for record in records if record[0] == socket.AF_INET}
+    return sorted(ipv4 or {f"[{record[4][0]}]:{port}" for record in records})
+
+
+class Resolver:
+    """The names that one role was given. While DNS is down, each keeps its last answer."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.addresses: dict[str, list[str]] = {name: [] for name in names}
+
+    async def refresh(self) -> dict[str, str]:
+        """Returns every address, with a name that it has."""
+        answers = await asyncio.gather(*map(look_up, self.addresses), return_exceptions=True)
+        for name, answer in zip(list(self.addresses), answers, strict=True):
+            if isinstance(answer, list):
+                self.addresses[name] = answer
+            elif not isinstance(answer, OSError):
+                raise answer
+        return {address: name for name, addresses in self.addresses.items() for address in addresses}

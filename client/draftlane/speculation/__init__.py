@@ -1,0 +1,1 @@
+"""Which drafts each lane gets."""

@@ -1,0 +1,67 @@
+"""What a round decides, and what comes of it."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from draftlane.lanes.lane import Lane
+from draftlane.protocol import Leaf, Timing
+from draftlane.replicas.drafter import HoldResult
+
+
+class Granted(NamedTuple):
+    drafts: Sequence[int] = ()
+    leaves: Sequence[Leaf] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """For each lane, in order: what it could have had, and the depth of the hold it gets."""
+
+    lanes: Sequence[Lane] = ()
+    bounds: Sequence[int] = ()
+    reserved: Sequence[int] = ()
+    offered: Sequence[int] = ()
+    kept: Sequence[int] = ()
+    copying: Sequence[bool] = ()
+    min_chance: float = 0.0
+    hold_ms: float | None = None  # None if unpriced
+    prepared: Container[Lane] = ()  # have a chain already, from a right guess
+
+
+@dataclass(frozen=True, slots=True)
+class Overlapped:
+    """What came of drafting ahead during a pass."""
+
+    lanes: int
+    guesses: int
+    depth: int
+    hits: int
+    timing: Timing | None  # of the slowest call that was answered
+    waited_ms: float  # after the pass
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    decoding_lanes: int
+    prompt_rows: int
+    drafted: int  # leaves too
+    accepted: int
+    step: Timing
+    plan: Plan
+    holds: Sequence[HoldResult]  # made side by side, one for each replica
+    wall_ms: float
+    overlapped: Overlapped | None = None
+
+    @property
+    def hold(self) -> Timing | None:
+        """The one that the round waited for."""
+        return max((hold.timing for hold in self.holds), key=lambda timing: timing.total_ms, default=None)
+
+    @property
+    def catch_up_tokens(self) -> int:
+        return sum(hold.catch_up_tokens for hold in self.holds)
+
+    @property
+    def rows(self) -> int:
+        return self.decoding_lanes + self.prompt_rows + self.drafted

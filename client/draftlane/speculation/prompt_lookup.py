@@ -1,0 +1,43 @@
+"""Drafts looked up in a lane's own context: what followed the last time its latest tokens appeared."""
+
+from draftlane.pricing.acceptance import LONGEST_MATCH
+
+_SEARCHED_TOKENS = 2**15
+
+
+class PromptLookup:
+    """It searches the tokens as a string. An index would take 300 bytes a token, and hold the event loop to build."""
+
+    def __init__(self) -> None:
+        self._text = ""  # a character for each of the latest tokens
+        self._length = 0  # of the lane, when that was made
+        self._distance = 0  # back to the last copy's source
+
+    def look_up(self, tokens: list[int], depth: int) -> tuple[list[int], int]:
+        """Returns a copy and the length of the match behind it, or ([], 0). `tokens` only ever grows."""
+        end = len(tokens)
+        new = "".join(map(chr, tokens[max(self._length, end - _SEARCHED_TOKENS) :]))
+        self._text, self._length = (self._text + new)[-_SEARCHED_TOKENS:], end
+        text, source = self._text, 0
+        search_end = len(text) - 1
+        for length in (1, 2, 4):  # a longer match ends no later than a shorter one does
+            if (start := text.rfind(text[-length:], 0, search_end)) < 0:
+                break
+            search_end = start + length
+            source = end - len(text) + search_end
+        if not source:
+            return [], 0
+        match = _match_length(tokens, source)
+        # A passage that is being copied may match for longer than the latest occurrence of its last few tokens.
+        if match >= 4 and self._distance and (longer := _match_length(tokens, end - self._distance)) > match:
+            source, match = end - self._distance, longer
+        self._distance = end - source
+        copy = tokens[source : source + depth]
+        return (copy * depth)[:depth] if len(copy) < depth else copy, match
+
+
+def _match_length(tokens: list[int], source: int) -> int:
+    length, limit = 0, min(source, LONGEST_MATCH)
+    while length < limit and tokens[source - 1 - length] == tokens[-1 - length]:
+        length += 1
+    return length

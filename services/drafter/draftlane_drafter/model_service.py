@@ -1,0 +1,24 @@
+"""The drafter that runs a model."""
+
+from collections.abc import Sequence
+
+from draftlane_drafter.overlap import OverlapDrafter
+from draftlane_drafter.proposer import Proposer
+from draftlane_drafter.servicer import Chain, DrafterServicer, Hold
+from draftlane_host.model_service import ModelService
+from draftlane_runtime.model import Model
+
+_MOST_UNKNOWN_TOKENS = 512  # added tokens that a target may have beyond the drafter's vocabulary
+
+
+class DrafterService(DrafterServicer, ModelService):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.lanes.id_limit += _MOST_UNKNOWN_TOKENS
+        self.proposer, self._overlap = Proposer(model, self.lanes), OverlapDrafter(model, self.lanes)
+        self.identity |= {"quantization": model.options.quantize or "", "drafts_ahead": True}
+
+    def propose(self, holds: Sequence[Hold]) -> list[Chain]:
+        now, ahead = [hold for hold in holds if not hold.ahead], [hold for hold in holds if hold.ahead]
+        chains = iter(self.proposer.propose(now) if now else ()), iter(self._overlap.propose(ahead) if ahead else ())
+        return [next(chains[bool(hold.ahead)]) for hold in holds]

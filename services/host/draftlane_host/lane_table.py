@@ -1,0 +1,191 @@
+"""The lanes a service holds: which tokens are in which pages. Only a cache; the coordinator holds the truth."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from opentelemetry.trace import NoOpTracer, Tracer
+
+from draftlane_host.lane_log import LaneLog
+from draftlane_proto.errors import InvalidRequestError
+from draftlane_proto.history import History, common_length
+from draftlane_proto.sampling import Sampling
+from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool
+from draftlane_runtime.cache.prefix_cache import PrefixCache
+
+MAX_KEY_LENGTH, MAX_SALT_BYTES = 128, 64
+_MAX_RELEASED_KEYS = 4096  # a call that is late by more lanes than this revives one only until it expires
+
+
+class HistoryMissingError(Exception):
+    def __init__(self, held_length: int) -> None:
+        self.held_length = held_length
+
+
+class NoRoomError(Exception):
+    pass
+
+
+class DrainingError(Exception):
+    pass
+
+
+Refusal = HistoryMissingError | NoRoomError | DrainingError | InvalidRequestError
+REFUSALS = HistoryMissingError, NoRoomError, DrainingError, InvalidRequestError
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    sequence: int
+    position: int
+    history_hash: int
+    tokens: Sequence[int]
+    sampling: Sampling
+    prompt_length: int
+    salt: bytes = b""
+    earlier: Sequence[int] = ()
+    request_id: str = ""
+    traceparent: str = ""
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
+
+
+@dataclass
+class CachedLane:
+    log: LaneLog
+    history: History = field(default_factory=History)  # exactly what the pages hold
+    pages: list[int] = field(default_factory=list)
+    committed: int = 0  # how much of the history is known to be the lane's own; the rest is drafts
+    sequence: int = 0
+    used_at: float = 0.0
+    salt: bytes = b""
+    published: int = 0  # how many of its first pages are in the prefix cache
+    cached_tokens: int = 0
+
+
+class LaneTable:
+    def __init__(
+        self,
+        pages: PagePool,
+        max_context: int,
+        vocabulary_size: int,
+        clock: Callable[[], float] = time.monotonic,
+        *,
+        share_prefixes: bool = False,
+        on_end: Callable[[CachedLane], None] = lambda lane: None,
+    ) -> None:
+        self.pages, self.max_context, self.vocabulary_size, self._clock = pages, max_context, vocabulary_size, clock
+        self.prefixes, self._on_end = PrefixCache(pages) if share_prefixes else None, on_end
+        self.draining = False
+        self.id_limit = vocabulary_size  # that every token must be below
+        self.tracer: Tracer = NoOpTracer()
+        self._lanes: dict[str, CachedLane] = {}
+        self._released: OrderedDict[str, None] = OrderedDict()  # so that a late duplicate cannot revive a lane
+
+    def __len__(self) -> int:
+        return len(self._lanes)
+
+    def open(self, entry: Entry, *, needs_logits: bool = True) -> tuple[CachedLane, list[int]]:
+        """Rolls the lane back and makes room for the entry, or raises a refusal.
+
+        Returns the lane and the tokens still to be computed: the last if it needs logits, and any that are not cached
+        already, as a drafter's accepted drafts are, or another lane's pages.
+        """
+        self._check(entry)
+        if self.draining and entry.key not in self._lanes:
+            raise DrainingError
+        if not (lane := self._lanes.get(entry.key)):
+            lane = self._lanes[entry.key] = CachedLane(LaneLog(self.tracer, entry.request_id, entry.traceparent))
+        lane.log.calls += 1
+        if entry.sequence < lane.sequence:
+            raise InvalidRequestError("a later call for this lane has already arrived")
+        lane.sequence, lane.used_at = entry.sequence, self._clock()
+        if entry.salt != lane.salt:
+            self._roll_back(lane, 0)
+            lane.salt = entry.salt
+        reusable = entry.tokens[:-1] if needs_logits else entry.tokens
+        if entry.earlier:
+            self._resume(lane, 0, [*entry.earlier, *reusable])
+        if entry.position > len(lane.history) or lane.history.hash_before(entry.position) != entry.history_hash:
+            raise HistoryMissingError(lane.committed if lane.committed < entry.position else 0)
+
+        self._resume(lane, entry.position, reusable)
+        index, offset = divmod(kept := len(lane.history), PAGE_TOKENS)
+        if (offset and not self.pages.make_writable(lane.pages, index)) or not self.pages.resize(lane.pages, entry.end):
+            raise NoRoomError
+        return lane, list(entry.tokens[kept - entry.position :])
+
+    def commit(self, lane: CachedLane, tokens: Sequence[int], drafts: Sequence[int] = ()) -> None:
+        """Records what a pass has written, frees any pages beyond that, and offers the full ones to other lanes."""
+        lane.history.extend(tokens)
+        lane.committed = len(lane.history)
+        lane.history.extend(drafts)
+        self.pages.resize(lane.pages, len(lane.history))
+        while self.prefixes and (start := lane.published * PAGE_TOKENS) + PAGE_TOKENS <= lane.committed:
+            tokens_in_page = lane.history.tokens[start : start + PAGE_TOKENS]
+            self.prefixes.publish(lane.salt, lane.pages, lane.published, tokens_in_page)
+            lane.published += 1
+
+    def _resume(self, lane: CachedLane, position: int, tokens: Sequence[int]) -> None:
+        """Leaves the lane with as many of `tokens`, which start at `position`, as it or the prefix cache has."""
+        self._roll_back(lane, position + common_length(lane.history.tokens[position:], tokens))
+        while self.prefixes and (index := len(lane.history) // PAGE_TOKENS) == lane.published:
+            own, start = lane.history.tokens[index * PAGE_TOKENS :], len(lane.history) - position
+            more = tokens[start : start + PAGE_TOKENS - len(own)]
+            if not more or (page := self.prefixes.find(lane.salt, lane.pages, index, [*own, *more])) is None:
+                break
+            self.pages.share(lane.pages, index, page)
+            lane.history.extend(more)
+            lane.committed, lane.published = len(lane.history), index + 1
+            lane.cached_tokens += len(more)
+
+    def _roll_back(self, lane: CachedLane, length: int) -> None:
+        lane.history.truncate(length)
+        self.pages.resize(lane.pages, length)
+        lane.committed, lane.published = length, min(lane.published, length // PAGE_TOKENS)
+        lane.cached_tokens = min(lane.cached_tokens, length)
+
+    def _check(self, entry: Entry) -> None:
+        if not 0 < len(entry.key) <= MAX_KEY_LENGTH:
+            raise InvalidRequestError(f"a lane key must have 1 to {MAX_KEY_LENGTH} characters")
+        if entry.key in self._released:
+            raise InvalidRequestError("this lane has been released")
+        if not entry.tokens:
+            raise InvalidRequestError("an entry needs at least one token")
+        if len(entry.salt) > MAX_SALT_BYTES:
+            raise InvalidRequestError(f"a cache salt must have at most {MAX_SALT_BYTES} bytes")
+        if len(entry.earlier) not in (0, entry.position):
+            raise InvalidRequestError("earlier_tokens must be empty, or all the tokens before the position")
+        if entry.end > self.max_context:
+            raise InvalidRequestError(f"{entry.end} tokens do not fit the context of {self.max_context}")
+        if (token := max(entry.tokens)) >= self.id_limit:
+            raise InvalidRequestError(f"token {token} is outside the vocabulary of {self.vocabulary_size}")
+
+    def make_room(self, lane: CachedLane, length: int) -> bool:
+        """Sizes the lane's pages for `length` tokens, if the context and the cache allow."""
+        return length <= self.max_context and self.pages.resize(lane.pages, length)
+
+    def release(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._drop(key, expired=False)
+            self._released[key[: MAX_KEY_LENGTH + 1]] = None
+        while len(self._released) > _MAX_RELEASED_KEYS:
+            self._released.popitem(last=False)
+
+    def expire(self, idle_seconds: float) -> int:
+        """Frees idle lanes, and returns how many. They may come back, by sending their history again."""
+        cutoff = self._clock() - idle_seconds
+        idle = [key for key, lane in self._lanes.items() if lane.used_at < cutoff]
+        for key in idle:
+            self._drop(key, expired=True)
+        return len(idle)
+
+    def _drop(self, key: str, *, expired: bool) -> None:
+        if lane := self._lanes.pop(key, None):
+            self.pages.resize(lane.pages, 0)
+            self._on_end(lane)
+            lane.log.close(expired=expired, tokens=lane.committed, cached_tokens=lane.cached_tokens)

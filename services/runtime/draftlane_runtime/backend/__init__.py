@@ -1,0 +1,1 @@
+"""Devices and their kernels. Only select.py names a kind of device."""

@@ -1,0 +1,1 @@
+"""Backend in C."""

@@ -1,0 +1,72 @@
+/* Addressing of the paged KV cache, and the rotary step that fills it. */
+#pragma once
+
+#include "vector.h"
+
+INLINE int padded_dim(const Cache *cache) { return round_up(cache->head_dim, GROUP); }
+
+/* The size of one head's keys in one page. Its values follow, and are the same size. */
+INLINE int keys_bytes(const Cache *cache) { return PAGE_TOKENS * padded_dim(cache) * element_bytes(cache->dtype); }
+
+/* `place` is where in the page tables the page's number is. */
+INLINE char *listed_keys(const Cache *cache, int place, int kv_head) {
+    return cache->data + ((size_t)cache->page_tables[place] * cache->kv_heads + kv_head) * 2 * keys_bytes(cache);
+}
+
+INLINE char *page_keys(const Cache *cache, int row, int kv_head, int page) {
+    return listed_keys(cache, cache->lanes[row] + page, kv_head);
+}
+
+/* Writes head_dim elements, `stride` apart. In fp16 they saturate; they never overflow to infinity. */
+INLINE void store_head(const Cache *cache, char *to, int stride, const float *from) {
+    for (int first = 0; first < cache->head_dim; first += LANES) {
+        const int count = least(LANES, cache->head_dim - first);
+        Floats x = {0};
+        if (count == LANES) x = load(from + first);
+        else memcpy(&x, from + first, (size_t)count * sizeof(float));
+        if (cache->dtype == F32) {
+            for (int i = 0; i < count; i++) ((float *)to)[(first + i) * stride] = x[i];
+            continue;
+        }
+        x = choose((Words)(x > 65504.f), splat(65504.f), choose((Words)(x < -65504.f), splat(-65504.f), x));
+        uint16_t halves[LANES];
+        TO_HALVES(halves, x);
+        for (int i = 0; i < count; i++) ((uint16_t *)to)[(first + i) * stride] = halves[i];
+    }
+}
+
+INLINE void rotate(float *restrict head, const float *restrict angles, int pairs) {
+    for (int i = 0; i < pairs; i++) {
+        float first = head[i], second = head[pairs + i], cosine = angles[i], sine = angles[pairs + i];
+        head[i] = first * cosine - second * sine;
+        head[pairs + i] = second * cosine + first * sine;
+    }
+}
+
+/* Threads divide the heads, not the rows: neighbouring rows' keys share cache lines. */
+static void rotate_store_head(const void *job, int kv_head, int thread) {
+    (void)thread;
+    const Run *run = job;
+    const RotateStore *op = run->op;
+    const Cache *cache = &op->cache;
+    const int dim = cache->head_dim, group = op->heads / cache->kv_heads, bytes = element_bytes(cache->dtype);
+    for (int row = 0; row < run->rows; row++) {
+        float *queries = op->qkv + (size_t)row * op->qkv_stride;
+        float *key = queries + (op->heads + kv_head) * dim;
+        const float *row_angles = op->angles + (size_t)row * dim;
+        for (int head = 0; head < group; head++) rotate(queries + (kv_head * group + head) * dim, row_angles, dim / 2);
+        rotate(key, row_angles, dim / 2);
+        const int slot = cache->positions[row] % PAGE_TOKENS;
+        const int own = cache->lanes[row] + cache->positions[row] / PAGE_TOKENS;
+        const int extra_pages = cache->extra_pages ? cache->extra_pages[row] : -1;
+        for (int echo = extra_pages < 0 ? 0 : cache->page_tables[extra_pages]; echo >= 0; echo--) {
+            char *keys = listed_keys(cache, echo ? extra_pages + echo : own, kv_head), *values = keys + keys_bytes(cache);
+            store_head(cache, keys + slot * bytes, PAGE_TOKENS, key);
+            store_head(cache, values + slot * padded_dim(cache) * bytes, 1, key + cache->kv_heads * dim);
+        }
+    }
+}
+
+static void rotate_store(const Run *run) {
+    pool_for(run->pool, ((const RotateStore *)run->op)->cache.kv_heads, rotate_store_head, run);
+}

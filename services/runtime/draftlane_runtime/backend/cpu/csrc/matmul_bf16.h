@@ -1,0 +1,136 @@
+/* out = x @ weight in bf16 arithmetic, which bf16_portable.h spells out, on a processor's own instructions for it.
+ *
+ * A thread widens one block of a panel into L1 while every tile of rows passes over the block before it. So memory
+ * traffic, widening and arithmetic all overlap. */
+#pragma once
+
+#include "bf16_amx.h"
+#include "bf16_avx512.h"
+
+enum {
+    SHORT_BLOCK = 4, /* in slabs */
+    LONG_BLOCK = 8, /* for many rows on AMX, whose sums leave their tiles after each block */
+    L2_SHARE = 1 << 20, /* rows that take more than this are not read again for each panel */
+};
+
+/* x is packed as [tile][slab][height][SLAB_DEPTH]. Tiles are only as high as they need be, since they share L1. */
+typedef struct {
+    const Run *run;
+    int slabs, tiles, height, group_panels; /* a thread takes a group of panels through each block together */
+} Tiling;
+
+INLINE size_t tile_bytes(const Tiling *tiling) { return (size_t)tiling->height * LINE; }
+
+static void pack_row(const void *job, int row, int thread) {
+    (void)thread;
+    const Tiling *tiling = job;
+    const Matmul *op = tiling->run->op;
+    const float *from = op->x + (size_t)row * op->x_stride;
+    char *to = tiling->run->shared + row / tiling->height * tiling->slabs * tile_bytes(tiling);
+    int left = row < tiling->run->rows ? op->weight.depth : 0;
+    for (int slab = 0; slab < tiling->slabs; slab++, to += tile_bytes(tiling)) {
+        __m512 x[2];
+        UNROLL for (int half = 0; half < 2; half++, from += LANES, left -= LANES) {
+            x[half] = _mm512_maskz_loadu_ps(left >= LANES ? 0xffff : left > 0 ? (1 << left) - 1 : 0, from);
+            const __mmask16 kept = _mm512_cmp_ps_mask(_mm512_abs_ps(x[half]), splat(LEAST_FACTOR), _CMP_NLT_UQ);
+            x[half] = _mm512_maskz_mov_ps(kept, x[half]);
+            if (op->weight.dotted) x[half] = _mm512_permute_ps(x[half], _MM_SHUFFLE(1, 3, 0, 2));
+        }
+        _mm512_store_si512(to + row % tiling->height * LINE, (__m512i)_mm512_cvtne2ps_pbh(x[1], x[0]));
+    }
+}
+
+/* Passes every tile of rows over slabs [first, first + slabs) of a panel. */
+INLINE void multiply_block(const int dtype, const bool amx, const Tiling *tiling, const uint16_t *block, int first,
+                           int slabs, float *sums, Chore *chore) {
+    const int height = tiling->height;
+    const size_t apart = tiling->slabs * tile_bytes(tiling);
+    const char *x = tiling->run->shared + first * tile_bytes(tiling);
+    if (!amx) {
+        if (!first) memset(sums, 0, (size_t)tiling->run->rows * PANEL * sizeof *sums);
+        for (int left = tiling->run->rows; left > 0; left -= height, x += apart, sums += height * PANEL)
+            dot_any_tile(dtype, least(left, height), height, x, block, slabs, sums, chore);
+        return;
+    }
+    const bool resident = tiling->tiles <= 2 && tiling->group_panels == 1; /* the sums never leave their tiles */
+    const bool load = first && !resident, store = first + slabs == tiling->slabs || !resident;
+    for (int left = tiling->tiles; left > 0; left -= 2, x += 2 * apart, sums += 2 * height * PANEL) {
+        if (!first) zero_sums();
+        if (left > 1) multiply_tiles(dtype, true, height, x, apart, block, slabs, sums, load, store, chore);
+        else multiply_tiles(dtype, false, height, x, apart, block, slabs, sums, load, store, chore);
+    }
+    BARRIER();
+}
+
+INLINE void multiply_panel_group(const int dtype, const bool amx, const Tiling *tiling, int first_panel, float *all_sums) {
+    const Matmul *op = tiling->run->op;
+    const int passes = ceil_div(tiling->tiles, amx ? 2 : 1), pace = ceil_div(SLAB_WEIGHTS / UNIT, passes);
+    const int block_slabs = amx && passes > 2 ? LONG_BLOCK : SHORT_BLOCK;
+    const int panels = least(tiling->group_panels, op->weight.panels - first_panel);
+    const int turns = ceil_div(tiling->slabs, block_slabs) * panels;
+    _Alignas(LINE) uint16_t blocks[2 * LONG_BLOCK * SLAB_WEIGHTS];
+    Widener wideners[MAX_GROUP_PANELS];
+    for (int panel = 0; panel < panels; panel++) wideners[panel] = start_widening(&op->weight, first_panel + panel);
+
+    if (amx) configure_tiles(tiling->height);
+    for (int turn = -1, next = 0; turn < turns; turn++, next++) {
+        const int next_first = next / panels * block_slabs;
+        const int next_weights = greatest(0, least(block_slabs, tiling->slabs - next_first)) * SLAB_WEIGHTS;
+        uint16_t *next_block = blocks + next % 2 * block_slabs * SLAB_WEIGHTS;
+        Chore chore = {wideners[next % panels], next_block, next_block + next_weights, pace};
+        if (turn >= 0) {
+            const int first = turn / panels * block_slabs, slabs = least(block_slabs, tiling->slabs - first);
+            const uint16_t *block = blocks + turn % 2 * block_slabs * SLAB_WEIGHTS;
+            float *sums = all_sums + (size_t)(turn % panels) * tiling->tiles * tiling->height * PANEL;
+            multiply_block(dtype, amx, tiling, block, first, slabs, sums, &chore);
+            if (first + slabs == tiling->slabs) finish_panel(op, tiling->run->rows, first_panel + turn % panels, sums);
+        }
+        do_chore(dtype, &chore, next_weights);
+        if (next_weights) patch(dtype, &chore.from, next_block, next_first * SLAB_WEIGHTS, next_weights);
+        wideners[next % panels] = chore.from;
+        __asm__ volatile("" ::"r"(blocks) : "memory");
+    }
+}
+
+static void multiply_any_panel_group(const void *job, int panel_group, int thread) {
+    const Tiling *tiling = job;
+    const Matrix *weight = &((const Matmul *)tiling->run->op)->weight;
+    const int first = panel_group * tiling->group_panels;
+    float *sums = private_scratch(tiling->run, thread);
+    if (weight->dotted && weight->dtype == COMPRESSED) multiply_panel_group(COMPRESSED, false, tiling, first, sums);
+    else if (weight->dotted) multiply_panel_group(SLABS_I8, false, tiling, first, sums);
+    else if (weight->dtype == COMPRESSED) multiply_panel_group(COMPRESSED, true, tiling, first, sums);
+    else multiply_panel_group(SLABS_I8, true, tiling, first, sums);
+}
+
+static void bf16_matmul(const Run *run) {
+    const Matrix *weight = &((const Matmul *)run->op)->weight;
+    const int tiles = ceil_div(run->rows, weight->dotted ? DOT_ROWS : AMX_ROWS), height = ceil_div(run->rows, tiles);
+    Tiling tiling = {run, stored_depth(weight) / SLAB_DEPTH, tiles, height, 1};
+    if (tiles * tiling.slabs * tile_bytes(&tiling) > L2_SHARE)
+        tiling.group_panels = greatest(1, least(MAX_GROUP_PANELS, weight->panels / (2 * pool_threads(run->pool))));
+    if (run->rows * weight->depth > SERIAL_PACK_ELEMENTS)
+        pool_for(run->pool, tiles * height, pack_row, &tiling);
+    else
+        for (int row = 0; row < tiles * height; row++) pack_row(&tiling, row, 0);
+    pool_for(run->pool, ceil_div(weight->panels, tiling.group_panels), multiply_any_panel_group, &tiling);
+}
+
+static void widen_and_embed_row(const void *job, int row, int thread) {
+    (void)thread;
+    const Embed *op = ((const Run *)job)->op;
+    const int dtype = op->table.dtype;
+    Widener from = start_widening(&op->table, op->tokens[row] / PANEL);
+    _Alignas(LINE) uint16_t slab[SLAB_WEIGHTS];
+    for (int k = 0; k < op->table.depth; k += SLAB_DEPTH) {
+        for (int first = 0; first < SLAB_WEIGHTS; first += UNIT) widen_unit(dtype, &from, slab + first);
+        patch(dtype, &from, slab, k * PANEL, SLAB_WEIGHTS);
+        embed_from_slabs(op, row, slab, k, least(op->table.depth, k + SLAB_DEPTH));
+    }
+}
+
+static void widen_and_embed(const Run *run) { pool_for(run->pool, run->rows, widen_and_embed_row, run); }
+
+/* A matrix says which of the two it was packed for. */
+const Isa isa_amx = {"amx", bf16_matmul, widen_and_embed, norm, rotate_store, attention, maximum, exponentiate};
+const Isa isa_dots = {"avx512bf16", bf16_matmul, widen_and_embed, norm, rotate_store, attention, maximum, exponentiate};

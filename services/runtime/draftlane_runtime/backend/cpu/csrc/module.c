@@ -1,0 +1,214 @@
+/* The Python binding. Tensors arrive as addresses: cpu.py checks their shapes and keeps them alive. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "program.h"
+
+static int address(PyObject *number, void *pointer) {
+    *(void **)pointer = PyLong_AsVoidPtr(number);
+    return !PyErr_Occurred();
+}
+
+static int handle(PyObject *capsule, void *pointer) {
+    return !!(*(void **)pointer = PyCapsule_GetPointer(capsule, NULL));
+}
+
+static int matrix(PyObject *tuple, void *pointer) {
+    Matrix *m = pointer;
+    return PyArg_ParseTuple(tuple, "O&iiiO&O&i", address, &m->data, &m->dtype, &m->panels, &m->depth, address,
+                            &m->scales, address, &m->starts, &m->dotted);
+}
+
+static int cache(PyObject *tuple, void *pointer) {
+    Cache *c = pointer;
+    return PyArg_ParseTuple(tuple, "O&iiiO&iO&O&O&", address, &c->data, &c->dtype, &c->kv_heads, &c->head_dim, address,
+                            &c->page_tables, &c->most_pages, address, &c->lanes, address, &c->positions, address,
+                            &c->extra_pages);
+}
+
+static void drop_pool(PyObject *capsule) { pool_destroy(PyCapsule_GetPointer(capsule, NULL)); }
+
+static void drop_program(PyObject *capsule) {
+    Program *program = PyCapsule_GetPointer(capsule, NULL);
+    program_clear(program);
+    free(program);
+}
+
+#define FUNCTION(name) static PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *args)
+#define PARSE(...) if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
+
+FUNCTION(instruction_sets) {
+    PARSE("");
+    PyObject *names = PyList_New(0);
+    for (int index = 0; names && supported_isa(index); index++) {
+        PyObject *name = PyUnicode_FromString(supported_isa(index)->name);
+        if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+FUNCTION(create_pool) {
+    int threads;
+    PARSE("i", &threads);
+    Pool *pool = threads > 0 ? pool_create(threads) : NULL;
+    if (!pool) return PyErr_Format(PyExc_OSError, "cannot start %d threads", threads);
+    return PyCapsule_New(pool, NULL, drop_pool);
+}
+
+FUNCTION(create_program) {
+    Program fields = {0};
+    int isa;
+    PARSE("O&ii", handle, &fields.pool, &isa, &fields.max_rows);
+    if (!(fields.isa = supported_isa(isa))) return PyErr_Format(PyExc_ValueError, "no instruction set %d", isa);
+    Program *program = malloc(sizeof *program);
+    if (!program) return PyErr_NoMemory();
+    *program = fields;
+    return PyCapsule_New(program, NULL, drop_program);
+}
+
+FUNCTION(run) {
+    Program *program;
+    int rows;
+    PARSE("O&i", handle, &program, &rows);
+    if (rows < 0 || rows > program->max_rows)
+        return PyErr_Format(PyExc_ValueError, "%d rows, in a program for at most %d", rows, program->max_rows);
+    Py_BEGIN_ALLOW_THREADS
+    program_run(program, rows);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+FUNCTION(pack) {
+    Pool *pool;
+    Matrix packed;
+    void *source;
+    int columns;
+    PARSE("O&O&O&i", handle, &pool, matrix, &packed, address, &source, &columns);
+    Py_BEGIN_ALLOW_THREADS
+    pack_matrix(pool, &packed, source, columns);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+FUNCTION(compress) {
+    Pool *pool;
+    Matrix slabs;
+    Compression job = {.slabs = &slabs};
+    PARSE("O&O&O&O&", handle, &pool, matrix, &slabs, address, &job.starts, address, &job.out);
+#if defined(WITH_BF16_SETS)
+    Py_BEGIN_ALLOW_THREADS
+    compress(pool, &job);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+#else
+    return PyErr_Format(PyExc_NotImplementedError, "these kernels were built without bf16 instructions");
+#endif
+}
+
+FUNCTION(noise_bits) {
+    unsigned long long seed, position, token;
+    PARSE("KKK", &seed, &position, &token);
+    return PyLong_FromUnsignedLongLong(noise_bits(seed, position, token));
+}
+
+FUNCTION(gumbel) {
+    unsigned long long bits;
+    PARSE("K", &bits);
+    return PyFloat_FromDouble(gumbel(bits));
+}
+
+/* Each of the following parses a program and one operation's fields, and appends that operation. */
+#define PARSE_OP(name, format, ...)                                                                                    \
+    Program *program;                                                                                                  \
+    Step step;                                                                                                         \
+    typeof(step.op.name) *op = &step.op.name;                                                                          \
+    PARSE("O&" format, handle, &program, __VA_ARGS__)
+
+static PyObject *append(Program *program, Step *step, Kernel kernel, size_t shared_bytes, size_t private_bytes) {
+    step->kernel = kernel;
+    return program_add(program, step, shared_bytes, private_bytes) ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+FUNCTION(matmul) {
+    PARSE_OP(matmul, "O&O&O&iO&ii", matrix, &op->weight, address, &op->bias, address, &op->x, &op->x_stride, address,
+             &op->out, &op->out_stride, &op->epilogue);
+    size_t column_bytes = round_up(program->max_rows + GROUP, GROUP) * sizeof(float); /* tiles may pad the rows */
+    return append(program, &step, program->isa->matmul, stored_depth(&op->weight) * column_bytes,
+                  MAX_GROUP_PANELS * PANEL * column_bytes);
+}
+
+FUNCTION(embed) {
+    PARSE_OP(embed, "O&O&O&ii", matrix, &op->table, address, &op->tokens, address, &op->out, &op->out_stride, &op->add);
+    return append(program, &step, program->isa->embed, 0, 0);
+}
+
+FUNCTION(gather) {
+    PARSE_OP(gather, "O&iO&O&ii", address, &op->x, &op->x_stride, address, &op->indices, address, &op->out,
+             &op->out_stride, &op->width);
+    return append(program, &step, gather, 0, 0);
+}
+
+FUNCTION(norm) {
+    PARSE_OP(norm, "O&iO&O&O&iiif", address, &op->x, &op->x_stride, address, &op->weight, address, &op->bias, address,
+             &op->out, &op->out_stride, &op->width, &op->segments, &op->epsilon);
+    return append(program, &step, program->isa->norm, 0, 0);
+}
+
+FUNCTION(angles) {
+    PARSE_OP(angles, "O&O&O&if", address, &op->positions, address, &op->frequencies, address, &op->out, &op->pairs,
+             &op->scale);
+    return append(program, &step, angles, 0, 0);
+}
+
+FUNCTION(rotate_store) {
+    PARSE_OP(rotate_store, "O&O&iO&i", cache, &op->cache, address, &op->qkv, &op->qkv_stride, address, &op->angles,
+             &op->heads);
+    return append(program, &step, program->isa->rotate_store, 0, 0);
+}
+
+FUNCTION(attention) {
+    PARSE_OP(attention, "O&O&iO&iiif", cache, &op->cache, address, &op->qkv, &op->qkv_stride, address, &op->out,
+             &op->out_stride, &op->heads, &op->window, &op->scale);
+    size_t tiles = (size_t)program->max_rows * ceil_div(op->heads / op->cache.kv_heads, TILE_QUERIES);
+    size_t floats = (size_t)TILE_QUERIES * (round_up(op->cache.head_dim, GROUP) + score_stride(op));
+    return append(program, &step, program->isa->attention, tiles * sizeof(QueryTile), floats * sizeof(float));
+}
+
+FUNCTION(sample) {
+    PARSE_OP(sample, "O&iiO&O&O&O&O&O&iO&", address, &op->logits, &op->logits_stride, &op->vocabulary, address,
+             &op->draw_lanes, address, &op->draw_positions, address, &op->settings, address, &op->heap, address,
+             &op->results, address, &op->bans, &op->ban_count, address, &op->trace);
+    return append(program, &step, sample, 0, sample_scratch_bytes(op->vocabulary));
+}
+
+FUNCTION(advance) {
+    PARSE_OP(advance, "O&O&O&O&O&O&O&O&O&O&O&O&O&ff", address, &op->row_count, address, &op->logit_count, address,
+             &op->tokens, address, &op->lanes, address, &op->positions, address, &op->wanted, address, &op->draw_lanes,
+             address, &op->draw_positions, address, &op->settings, address, &op->chains, address, &op->heap, address,
+             &op->results, address, &op->drafts, &op->doubt, &op->decay);
+    return append(program, &step, advance, 0, 0);
+}
+
+#define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
+
+static PyMethodDef methods[] = {
+    METHOD(instruction_sets), METHOD(create_pool), METHOD(create_program), METHOD(run),      METHOD(pack),
+    METHOD(noise_bits),       METHOD(gumbel),      METHOD(matmul),         METHOD(embed),    METHOD(gather),
+    METHOD(norm),             METHOD(angles),      METHOD(rotate_store),   METHOD(attention), METHOD(sample),
+    METHOD(advance),          METHOD(compress),     {0},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};
+
+#define CONSTANT(name) PyModule_AddIntConstant(module, #name, name)
+
+PyMODINIT_FUNC PyInit__kernels(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (CONSTANT(KERNEL_VERSION) || CONSTANT(NOISE_VERSION) || CONSTANT(GROUP) || CONSTANT(PANEL) ||
+                   CONSTANT(BF16) || CONSTANT(F16) || CONSTANT(F32) || CONSTANT(STORE) || CONSTANT(ADD) ||
+                   CONSTANT(I8) || CONSTANT(SWIGLU) || CONSTANT(GELU) || CONSTANT(SLAB_DEPTH) || CONSTANT(SLABS) ||
+                   CONSTANT(SLABS_I8) || CONSTANT(COMPRESSED)))
+        Py_CLEAR(module);
+    return module;
+}

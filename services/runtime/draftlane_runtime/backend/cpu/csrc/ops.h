@@ -1,0 +1,239 @@
+/* The operations a program is made of. Each is bound once to preallocated tensors, then run for a number of rows.
+ * Activations are fp32 and strides count elements. A change to any result's bits must raise KERNEL_VERSION. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "pool.h"
+
+enum {
+    KERNEL_VERSION = 2,
+    NOISE_VERSION = 1,
+    GROUP = 16,        /* partial sums in a reduction along a row, whatever the vector width */
+    PANEL = 2 * GROUP, /* output columns stored together */
+    DEPTH_BLOCK = 256, /* a matmul sums this many products from zero, then adds the blocks in order */
+    SLAB_DEPTH = 32,   /* the inputs that one AMX instruction sums over */
+    SLAB_WEIGHTS = SLAB_DEPTH * PANEL,
+    SLAB_BYTES = 2 * SLAB_WEIGHTS,
+    MAX_GROUP_PANELS = 8, /* panels that a thread may have in hand */
+    PAGE_TOKENS = GROUP,
+    TILE_QUERIES = 6,
+    TILE_PAGES = 4,
+    MAX_TOP_LOGPROBS = 20,
+};
+
+/* The last three are for bf16 arithmetic: SLABS where bf16_portable.h emulates it, and otherwise SLABS_I8 or COMPRESSED. */
+enum { BF16, F16, F32, I8, SLABS, SLABS_I8, COMPRESSED };
+enum { STORE, ADD, SWIGLU, GELU };
+
+/* In bf16 arithmetic a smaller factor counts as zero. Then no sum is ever denormal, which bf16 instructions flush. */
+#define LEAST_FACTOR 0x1p-50f
+
+#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12) && !defined(EMULATE_AVX512)
+#define WITH_BF16_SETS
+#endif
+
+static inline int element_bytes(int dtype) { return dtype == F32 ? 4 : dtype == I8 || dtype == SLABS_I8 ? 1 : 2; }
+static inline int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+static inline int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
+static inline int least(int a, int b) { return a < b ? a : b; }
+static inline int greatest(int a, int b) { return a > b ? a : b; }
+
+/* [panels][depth][PANEL]. In bf16, column c shares a 32-bit word with c + GROUP: a shift and a mask widen both. */
+typedef struct {
+    void *data;
+    int dtype, panels, depth;
+    const float *scales;   /* with 8-bit weights, what each column is multiplied by; otherwise NULL */
+    const int64_t *starts; /* if COMPRESSED, where in `data` each panel is */
+    int dotted;            /* its inputs are in dot_order */
+} Matrix;
+
+/* In bf16 arithmetic a panel is [slabs][2][SLAB_DEPTH / 2][GROUP][2]: each half of a slab is one AMX tile. */
+static inline int slab_slot(int k, int column) {
+    const int tile = k / SLAB_DEPTH * 2 + column / GROUP;
+    return tile * (SLAB_WEIGHTS / 2) + k % SLAB_DEPTH / 2 * PANEL + column % GROUP * 2 + k % 2;
+}
+
+/* Where input k is stored for bf16_avx512.h. */
+static inline int dot_order(int k) { return (k & ~3) | (k & 1) << 1 | !(k & 2); }
+
+static inline int stored_depth(const Matrix *matrix) {
+    return matrix->dtype < SLABS ? matrix->depth : round_up(matrix->depth, SLAB_DEPTH);
+}
+
+/* With no `out`, it only puts the size of each panel p in starts[p + 1]. */
+typedef struct {
+    const Matrix *slabs;
+    int64_t *starts;
+    char *out;
+} Compression;
+
+static inline int panel_slot(int dtype, int column) {
+    return dtype == BF16 ? column % GROUP * 2 + column / GROUP : column;
+}
+
+/* [pages][kv_heads][keys, values]: keys as [padded head_dim][PAGE_TOKENS], values as [PAGE_TOKENS][padded head_dim].
+ * Both products of attention then run along a vector, and neither needs a sum across one. */
+typedef struct {
+    char *data;
+    int dtype, kv_heads, head_dim;
+    const int32_t *page_tables; /* end to end */
+    int most_pages;             /* in one of them */
+    const int32_t *lanes, *positions; /* [rows]; a lane is where its page table starts */
+    const int32_t *extra_pages;            /* [rows], or NULL: see CacheView in backend.py */
+} Cache;
+
+typedef struct {
+    Matrix weight;
+    const float *bias; /* or NULL */
+    const float *x;
+    float *out;
+    int x_stride, out_stride;
+    int epilogue; /* SWIGLU: a panel is GROUP gate columns, then GROUP up columns, and gives GROUP outputs */
+} Matmul;
+
+typedef struct {
+    Matrix table;
+    const int32_t *tokens;
+    float *out;
+    int out_stride, add;
+} Embed;
+
+typedef struct {
+    const float *x;
+    const int32_t *indices;
+    float *out;
+    int width, x_stride, out_stride;
+} Gather;
+
+typedef struct {
+    const float *x, *weight;
+    const float *bias; /* NULL for an RMS norm. A layer norm has one, and subtracts the mean first */
+    float *out;
+    int width, segments, x_stride, out_stride; /* a row is `segments` vectors of `width`, each normalised alone */
+    float epsilon;
+} Norm;
+
+typedef struct {
+    const int32_t *positions;
+    const float *frequencies;
+    float *out; /* [rows][cosines, sines][pairs] */
+    int pairs;
+    float scale;
+} Angles;
+
+/* Rotates a row's queries and keys in place, then writes its keys and values to the cache. */
+typedef struct {
+    Cache cache;
+    float *qkv;
+    const float *angles;
+    int qkv_stride, heads;
+} RotateStore;
+
+typedef struct {
+    Cache cache;
+    const float *qkv;
+    float *out;
+    int qkv_stride, out_stride, heads;
+    int window; /* keys a row may see, its own included; 0 for all */
+    float scale;
+} Attention;
+
+/* These four are mirrored, field for field, in batch.py, sampler.py and chains.py. Starts are places in the heap. */
+typedef struct {
+    double temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+    uint64_t seed;
+    int64_t top_k, prompt_length;
+    int64_t history_start;          /* of the lane's tokens; -1 if no penalty needs them */
+    int64_t bias_start, bias_count; /* that many tokens, then as many floats */
+    int64_t ban_until;              /* the first position at which a reply may end */
+    int64_t top_logprobs;           /* -1 for no log-probabilities at all */
+} SampleSettings;
+
+typedef struct {
+    int32_t token; /* -1 if the logits are not usable */
+    int32_t kept;
+    float margin, logprob;
+    int32_t top_tokens[MAX_TOP_LOGPROBS];
+    float top_logprobs[MAX_TOP_LOGPROBS];
+    int32_t runner_up;
+} SampleResult;
+
+typedef struct {
+    int32_t slot, last_slot; /* in the drafts */
+    float chance, min_chance;
+} Chain;
+
+typedef struct {
+    int32_t token;
+    float chance;
+    int32_t runner_up;
+} Draft;
+
+typedef struct {
+    const float *logits;
+    int logits_stride, vocabulary;
+    const int32_t *draw_lanes, *draw_positions;
+    const SampleSettings *settings;
+    const int32_t *heap;
+    SampleResult *results;
+    const int32_t *bans;
+    int ban_count;
+    int32_t *trace; /* [rows][vocabulary], or NULL */
+} Sample;
+
+typedef struct {
+    int32_t *row_count, *logit_count, *tokens, *lanes, *positions, *wanted, *draw_lanes, *draw_positions;
+    const SampleSettings *settings;
+    Chain *chains;
+    int32_t *heap;
+    const SampleResult *results;
+    Draft *drafts;
+    float doubt, decay;
+} Advance;
+
+typedef struct Isa Isa;
+
+/* What one run of one operation sees. */
+typedef struct {
+    const void *op;
+    const Isa *isa;
+    Pool *pool;
+    int rows;
+    char *shared;  /* scratch for all threads */
+    char *private; /* scratch of `private_bytes` for each thread */
+    size_t private_bytes;
+} Run;
+
+typedef void (*Kernel)(const Run *run);
+
+static inline void *private_scratch(const Run *run, int thread) { return run->private + thread * run->private_bytes; }
+
+/* The kernels that are compiled once for each instruction set. */
+struct Isa {
+    const char *name;
+    Kernel matmul, embed, norm, rotate_store, attention;
+    /* `count` is a multiple of GROUP in both. */
+    float (*maximum)(const float *x, int count); /* NaN if any element is */
+    float (*exponentiate)(const float *x, int count, float shift, float scale, float *out); /* returns the sum */
+};
+
+extern const Isa isa_amx, isa_dots, isa_avx512, isa_avx2, isa_portable;
+
+typedef struct {
+    int first_row, first_query, queries;
+} QueryTile;
+
+static inline int score_stride(const Attention *op) { return (op->cache.most_pages + TILE_PAGES) * PAGE_TOKENS; }
+
+void pack_matrix(Pool *pool, const Matrix *matrix, const void *source, int columns);
+void compress(Pool *pool, const Compression *job); /* only WITH_BF16_SETS */
+void gather(const Run *run);
+void angles(const Run *run);
+void sample(const Run *run);
+void advance(const Run *run);
+size_t sample_scratch_bytes(int vocabulary);
+uint64_t noise_bits(uint64_t seed, uint64_t position, uint64_t token);
+double gumbel(uint64_t bits);

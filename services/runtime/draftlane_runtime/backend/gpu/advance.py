@@ -1,0 +1,75 @@
+"""Between two passes of a hold: see Program.advance in backend.py."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from draftlane_runtime.backend.gpu import layout
+from draftlane_runtime.backend.gpu.launch import Op, jit, power_of_two
+from draftlane_runtime.backend.interface import BatchTensors
+
+
+@jit
+def advance_kernel(
+    row_count: tl.tensor,
+    logit_count: tl.tensor,
+    tokens: tl.tensor,
+    lanes: tl.tensor,
+    positions: tl.tensor,
+    wanted: tl.tensor,
+    draw_lanes: tl.tensor,
+    draw_positions: tl.tensor,
+    chains: tl.tensor,
+    heap: tl.tensor,
+    settings: tl.tensor,
+    results: tl.tensor,
+    drafts: tl.tensor,
+    DOUBT: tl.constexpr,
+    DECAY: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.arange(0, ROWS)
+    live = row < tl.load(logit_count)
+    lane, position = tl.load(draw_lanes + row, live, 0), tl.load(draw_positions + row, live, 0)
+    page_table = tl.load(lanes + tl.load(wanted + row, live, 0), live, 0)
+    history = tl.load(settings + lane * layout.SETTINGS_SIZE + layout.HISTORY_START, live, -1)
+    result, chain = results + row * layout.RESULT_SIZE, chains + lane * layout.CHAIN_SIZE
+    token, slot = tl.load(result + layout.TOKEN, live, -1), tl.load(chain + layout.SLOT, live, 0)
+    runner_up = tl.load(result + layout.RUNNER_UP, live, 0)
+    margin = tl.load(result + layout.MARGIN, live, 0).to(tl.float32, bitcast=True)
+    chance = tl.load(chain + layout.CHANCE, live, 0).to(tl.float32, bitcast=True) * (
+        1 - DOUBT * tl.exp(-DECAY * margin)
+    )
+    min_chance = tl.load(chain + layout.MIN_CHANCE, live, 0).to(tl.float32, bitcast=True)
+    going_on = (token >= 0) & (slot < tl.load(chain + layout.LAST_SLOT, live, 0)) & (chance >= min_chance)
+    place, rows = tl.cumsum(going_on.to(tl.int32)) - 1, tl.sum(going_on.to(tl.int32))
+    tl.debug_barrier()  # the tables are rewritten in place
+
+    tl.store(drafts + 3 * slot, token, live)
+    tl.store(drafts + 3 * slot + 1, chance.to(tl.int32, bitcast=True), live)
+    tl.store(drafts + 3 * slot + 2, runner_up, live)
+    tl.store(drafts + 3 * slot + 3, -1, live)
+    tl.store(chain + layout.SLOT, slot + 1, live)
+    tl.store(chain + layout.CHANCE, chance.to(tl.int32, bitcast=True), live)
+    tl.store(heap + history + position, token, going_on & (history >= 0))
+    tl.store(tokens + place, token, going_on)
+    tl.store(lanes + place, page_table, going_on)
+    tl.store(positions + place, position, going_on)
+    tl.store(wanted + place, place, going_on)
+    tl.store(draw_lanes + place, lane, going_on)
+    tl.store(draw_positions + place, position + 1, going_on)
+    tl.store(row_count, rows)
+    tl.store(logit_count, rows)
+
+
+def advance(inputs: BatchTensors, results: Tensor, drafts: Tensor, doubt: float, decay: float) -> Op:
+    tables = (
+        *(inputs.row_count, inputs.logit_count, inputs.tokens, inputs.lanes, inputs.positions, inputs.wanted),
+        *(inputs.draw_lanes, inputs.draw_positions, inputs.chains, inputs.heap),
+    )
+    return Op(
+        advance_kernel,
+        lambda _: (1,),
+        (*tables, inputs.settings.view(torch.int64), results, drafts),
+        {"DOUBT": doubt, "DECAY": decay, "ROWS": power_of_two(max(128, inputs.max_rows))},
+    )

@@ -1,0 +1,103 @@
+"""Rotary positions, and the write to the KV cache."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from draftlane_runtime.backend.gpu.launch import Op, jit, power_of_two, tiles
+from draftlane_runtime.backend.interface import CacheView
+
+_ROWS = 16
+
+
+@jit
+def angles_kernel(
+    count: tl.tensor,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,  # [rows, 2, PAIRS]
+    PAIRS: tl.constexpr,
+    SCALE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PADDED_PAIRS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    pair = tl.arange(0, PADDED_PAIRS)[None, :]
+    live = row < tl.load(count)
+    angle = tl.load(positions + row, live, 0).to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
+    places = out + row * (2 * PAIRS) + pair
+    tl.store(places, tl.cos(angle) * SCALE, live & (pair < PAIRS))
+    tl.store(places + PAIRS, tl.sin(angle) * SCALE, live & (pair < PAIRS))
+
+
+def angles(count: Tensor, positions: Tensor, frequencies: Tensor, scale: float, out: Tensor) -> Op:
+    pairs = len(frequencies)
+    constants = {"PAIRS": pairs, "SCALE": scale, "ROWS": _ROWS, "PADDED_PAIRS": power_of_two(pairs)}
+    return Op(angles_kernel, lambda rows: (tiles(rows, _ROWS),), (count, positions, frequencies, out), constants)
+
+
+@jit
+def rotate_store_kernel(
+    count: tl.tensor,
+    qkv: tl.tensor,
+    angles: tl.tensor,
+    pages: tl.tensor,  # [pages, KV_HEADS, 2, PAGE_TOKENS, PADDED]
+    page_tables: tl.tensor,
+    lanes: tl.tensor,
+    positions: tl.tensor,
+    extra_pages: tl.tensor,
+    QKV_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    PADDED: tl.constexpr,
+    LARGEST: tl.constexpr,  # in the cache's dtype, which saturates
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    head, dim = tl.program_id(1), tl.arange(0, PADDED)[None, :]  # a query's head, or past those a key's
+    live = row < tl.load(count)
+    mask, is_first = live & (dim < HEAD_DIM), dim < HEAD_DIM // 2
+    start, pair = qkv + row * QKV_STRIDE + head * HEAD_DIM, angles + row * HEAD_DIM + dim % (HEAD_DIM // 2)
+    partner = tl.load(start + (dim + HEAD_DIM // 2) % HEAD_DIM, mask, 0.0) * tl.where(is_first, -1.0, 1.0)
+    cosine, sine = tl.load(pair, mask, 0.0), tl.load(pair + HEAD_DIM // 2, mask, 0.0)
+    rotated = tl.load(start + dim, mask, 0.0) * cosine + partner * sine
+    tl.debug_barrier()  # every thread has read its partner before any overwrites it
+    if head < HEADS:
+        tl.store(start + dim, tl.clamp(rotated, -LARGEST, LARGEST, tl.PropagateNan.ALL), mask)
+    else:
+        # Attention gives a later row's value the weight zero, which would not hide a NaN. Its key is masked outright,
+        # so that carries the NaN instead, to the rows that do see it.
+        value = tl.load(start + KV_HEADS * HEAD_DIM + dim, mask, 0.0)
+        key = rotated + tl.sum(value * 0.0, 1)[:, None]
+        key = tl.clamp(key, -LARGEST, LARGEST, tl.PropagateNan.ALL)
+        value = tl.clamp(tl.where(value == value, value, 0.0), -LARGEST, LARGEST)
+        position = tl.load(positions + row, live, 0)
+        page = tl.load(page_tables + tl.load(lanes + row, live, 0) + position // PAGE_TOKENS, live, 0).to(tl.int64)
+        places = pages + ((head - HEADS) * (2 * PAGE_TOKENS) + position % PAGE_TOKENS) * PADDED + dim
+        page_size = KV_HEADS * 2 * PAGE_TOKENS * PADDED
+        tl.store(places + page * page_size, key, mask)
+        tl.store(places + page * page_size + PAGE_TOKENS * PADDED, value, mask)
+        if extra_pages is not None:
+            listed = tl.load(extra_pages + row, live, -1)
+            more = tl.load(page_tables + listed, listed >= 0, 0)
+            for echo in range(tl.max(more)):
+                other = places + tl.load(page_tables + listed + 1 + echo, echo < more, 0).to(tl.int64) * page_size
+                tl.store(other, key, mask & (echo < more))
+                tl.store(other + PAGE_TOKENS * PADDED, value, mask & (echo < more))
+
+
+def cache_constants(qkv: Tensor, heads: int, cache: CacheView) -> dict[str, object]:
+    _, kv_heads, _, page_tokens, padded = cache.pages.shape
+    heads_of = {"HEADS": heads, "KV_HEADS": kv_heads, "HEAD_DIM": cache.head_dim}
+    return {"QKV_STRIDE": qkv.stride(0), **heads_of, "PAGE_TOKENS": page_tokens, "PADDED": padded}
+
+
+def rotate_store(count: Tensor, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView) -> Op:
+    return Op(
+        rotate_store_kernel,
+        lambda rows: (tiles(rows, _ROWS), heads + cache.pages.shape[1]),
+        (count, qkv, angles, cache.pages, cache.page_tables, cache.lanes, cache.positions, cache.extra_pages),
+        cache_constants(qkv, heads, cache) | {"LARGEST": torch.finfo(cache.pages.dtype).max, "ROWS": _ROWS},
+    )

@@ -1,0 +1,91 @@
+"""Operations on each row alone."""
+
+import triton.language as tl
+from torch import Tensor
+
+from draftlane_runtime.backend.gpu.launch import Op, jit, power_of_two, tiles
+from draftlane_runtime.backend.interface import Norm
+
+_GATHERED_ROWS, _GATHERED_COLUMNS = 16, 256
+_NORMED_ELEMENTS = 2048  # narrow vectors share a program
+
+
+@jit
+def gather_kernel(
+    count: tl.tensor,
+    x: tl.tensor,
+    indices: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    ADD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    live = row < tl.load(count)
+    mask = live[:, None] & (column < WIDTH)[None, :]
+    source = tl.load(indices + row, live, 0).to(tl.int64)
+    values = tl.load(x + source[:, None] * X_STRIDE + column[None, :], mask)
+    places = out + row[:, None] * OUT_STRIDE + column[None, :]
+    if scales is not None:
+        values = values.to(tl.float32) * tl.load(scales + source)[:, None]
+    if ADD:
+        values = values.to(tl.float32) + tl.load(places, mask)
+    tl.store(places, values, mask)
+
+
+def gather(
+    count: Tensor, x: Tensor, indices: Tensor, out: Tensor, scales: Tensor | None = None, add: bool = False
+) -> Op:
+    shapes = {"WIDTH": out.shape[1], "X_STRIDE": x.stride(0), "OUT_STRIDE": out.stride(0)}
+    return Op(
+        gather_kernel,
+        lambda rows: (tiles(rows, _GATHERED_ROWS), tiles(out.shape[1], _GATHERED_COLUMNS)),
+        (count, x, indices, out, scales),
+        shapes | {"ADD": add, "ROWS": _GATHERED_ROWS, "COLUMNS": _GATHERED_COLUMNS},
+    )
+
+
+@jit
+def norm_kernel(
+    count: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    EPSILON: tl.constexpr,
+    VECTORS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
+    row, index = vector // SEGMENTS, tl.arange(0, PADDED)[None, :]
+    column = vector % SEGMENTS * WIDTH + index
+    mask = (row < tl.load(count)) & (index < WIDTH)
+    values = tl.load(x + row * X_STRIDE + column, mask, 0.0)
+    if bias is not None:
+        values = tl.where(mask, values - (tl.sum(values, 1) / WIDTH)[:, None], 0.0)
+    scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + EPSILON)[:, None]
+    values = values * scale * tl.load(weight + index, index < WIDTH, 0.0)
+    if bias is not None:
+        values += tl.load(bias + index, index < WIDTH, 0.0)
+    tl.store(out + row * OUT_STRIDE + column, values, mask)
+
+
+def normalise(count: Tensor, x: Tensor, norm: Norm, epsilon: float, out: Tensor) -> Op:
+    segments, padded = x.shape[1] // len(norm.weight), power_of_two(len(norm.weight))
+    vectors = max(1, _NORMED_ELEMENTS // padded)
+    shapes = {"WIDTH": len(norm.weight), "SEGMENTS": segments, "X_STRIDE": x.stride(0), "OUT_STRIDE": out.stride(0)}
+    return Op(
+        norm_kernel,
+        lambda rows: (tiles(rows * segments, vectors),),
+        (count, x, norm.weight, norm.bias, out),
+        {**shapes, "EPSILON": epsilon, "VECTORS": vectors, "PADDED": padded, "num_warps": 8},
+    )

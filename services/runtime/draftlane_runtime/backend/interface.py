@@ -1,0 +1,180 @@
+"""What a back end gives the runner and the sampler: tensors, and programs that are recorded once and replayed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+WEIGHT_DTYPES = torch.bfloat16, torch.float16, torch.float32
+
+
+def round_up(count: int, unit: int) -> int:
+    return count + -count % unit
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer, in its back end's layout. A gated one yields silu(gate) * up."""
+
+    data: Tensor  # in `dtype`, or int8
+    dtype: torch.dtype  # the checkpoint's
+    bias: Tensor | None  # fp32
+    scales: Tensor | None  # fp32, for each output of int8 data
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm, or with a bias a layer norm."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """To int8, with a scale for each output."""
+    scales = (weight.abs().amax(1).float() / 127).clamp(min=torch.finfo(torch.float32).tiny)
+    return (weight / scales[:, None]).round_().to(torch.int8), scales
+
+
+@dataclass(frozen=True)
+class HostDeviceBuffer:
+    """int32 words on the host, and their counterpart on the device. On a CPU the two are one tensor."""
+
+    host: Tensor
+    device: Tensor
+
+    def __getitem__(self, index: int | slice) -> "HostDeviceBuffer":
+        return HostDeviceBuffer(self.host[index], self.device[index])
+
+
+@dataclass(frozen=True)
+class CacheView:
+    """One layer of the KV cache, and where each row of the pass belongs in it."""
+
+    pages: Tensor  # [pages, *page_shape]
+    head_dim: int
+    max_context: int
+    page_tables: Tensor  # int32, end to end
+    lanes: Tensor  # [rows]: where the row's page table starts. A lane's rows are adjacent, at consecutive positions.
+    positions: Tensor  # [rows]
+    # [rows]: -1, or where in the tables there is a count and then that many more pages to write the row to. Those
+    # belong to branches that leave this lane within the row's page.
+    extra_pages: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchTensors:
+    """On the device, the int32 tables that sampling and drafting use. InputBatch says what each holds."""
+
+    row_count: Tensor
+    logit_count: Tensor
+    tokens: Tensor
+    lanes: Tensor
+    positions: Tensor
+    wanted: Tensor
+    draw_lanes: Tensor
+    draw_positions: Tensor
+    settings: Tensor
+    chains: Tensor
+    heap: Tensor
+    max_rows: int
+
+
+class Program(ABC):
+    """Each method records an operation on the first rows of its tensors: as many as the program's count cell holds
+    when it runs. The values in index tensors are the caller's to keep in range."""
+
+    @abstractmethod
+    def embed(self, table: Matrix, tokens: Tensor, out: Tensor, *, add: bool = False) -> None: ...
+
+    @abstractmethod
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def matmul(self, x: Tensor, weight: Matrix, out: Tensor, *, add: bool = False, gelu: bool = False) -> None: ...
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor) -> None:
+        """Each run of a row that is as long as the weight is normalised alone. `out` may be `x`."""
+
+    @abstractmethod
+    def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        """Returns the tensor that will hold each row's rotary cosines and sines."""
+
+    @abstractmethod
+    def rotate_store(self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView) -> None:
+        """Rotates the queries in `qkv`, and writes its rotated keys and its values to the cache."""
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, heads: int, cache: CacheView, window: int | None, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def sample(self, logits: Tensor, inputs: BatchTensors, bans: Tensor, results: Tensor, trace: Tensor | None) -> None:
+        """Leaves the logits unchanged. `bans` are the tokens that `min_tokens` holds back.
+
+        `trace` is int32, shaped like the logits. Unless a row is greedy, it gets a 1 for each token that was kept.
+        """
+
+    @abstractmethod
+    def advance(self, inputs: BatchTensors, results: Tensor, drafts: Tensor, doubt: float, decay: float) -> None:
+        """Adds each sampled row's token to its chain, and rewrites the inputs for a pass over the chains that go on.
+
+        A draft's own chance is 1 - doubt * exp(-decay * margin). `drafts` holds (token, chance, runner-up), and the
+        token after a chain's last is -1.
+        """
+
+    @abstractmethod
+    def seal(self) -> None:
+        """Ends the recording. After it, running the program allocates nothing."""
+
+
+Launch = tuple[Program, int]
+"""A program, and the most rows that its count cell can hold by then."""
+
+
+class Backend(ABC):
+    """One device, for one caller at a time."""
+
+    kind: str  # devices of one kind give the same bits
+    numerics: str  # the versions of all else that decides them
+    hardware: str  # for people
+    device_id: str  # as in Info
+    cache_dtypes: Sequence[str]
+    proof_tokens: int  # enough to cross every tile and split of a kernel, as far as start-up can afford
+
+    @abstractmethod
+    def spare_bytes(self) -> int: ...
+
+    @abstractmethod
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def buffer(self, *shape: int) -> HostDeviceBuffer: ...
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False) -> Matrix:
+        """`weight` is [outputs, inputs]. If gated, the gate's outputs come first, then as many for up."""
+
+    @abstractmethod
+    def activations(self, rows: int, width: int, feeding: Matrix | None = None) -> Tensor:
+        """[rows, width], in fp32 unless the back end wants the input of that matrix narrower."""
+
+    @abstractmethod
+    def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def program(self, max_rows: int, count: Tensor) -> Program: ...
+
+    @abstractmethod
+    def run(self, launches: Sequence[Launch], send: HostDeviceBuffer, fetch: HostDeviceBuffer | None = None) -> None:
+        """One copy to the device, the programs in order, and one copy back. Returns when all is done."""
+
+    def copy(self, source: Tensor, destination: Tensor) -> None:
+        """Takes effect before the next run."""
+        destination.copy_(source)
+
+    def vector(self, values: Tensor) -> Tensor:
+        return self.zeros(len(values), dtype=values.dtype).copy_(values)

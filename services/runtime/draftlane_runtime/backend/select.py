@@ -1,0 +1,44 @@
+"""Chooses a back end. Each is imported only when chosen: a GPU needs no C extension, and a CPU no Triton."""
+
+import os
+
+import torch
+
+from draftlane_runtime.backend.interface import Backend
+from draftlane_runtime.errors import ModelError
+
+
+def choose_gpu(device: str, rank: int) -> int | None:
+    """The index of the GPU that `device` (auto, cpu, cuda or cuda:N) means, or None for the CPU.
+
+    Services that are started together have ranks 0, 1 and so on, and get a GPU each while there are enough.
+    """
+    kind, _, index = device.partition(":")
+    count = 0 if kind == "cpu" else torch.cuda.device_count()
+    if kind != "cuda" and not count:
+        return None
+    if not count:
+        cause = "no NVIDIA GPU or driver was found" if torch.version.cuda else "this torch was built without CUDA"
+        raise ModelError(f"--device {device} needs a GPU, and {cause}")
+    if index and int(index) >= count:
+        raise ModelError(f"--device {device} does not exist: the last GPU is cuda:{count - 1}")
+    return int(index) if index else min(rank, count - 1)
+
+
+def open_backend(
+    device: str, rank: int, threads: int | None, instruction_set: str | None, cpu_arithmetic: str = "fp32"
+) -> Backend:
+    interpreted = device.startswith("cuda") and os.environ.get("TRITON_INTERPRET") == "1"
+    if not interpreted and (gpu := choose_gpu(device, rank)) is None:
+        try:
+            from draftlane_runtime.backend.cpu.kernels import CpuBackend
+        except ImportError as error:
+            raise ModelError("the CPU kernels are not built: install draftlane with a C compiler at hand") from error
+        return CpuBackend(threads, instruction_set, cpu_arithmetic)
+    try:
+        from draftlane_runtime.backend.gpu.cuda import CudaDevice
+        from draftlane_runtime.backend.gpu.device import Interpreter
+        from draftlane_runtime.backend.gpu.kernels import GpuBackend
+    except ImportError as error:
+        raise ModelError(f"the GPU kernels need {error.name}: install it, or give --device cpu") from error
+    return GpuBackend(Interpreter() if interpreted else CudaDevice(gpu or 0))

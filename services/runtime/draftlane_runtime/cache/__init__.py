@@ -1,0 +1,1 @@
+"""Who uses each page of the KV cache. No tensors."""

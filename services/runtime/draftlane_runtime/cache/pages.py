@@ -1,0 +1,76 @@
+"""Who uses each page of the KV cache. Bookkeeping only: the tensors belong to the runner."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+PAGE_TOKENS = 16  # as in csrc/ops.h
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class PagePool:
+    """A page may be in several tables. A frozen one is never written, and keeps its contents until it is needed."""
+
+    def __init__(self, total: int, copy: Callable[[int, int], None] = lambda source, destination: None) -> None:
+        self.total, self.copy = total, copy
+        # A stack, so that used pages are used again and the rest never become resident.
+        self._empty = list(reversed(range(total)))
+        self._users = [0] * total
+        self._on_eviction: dict[int, Callable[[], None]] = {}  # for each frozen page
+        self._idle: OrderedDict[int, None] = OrderedDict()  # frozen and in no table, least recently used first
+
+    @property
+    def free(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def resize(self, table: list[int], tokens: int) -> bool:
+        """Makes a page table hold exactly `tokens`. If there is no room, changes nothing and returns False."""
+        wanted = pages_for(tokens)
+        if wanted - len(table) > self.free:
+            return False
+        while len(table) < wanted:
+            table.append(self._take())
+        while len(table) > wanted:
+            self._leave(table.pop())  # last first, so that no page is evicted before those that follow it
+        return True
+
+    def freeze(self, page: int, on_eviction: Callable[[], None]) -> None:
+        self._on_eviction[page] = on_eviction
+
+    def share(self, table: list[int], index: int, page: int) -> None:
+        """Puts a frozen page in a table, in place of the one at `index` or at its end."""
+        self._users[page] += 1
+        self._idle.pop(page, None)
+        for old in table[index : index + 1]:
+            self._leave(old)
+        table[index : index + 1] = [page]
+
+    def make_writable(self, table: list[int], index: int) -> bool:
+        """Replaces a frozen page with a copy. Returns False if there is no room for one."""
+        if (page := table[index]) in self._on_eviction:
+            if not self.free:
+                return False
+            table[index] = self._take()
+            self.copy(page, table[index])
+            self._leave(page)
+        return True
+
+    def _take(self) -> int:
+        if self._empty:
+            page = self._empty.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            self._on_eviction.pop(page)()
+        self._users[page] = 1
+        return page
+
+    def _leave(self, page: int) -> None:
+        self._users[page] -= 1
+        if self._users[page]:
+            return
+        if page in self._on_eviction:
+            self._idle[page] = None
+        else:
+            self._empty.append(page)

@@ -1,0 +1,34 @@
+"""Finds whole pages by the tokens in and before them. Tokens are compared, never hashes, so a match is always true.
+
+Part of a page never matches. If it did, the length of the match would tell a caller its tokens one by one.
+"""
+
+from collections.abc import Sequence
+
+from draftlane_runtime.cache.pages import PagePool
+
+_Key = tuple[int | bytes, tuple[int, ...]]  # the page before, or for a first page the salt; and the page's tokens
+
+
+class PrefixCache:
+    """A tree of frozen pages. A table that holds one holds all before it, so only leaves are ever evicted."""
+
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+        self._pages: dict[_Key, int] = {}
+
+    def find(self, salt: bytes, table: Sequence[int], index: int, tokens: Sequence[int]) -> int | None:
+        """The page for `index` of the table that holds exactly `tokens`."""
+        return self._pages.get(_key(salt, table, index, tokens))
+
+    def publish(self, salt: bytes, table: list[int], index: int, tokens: Sequence[int]) -> None:
+        """Offers a full page, after all before it. If one like it is known, the table takes that, bit for bit equal."""
+        if (key := _key(salt, table, index, tokens)) in self._pages:
+            self._pool.share(table, index, self._pages[key])
+        else:
+            self._pages[key] = table[index]
+            self._pool.freeze(table[index], lambda: self._pages.__delitem__(key))
+
+
+def _key(salt: bytes, table: Sequence[int], index: int, tokens: Sequence[int]) -> _Key:
+    return table[index - 1] if index else salt, tuple(tokens)

@@ -1,0 +1,67 @@
+"""Drafts whole chains in one call: each pass's tokens feed the next on the device, with no word from the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, takewhile
+
+import numpy as np
+
+from draftlane_proto.sampling import MAX_DEPTH
+from draftlane_runtime.backend.batch import CHAIN, InputBatch
+from draftlane_runtime.cache.pages import pages_for
+from draftlane_runtime.runner import ModelRunner, Span
+from draftlane_runtime.sampler import Sampler, SampleRequest
+
+# A raw guess at a draft's chance, from how clearly it beat the second choice: 1 - doubt * exp(-decay * margin).
+_DOUBT, _DECAY = 0.7, 0.55
+_DRAFT = np.dtype("i4, f4, i4")
+
+Draft = tuple[int, float, int]
+"""A token, the chance that it and all before it are accepted, and the runner-up for its place."""
+
+
+@dataclass(frozen=True)
+class DraftInput:
+    """A lane's new tokens, to be absorbed. Its pages must have room for all its drafts but the last."""
+
+    tokens: Sequence[int]
+    position: int
+    pages: Sequence[int]
+    draws: SampleRequest
+    depth: int
+    min_chance: float = 0.0  # the first draft below this is the last
+
+
+class DraftLoop:
+    def __init__(self, inputs: InputBatch, runner: ModelRunner, sampler: Sampler) -> None:
+        self._inputs, self._runner, self._sampler = inputs, runner, sampler
+        self._drafts = inputs.backend.buffer(inputs.max_rows * (MAX_DEPTH + 1), _DRAFT.itemsize // 4)
+        self._advance = inputs.backend.program(inputs.max_rows, inputs.logit_count.device)
+        self._advance.advance(inputs.on_device, sampler.results.device, self._drafts.device, _DOUBT, _DECAY)
+        self._advance.seal()
+
+    def draft(self, stems: Sequence[DraftInput]) -> list[list[Draft]]:
+        """Afterwards a lane's pages hold its tokens, and all its drafts but the last."""
+        for stem in stems:
+            end = stem.position + len(stem.tokens) + stem.depth - 1
+            if not 0 <= stem.depth <= MAX_DEPTH or end > self._inputs.max_context or pages_for(end) > len(stem.pages):
+                raise ValueError(f"a chain of {stem.depth} is outside the runner's limits")
+        drafting = [stem for stem in stems if stem.depth]
+        slots = [0, *accumulate(stem.depth + 1 for stem in drafting)]
+        launches = self._runner.stage([Span(s.tokens, s.position, s.pages, min(1, s.depth)) for s in stems])
+        sample, _ = self._sampler.stage([stem.draws for stem in drafting])
+        chains = [(slot, slot + s.depth - 1, 1.0, s.min_chance) for slot, s in zip(slots, drafting, strict=False)]
+        self._inputs.fill(self._inputs.chains, chains, CHAIN)
+
+        for depth in range(max((stem.depth for stem in drafting), default=0)):
+            lanes = sum(stem.depth > depth for stem in drafting)
+            launches += self._runner.launches(lanes, lanes) if depth else ()
+            launches += (sample, lanes), (self._advance, lanes)
+        self._inputs.run(launches, fetch := self._drafts[: slots[-1]])
+
+        drafts, starts = fetch.host.numpy().reshape(-1).view(_DRAFT).tolist(), iter(slots)
+        return [self._read(drafts, next(starts), stem.depth) if stem.depth else [] for stem in stems]
+
+    @staticmethod
+    def _read(drafts: list[Draft], start: int, depth: int) -> list[Draft]:
+        return list(takewhile(lambda draft: draft[0] >= 0, drafts[start : start + depth]))

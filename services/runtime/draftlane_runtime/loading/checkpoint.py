@@ -1,0 +1,120 @@
+"""A model's files, in a folder or on the hub. Among several candidates, it takes those that transformers does."""
+
+import json
+import os
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+from transformers import PreTrainedConfig
+
+from draftlane_runtime.errors import ModelError
+from draftlane_runtime.loading import hub
+from draftlane_runtime.loading.hub import Progress
+
+HUB_SECONDS = 10.0  # how long a model that is already cached waits for the hub to name a newer commit
+
+TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json"
+_CONFIG_FILE = "config.json"
+_SINGLE_FILE = "model.safetensors"
+_INDEX_SUFFIX = ".index.json"
+_SMALL_FILES = (
+    *TOKENIZER_FILES,
+    "added_tokens.json",
+    "additional_chat_templates/default.jinja",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
+# A file may list variants for particular versions of transformers, under this key.
+_VERSIONED_FILES = {_CONFIG_FILE: "configuration_files", "tokenizer_config.json": "fast_tokenizer_files"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    revision: str = ""  # the hub commit; empty for a local folder
+    downloads: bool = False  # whether a file that the folder lacks is asked of the hub
+
+    def fetch_weights(self, progress: Progress = lambda *_: None) -> list[Path]:
+        named = PreTrainedConfig.get_config_dict(self.folder)[0].get("transformers_weights")
+        candidates = [named] if named else [_SINGLE_FILE, _SINGLE_FILE + _INDEX_SUFFIX]
+        found = next((name for name in candidates if self.fetch(name, progress)), candidates[0])
+        shards = [found]
+        if found.endswith(_INDEX_SUFFIX) and (index := self.fetch(found)):
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        for shard in shards:
+            if not self.fetch(shard, progress):
+                raise ModelError(f"it has no {shard}; only safetensors weights are read")
+        return [self.folder / shard for shard in shards]
+
+    def fetch(self, file: str, progress: Progress = lambda *_: None) -> Path | None:
+        """None if the model has no such file."""
+        if Path(file).is_absolute() or os.pardir in Path(file).parts:
+            raise ModelError(f"it names a file outside its folder: {file}")
+        if self.downloads:
+            return hub.download(self.name, self.revision, file, progress)
+        return path if (path := self.folder / file).exists() else None
+
+
+def find_checkpoint(name: str, revision: str | None) -> Checkpoint:
+    """Fetches all but the weights, so that an unsupported model is refused before the long download."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if revision:
+            raise ModelError("it is a folder, and a revision applies only to a hub model")
+        if not (folder / _CONFIG_FILE).exists():
+            raise ModelError(f"it has no {_CONFIG_FILE}")
+        return Checkpoint(name, folder)
+    if not (cached := _find_cached(name, revision)):
+        return _find_on_hub(name, revision)
+    try:
+        latest = _in_background(name, revision).result(HUB_SECONDS)
+    except Exception as error:
+        cause = str(error) or f"no answer in {HUB_SECONDS:g} s"
+        structlog.get_logger().warning("starting from the cache, without the hub", model=name, cause=cause)
+        return cached
+    return cached if latest.revision == cached.revision else latest
+
+
+def _find_cached(name: str, revision: str | None) -> Checkpoint | None:
+    """If all its weights are there. Those are fetched last, so a small file that is missing does not exist."""
+    if not (config := hub.cached(name, revision, _CONFIG_FILE)):
+        return None
+    checkpoint = Checkpoint(name, config.parent, config.parent.name)
+    try:
+        checkpoint.fetch_weights()
+    except ModelError:
+        return None
+    return checkpoint if any(map(checkpoint.fetch, TOKENIZER_FILES)) else None
+
+
+def _find_on_hub(name: str, revision: str | None) -> Checkpoint:
+    if not (config := hub.download(name, commit := hub.resolve(name, revision), _CONFIG_FILE)):
+        raise ModelError(f"it has no {_CONFIG_FILE}")
+    checkpoint = Checkpoint(name, config.parent, commit, downloads=True)
+    for file in _SMALL_FILES:
+        checkpoint.fetch(file)
+    for file, key in _VERSIONED_FILES.items():
+        for variant in json.loads(path.read_bytes()).get(key, ()) if (path := checkpoint.fetch(file)) else ():
+            checkpoint.fetch(variant)
+    return checkpoint
+
+
+def _in_background(name: str, revision: str | None) -> Future[Checkpoint]:
+    """On a thread that can be abandoned: the hub's library has calls with no time-out, and retries for minutes."""
+    future: Future[Checkpoint] = Future()
+
+    def find() -> None:
+        try:
+            future.set_result(_find_on_hub(name, revision))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=find, daemon=True).start()
+    return future

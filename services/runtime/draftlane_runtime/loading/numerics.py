@@ -1,0 +1,55 @@
+"""The numerics id: a hash of all that decides a reply, and of none of the limits, which only cut one short.
+
+Lanes fail over only between targets with one id. So the record's keys are spelt out here, where no renaming elsewhere
+can change them, and a new key is left out for the models that do not use it.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+from draftlane_runtime.backend.interface import Backend
+from draftlane_runtime.loading.reader import Weights
+from draftlane_runtime.loading.tokenizer import Vocabulary
+from draftlane_runtime.models.registry import ModelConfig
+
+_RECORD_VERSION = 1  # also raised when the coordinator's rules for turning text into tokens, or back, change
+
+
+def numerics_id(
+    config: ModelConfig,
+    weights: Weights,
+    vocabulary: Vocabulary,
+    backend: Backend,
+    *,
+    cache_dtype: str,
+    quantization: str | None,
+) -> str:
+    record = {
+        "version": _RECORD_VERSION,
+        "kernels": backend.numerics,
+        "cache_dtype": cache_dtype,
+        "quantization": quantization,
+        "tensors": weights.digests,
+        "model": _model_record(config),
+        "text": {
+            "tokenizer": json.loads(vocabulary.tokenizer_json),
+            "chat_template": vocabulary.chat_template,
+            "special_tokens": vocabulary.special_tokens,
+            "control_tokens": vocabulary.control_tokens,
+            "eos_token_ids": vocabulary.eos_token_ids,
+        },
+    }
+    return f"{backend.kind}-{hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:20]}"
+
+
+def _model_record(config: ModelConfig) -> dict[str, Any]:
+    """What the tensors' names and shapes do not already say."""
+    return {
+        "heads": config.heads,
+        "kv_heads": config.kv_heads,
+        "windows": config.windows,
+        "norm_epsilon": config.norm_epsilon,
+        "rope_frequencies": config.rope.frequencies,
+        "rope_scale": config.rope.scale,
+    }

@@ -1,0 +1,73 @@
+"""All that a coordinator needs to turn text into a model's tokens and back."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import decoders
+from transformers import AutoTokenizer
+
+from draftlane_runtime.errors import ModelError
+from draftlane_runtime.loading.checkpoint import TOKENIZER_FILES
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer_json: bytes
+    fingerprint: str  # this and the next are as model.proto defines them
+    base_fingerprint: str
+    chat_template: str
+    special_tokens: dict[str, str]
+    control_tokens: tuple[str, ...]  # those that the tokenizer's config lists as such
+    eos_token_ids: tuple[int, ...]
+
+
+def read_vocabulary(folder: Path) -> Vocabulary:
+    # Given no files, transformers makes up an empty tokenizer.
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        raise ModelError("it has no tokenizer.json")
+    tokenizer = _load_tokenizer(folder)
+    backend = tokenizer.backend_tokenizer
+    backend.no_padding()
+    backend.no_truncation()
+    pairs = sorted((token_id, token) for token, token_id in backend.get_vocab(with_added_tokens=True).items())
+    added, template = backend.get_added_tokens_decoder(), tokenizer.chat_template or ""
+    eos_token_ids = {tokenizer.eos_token_id, *_listed_eos_token_ids(folder)}
+    return Vocabulary(
+        tokenizer_json=backend.to_str().encode(),
+        fingerprint=_fingerprint(pairs),
+        base_fingerprint=_fingerprint(pair for pair in pairs if pair[0] not in added),
+        chat_template=template.get("default", "") if isinstance(template, dict) else template,
+        special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+        control_tokens=tuple(sorted(getattr(tokenizer, "chat_control_tokens", None) or ())),
+        eos_token_ids=tuple(sorted(token for token in eos_token_ids if token is not None and token >= 0)),
+    )
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    """Some Mistral models were published with another pattern for splitting words than they were trained with.
+
+    transformers marks those, and mends them on request. It also marks any large vocabulary in a model of that family,
+    so the request is made only for a byte-level one with Mistral's own control tokens.
+    """
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    backend = tokenizer.backend_tokenizer
+    is_mistrals = isinstance(backend.decoder, decoders.ByteLevel) and backend.token_to_id("[INST]") is not None
+    if getattr(backend, "fix_mistral_regex", None) is False and is_mistrals:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, fix_mistral_regex=True)
+    return tokenizer
+
+
+def _listed_eos_token_ids(folder: Path) -> list[int]:
+    """The generation config comes first. A fine-tuned model's config.json may still name its base model's token."""
+    for file in (folder / "generation_config.json", folder / "config.json"):
+        if file.exists() and (listed := json.loads(file.read_bytes()).get("eos_token_id")) is not None:
+            return listed if isinstance(listed, list) else [listed]
+    return []
+
+
+def _fingerprint(pairs: Iterable[tuple[int, str]]) -> str:
+    return hashlib.sha256(json.dumps(list(pairs), separators=(",", ":")).encode()).hexdigest()

@@ -1,0 +1,112 @@
+"""Scores several continuations of one lane in one pass. A token that they share has one row, and none is padding."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from draftlane_proto.history import common_length
+from draftlane_proto.sampling import Sampling
+from draftlane_proto.trees import Branch, paths_of
+from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
+from draftlane_runtime.model import Model
+from draftlane_runtime.runner import Span
+from draftlane_runtime.sampler import SampleRequest
+
+
+@dataclass
+class _Segment:
+    """The part of a path that no earlier one has."""
+
+    tokens: Sequence[int]
+    position: int
+    pages: list[int]
+    first_row: int
+    wanted: set[int] = field(default_factory=set)
+    extra_pages: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+
+@dataclass(frozen=True)
+class Scores:
+    logprobs: list[list[float]]  # for each scored token of each branch; NaN where the logits are not finite
+    logit_rows: list[list[int]]  # where in the runner's logits each came from
+
+
+def score_tree(
+    model: Model, trunk: Sequence[int], position: int, pages: Sequence[int], branches: Sequence[Branch]
+) -> Scores | None:
+    """`pages` hold all before `position`, and have room for the trunk, which they get. None if the branches do not fit.
+
+    Each path has a page table of its own, so it sees only the lane and itself, and its rows are bit for bit those of a
+    lane that had come that way alone.
+    """
+    borrowed: list[int] = []
+    try:
+        paths, start = paths_of(branches), position + len(trunk)
+        # The first path goes on in the lane's last page. Each other one starts a page where it leaves the one before.
+        forks = [len(pages) * PAGE_TOKENS, *(start + shared for _, shared in paths[1:])]
+        counts = [pages_for(start + len(path)) - at // PAGE_TOKENS for (path, _), at in zip(paths, forks, strict=True)]
+        if not model.pages.resize(borrowed, sum(counts) * PAGE_TOKENS):
+            return None
+        spare, segments = iter(borrowed), list[_Segment]()
+        owners: dict[tuple[int, ...], list[_Segment]] = {}  # by path, for each of its positions from `position` on
+        along: list[_Segment] = []
+        for (path, shared), count in zip(paths, counts, strict=True):
+            own = [next(spare) for _ in range(count)]
+            if segments:
+                segments.append(_fork(model, segments[-1], along, position, start + shared, path[shared:], own))
+            else:
+                segments.append(_Segment([*trunk, *path], position, [*pages, *own], 0))
+            along = owners[path] = along[: segments[-1].position - position] + [segments[-1]] * len(segments[-1].tokens)
+        return _run(model, segments, [_places(branch, owners, position, start) for branch in branches], branches)
+    finally:
+        model.pages.resize(borrowed, 0)
+
+
+def _fork(
+    model: Model, last: _Segment, along: Sequence[_Segment], first: int, at: int, tokens: Sequence[int], own: list[int]
+) -> _Segment:
+    """Its first page needs the rows before the fork too: copied if they are cached, and echoed if they are not."""
+    index = at // PAGE_TOKENS
+    if index * PAGE_TOKENS < first:
+        model.pages.copy(last.pages[index], own[0])
+    for position in range(max(first, index * PAGE_TOKENS), at):
+        along[position - first].extra_pages[position].append(own[0])
+    return _Segment(tokens, at, last.pages[:index] + own, last.first_row + len(last.tokens))
+
+
+def _places(
+    branch: Branch, owners: dict[tuple[int, ...], list[_Segment]], first: int, start: int
+) -> list[tuple[_Segment, int]]:
+    """The segment and position of the row that predicts each scored token."""
+    stem = branch.tokens[:-1]
+    along = owners.get(stem) or next(each for path, each in owners.items() if common_length(path, stem) == len(stem))
+    end = start + len(stem)
+    places = [(along[position - first], position) for position in range(end - branch.scored, end)]
+    for segment, position in places:
+        segment.wanted.add(position)
+    return places
+
+
+def _run(
+    model: Model, segments: list[_Segment], places: list[list[tuple[_Segment, int]]], branches: Sequence[Branch]
+) -> Scores:
+    spans = [
+        Span(segment.tokens, segment.position, segment.pages, 0, sorted(segment.wanted), segment.extra_pages)
+        for segment in segments
+    ]
+    order = [(segment.first_row, position) for segment in segments for position in sorted(segment.wanted)]
+    row_of = {place: row for row, place in enumerate(order)}
+    draws = SampleRequest(Sampling(logprobs=0), range(len(order)), 0, len(order))
+    tops = model.sampler.sample([draws], after=model.runner.stage(spans))
+    logits = [row.cpu().numpy() for row in model.runner.logits[: len(order)]]
+
+    def logprob(row: int, token: int) -> float:
+        """In the sampler's own fp32 steps."""
+        top = tops[row]
+        return float(logits[row][token] - logits[row][top.token] + np.float32(top.logprob)) if top else np.nan
+
+    rows = [[row_of[segment.first_row, position] for segment, position in each] for each in places]
+    pairs = zip(rows, branches, strict=True)
+    return Scores([list(map(logprob, each, branch.tokens[-branch.scored :])) for each, branch in pairs], rows)

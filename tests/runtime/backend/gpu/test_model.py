@@ -1,0 +1,47 @@
+"""Whole passes on the GPU kernels."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from draftlane_runtime.runner import Span
+from tests.support.models import load, logits_in_chunks, same_bits, save_model, some_tokens
+
+pytestmark = pytest.mark.triton
+
+TOKENS = some_tokens(90)
+FAMILIES = {
+    "gpt2": {"family": "gpt2"},
+    "llama": {"tie_word_embeddings": True},
+    "qwen3": {"family": "qwen3", "attention_bias": True, "use_sliding_window": True, "sliding_window": 21}
+    | {"max_window_layers": 1},
+}
+LARGEST_ERRORS = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.4}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_agrees_with_transformers_and_every_chunking_gives_the_same_bits(tmp_path, family, dtype_name, dtype):
+    folder = save_model(tmp_path, dtype=dtype, **FAMILIES[family])
+    model = load(folder, device="cuda", cache_dtype=dtype_name, max_rows=128, check_invariance=True)
+    whole = logits_in_chunks(model, TOKENS, [90])
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    assert (whole - reference(torch.tensor([TOKENS])).logits[0]).abs().max() < LARGEST_ERRORS[dtype_name]
+    for sizes in ([1, 2, 3, 5, 9, 17, 33], [65, 8, 1]):
+        assert same_bits(logits_in_chunks(model, TOKENS, sizes), whole), sizes
+
+
+def test_a_row_is_the_same_at_any_place_among_other_lanes(tmp_path):
+    model = load(save_model(tmp_path, dtype=torch.float16), device="cuda", max_rows=128)
+    expected, pages = logits_in_chunks(model, TOKENS[:38], [38])[-1], [900, 70, 333]
+    model.runner.forward([Span(TOKENS[:37], 0, pages, 0)])
+    for rows, place in [(1, 0), (2, 1), (9, 4), (20, 19), (66, 64)]:
+        spans = [Span([index], 0, [index], index % 2) for index in range(rows - 1)]
+        spans.insert(place, Span(TOKENS[37:38], 37, pages, 1))
+        assert same_bits(model.runner.forward(spans)[place // 2].cpu(), expected), (rows, place)
+
+
+def test_int8_weights_agree_with_the_cpus(tmp_path, dtype_name, dtype):
+    folder, options = save_model(tmp_path, dtype=dtype), {"quantize": "int8", "max_rows": 128}
+    ours, cpus = (logits_in_chunks(load(folder, device=each, **options), TOKENS, [90]) for each in ("cuda", "cpu"))
+    assert (ours - cpus).abs().max() < max(0.05, LARGEST_ERRORS[dtype_name])
+    assert (ours - logits_in_chunks(load(folder), TOKENS, [90])).abs().max() > 0.05
