@@ -17,10 +17,10 @@ from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.inputs.prompts import read_workload
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.policy import PLAIN
-from draftlane.protocol import Hold
 from draftlane.replicas.profiler import dummy_entry
 from draftlane.request import fresh_salt
 from draftlane.rpc.clients import DrafterClient
+from draftlane_proto.messages import Hold
 
 _TURNS = ("plain", "new", "seen"), ("new", "seen", "plain")
 

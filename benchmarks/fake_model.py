@@ -9,8 +9,9 @@ from itertools import accumulate
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from draftlane.bench.workloads import Workload
-from draftlane.protocol import Chain, Entry, Guess, Hold, Leaf, Outcome, Status, TokenizerFiles, hits_before_a_miss
+from draftlane.protocol import TokenizerFiles, hits_before_a_miss
 from draftlane.request import Message
+from draftlane_proto.messages import Chain, Entry, Guess, Hold, Leaf, Outcome, Status
 
 VOCABULARY = 4096
 PROMPT_TOKENS = 32
@@ -85,7 +86,13 @@ class FakeModel:
             best, second = [each[0] for each in choices], [each[1] for each in choices]
             if ahead := hold.ahead:
                 chain.guesses = [
-                    Guess(at, token, best[at + 1 :][: len(chances)], chances, second[at + 1 :][: len(chances)])
+                    Guess(
+                        at,
+                        token,
+                        tokens=best[at + 1 :][: len(chances)],
+                        chances=chances,
+                        runners_up=second[at + 1 :][: len(chances)],
+                    )
                     for at, wanted in enumerate(ahead.guesses)
                     for token in [each for each in choices[at] if each not in ahead.drafts[at : at + 1]][:wanted]
                 ]

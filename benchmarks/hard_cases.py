@@ -26,7 +26,7 @@ from draftlane.request import fresh_salt
 from draftlane.rpc.clients import TargetClient
 from draftlane.text.tokenizer import PromptEncoder
 from draftlane_runtime.loading.checkpoint import find_checkpoint
-from draftlane_runtime.models.registry import read_config
+from draftlane_runtime.models.registry import read_family
 
 _SHORT_CONTEXT = 400
 
@@ -85,10 +85,10 @@ async def _growth(at: Deployment, model: str, short: Request, long: Request, rou
             ratios.append(await _ms_a_token(coordinator, [long]) / await _ms_a_token(coordinator, [short]))
     checkpoint = find_checkpoint(model, None)
     config, weights = (
-        read_config(checkpoint.folder),
+        read_family(checkpoint.folder).config,
         sum(f.stat().st_size for f in checkpoint.folder.glob("*.safetensors")),
     )
-    token_bytes = len(config.windows) * config.kv_heads * config.head_dim * 2 * 2  # keys and values, in fp16
+    token_bytes = sum(s.kv_heads * s.head_dim for s in config.cache_specs) * 2 * 2  # keys and values, in fp16
     caches = [token_bytes * (len(request.prompt) + (request.max_tokens or 0)) for request in (short, long)]
     explained = (weights + caches[1]) / (weights + caches[0])
     print(f"time a token, long over short: {statistics.median(ratios):.3f}; bytes read explain {explained:.3f}")

@@ -20,6 +20,7 @@ from draftlane_runtime.backend.interface import Matrix
 from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.machine import usable_threads
 from draftlane_runtime.model import Model, ModelOptions
+from draftlane_runtime.models.layers import Transformer
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import SampleRequest
 
@@ -29,8 +30,9 @@ _PEAK_ROWS = 64  # the peak is timed over this many rows' matrix arithmetic
 def matrices(model: Model) -> dict[str, list[Matrix]]:
     """All that a pass reads in full, by kind."""
     kinds = "qkv", "output", "gate_up", "down"
-    by_kind = {kind: [getattr(layer, kind) for layer in model.weights.layers] for kind in kinds}
-    return by_kind | {"head": [model.weights.head]}
+    assert isinstance(model.network, Transformer)
+    by_kind = {kind: [getattr(layer, kind) for layer in model.network.layers] for kind in kinds}
+    return by_kind | {"head": [model.network.head]}
 
 
 @cache
@@ -83,9 +85,9 @@ def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[
     peak: dict[str, Callable[[], object]] = {}
     if model.backend.kind == "cpu":
         readers, config = cpu_readers(weights), runner.config
-        layer = 2 * (config.heads + config.kv_heads) * config.head_dim + (2 if config.gpt2 else 3) * config.mlp_size
-        a_row = config.hidden_size * (len(config.windows) * layer + config.vocabulary_size)
-        peak["peak"] = cpu_multiplier(_PEAK_ROWS * a_row)
+        attention = sum(2 * (config.heads + spec.kv_heads) * spec.head_dim for spec in config.cache_specs)
+        mlp = sum((3 if gate_up.gated else 2) * config.mlp_size for gate_up in matrices(model)["gate_up"])
+        peak["peak"] = cpu_multiplier(_PEAK_ROWS * config.hidden_size * (attention + mlp + config.vocabulary_size))
     else:
         from benchmarks.gpu_rivals import against_cublas, gpu_readers
 

@@ -2,12 +2,15 @@
 
 import asyncio
 import statistics
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any
 
 import typer
 
 from benchmarks.fake_model import workload
-from benchmarks.simulation import MACHINES, World
+from benchmarks.simulation import MACHINES, World, simulate
 from draftlane import Coordinator, Request
 from draftlane.bench.workloads import Workload, built_in_workloads
 from draftlane.cli.deployment import DeploymentOptions, deploy
@@ -15,10 +18,10 @@ from draftlane.cli.services import DEFAULT_TARGET
 
 
 async def full_width_rounds(
-    target: str, drafter: str | None, prompts: Workload, lanes: int, tokens: int
+    connect: Callable[..., AbstractAsyncContextManager[Coordinator]], prompts: Workload, lanes: int, tokens: int
 ) -> list[dict[str, Any]]:
     rounds: list[dict[str, Any]] = []
-    async with Coordinator.connect(target, drafter, trace=rounds.append) as coordinator:
+    async with connect(trace=rounds.append) as coordinator:
         requests = [Request(prompts.prompt(lane), max_tokens=tokens, ignore_eos=True) for lane in range(lanes)]
         await asyncio.gather(*map(coordinator.generate, requests))
     return [each for each in rounds if each["lanes"] == lanes and not each["prompt_rows"]]
@@ -29,7 +32,7 @@ def report_pricing() -> None:
     prompts = workload()
     for lanes in (1, 4, 16, 40, 80, 160):
         world = World(MACHINES["gpu"], 0.9, round_trip_ms=20, max_rows=2048 if lanes > 16 else 256)
-        rounds = world.run(full_width_rounds("target", "drafter", prompts, lanes, 400))
+        rounds = simulate(full_width_rounds(world.connect, prompts, lanes, 400))
         cost, drafts = (
             statistics.median(each["pricing_ms"] for each in rounds),
             statistics.mean(each["drafted"] for each in rounds),
@@ -40,7 +43,9 @@ def report_pricing() -> None:
 async def report_rounds(model: str) -> None:
     async with deploy(DeploymentOptions(target_model=model)) as at:
         for lanes in (1, 4, 16):
-            rounds = await full_width_rounds(at.target, at.drafter, built_in_workloads()[1], lanes, 32)
+            rounds = await full_width_rounds(
+                partial(Coordinator.connect, at.target, at.drafter), built_in_workloads()[1], lanes, 32
+            )
             added = [
                 each["wall_ms"] - sum(each[call]["compute_ms"] for call in ("step", "hold") if each[call])
                 for each in rounds

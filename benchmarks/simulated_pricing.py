@@ -9,8 +9,8 @@ from itertools import product
 import typer
 
 from benchmarks.fake_model import workload
-from benchmarks.simulation import MACHINES, World
-from draftlane import Coordinator, Policy
+from benchmarks.simulation import MACHINES, World, simulate
+from draftlane import Policy
 from draftlane.bench.run import Load, run_arm
 
 GRID = list(product(MACHINES, (0.0, 0.3, 0.6, 0.8, 0.95), (0, 5, 50), (1, 4, 8, 16, 64)))
@@ -29,10 +29,8 @@ class Ratios:
 def rate(world: World, policy: Policy, streams: int) -> float:
     """Tokens a second as the load test counts them, from a cold start, over replies of 512 tokens."""
     load = Load(_workload(), 0.0, streams, max(_REPLY_TOKENS, _LEAST_TOKENS // streams), _REPLY_TOKENS)
-    run = run_arm(
-        lambda trace: Coordinator.connect("target", "drafter", policy=policy, trace=trace), load, 0, lambda _: None
-    )
-    return world.run(run).tokens_per_second
+    run = run_arm(lambda trace: world.connect(policy=policy, trace=trace), load, 0, lambda _: None)
+    return simulate(run).tokens_per_second
 
 
 def compare(machine: str, acceptance: float, round_trip_ms: float, streams: int) -> Ratios:

@@ -4,14 +4,19 @@ import asyncio
 import math
 import random
 import selectors
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
-from unittest import mock
 
 from benchmarks.fake_model import RUNNERS_UP, VOCABULARY, FakeModel, tokenizer_files
-from draftlane.protocol import Chain, Hold, Outcome, ServiceInfo, Status, Timing, TokenizerFiles, Verdict, Window
+from draftlane.coordinator import Coordinator, running
+from draftlane.engine.engine import Engine
+from draftlane.engine.router import EngineOptions
+from draftlane.protocol import ServiceInfo, Timing, TokenizerFiles
 from draftlane.rpc.clients import CallTimedOutError
+from draftlane.rpc.transport import Transport
+from draftlane_proto.messages import Chain, Hold, Outcome, Share, Status, Verdict, Window
 
 Result = TypeVar("Result")
 
@@ -45,7 +50,7 @@ class World:
     noise: float = 0.02  # the relative deviation of each call's compute
     max_rows: int = 256
     drafts_ahead: bool = False
-    takes_leaves: bool = False
+    names_runners_up: bool = False  # so that there can be leaves
     runners_up: Sequence[float] = RUNNERS_UP
     device_id: str = ""  # that both services report
     contention: float = 0.0  # ms added to a pass by each ms of drafting beside it
@@ -53,18 +58,30 @@ class World:
     generator: random.Random = field(default_factory=lambda: random.Random(0))
     drafter_calls: list[Sequence[Hold]] = field(default_factory=list)
 
-    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        with (
-            mock.patch("draftlane.rpc.discovery.look_up", _itself),
-            mock.patch("draftlane.engine.router.TargetClient", return_value=_FakeTarget(self)),
-            mock.patch("draftlane.replicas.drafter_pool.DrafterClient", return_value=_FakeDrafter(self)),
-            asyncio.Runner(loop_factory=_FakeClockLoop) as runner,
-        ):
-            return runner.run(work)
+    def connect(self, **options: Any) -> AbstractAsyncContextManager[Coordinator]:
+        """`options` are those of EngineOptions."""
+        transport = FakeTransport({"target": _FakeTarget(self), "drafter": _FakeDrafter(self)})
+        return running(Engine(transport, EngineOptions(**options)), ["target"], ["drafter"])
 
 
-async def _itself(name: str) -> list[str]:
-    return [name]
+def simulate(work: Coroutine[Any, Any, Result]) -> Result:
+    with asyncio.Runner(loop_factory=_FakeClockLoop) as runner:
+        return runner.run(work)
+
+
+class FakeTransport(Transport):
+    def __init__(self, clients: Mapping[str, Any]) -> None:
+        """By address."""
+        self._clients = clients
+
+    async def look_up(self, name: str) -> list[str]:
+        return [name]
+
+    def target(self, address: str, name: str) -> Any:
+        return self._clients[address]
+
+    def drafter(self, address: str, name: str) -> Any:
+        return self._clients[address]
 
 
 class _FakeClockLoop(asyncio.SelectorEventLoop):
@@ -92,8 +109,9 @@ class _FakeClockLoop(asyncio.SelectorEventLoop):
         return future
 
 
-class _FakeLink:
+class _FakeClient:
     address, free_pages, draining = "simulated", 10**6, False
+    share, is_releasing = Share(), False
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -104,7 +122,7 @@ class _FakeLink:
             ("instance_id", "model", "revision", "tokenizer_fingerprint", "numerics_id", "hardware"), "simulated"
         )
         sizes = {"vocabulary_size": VOCABULARY, "max_context": 4000, "page_tokens": 16, "total_pages": self.free_pages}
-        own = {name: getattr(self._world, name) for name in ("max_rows", "drafts_ahead", "takes_leaves", "device_id")}
+        own = {name: getattr(self._world, name) for name in ("max_rows", "drafts_ahead", "device_id")}
         return ServiceInfo(**names, **sizes, **own)  # type: ignore[arg-type]
 
     def release(self, keys: Sequence[str]) -> None:
@@ -124,7 +142,7 @@ class _FakeLink:
         return Timing(compute_ms + network_ms, 0.0, compute_ms)
 
 
-class _FakeTarget(_FakeLink):
+class _FakeTarget(_FakeClient):
     async def tokenizer(self) -> TokenizerFiles:
         return tokenizer_files()
 
@@ -139,11 +157,14 @@ class _FakeTarget(_FakeLink):
         return verdicts, await self._take(compute_ms, self._world.round_trip_ms, timeout)
 
 
-class _FakeDrafter(_FakeLink):
+class _FakeDrafter(_FakeClient):
     async def propose(self, instance_id: str, holds: Sequence[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         world = self._world
         world.drafter_calls.append(holds)
         chains, passes = self._model.propose(holds, world.acceptance, world.runners_up)
+        if not world.names_runners_up:
+            for drafts in (*chains, *(guess for chain in chains for guess in chain.guesses)):
+                drafts.runners_up = ()
         assert passes[0] <= world.max_rows
         compute_ms = world.drafter_busy_ms = sum(map(world.machine.drafter_pass_ms, passes))
         try:

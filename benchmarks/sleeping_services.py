@@ -10,21 +10,15 @@ import grpc
 import typer
 
 from benchmarks.fake_model import RUNNERS_UP, VOCABULARY, FakeModel, tokenizer_files
-from draftlane.protocol import Ahead, Entry, Hold
 from draftlane_host.lane_table import LaneTable
 from draftlane_host.server import Server
 from draftlane_host.service import Service
-from draftlane_proto.sampling import Sampling
+from draftlane_proto.messages import Verdict
 from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2, target_pb2, target_pb2_grpc
+from draftlane_proto.wire import chain_to_wire, hold_from_wire, verdict_to_wire, window_from_wire
 from draftlane_runtime.cache.pages import PagePool
 
 PASS_MS, DRAFT_MS, ACCEPTANCE = 20, 2, 0.8
-_OK = model_pb2.LaneStatus(outcome=model_pb2.OUTCOME_OK)
-_GREEDY = Sampling()
-
-
-def _entry(lane: model_pb2.LaneEntry) -> Entry:
-    return Entry(lane.key, lane.sequence, lane.position, lane.history_hash, lane.tokens[:], _GREEDY, lane.prompt_length)
 
 
 def _sleep_until(started: float, ms: float) -> None:
@@ -51,9 +45,6 @@ class _Sleeper(Service):
 class SleepingTarget(_Sleeper):
     role = model_pb2.ROLE_TARGET
 
-    def __init__(self) -> None:
-        super().__init__(takes_leaves=True)
-
     def add_own_calls(self, server: grpc.Server) -> str:
         target_pb2_grpc.add_TargetServiceServicer_to_server(self, server)  # type: ignore[arg-type]
         return "draftlane.v1.TargetService"
@@ -70,16 +61,10 @@ class SleepingTarget(_Sleeper):
     def Step(self, request: target_pb2.StepRequest, context: grpc.ServicerContext) -> target_pb2.StepResponse:
         with self.call(context) as report:
             started = time.monotonic()
-            tokens = [
-                self.model.verify(
-                    _entry(each.lane), each.drafts, [(x.accepted, x.token) for x in each.leaves], each.sample
-                )
-                for each in request.windows
-            ]
+            windows = map(window_from_wire, request.windows)
+            verdicts = [Verdict(tokens=self.model.verify(w.entry, w.drafts, w.leaves, w.sample)) for w in windows]
             _sleep_until(started, PASS_MS)
-        return target_pb2.StepResponse(
-            verdicts=[target_pb2.Verdict(status=_OK, tokens=t) for t in tokens], report=report
-        )
+        return target_pb2.StepResponse(verdicts=map(verdict_to_wire, verdicts), report=report)
 
     def StepStream(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
         return (self.Step(request, context) for request in self.until_stopping(requests))
@@ -100,26 +85,10 @@ class SleepingDrafter(_Sleeper, drafter_pb2_grpc.DrafterServiceServicer):
         self, request: drafter_pb2.ProposeRequest, context: grpc.ServicerContext
     ) -> drafter_pb2.ProposeResponse:
         with self.call(context) as report:
-            started, holds = time.monotonic(), []
-            for hold in request.holds:
-                ahead = Ahead(hold.ahead.drafts[:], hold.ahead.guesses[:]) if hold.HasField("ahead") else None
-                holds.append(Hold(_entry(hold.lane), hold.depth, hold.min_chance, ahead))
+            started, holds = time.monotonic(), list(map(hold_from_wire, request.holds))
             chains, passes = self.model.propose(holds, ACCEPTANCE, self._runners_up)
             _sleep_until(started, DRAFT_MS * len(passes))
-        reply = drafter_pb2.ProposeResponse(report=report)
-        for chain in chains:
-            guesses = reply.chains.add(
-                status=_OK, tokens=chain.tokens, chances=chain.chances, runners_up=chain.runners_up
-            ).guesses
-            for guess in chain.guesses:
-                guesses.add(
-                    accepted=guess.accepted,
-                    token=guess.token,
-                    tokens=guess.tokens,
-                    chances=guess.chances,
-                    runners_up=guess.runners_up,
-                )
-        return reply
+        return drafter_pb2.ProposeResponse(chains=map(chain_to_wire, chains), report=report)
 
     def ProposeStream(self, request_iterator: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
         return (self.Propose(request, context) for request in self.until_stopping(request_iterator))

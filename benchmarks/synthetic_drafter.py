@@ -13,7 +13,7 @@ from draftlane.cli.options import with_option_groups
 from draftlane.cli.services import ServiceOptions, serve
 from draftlane_drafter.model_service import DrafterService
 from draftlane_drafter.proposer import Proposer
-from draftlane_drafter.servicer import Chain, Hold
+from draftlane_proto.messages import Chain, Hold
 from draftlane_runtime.model import Model
 
 ACCEPTANCE = 0.7
@@ -24,11 +24,12 @@ class SyntheticProposer(Proposer):
         # The model's own chances mean nothing here, so the set ones end each chain.
         chains = super().propose([replace(hold, depth=_depth(hold), min_chance=0) for hold in holds])
         for hold, chain in zip(holds, chains, strict=True):
-            token, chain.runners_up = hold.entry.tokens[-1], []
+            tokens = [hold.entry.tokens[-1]]
             for index in range(len(chain.tokens)):
                 right = random.Random(f"{hold.entry.sampling.seed} {hold.entry.end + index}").random() < ACCEPTANCE
-                token = (token + (1 if right else 2)) % self._model.runner.config.vocabulary_size
-                chain.tokens[index], chain.chances[index] = token, ACCEPTANCE ** (index + 1)
+                tokens.append((tokens[-1] + (1 if right else 2)) % self._model.runner.config.vocabulary_size)
+            chain.tokens, chain.runners_up = tokens[1:], ()
+            chain.chances = [ACCEPTANCE**depth for depth in range(1, len(tokens))]
         return chains
 
 

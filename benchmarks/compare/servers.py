@@ -10,12 +10,13 @@ import aiohttp
 
 from benchmarks.compare.engine import Engine, EngineError, Job, Outcome, Prompt, Setting
 from draftlane.cli.deployment import DeploymentOptions, deploy
-from draftlane.engine.router import Router
+from draftlane.engine.engine import Engine as OwnEngine
+from draftlane.engine.router import EngineOptions
 from draftlane.gateway.admission import Admission, Limits
 from draftlane.gateway.auth import Auth
 from draftlane.gateway.server import HttpServer, listen
-from draftlane.policy import Policy
 from draftlane.request import fresh_salt
+from draftlane.rpc.transport import Transport
 from draftlane.version import VERSION
 
 OURS = "Draftlane"
@@ -64,10 +65,10 @@ class Server:
 async def own_engines(stack: AsyncExitStack, services: DeploymentOptions) -> list[Engine]:
     """As `draftlane serve` runs: the services are child processes, and the gateway is on a socket."""
     at = await stack.enter_async_context(deploy(services))
-    router = Router(Policy(), None, trace=None, patience=30, tls=None)
-    stack.push_async_callback(router.close)
-    await router.start(at.targets, at.drafters, strict=True)
-    gateway = HttpServer(Admission(router, Limits(max_queue=1024)), Auth(), listen("127.0.0.1", 0))
+    engine = OwnEngine(Transport(), EngineOptions())
+    stack.push_async_callback(engine.close)
+    await engine.start(at.targets, at.drafters, strict=True)
+    gateway = HttpServer(Admission(engine, Limits(max_queue=1024)), Auth(), listen("127.0.0.1", 0))
     url = (await stack.enter_async_context(gateway.running())).url
     setting, versions = {"cpu_arithmetic": services.cpu_arithmetic}, {"draftlane": VERSION}
     return [

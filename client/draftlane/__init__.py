@@ -11,7 +11,8 @@ from draftlane.errors import (
     ServiceUnavailableError,
 )
 from draftlane.policy import Policy
-from draftlane.request import Chunk, Message, Reply, Request, TokenLogprobs
+from draftlane.request import Chunk, Message, Reply, Request
+from draftlane_proto.messages import TokenLogprobs
 from draftlane_proto.sampling import Sampling
 from draftlane_proto.tls import Tls
 

@@ -7,14 +7,16 @@ from os import PathLike
 from pathlib import Path
 
 from draftlane.decisions import MIN_MASS, THRESHOLD, Decision, Question
-from draftlane.engine.decide import decide
+from draftlane.engine.decide import DecisionTerms
+from draftlane.engine.engine import Engine
 from draftlane.engine.job import Job
-from draftlane.engine.router import Router
+from draftlane.engine.router import EngineOptions
 from draftlane.engine.trace import Trace
 from draftlane.errors import DeadlineExceededError
 from draftlane.policy import Policy
 from draftlane.replicas.calibration import Calibration
 from draftlane.request import Chunk, Reply, Request
+from draftlane.rpc.transport import Transport
 from draftlane_proto.sampling import check_integer, check_range
 from draftlane_proto.tls import Tls
 
@@ -22,8 +24,8 @@ from draftlane_proto.tls import Tls
 class Coordinator:
     """Made by `connect`. Any number of tasks on one event loop may share it; their requests are batched."""
 
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     @classmethod
     @asynccontextmanager
@@ -48,12 +50,9 @@ class Coordinator:
         check_range("patience", patience, 0)
         check_integer("the number of targets", len(_names(target)), 1)
         stored = Calibration.load(Path(calibration)) if calibration else None
-        router = Router(policy or Policy(), stored, trace=trace, patience=patience, tls=tls)
-        try:
-            await router.start(_names(target), _names(drafter), strict=True)
-            yield cls(router)
-        finally:
-            await router.close()
+        options = EngineOptions(policy=policy or Policy(), calibration=stored, trace=trace, patience=patience)
+        async with running(Engine(Transport(tls), options), _names(target), _names(drafter)) as coordinator:
+            yield coordinator
 
     async def generate(self, request: Request) -> Reply:
         async with self._running(request) as job:
@@ -86,24 +85,16 @@ class Coordinator:
         It abstains if the likeliest candidate's share is below `threshold`, or if the candidates together hold less
         than `min_mass`. With `raw` there is no chat template, and candidates continue the question's text.
         """
-        return await decide(
-            self._router,
-            context,
-            questions,
-            raw=raw,
-            threshold=threshold,
-            min_mass=min_mass,
-            salt=cache_salt,
-            model=model,
-        )
+        terms = DecisionTerms(raw=raw, threshold=threshold, min_mass=min_mass, cache_salt=cache_salt, model=model)
+        return await self._engine.decide(context, questions, terms)
 
     async def swap_drafter(self, drafter: str | Sequence[str] | None) -> None:
         """Moves all lanes to another drafter, or to none. If it is unreachable or incompatible, the old one stays."""
-        await self._router.drafters.swap(_names(drafter))
+        await self._engine.swap_drafters(_names(drafter))
 
     @asynccontextmanager
     async def _running(self, request: Request) -> AsyncIterator[Job]:
-        job, timer = Job(self._router, [request]), None
+        job, timer = self._engine.submit([request], tenant=request.cache_salt), None
         if request.timeout is not None:
             late = DeadlineExceededError(f"the request did not finish within {request.timeout} seconds")
             timer = asyncio.get_running_loop().call_later(request.timeout, job.fail, late)
@@ -114,6 +105,15 @@ class Coordinator:
             job.close()
             if timer:
                 timer.cancel()
+
+
+@asynccontextmanager
+async def running(engine: Engine, targets: Sequence[str], drafters: Sequence[str]) -> AsyncIterator[Coordinator]:
+    try:
+        await engine.start(targets, drafters, strict=True)
+        yield Coordinator(engine)
+    finally:
+        await engine.close()
 
 
 def _names(given: str | Sequence[str] | None) -> list[str]:

@@ -43,6 +43,10 @@ class Policy:
         check_range("floor", self.floor, 0, 1)
 
     @property
+    def needs_prices(self) -> bool:
+        return self.kind == "priced" and self.max_depth > 0
+
+    @property
     def max_depth(self) -> int:
         return self.depth if self.depth is not None else 4 if self.kind == "fixed" else 8
 

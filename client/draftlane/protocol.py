@@ -1,11 +1,7 @@
-"""The protocol as plain data. Protobuf stops at links.py."""
+"""What the coordinator knows of a service, and of a call. The messages of a round are in draftlane_proto.messages."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
-
-from draftlane.request import TokenLogprobs
-from draftlane_proto.sampling import Sampling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +25,6 @@ class ServiceInfo:
     quantization: str = ""
     drafts_ahead: bool = False
     device_id: str = ""
-    takes_leaves: bool = False
     base_fingerprint: str = ""
     served_model_name: str = ""
 
@@ -58,94 +53,6 @@ class TokenizerFiles:
     special_tokens: Mapping[str, str]
     eos_token_ids: frozenset[int]
     control_tokens: Sequence[str] = ()
-
-
-@dataclass(slots=True)
-class Entry:
-    key: str
-    sequence: int
-    position: int
-    history_hash: int
-    tokens: Sequence[int]
-    sampling: Sampling
-    prompt_length: int
-    salt: bytes = b""
-    earlier: Sequence[int] = ()
-    request_id: str = ""
-    traceparent: str = ""
-
-    @property
-    def end(self) -> int:
-        return self.position + len(self.tokens)
-
-
-Leaf = tuple[int, int]
-"""How many drafts come before it, and its token."""
-
-
-@dataclass(slots=True)
-class Window:
-    entry: Entry
-    sample: bool
-    drafts: Sequence[int]
-    want_digests: bool
-    leaves: Sequence[Leaf] = ()
-
-
-@dataclass(slots=True)
-class Ahead:
-    drafts: Sequence[int]  # that are being verified
-    guesses: Sequence[int]  # how many, for each number of them accepted
-
-
-@dataclass(slots=True)
-class Hold:
-    entry: Entry
-    depth: int
-    min_chance: float = 0.0
-    ahead: Ahead | None = None
-
-
-class Outcome(Enum):
-    OK = auto()
-    HISTORY_MISSING = auto()
-    NO_ROOM = auto()
-    INVALID = auto()
-    DRAINING = auto()
-
-
-@dataclass(slots=True)
-class Status:
-    outcome: Outcome
-    held_length: int = 0
-    detail: str = ""
-    cached_tokens: int = 0
-
-
-@dataclass(slots=True)
-class Verdict:
-    status: Status
-    tokens: Sequence[int] = ()
-    logprobs: Sequence[TokenLogprobs] = ()
-    digests: Sequence[str] = ()
-
-
-@dataclass(slots=True)
-class Guess:
-    accepted: int
-    token: int
-    tokens: Sequence[int]
-    chances: Sequence[float]
-    runners_up: Sequence[int] = ()
-
-
-@dataclass(slots=True)
-class Chain:
-    status: Status
-    tokens: Sequence[int] = ()
-    chances: Sequence[float] = ()
-    runners_up: Sequence[int] = ()
-    guesses: Sequence[Guess] = ()
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from draftlane.errors import InvalidRequestError
+from draftlane_proto.messages import TokenLogprobs
 from draftlane_proto.sampling import Sampling, check_integer, check_range
 
 MAX_STOP_STRINGS = 16
@@ -90,15 +91,6 @@ class Request:
             if not isinstance(stop, str):
                 raise InvalidRequestError(f"a stop string must be text, not {stop!r}")
             check_integer("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
-
-
-@dataclass(frozen=True)
-class TokenLogprobs:
-    """From the model's own distribution, before any bias, penalty, temperature or filter."""
-
-    logprob: float
-    top: tuple[tuple[int, float], ...]
-    """(token id, log-probability), likeliest first."""
 
 
 @dataclass(frozen=True, kw_only=True)

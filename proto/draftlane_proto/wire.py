@@ -2,8 +2,26 @@
 
 from functools import lru_cache
 
+from draftlane_proto.messages import (
+    Ahead,
+    Chain,
+    Demand,
+    Entry,
+    Guess,
+    Hold,
+    Leaf,
+    Outcome,
+    Share,
+    Status,
+    TokenLogprobs,
+    Verdict,
+    Window,
+)
 from draftlane_proto.sampling import Sampling
-from draftlane_proto.v1 import model_pb2
+from draftlane_proto.v1 import drafter_pb2, model_pb2, target_pb2
+
+_OUTCOMES_TO_WIRE = {outcome: model_pb2.Outcome.Value(f"OUTCOME_{outcome.name}") for outcome in Outcome}
+_OUTCOMES_FROM_WIRE = {number: outcome for outcome, number in _OUTCOMES_TO_WIRE.items()}
 
 
 def sampling_to_wire(sampling: Sampling) -> model_pb2.Sampling:
@@ -44,3 +62,135 @@ def _parse_sampling(encoded: bytes) -> Sampling:
         min_tokens=message.min_tokens,
         logprobs=message.logprobs if message.HasField("logprobs") else None,
     )
+
+
+def entry_to_wire(entry: Entry, sampling: model_pb2.Sampling) -> model_pb2.LaneEntry:
+    """The caller converts the sampling, since a lane's never changes and many biases are slow to convert."""
+    return model_pb2.LaneEntry(
+        key=entry.key,
+        sequence=entry.sequence,
+        position=entry.position,
+        history_hash=entry.history_hash,
+        tokens=entry.tokens,
+        sampling=sampling,
+        prompt_length=entry.prompt_length,
+        cache_salt=entry.salt,
+        earlier_tokens=entry.earlier,
+        request_id=entry.request_id,
+        traceparent=entry.traceparent,
+    )
+
+
+def entry_from_wire(lane: model_pb2.LaneEntry) -> Entry:
+    return Entry(
+        key=lane.key,
+        sequence=lane.sequence,
+        position=lane.position,
+        history_hash=lane.history_hash,
+        tokens=list(lane.tokens),
+        sampling=sampling_from_wire(lane.sampling),
+        prompt_length=lane.prompt_length,
+        salt=lane.cache_salt,
+        earlier=lane.earlier_tokens,
+        request_id=lane.request_id,
+        traceparent=lane.traceparent,
+    )
+
+
+def window_to_wire(window: Window, sampling: model_pb2.Sampling) -> target_pb2.Window:
+    return target_pb2.Window(
+        lane=entry_to_wire(window.entry, sampling),
+        sample=window.sample,
+        drafts=window.drafts,
+        leaves=[target_pb2.Leaf(accepted=accepted, token=token) for accepted, token in window.leaves],
+        want_logits_digests=window.want_digests,
+    )
+
+
+def window_from_wire(window: target_pb2.Window) -> Window:
+    return Window(
+        entry_from_wire(window.lane),
+        sample=window.sample,
+        drafts=window.drafts,
+        leaves=[Leaf(leaf.accepted, leaf.token) for leaf in window.leaves],
+        want_digests=window.want_logits_digests,
+    )
+
+
+def hold_to_wire(hold: Hold, sampling: model_pb2.Sampling) -> drafter_pb2.Hold:
+    ahead = drafter_pb2.Ahead(drafts=hold.ahead.drafts, guesses=hold.ahead.guesses) if hold.ahead else None
+    lane = entry_to_wire(hold.entry, sampling)
+    return drafter_pb2.Hold(lane=lane, depth=hold.depth, min_chance=hold.min_chance, ahead=ahead)
+
+
+def hold_from_wire(hold: drafter_pb2.Hold) -> Hold:
+    ahead = Ahead(hold.ahead.drafts[:], hold.ahead.guesses[:]) if hold.HasField("ahead") else None
+    return Hold(entry_from_wire(hold.lane), depth=hold.depth, min_chance=hold.min_chance, ahead=ahead)
+
+
+def status_to_wire(status: Status) -> model_pb2.LaneStatus:
+    return model_pb2.LaneStatus(
+        outcome=_OUTCOMES_TO_WIRE[status.outcome],
+        held_length=status.held_length,
+        detail=status.detail,
+        cached_tokens=status.cached_tokens,
+    )
+
+
+def status_from_wire(status: model_pb2.LaneStatus) -> Status:
+    outcome = _OUTCOMES_FROM_WIRE.get(status.outcome, Outcome.INVALID)
+    return Status(outcome, held_length=status.held_length, detail=status.detail, cached_tokens=status.cached_tokens)
+
+
+def verdict_to_wire(verdict: Verdict) -> target_pb2.Verdict:
+    digests = list(map(bytes.fromhex, verdict.digests))
+    message = target_pb2.Verdict(status=status_to_wire(verdict.status), tokens=verdict.tokens, logits_digests=digests)
+    for row in verdict.logprobs:
+        tokens, logprobs = [token for token, _ in row.top], [logprob for _, logprob in row.top]
+        message.logprobs.add(logprob=row.logprob, top_tokens=tokens, top_logprobs=logprobs)
+    return message
+
+
+def verdict_from_wire(verdict: target_pb2.Verdict) -> Verdict:
+    logprobs = [
+        TokenLogprobs(row.logprob, tuple(zip(row.top_tokens, row.top_logprobs, strict=True)))
+        for row in verdict.logprobs
+    ]
+    digests = [digest.hex() for digest in verdict.logits_digests]
+    return Verdict(status_from_wire(verdict.status), tokens=verdict.tokens[:], logprobs=logprobs, digests=digests)
+
+
+def chain_to_wire(chain: Chain) -> drafter_pb2.Chain:
+    message = drafter_pb2.Chain(
+        status=status_to_wire(chain.status), tokens=chain.tokens, chances=chain.chances, runners_up=chain.runners_up
+    )
+    for g in chain.guesses:
+        message.guesses.add(
+            accepted=g.accepted, token=g.token, tokens=g.tokens, chances=g.chances, runners_up=g.runners_up
+        )
+    return message
+
+
+def chain_from_wire(chain: drafter_pb2.Chain) -> Chain:
+    guesses = [
+        Guess(g.accepted, g.token, tokens=g.tokens[:], chances=g.chances[:], runners_up=g.runners_up[:])
+        for g in chain.guesses
+    ]
+    status = status_from_wire(chain.status)
+    return Chain(status, guesses, tokens=chain.tokens[:], chances=chain.chances[:], runners_up=chain.runners_up[:])
+
+
+def demand_to_wire(demand: Demand) -> model_pb2.Demand:
+    return model_pb2.Demand(**{name: getattr(demand, name) for name in Demand.__slots__})
+
+
+def demand_from_wire(demand: model_pb2.Demand) -> Demand:
+    return Demand(**{name: getattr(demand, name) for name in Demand.__slots__})
+
+
+def share_to_wire(share: Share) -> model_pb2.Share:
+    return model_pb2.Share(**{name: getattr(share, name) for name in Share.__slots__})
+
+
+def share_from_wire(share: model_pb2.Share) -> Share:
+    return Share(**{name: getattr(share, name) for name in Share.__slots__})

@@ -4,14 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftlane_host.lane_table import REFUSALS, Entry, HistoryMissingError, LaneTable
-from draftlane_proto.history import History
-from draftlane_proto.sampling import Sampling
+from draftlane_host.lane_table import REFUSALS, HistoryMissingError, LaneTable
 from draftlane_runtime.cache.pages import PagePool
+from tests.support.cluster import plain_entry
 
 
 def send(table, key, tokens, position=0, drafts=()):
-    entry = Entry(key, 1, position, History(tokens).hash_before(position), tokens[position:], Sampling(), 0)
+    entry = plain_entry(key, tokens, position)
     lane, fresh = table.open(entry)
     lane.history.extend([*fresh, *drafts])
     lane.committed = entry.end

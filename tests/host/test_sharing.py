@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftlane_host.lane_table import Entry, HistoryMissingError, LaneTable, NoRoomError
-from draftlane_proto.history import History
-from draftlane_proto.sampling import Sampling
+from draftlane_host.lane_table import HistoryMissingError, LaneTable, NoRoomError
 from draftlane_runtime.cache.pages import PagePool, pages_for
+from tests.support.cluster import plain_entry
 
 
 class Cache:
@@ -21,10 +20,9 @@ class Cache:
 
     def send(self, key, tokens, position=0, salt=b"", guess=False, drafts=()):
         """Returns how many tokens were computed."""
-        earlier, history_hash = tokens[:position] * guess, History(tokens).hash_before(position)
         try:
             lane, fresh = self.table.open(
-                Entry(key, 1, position, history_hash, tokens[position:], Sampling(), 0, salt, earlier)
+                plain_entry(key, tokens, position, salt=salt, earlier=tokens[:position] * guess)
             )
         finally:
             self.lanes = self.table._lanes

@@ -10,6 +10,7 @@ from draftlane import Coordinator, Policy, Request, Sampling
 from draftlane_drafter.model_service import DrafterService
 from draftlane_host.server import Server
 from draftlane_proto.history import History
+from draftlane_proto.messages import Entry
 from draftlane_proto.v1 import model_pb2
 from draftlane_target.service import TargetService
 from tests.support.models import load, some_tokens
@@ -135,6 +136,12 @@ async def eventually(condition, seconds=20):
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.002)
+
+
+def plain_entry(key, tokens, position=0, **fields):
+    """Sends `tokens[position:]`."""
+    place = {"key": key, "sequence": 1, "position": position, "history_hash": History(tokens).hash_before(position)}
+    return Entry(**place, tokens=tokens[position:], sampling=Sampling(), prompt_length=0, **fields)
 
 
 def entry(key, tokens, position=0, sequence=1, prompt_length=0, **sampling):

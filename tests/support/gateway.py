@@ -10,10 +10,12 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftlane import Policy
-from draftlane.engine.router import Router
+from draftlane.engine.engine import Engine
+from draftlane.engine.router import EngineOptions
 from draftlane.gateway.admission import Admission, Limits
 from draftlane.gateway.auth import Auth
 from draftlane.gateway.server import HttpServer, listen
+from draftlane.rpc.transport import Transport
 from tests.support.command import Command
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -91,11 +93,11 @@ async def serving(
     **limits,
 ):
     """Services are nodes or addresses. `keys` maps each API key to its name."""
-    router = Router(policy or Policy("fixed"), None, trace=None, patience=patience, tls=None, served_name=name)
-    await router.start(
+    engine = Engine(Transport(), EngineOptions(policy=policy or Policy("fixed"), patience=patience, served_name=name))
+    await engine.start(
         *([getattr(each, "address", each) for each in role] for role in (targets, drafters)), strict=False
     )
-    admission = Admission(router, Limits(**limits))
+    admission = Admission(engine, Limits(**limits))
     server = HttpServer(admission, Auth(keys, admin_key), listen("127.0.0.1", 0), sharing=sharing)
     async with server.running(), Client(server.url) as client:
         client.admission = admission

@@ -3,7 +3,8 @@
 import asyncio
 
 from benchmarks.fake_model import workload
-from draftlane import Coordinator, Request
+from benchmarks.simulation import simulate
+from draftlane import Policy, Request
 
 PROMPTS = workload()
 
@@ -17,7 +18,7 @@ def play(world, *phases, policy=None, each_round=lambda rounds: None):
         each_round(rounds)
 
     async def run():
-        async with Coordinator.connect("target", "drafter", policy=policy, trace=trace) as coordinator:
+        async with world.connect(policy=policy or Policy(), trace=trace) as coordinator:
             world.drafter_calls.clear()
             for lengths in phases:
                 start = len(rounds)
@@ -27,5 +28,5 @@ def play(world, *phases, policy=None, each_round=lambda rounds: None):
                 tokens.extend(reply.token_ids for reply in await asyncio.gather(*map(coordinator.generate, requests)))
                 by_phase.append(rounds[start:])
 
-    world.run(run())
+    simulate(run())
     return by_phase, tokens

@@ -4,14 +4,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftlane_host.lane_table import Entry, NoRoomError
+from draftlane_host.lane_table import NoRoomError
 from draftlane_host.model_service import lanes_for
-from draftlane_proto.history import History
-from draftlane_proto.sampling import Sampling
 from draftlane_proto.trees import Branch, count_rows
 from draftlane_proto.v1 import model_pb2, target_pb2, target_pb2_grpc
 from draftlane_target.scorer import score
-from tests.support.cluster import entry
+from tests.support.cluster import entry, plain_entry
 from tests.support.models import load, logits_in_chunks, same_bits, save_model, some_tokens
 
 PATHS = st.lists(
@@ -31,7 +29,7 @@ def send(model, lanes, tokens, position, branches):
     return score(
         model,
         lanes,
-        Entry("a", 1, position, History(tokens).hash_before(position), tokens[position:], Sampling(), 0),
+        plain_entry("a", tokens, position),
         branches,
     )[0]
 

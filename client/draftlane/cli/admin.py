@@ -61,7 +61,9 @@ def _name(row: dict[str, Any]) -> str:
 
 def _figures(row: dict[str, Any]) -> str:
     if "numerics_id" in row:
-        price = f"{row['pass_ms']:.1f} ms a pass, " if row["pass_ms"] else ""
-        return f"{price}{row['free_pages']} of {row['total_pages']} pages free, numerics id {row['numerics_id']}"
-    price = f"{row['hold_ms']:.1f} ms a hold of four, " if row["hold_ms"] else ""
+        price = f"{row['pass_ms']:.1f} ms for a one-token pass, " if row["pass_ms"] else ""
+        return (
+            f"{price}{row['free_pages']} of {row['total_pages']} KV cache pages free, numerics id {row['numerics_id']}"
+        )
+    price = f"{row['hold_ms']:.1f} ms to draft 4 tokens, " if row["hold_ms"] else ""
     return f"{price}{row['drafts_accepted']} of {row['drafts_made']} drafts accepted"

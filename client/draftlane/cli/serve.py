@@ -16,10 +16,12 @@ from draftlane.cli.deployment import Deployment, DeploymentOptions, deploy
 from draftlane.cli.keys import GatewayKeyOptions
 from draftlane.cli.options import LogLevel, parse_size
 from draftlane.cli.policy_options import DraftingOptions
-from draftlane.engine.router import Router
+from draftlane.engine.engine import Engine
+from draftlane.engine.router import EngineOptions
 from draftlane.engine.trace import Trace
 from draftlane.errors import ServiceUnavailableError
 from draftlane.log import log
+from draftlane.rpc.transport import Transport
 from draftlane_proto.sampling import check_range
 from draftlane_proto.telemetry import Telemetry
 
@@ -107,18 +109,18 @@ async def _serve(
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminate)
             async with deploy(services, relay=_relay) as at:
                 stored = drafting.stored_calibration()
-                router = Router(
-                    drafting.as_policy(),
-                    stored,
+                engine_options = EngineOptions(
+                    policy=drafting.as_policy(),
+                    calibration=stored,
                     trace=trace,
                     patience=options.patience,
-                    tls=at.tls,
                     served_name=options.served_model_name,
                 )
+                engine = Engine(Transport(at.tls), engine_options)
                 try:
-                    await router.start(at.targets, at.drafters, strict="target" in at.children)
+                    await engine.start(at.targets, at.drafters, strict="target" in at.children)
                     server = HttpServer(
-                        Admission(router, limits),
+                        Admission(engine, limits),
                         auth,
                         listen(options.host, options.port),
                         sharing=options.share_prefixes,
@@ -129,7 +131,7 @@ async def _serve(
                         log.info("ready", url=server.url)
                         await _outlive_own_target(at)
                 finally:
-                    await router.close()
+                    await engine.close()
     except TimeoutError:
         if not until_terminated.expired():
             raise

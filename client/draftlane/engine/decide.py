@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from draftlane.decisions import MAX_QUESTIONS, Decision, Question, weigh
 from draftlane.engine.router import Router
@@ -16,34 +17,37 @@ from draftlane_proto.sampling import check_integer, check_range
 _MOST_TARGETS = 3  # in case the questions are what brings each one down
 
 
-async def decide(
-    router: Router,
-    context: str,
-    questions: Sequence[Question],
-    *,
-    raw: bool,
-    threshold: float,
-    min_mass: float,
-    salt: str,
-    model: str | None,
-) -> list[Decision]:
+@dataclass(frozen=True, kw_only=True)
+class DecisionTerms:
+    """As `Coordinator.decide` describes them."""
+
+    raw: bool
+    threshold: float
+    min_mass: float
+    cache_salt: str
+    model: str | None
+
+
+async def decide(router: Router, context: str, questions: Sequence[Question], terms: DecisionTerms) -> list[Decision]:
+    raw, threshold, min_mass, model = terms.raw, terms.threshold, terms.min_mass, terms.model
     check_integer("the number of questions", len(questions), 1, MAX_QUESTIONS)
     check_range("threshold", threshold, 0, 1)
     check_range("min_mass", min_mass, 0, 1)
     tries = 0
     while True:
-        target = await router.choose_target(model)
-        assert target
+        loop = await router.choose_loop(model)
+        assert loop
+        target = loop.target
         model, info, encoder = target.model, target.info, target.encoder
         texts = [await asyncio.to_thread(_texts, encoder, context, each, raw, info.max_context) for each in questions]
-        scoring = Scoring(target.client, info, salt_of(salt), router.patience)
+        scoring = Scoring(target.client, info, loop.scheduler, salt=salt_of(terms.cache_salt), patience=router.patience)
         try:
             scores = iter(await scoring.run([text for each in texts for text in each]))
             break
         except (ServiceUnavailableError, IncompatibleServiceError):
             if (tries := tries + 1) == _MOST_TARGETS:
                 raise
-            await asyncio.sleep(2 * POLL_SECONDS)  # for its round loop to notice too
+            await asyncio.sleep(2 * POLL_SECONDS)  # for its engine loop to notice too
     return [
         weigh(question, [text.tokens for text in own], [math.fsum(next(scores)) for _ in own], threshold, min_mass)
         for question, own in zip(questions, texts, strict=True)

@@ -1,13 +1,13 @@
 """Requests that begin together, run under one numerics id, and end together if one of them fails."""
 
 import asyncio
+import secrets
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from draftlane.engine.router import Router
 from draftlane.errors import IncompatibleServiceError, ModelNotFoundError
-from draftlane.lanes.lane import Lane
+from draftlane.lanes.lane import Blame, Lane, Listener
 from draftlane.request import Request
 from draftlane_proto.telemetry import current_traceparent
 
@@ -35,25 +35,30 @@ class JobObserver:
         """A round has given the lane these."""
 
 
-class Job:
+class Job(Listener):
     """Until its caller has taken a token, it begins again if no target is left for its numerics id."""
 
     def __init__(
         self,
         router: Router,
         requests: Sequence[Request],
-        observer: JobObserver | None = None,
-        max_backlog: int | None = None,
+        *,
+        key: str,
+        tenant: str,
+        observer: JobObserver | None,
+        max_backlog: int | None,
     ) -> None:
         """Its lanes pause while more than `max_backlog` tokens wait to be taken."""
         self.lanes: list[Lane] = []
-        self.model, self.unanswered, self.paused = requests[0].model, len(requests), False
+        self.model, self.unanswered = requests[0].model, len(requests)
+        self.owner, self.traceparent = (key, tenant, secrets.token_hex(8)), current_traceparent()
         self._router, self._requests, self._observer = router, requests, observer or JobObserver()
+        self._choices: dict[Lane, int] = {}
         self._backlog, self._max_backlog = 0, max_backlog
         self._untaken_from: dict[int, int] = {}  # by choice
         self._error: BaseException | None = None
         self._changed = asyncio.Event()
-        self._starts_left, self._traceparent = _MOST_STARTS, current_traceparent()
+        self._starts_left = _MOST_STARTS
 
     @property
     def unfinished(self) -> int:
@@ -61,21 +66,21 @@ class Job:
 
     async def start(self) -> None:
         """Returns once the requests have been checked, and their lanes have a target."""
-        failed_passes = [lane.failed_passes for lane in self.lanes] or [0] * len(self._requests)
+        failed_passes = [lane.blame.failed_passes for lane in self.lanes] or [0] * len(self._requests)
         self.lanes, self._untaken_from, self._error, self.unanswered = [], {}, None, len(self._requests)
         self._backlog, self.paused = 0, False
         self._starts_left -= 1
         self._observer.on_start()
-        if not (target := await self._router.choose_target(self.model, wanted=lambda: not self._error)):
+        if not (loop := await self._router.choose_loop(self.model, wanted=lambda: not self._error)):
             return
-        self.model = target.model  # even if none was named, it begins again on no other
-        lanes = await target.lane_factory.open(self._requests, self._router.workers, self._observer.on_prompt)
+        self.model = loop.target.model  # even if none was named, it begins again on no other
+        lanes = await loop.target.lane_factory.open(self._requests, self._router.workers, self._observer.on_prompt)
         if self._error:  # its time ran out meanwhile
             return
-        self.lanes = lanes
-        for index, lane in enumerate(lanes):
-            lane.deliver, lane.may_restart = partial(self._receive, index), self._starts_left > 0
-            lane.failed_passes, lane.traceparent = failed_passes[index], self._traceparent
+        self.lanes, self._choices = lanes, {lane: index for index, lane in enumerate(lanes)}
+        self.may_restart = self._starts_left > 0
+        for lane, count in zip(lanes, failed_passes, strict=True):
+            lane.listener, lane.blame = self, Blame(failed_passes=count, suspect_until=lane.prompt_length * bool(count))
         for lane in lanes:
             self._router.place(lane)
 
@@ -108,36 +113,31 @@ class Job:
         """Lets go of everything at once. An error's traceback may keep the job itself until a full collection."""
         for lane in self.lanes:
             lane.cancel()
-        self.lanes, self._requests, self._error = [], (), None
+        self.lanes, self._choices, self._requests, self._error = [], {}, (), None
 
     def _take_backlog(self) -> list[TokenRange]:
         ranges = [
             TokenRange(index, start, self.lanes[index].output_length) for index, start in self._untaken_from.items()
         ]
         self._untaken_from, self._backlog = {}, 0
-        if self._starts_left:
-            self._starts_left = 0
-            for lane in self.lanes:
-                lane.may_restart = False
+        self._starts_left, self.may_restart = 0, False
         self._set_paused(False)
         return ranges
 
-    def _receive(self, index: int, event: int | BaseException) -> None:
-        if isinstance(event, BaseException):
-            self.fail(event)
-            return
-        lane = self.lanes[index]
-        self._untaken_from.setdefault(index, lane.output_length - event)
-        self._backlog += event
-        self.unanswered -= lane.finish_reason is not None
+    def on_error(self, error: BaseException) -> None:
+        self.fail(error)
+
+    def on_tokens(self, lane: Lane, count: int) -> None:
+        self._untaken_from.setdefault(self._choices[lane], lane.output_length - count)
+        self._backlog += count
+        self.unanswered -= lane.output.finish_reason is not None
         self._changed.set()
         if self._max_backlog is not None and self._backlog > self._max_backlog:
             self._set_paused(True)
-        self._observer.on_tokens(lane, event)
+        self._observer.on_tokens(lane, count)
 
     def _set_paused(self, paused: bool) -> None:
         if paused != self.paused:
             self.paused = paused
             for lane in self.lanes:
-                lane.paused = paused
                 lane.wake()

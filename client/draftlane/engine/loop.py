@@ -1,21 +1,21 @@
 """Keeps one target replica busy, and deals with losing it. One task does this, and it alone drives the scheduler."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 
 from draftlane.engine.round import RoundRunner
-from draftlane.engine.scheduler import Scheduler
+from draftlane.engine.scheduler import Batch, Scheduler
 from draftlane.engine.stats import Totals
 from draftlane.engine.trace import Trace
-from draftlane.errors import DraftlaneError, GenerationError, IncompatibleServiceError, ServiceUnavailableError
+from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
 from draftlane.lanes.lane import Lane
 from draftlane.log import log
 from draftlane.replicas.health import HealthMonitor
-from draftlane.rpc.clients import CallFailedError
+from draftlane.replicas.target import TargetReplica
+from draftlane.rpc.clients import CallFailedError, NeverSentError
 from draftlane.speculation.speculator import Speculator
-from draftlane.tasks import RETRY_SECONDS, cancel
-
-_MAX_FAILED_PASSES = 2
+from draftlane.tasks import POLL_SECONDS, RETRY_SECONDS, cancel
 
 Move = Callable[[Lane, "EngineLoop"], bool]
 """Offers a lane of this loop to the other replicas, and says whether it has gone."""
@@ -23,11 +23,18 @@ Move = Callable[[Lane, "EngineLoop"], bool]
 
 class EngineLoop:
     def __init__(
-        self, drafting: Speculator, totals: Mapping[str, Totals], *, patience: float, move: Move, trace: Trace | None
+        self,
+        target: TargetReplica,
+        speculator: Speculator,
+        totals: Mapping[str, Totals],
+        *,
+        patience: float,
+        move: Move,
+        trace: Trace | None,
     ) -> None:
-        self.target, self.drafting = drafting.target, drafting
-        self.scheduler = Scheduler(self.target)
-        self.rounds = RoundRunner(self.scheduler, drafting, totals, trace)
+        self.target, self.speculator = target, speculator
+        self.scheduler = Scheduler(target, totals)
+        self.rounds = RoundRunner(target, self.scheduler, speculator, totals=totals, trace=trace)
         self.fault: DraftlaneError | None = None
         self.listed = True  # in DNS
         self._patience, self._move = patience, move
@@ -56,16 +63,16 @@ class EngineLoop:
         await self._health.close()
         for lane in self.scheduler.lanes:
             lane.fail(ServiceUnavailableError("the coordinator was closed"))
-        self._sweep()
+        self._drop_finished()
         await self.target.client.close()
 
-    def _sweep(self) -> None:
-        self.scheduler.sweep()
-        self.drafting.keep_only(self.scheduler.cursors)
+    def _drop_finished(self) -> None:
+        self.scheduler.remove_finished()
+        self.speculator.keep_only(self.scheduler.running)
 
     async def _run(self) -> None:
         while True:
-            self._sweep()
+            self._drop_finished()
             try:
                 await self._advance()
             except Exception as error:  # a bug, ours or a trace callback's, must end streams and not leave them hanging
@@ -76,41 +83,44 @@ class EngineLoop:
 
     async def _advance(self) -> None:
         self._woken.clear()
-        self._arrange()
-        turn = self.scheduler.next_turn(self.target.info.max_rows)
+        await self._arrange()
+        batch = self.scheduler.schedule()
         try:
-            if not turn and any(not lane.paused for lane in self.scheduler.lanes):
+            if not batch and any(not (lane.paused or lane.done) for lane in self.scheduler.lanes):
                 await self._await_room()
                 return
             async with self._health.watching():
-                if turn:
-                    await self.rounds.run(turn)
-                else:
-                    await self._woken.wait()
+                await (self.rounds.run(batch) if batch else self._await_work())
             if not self.target.client.draining:
                 self._stuck_since.clear()
         except DraftlaneError as error:
-            if turn and isinstance(error, CallFailedError):
-                self._strike(turn, error)
+            if batch and isinstance(error, CallFailedError):
+                self.scheduler.blame(batch, error)
             else:
-                await self._recover(turn, error)
+                await self._recover(Batch() if isinstance(error, NeverSentError) else batch, error)
 
-    def _arrange(self) -> None:
-        """Seats the lanes that fit, and offers elsewhere those that would be better off there."""
+    async def _arrange(self) -> None:
+        """Admits the lanes that fit, and offers elsewhere those that would be better off there."""
         if self.target.client.draining:
-            self._move_away(self.scheduler.cursors)
+            self._move_away(self.scheduler.running)
             self._wait_or_fail(self._move_away(self.scheduler.waiting), str(self.refusal))
         else:
-            self.scheduler.admit(self.target.info, self.target.client.free_pages)
+            await self.scheduler.admit()
             if self.scheduler.waiting:
                 self._move_away([self.scheduler.waiting[-1]])
+
+    async def _await_work(self) -> None:
+        """If paused lanes hold pages, it looks up now and then, in case another coordinator wants those."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS if self.scheduler.running else None):
+                await self._woken.wait()
 
     async def _await_room(self) -> None:
         """No lane can run: the pages are still being released, other coordinators hold them, or it is draining."""
         await self.target.client.releases_done(timeout=1)
         await self._refresh()
-        self._arrange()
-        if all(lane.paused for lane in self.scheduler.cursors):
+        await self._arrange()
+        if all(lane.paused for lane in self.scheduler.running):
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _refresh(self) -> None:
@@ -122,23 +132,22 @@ class EngineLoop:
             cause = f"the target at {self.target.client.address} came back with another numerics id or smaller limits"
             lane.fail(IncompatibleServiceError(cause))
 
-    async def _recover(self, turn: Collection[Lane], error: DraftlaneError) -> None:
+    async def _recover(self, batch: Batch, error: DraftlaneError) -> None:
         """Moves lanes to other replicas, and waits with the rest for this one, each for as long as patience allows."""
         log.warning("target lost", cause=str(error), request_ids=_request_ids(self.scheduler.lanes))
-        instance_id, suspects = self.target.info.instance_id, list(turn)
-        self.fault = error
+        instance_id, self.fault = self.target.info.instance_id, error
         while True:
             try:
                 await self._refresh()
             except DraftlaneError as latest:
                 self.fault = error = latest
             if self.fault or self.target.info.instance_id != instance_id:
-                self._strike(suspects, error)  # one of them may have brought it down
-                suspects = []
+                self.scheduler.blame(batch, error)  # one of its lanes may have brought the target down
+                batch = Batch()
             self._wait_or_fail(
                 self._move_away(self.scheduler.lanes) if self.fault else self.scheduler.lanes, str(error)
             )
-            self._sweep()
+            self._drop_finished()
             await asyncio.sleep(RETRY_SECONDS)
             if not self.fault:
                 return
@@ -147,7 +156,7 @@ class EngineLoop:
         """Returns the lanes that no other replica took."""
         moved = {lane: self._move(lane, self) for lane in list(lanes) if not lane.done}
         self.scheduler.remove([lane for lane, gone in moved.items() if gone])
-        self.drafting.keep_only(self.scheduler.cursors)
+        self.speculator.keep_only(self.scheduler.running)
         return [lane for lane, gone in moved.items() if not gone]
 
     def _wait_or_fail(self, lanes: Iterable[Lane], cause: str) -> None:
@@ -156,13 +165,6 @@ class EngineLoop:
         for lane, since in self._stuck_since.items():
             if now - since > self._patience:
                 lane.fail(ServiceUnavailableError(cause))
-
-    @staticmethod
-    def _strike(lanes: Collection[Lane], error: DraftlaneError) -> None:
-        for lane in lanes:
-            lane.failed_passes += 1
-            if lane.failed_passes >= _MAX_FAILED_PASSES:
-                lane.fail(GenerationError(f"this request was in {_MAX_FAILED_PASSES} failed passes in a row: {error}"))
 
 
 def _request_ids(lanes: Iterable[Lane]) -> list[str]:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from draftlane.engine.loop import EngineLoop
 from draftlane.engine.stats import Totals
@@ -22,43 +23,45 @@ from draftlane.protocol import ServiceInfo
 from draftlane.replicas.calibration import Calibration, CostTables
 from draftlane.replicas.drafter_pool import DrafterPool
 from draftlane.replicas.target import Encoders, TargetReplica
-from draftlane.rpc.clients import TargetClient
-from draftlane.rpc.discovery import Resolver
-from draftlane.speculation.priced import PricedSpeculator
+from draftlane.rpc.transport import Transport
 from draftlane.speculation.speculator import Speculator
 from draftlane.tasks import POLL_SECONDS, RETRY_SECONDS, cancel
-from draftlane_proto.tls import Tls
 
 # A replica that holds a lane's prefix gets it though it has more lanes: one more for every 64 tokens, and 4 at most.
-_TOKENS_A_LANE, _MOST_LEAD = 64, 4.5
+_TOKENS_PER_LANE, _MAX_EXTRA_LANES = 64, 4.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    policy: Policy = field(default_factory=Policy)
+    calibration: Calibration | None = None
+    trace: Trace | None = None
+    patience: float = 30.0  # seconds that a request waits for a target
+    served_name: str | None = None  # under which all targets count as one model
 
 
 class Router:
-    def __init__(
-        self,
-        policy: Policy,
-        stored: Calibration | None,
-        *,
-        trace: Trace | None,
-        patience: float,
-        tls: Tls | None,
-        served_name: str | None = None,
-    ) -> None:
-        """With a `served_name`, all targets count as that one model."""
-        self.policy, self.names, self.workers = policy, Resolver(()), Workers()
+    def __init__(self, transport: Transport, options: EngineOptions) -> None:
+        policy, stored = options.policy, options.calibration
+        self.policy, self.patience, self.names, self.workers = (
+            policy,
+            options.patience,
+            transport.resolver(()),
+            Workers(),
+        )
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)  # by model
         self.loops: dict[str, EngineLoop] = {}  # by address, like the next two
         self.unattached: dict[str, DraftlaneError] = {}
         self._attaching: dict[str, asyncio.Task[None]] = {}
-        self._tables = CostTables(policy.max_depth, stored) if policy.kind == "priced" and policy.max_depth else None
+        self._tables = CostTables(policy.max_depth, stored) if policy.needs_prices else None
         self._overhead_ms = stored.overhead_ms if stored else 0.0
-        self._trace, self.patience, self._tls = trace, patience, tls
+        self._trace, self._transport = options.trace, transport
         self._watcher: asyncio.Task[None] | None = None
         self._closed = False
-        self._served_name, self._encoders = served_name, Encoders()
+        self._served_name, self._encoders = options.served_name, Encoders()
         self._names_of: dict[EngineLoop, str] = {}  # the name that each was found under
         self._last_models: dict[str, str] = {}  # by name, that of the last replica to retire
-        self.drafters = DrafterPool(self._infos, self._tables, tls)
+        self.drafters = DrafterPool(self._infos, self._tables, transport)
 
     @property
     def open_loops(self) -> list[EngineLoop]:
@@ -86,11 +89,7 @@ class Router:
         return [loop for loop in self.open_loops if loop.target.model == model]
 
     async def start(self, targets: Sequence[str], drafters: Sequence[str], *, strict: bool) -> None:
-        """Returns when each replica has been tried once. Those that failed, or appear later, are taken up in time.
-
-        If `strict`, each target name must have a replica that answers, and no drafter may be incompatible.
-        """
-        self.names = Resolver(targets)
+        self.names = self._transport.resolver(targets)
         for address, name in (await self.names.refresh()).items():
             await self._attach(address, name)  # one at a time: they may share a machine, and are being timed
         for name, addresses in self.names.addresses.items():
@@ -107,14 +106,14 @@ class Router:
         causes = [*(loop.refusal for loop in loops), *self.unattached.values()]
         return str(next(filter(None, causes), self._no_address(", ".join(self.names.addresses))))
 
-    async def choose_target(self, model: str | None, wanted: Callable[[], bool] = lambda: True) -> TargetReplica | None:
+    async def choose_loop(self, model: str | None, wanted: Callable[[], bool] = lambda: True) -> EngineLoop | None:
         """The model's least loaded. Waits for one as long as patience allows, or gives None once it is not wanted."""
         deadline = asyncio.get_running_loop().time() + self.patience
         while wanted():
             if self._closed:
                 raise ServiceUnavailableError("the coordinator was closed")
             if loops := self.open_loops_of(self.resolve(model)):
-                return min(loops, key=_load).target
+                return min(loops, key=_load)
             if asyncio.get_running_loop().time() > deadline:
                 raise ServiceUnavailableError(self.why_unready(model))
             await asyncio.sleep(RETRY_SECONDS)
@@ -142,7 +141,7 @@ class Router:
 
     def _best_for(self, lane: Lane) -> EngineLoop | None:
         def cost(loop: EngineLoop) -> float:
-            return _load(loop) - min(_MOST_LEAD, loop.target.prefixes.held_for(lane) / _TOKENS_A_LANE)
+            return _load(loop) - min(_MAX_EXTRA_LANES, loop.target.prefixes.held_for(lane) / _TOKENS_PER_LANE)
 
         return min((loop for loop in self.open_loops if loop.target.can_continue(lane)), key=cost, default=None)
 
@@ -155,14 +154,14 @@ class Router:
                 self.totals[lane.model].failovers += 1
                 log.info("lane failed over", request_id=lane.request.request_id, to=best.target.client.address)
             return True
-        is_stuck = stranded or (source.refusal and lane not in source.scheduler.cursors)
-        if is_stuck and lane.may_restart and self.open_loops_of(lane.model):
+        is_stuck = stranded or (source.refusal and lane not in source.scheduler.running)
+        if is_stuck and lane.listener.may_restart and self.open_loops_of(lane.model):
             lane.fail(IncompatibleServiceError(f"no target with numerics id {lane.numerics_id} can take the request"))
             return True
         return False
 
     async def _attach(self, address: str, name: str) -> None:
-        target = TargetReplica(TargetClient(address, self._tls, name), self._tables, self._encoders, self._served_name)
+        target = TargetReplica(self._transport.target(address, name), self._tables, self._encoders, self._served_name)
         self.unattached.setdefault(address, DraftlaneError(f"the target at {address} is being checked and timed"))
         try:
             await target.refresh()
@@ -174,10 +173,9 @@ class Router:
                 log.warning("cannot attach a target", cause=str(error))
             self.unattached[address] = error
             return
-        terms = self.policy, target, self.drafters
-        drafting = PricedSpeculator(*terms, self._overhead_ms) if self._tables else Speculator(*terms)
+        speculator = Speculator(self.policy, target, self.drafters, self._overhead_ms)
         self.loops[address] = EngineLoop(
-            drafting, self.totals, patience=self.patience, move=self._move, trace=self._trace
+            target, speculator, self.totals, patience=self.patience, move=self._move, trace=self._trace
         )
         self.unattached.pop(address, None)
         self._names_of[self.loops[address]] = name

@@ -1,123 +1,217 @@
-"""Which of a target's lanes hold its cache, and which of those get rows this round. Bookkeeping only."""
+"""Decides which of a target's lanes get rows in each pass, and takes in the answers. It alone moves their cursors."""
 
-from collections import deque
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-from draftlane.lanes.cursor import CacheCursor
+from draftlane.engine.fairness import Fairness
+from draftlane.engine.pages import PageQueues
+from draftlane.engine.stats import Totals
+from draftlane.errors import DraftlaneError, GenerationError
 from draftlane.lanes.lane import Lane
 from draftlane.lanes.prefix_index import Key
-from draftlane.protocol import ServiceInfo
+from draftlane.pricing.prefill import PrefillBudget
+from draftlane.protocol import Timing
 from draftlane.replicas.target import TargetReplica
+from draftlane.speculation.plan import Granted
+from draftlane_proto.messages import Outcome, Verdict, Window
+
+_PREFILL_QUANTUM = 16  # rows of one prompt, before the next has its turn
+_MAX_FAILED_PASSES, _MAX_FAILED_RESENDS = 2, 8
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: dict[Lane, int] = field(default_factory=dict)  # that each lane must have; drafts come on top
+    decoding: Sequence[Lane] = ()  # those whose one row is a token of their reply
+    windows: dict[Lane, Window] = field(default_factory=dict)  # once it has been sent
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    chosen: dict[Lane, Sequence[int]]  # by the target
+    num_emitted: int  # of those; the others came after the end of a reply
 
 
 class Scheduler:
-    def __init__(self, target: TargetReplica) -> None:
-        self.cursors: dict[Lane, CacheCursor] = {}  # oldest first
-        self.waiting: deque[Lane] = deque()
-        self._last_turn: dict[Lane, int] = {}
-        self._turns = 0
-        self._target = target
+    def __init__(self, target: TargetReplica, totals: Mapping[str, Totals]) -> None:
+        self._target, self._totals, self._fairness, self._budget = target, totals, Fairness(), PrefillBudget()
+        self._queues = PageQueues(target, self._fairness)
+        self.running = self._queues.running
+        self._in_flight, self._last_ran_alone = Batch(), False
+        self._last_decoded: dict[Lane, int] = {}  # for the lanes of one request to take turns
+        self._num_passes = 0
+        target.client.demand = lambda: self._queues.demand(self._in_flight.rows, self._num_decoding())
 
     def __len__(self) -> int:
-        return len(self.cursors) + len(self.waiting)
+        return len(self.running) + len(self._queues.waiting)
+
+    @property
+    def waiting(self) -> Sequence[Lane]:
+        return self._queues.waiting
 
     @property
     def lanes(self) -> list[Lane]:
-        return [*self.cursors, *self.waiting]
+        return [*self.running, *self.waiting]
 
-    def running(self, max_rows: int) -> int:
-        """The lanes that have been in a pass, as far as one pass has room for them. The others are waiting."""
-        return min(
-            max_rows, sum(cursor.held > 0 and not (lane.done or lane.paused) for lane, cursor in self.cursors.items())
-        )
+    @property
+    def num_active(self) -> int:
+        """The lanes that have been in a pass, as far as one pass has room for them. The others count as waiting."""
+        started = sum(cursor.num_cached > 0 and not (lane.done or lane.paused) for lane, cursor in self.running.items())
+        return min(self._target.info.max_rows, started)
 
     def add(self, lane: Lane) -> None:
-        self.waiting.append(lane)
+        self._queues.add(lane)
 
-    def remove(self, lanes: Sequence[Lane]) -> None:
-        keys = []
+    def remove(self, lanes: Iterable[Lane]) -> None:
+        self._queues.remove(lanes := list(lanes))
         for lane in lanes:
-            self._last_turn.pop(lane, None)
-            if cursor := self.cursors.pop(lane, None):
-                keys.append(cursor.key)
-                self._target.prefixes.note_release(lane, cursor)
-            else:
-                self.waiting.remove(lane)
-        if keys:
-            self._target.client.release(keys)
+            self._last_decoded.pop(lane, None)
 
-    def sweep(self) -> None:
-        self.remove([*filter(attrgetter("done"), self.lanes)])
+    def remove_finished(self) -> None:
+        self.remove(lane for lane in self.lanes if lane.done)
 
-    def admit(self, info: ServiceInfo, free_pages: int) -> None:
-        """Seats waiting lanes in order, while their tokens fit with a page to spare for each seated lane."""
-        if not self.waiting:
-            return
-        for lane, cursor in self.cursors.items():
-            free_pages -= info.pages_for(len(lane.history)) - info.pages_for(cursor.held) + 1
-        for lane in [lane for lane in self.waiting if not lane.paused]:
-            if (pages := info.pages_for(len(lane.history))) > free_pages:
-                # A reader that has fallen behind keeps its pages only while nobody waits for them.
-                for paused in [each for each in self.cursors if each.paused and not each.done]:
-                    self.unseat(paused)
-                return
-            self.waiting.remove(lane)
-            self.cursors[lane] = CacheCursor()
-            free_pages -= pages + 1
+    async def admit(self) -> None:
+        """Gives pages to the waiting lanes whose turn it is, taking them from any that hold more than their share."""
+        client = self._target.client
+        self._queues.admit(may_preempt=False)
+        if self._queues.blocked or client.share.pages_set_aside:
+            await client.releases_done(timeout=1)
+            await self._count_preemptions(self._queues.admit(may_preempt=not client.is_releasing))
 
-    def preempt(self) -> Lane:
-        """Unseats a paused lane, or else the youngest, so the oldest always finishes."""
-        self.unseat(lane := max(reversed(self.cursors), key=attrgetter("paused")))
-        return lane
+    @contextmanager
+    def lending(self, pages: int) -> Iterator[None]:
+        """Admits no lane into these pages meanwhile."""
+        self._queues.lent_pages += pages
+        try:
+            yield
+        finally:
+            self._queues.lent_pages -= pages
 
-    def unseat(self, lane: Lane) -> None:
-        """It goes to the head of the queue, and will send its tokens again."""
-        self.remove([lane])
-        self.waiting.appendleft(lane)
+    def schedule(self) -> Batch:
+        wanted, suspects = self._wanted_rows()
+        max_rows, self._num_passes = self._target.info.max_rows, self._num_passes + 1
+        # Alone, a suspect can harm no other lane, and takes no other's blame. The others get every second pass.
+        self._last_ran_alone = bool(suspects) and not (wanted and self._last_ran_alone)
+        if self._last_ran_alone:
+            (lane,) = self._fairness.share_rows(suspects, 1, "prefill", 1)
+            rows = {lane: min(suspects[lane], self._prefill_rows(max_rows))}
+        else:
+            single = [lane for lane in wanted if lane.num_uncached(self.running[lane]) == 1]
+            single.sort(key=lambda lane: self._last_decoded.get(lane, 0))
+            prompts = {lane: count for lane, count in wanted.items() if lane.num_uncached(self.running[lane]) > 1}
+            # Prompts can always have a quarter of the pass, or a full house of decoding lanes would starve them.
+            room = max_rows - min(sum(prompts.values()), self._prefill_rows(max(1, max_rows // 4)))
+            rows = self._fairness.share_rows(dict.fromkeys(single, 1), room, "decode", 1)
+            self._last_decoded |= dict.fromkeys(rows, self._num_passes)
+            room = self._prefill_rows(max_rows - len(rows))
+            rows |= self._fairness.share_rows(prompts, room, "prefill", _PREFILL_QUANTUM)
+        return Batch(rows, [lane for lane in rows if lane.output_length and lane.num_uncached(self.running[lane]) == 1])
 
-    def next_mandatory_rows(self, max_rows: int) -> int:
-        return max(
-            1,
-            min(
-                max_rows,
-                sum([lane.backlog(cursor) for lane, cursor in self.cursors.items() if not (lane.done or lane.paused)]),
-            ),
+    def next_mandatory_rows(self) -> int:
+        """About what the next batch will have."""
+        uncached = [
+            lane.num_uncached(cursor) for lane, cursor in self.running.items() if not (lane.done or lane.paused)
+        ]
+        single, max_rows = uncached.count(1), self._target.info.max_rows
+        return max(1, min(max_rows, single + self._prefill_rows(sum(uncached) - single)))
+
+    def prepare(self, batch: Batch, granted: Mapping[Lane, Granted]) -> list[Window]:
+        self._in_flight = batch
+        for lane, rows in batch.rows.items():
+            entry, (drafts, leaves) = lane.entry(self.running[lane], rows), granted.get(lane, Granted())
+            batch.windows[lane] = Window(
+                entry,
+                entry.end == len(lane.history),
+                drafts=drafts,
+                leaves=leaves,
+                want_digests=lane.request.logits_digests,
+            )
+        return list(batch.windows.values())
+
+    async def update(self, batch: Batch, verdicts: Sequence[Verdict], timing: Timing) -> Outputs:
+        self._in_flight, answers = Batch(), dict(zip(batch.windows, verdicts, strict=True))
+        outcomes = {lane: verdict.status.outcome for lane, verdict in answers.items()}
+        if rows := sum(count for lane, count in batch.rows.items() if outcomes[lane] is Outcome.OK):
+            has_prompt_rows = len(batch.decoding) < len(batch.rows)
+            self._budget.observe(rows, timing.total_ms - timing.queue_ms, has_prompt_rows=has_prompt_rows)
+        num_emitted = sum([self._commit(lane, batch.windows[lane], verdict) for lane, verdict in answers.items()])
+        self._queues.requeue([lane for lane, outcome in outcomes.items() if outcome is Outcome.DRAINING])
+        if refused := {lane: batch.rows[lane] for lane, outcome in outcomes.items() if outcome is Outcome.NO_ROOM}:
+            num_preempted = self._queues.make_room(refused)
+            self.remove_finished()
+            await self._count_preemptions(num_preempted)
+            await self._target.client.releases_done()
+        if not self._target.client.draining:
+            self._queues.admit(may_preempt=False)
+        return Outputs({lane: each.tokens for lane, each in answers.items() if each.tokens}, num_emitted)
+
+    def blame(self, batch: Batch, error: DraftlaneError) -> None:
+        """For a pass that failed, or took the target down."""
+        self._in_flight = Batch()
+        for lane, window in batch.windows.items():
+            lane.blame.note_failure(window.entry.end)
+            if lane.blame.failed_passes >= _MAX_FAILED_PASSES or lane.blame.failed_resends >= _MAX_FAILED_RESENDS:
+                count = max(lane.blame.failed_passes, lane.blame.failed_resends)
+                lane.fail(GenerationError(f"this request was in {count} failed passes in a row: {error}"))
+
+    def _commit(self, lane: Lane, window: Window, verdict: Verdict) -> int:
+        """Returns how many tokens the lane emitted."""
+        cursor, count = self.running[lane], 0
+        if verdict.status.outcome is Outcome.INVALID:
+            lane.fail(GenerationError(f"the target cannot continue this request: {verdict.status.detail}"))
+        elif verdict.tokens and not lane.done:
+            accepted, count = lane.output.accepted, lane.commit(verdict, window)
+            self._totals[lane.model].add_window(
+                len(window.drafts) + len(window.leaves), lane.output.accepted - accepted
+            )
+        cursor.acknowledge(window.entry, verdict.status, num_accepted=max(0, count - 1))
+        if verdict.status.outcome is Outcome.OK:
+            lane.blame.note_success(cursor.num_cached)
+            self._target.prefixes.note(lane, cursor)
+        return count
+
+    async def _count_preemptions(self, count: int) -> None:
+        if count:
+            self._totals[self._target.model].preemptions += count
+            await self._target.client.releases_done()
+
+    def _num_decoding(self) -> int:
+        return sum([lane.output.rounds > 0 and not (lane.done or lane.paused) for lane in self.running])
+
+    def _prefill_rows(self, limit: int) -> int:
+        """Another coordinator's lanes wait for our passes too."""
+        if not limit:
+            return 0
+        decoding = sum(
+            [
+                lane.num_uncached(cursor) == 1 and not (lane.done or lane.paused)
+                for lane, cursor in self.running.items()
+                if lane.output.rounds
+            ]
         )
+        return self._budget.max_rows(decoding or self._target.client.share.other_decoding_lanes, limit)
 
-    def next_turn(self, max_rows: int) -> dict[Lane, int]:
-        """The lanes of the next pass, each with its count of mandatory rows."""
-        if suspect := next((lane for lane in self.cursors if lane.failed_passes and not lane.paused), None):
-            # It was in a pass that failed. Alone, it can harm no other lane, and takes no other's blame.
-            return {suspect: min(max_rows, suspect.backlog(self.cursors[suspect]))}
-        backlogs = self._backlogs()
-        decoding = [lane for lane, backlog in backlogs.items() if backlog == 1]
-        prompt_rows = sum(backlogs.values()) - len(decoding)
-        # Prompts always get a quarter of the pass, or a full house of decoding lanes would starve them.
-        room = max_rows - min(prompt_rows, max(1, max_rows // 4))
-        if len(decoding) > room:
-            decoding = sorted(decoding, key=lambda lane: self._last_turn.get(lane, 0))[:room]
-            self._turns += 1
-            self._last_turn |= dict.fromkeys(decoding, self._turns)
-        turn = dict.fromkeys(decoding, 1)
-        room = max_rows - len(turn)
-        for lane, backlog in backlogs.items():
-            if backlog > 1 and room:
-                turn[lane] = min(backlog, room)
-                room -= turn[lane]
-        return turn
-
-    def _backlogs(self) -> dict[Lane, int]:
-        """Less what the target has from other lanes. A lane whose next page an older one is about to compute waits."""
-        backlogs, prefixes, coming = {}, self._target.prefixes, set[Key]()
-        for lane, cursor in self.cursors.items():
-            if lane.paused:
+    def _wanted_rows(self) -> tuple[dict[Lane, int], dict[Lane, int]]:
+        """Of the lanes that can share a pass, and of the suspects. It skips what the target has from other lanes, and
+        a lane whose next page an older one is about to compute waits for that."""
+        wanted, suspects, prefixes, coming = {}, {}, self._target.prefixes, set[Key]()
+        for lane, cursor in self.running.items():
+            if lane.paused or lane.done:
                 continue
-            if lane.backlog(cursor) > 1:
-                prefixes.skip_ahead(lane, cursor)
+            if lane.num_uncached(cursor) > 1:
+                cursor.assume_cached(prefixes.held_for(lane))
                 if page := prefixes.next_page(lane, cursor):
                     if page in coming:
                         continue
                     coming.add(page)
-            backlogs[lane] = lane.backlog(cursor)
-        return backlogs
+            if not lane.blame.failed_passes:
+                wanted[lane] = lane.num_uncached(cursor)
+            elif cursor.num_cached < lane.blame.num_proven:
+                wanted[lane] = lane.blame.num_proven - cursor.num_cached
+            else:
+                suspects[lane] = lane.num_uncached(cursor)
+        return wanted, suspects

@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
+from draftlane.engine.scheduler import Scheduler
 from draftlane.errors import GenerationError, InvalidRequestError, PromptTooLongError, ServiceUnavailableError
 from draftlane.lanes.cursor import CacheCursor
-from draftlane.protocol import Entry, Outcome, ServiceInfo, Window
+from draftlane.protocol import ServiceInfo
 from draftlane.rpc.clients import STEP_TIMEOUT, TargetClient
 from draftlane.tasks import RETRY_SECONDS
 from draftlane_proto.history import History, common_length
+from draftlane_proto.messages import Entry, Outcome, Window
 from draftlane_proto.sampling import Sampling
 from draftlane_proto.trees import MAX_BRANCHES, Branch
 
@@ -21,7 +24,10 @@ class Continuation:
 
 
 class Scoring:
-    def __init__(self, client: TargetClient, info: ServiceInfo, salt: bytes, patience: float) -> None:
+    def __init__(
+        self, client: TargetClient, info: ServiceInfo, scheduler: Scheduler, *, salt: bytes, patience: float
+    ) -> None:
+        self._scheduler = scheduler
         self._client, self._info, self._salt, self._patience = client, info, salt, patience
         self._cursor, self._history = CacheCursor(), History()
 
@@ -32,19 +38,24 @@ class Scoring:
         order = sorted(range(len(texts)), key=lambda index: (texts[index].prompt, texts[index].tokens))
         found: list[list[float]] = []
         most, give_up_at, clock = MAX_BRANCHES, None, asyncio.get_running_loop().time
+        loan = ExitStack()
         try:
             while pending := [texts[index] for index in order[len(found) : len(found) + most]]:
                 group, trunk, rows = self._next_tree(pending)
                 if scores := await self._score(group, trunk, rows):
+                    loan.close()
                     found, most, give_up_at = found + scores, min(MAX_BRANCHES, 2 * most), None
                 elif len(group) > 1:  # each branch takes a page
                     most = len(group) // 2
                 elif clock() < (give_up_at := give_up_at or clock() + self._patience):
                     self._leave()  # or two callers could each hold what the other waits for
+                    loan.close()  # and the scheduler must not give each page to a new lane as it comes free
+                    loan.enter_context(self._scheduler.lending(self._info.pages_for(trunk + rows) + 1))
                     await asyncio.sleep(RETRY_SECONDS)
                 else:
                     raise ServiceUnavailableError(f"the target at {self._client.address} has had no room in its cache")
         finally:
+            loan.close()
             self._leave()
         return [scores for _, scores in sorted(zip(order, found, strict=True))]
 
@@ -78,20 +89,20 @@ class Scoring:
         """Empty if there is no room."""
         cursor, info, tokens = self._cursor, self._info, group[0].prompt[:trunk]
         self._history.truncate(common_length(self._history.tokens, tokens))
-        cursor.held = min(cursor.held, len(self._history), trunk - 1)
+        cursor.rewind(min(len(self._history), trunk - 1))
         self._history.extend(tokens[len(self._history) :])
         if info.shares_prefixes and not cursor.sequence:
-            cursor.held, cursor.guessed = trunk - 1, True  # a wrong guess costs a call, and no pass
+            cursor.assume_cached(trunk - 1)  # a wrong guess costs a call, and no pass
         branches = [Branch(text.prompt[trunk:] + text.tokens, len(text.tokens)) for text in group]
         while True:
-            if (backlog := trunk - cursor.held) + rows > info.max_rows:
-                window = Window(entry := self._entry(min(info.max_rows, backlog - 1)), False, (), False)
+            if (backlog := trunk - cursor.num_cached) + rows > info.max_rows:
+                window = Window(entry := self._entry(min(info.max_rows, backlog - 1)), sample=False)
                 (verdict,), _ = await self._client.step(info.numerics_id, [window], STEP_TIMEOUT)
                 status, scores = verdict.status, list[list[float]]()
             else:
                 entry = self._entry(backlog)
                 status, scores = await self._client.score(info.numerics_id, entry, branches, STEP_TIMEOUT)
-            cursor.record(entry, status)
+            cursor.acknowledge(entry, status)
             if status.outcome is Outcome.INVALID:
                 raise GenerationError(f"the target cannot score this: {status.detail}")
             if status.outcome is Outcome.DRAINING:
@@ -100,4 +111,6 @@ class Scoring:
                 return scores
 
     def _entry(self, count: int) -> Entry:
-        return self._cursor.entry(self._history, count, Sampling(), len(self._history), self._salt)
+        return self._cursor.entry(
+            self._history, count, sampling=Sampling(), prompt_length=len(self._history), salt=self._salt
+        )

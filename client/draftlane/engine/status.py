@@ -11,10 +11,10 @@ from draftlane.replicas.drafter import DrafterReplica
 
 _PRICED_DEPTH = 4
 _REASONS = {
-    "copy": "copies from the lanes' own text are worth more than its holds",
-    "hold does not pay": "its holds would cost more time than they save",
+    "copy": "prompt lookup gives better drafts at no cost",
+    "hold does not pay": "drafting with it would cost more time than they save",
     "rows do not pay": "at this load, verifying its drafts would cost more time than it saves",
-    "no hold allowed": "its drafts have not been worth a row, or the lanes have outgrown its context",
+    "no hold allowed": "too few of its drafts were accepted, or the requests have outgrown its context",
 }
 
 
@@ -65,16 +65,24 @@ def _drafter(drafter: DrafterReplica, router: Router) -> dict[str, Any]:
     return {
         **{"address": drafter.address, "attached": True, "in_use": not reason, "reason": reason},
         **_identity(drafter.info),
-        **{"lanes": len(drafter.lanes), "drafts_made": drafter.drafts_made, "drafts_accepted": drafter.drafts_accepted},
+        **{
+            "lanes": len(drafter.assignments),
+            "drafts_made": drafter.drafts_made,
+            "drafts_accepted": drafter.drafts_accepted,
+        },
         "hold_ms": drafter.costs and drafter.costs.estimate(1, _PRICED_DEPTH),
     }
 
 
 def _why_unused(drafter: DrafterReplica, router: Router) -> str | None:
     """From the last round of each target."""
-    plans = [loop.rounds.last_plan for loop in router.loops.values() if loop.scheduler]
-    decisions = (pair for plan in plans for pair in zip(plan.lanes, decisions_of(plan), strict=True))
-    whys = Counter(decision["why"] for lane, decision in decisions if lane in drafter.lanes)
+    loops = [loop for loop in router.loops.values() if loop.scheduler]
+    whys = Counter(
+        decision["why"]
+        for loop in loops
+        for lane, decision in zip(loop.rounds.last_plan.lanes, decisions_of(loop.rounds.last_plan), strict=True)
+        if loop.speculator.drafter_of(lane) is drafter
+    )
     if whys["held"] or whys["drafted ahead"]:
         return None
     if not router.policy.max_depth:
@@ -82,7 +90,7 @@ def _why_unused(drafter: DrafterReplica, router: Router) -> str | None:
     if drafter.too_slow:
         return "it is over three times as slow as another replica"
     if not drafter.ready:
-        return "it is being timed again, after a late hold or a rest"
+        return "it is being timed again, after a late answer or a while without calls"
     if whys:
         return _REASONS[whys.most_common(1)[0][0]]
-    return "no running request has been given to it" if plans else "no request is running"
+    return "no running request has been given to it" if loops else "no request is running"

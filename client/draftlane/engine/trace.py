@@ -47,7 +47,7 @@ def _overlap(seen: Overlapped) -> dict[str, Any]:
 
 
 def describe_round(
-    seen: Observation, lanes: int, tokens: int, ended: float, predicted_pass_ms: float | None, pricing_ms: float
+    seen: Observation, *, lanes: int, tokens: int, ended: float, pass_ms: float | None, pricing_ms: float
 ) -> dict[str, Any]:
     hold = seen.hold
     return {
@@ -61,7 +61,7 @@ def describe_round(
         "tokens": tokens,
         "wall_ms": seen.wall_ms,
         "pricing_ms": pricing_ms,
-        "step": _call(seen.step, predicted_pass_ms),
+        "step": _call(seen.step, pass_ms),
         "hold": hold and _call(hold, seen.plan.hold_ms) | {"catch_up_tokens": seen.catch_up_tokens},
         "overlap": seen.overlapped and _overlap(seen.overlapped),
         "decisions": decisions_of(seen.plan),

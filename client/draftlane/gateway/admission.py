@@ -12,8 +12,8 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
+from draftlane.engine.engine import Engine
 from draftlane.engine.job import Job, JobObserver
-from draftlane.engine.router import Router
 from draftlane.gateway.access import AccessRecord
 from draftlane.gateway.errors import ApiError
 from draftlane.gateway.memory import Account, MemoryPool
@@ -42,16 +42,15 @@ class Limits:
 class Admission:
     """Counts are of choices: a request with n = 4 is four."""
 
-    def __init__(self, router: Router, limits: Limits) -> None:
-        self.router, self.limits, self.metrics = router, limits, Metrics(router)
+    def __init__(self, engine: Engine, limits: Limits) -> None:
+        self.engine, self.limits, self.metrics = engine, limits, Metrics(engine)
         self.bodies = MemoryPool(max(_LEAST_BODY_POOL_BYTES, _BODIES_IN_POOL * limits.max_body_bytes), "bodies")
         self.requests = MemoryPool(limits.request_memory_bytes, "prompts and replies")
         self.writing_turns = asyncio.Lock()
         self._jobs: set[Job] = set()
 
     def running(self, model: str | None = None) -> int:
-        loops = [loop for loop in self.router.loops.values() if not loop.fault and model in (None, loop.target.model)]
-        return sum(loop.scheduler.running(loop.target.info.max_rows) for loop in loops)
+        return self.engine.load(model).num_running
 
     def waiting(self, model: str | None = None) -> int:
         """Those that wait for their own reader are not counted: they fill no queue, and call for no more targets."""
@@ -80,7 +79,7 @@ class Admission:
                         pieces[-1] += piece
                     else:
                         pieces.append(piece)
-                return await self.router.workers.run(account.held_bytes, lambda: parse(b"".join(pieces)))
+                return await self.engine.workers.run(account.held_bytes, lambda: parse(b"".join(pieces)))
             except ClientDisconnect:
                 raise ApiError(499, "the body was cut short", code="client_left") from None
             finally:
@@ -88,19 +87,22 @@ class Admission:
 
     @contextmanager
     def admit(
-        self, requests: Sequence[Request], record: AccessRecord, *, stream: bool
+        self, requests: Sequence[Request], record: AccessRecord, *, key: str, tenant: str, stream: bool
     ) -> Iterator[tuple[Job, Account]]:
         if self.waiting() >= self.limits.max_queue:
             raise ApiError(429, f"the queue is full: {self.limits.max_queue} requests are waiting", code="queue_full")
         with Account(self.requests) as account:
             account.reserve(_size_bytes(requests))
             observer = _Observer(account, Timer(self.metrics, record.key_name), record)
-            self._jobs.add(job := Job(self.router, requests, observer, MAX_BACKLOG_TOKENS if stream else None))
+            backlog = MAX_BACKLOG_TOKENS if stream else None
+            self._jobs.add(
+                job := self.engine.submit(requests, key=key, tenant=tenant, observer=observer, max_backlog=backlog)
+            )
             try:
                 yield job, account
             finally:
                 self._jobs.remove(job)
-                record.model = job.model if job.model in self.router.models else None
+                record.model = job.model if job.model in self.engine.models else None
                 self.metrics.of(record.model).abandoned.inc(job.unanswered)
                 job.close()
 

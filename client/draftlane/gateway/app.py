@@ -11,7 +11,6 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from draftlane.engine.status import describe
 from draftlane.errors import DraftlaneError, InvalidRequestError, ModelNotFoundError
 from draftlane.gateway.access import AccessMiddleware, record_of
 from draftlane.gateway.admission import Admission
@@ -48,37 +47,40 @@ class _Completions:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         admission, request, record = self._admission, HttpRequest(scope, receive), record_of(scope)
         caller = _identify(request, self._auth.require_user(request))
-        requests, options = await admission.read(request, partial(self._parse, caller, record.request_id))
-        record.model = admission.router.resolve(requests[0].model)
-        with admission.admit(requests, record, stream=options.stream) as (job, account):
+        requests, options, tenant = await admission.read(request, partial(self._parse, caller, record.request_id))
+        record.model = admission.engine.resolve(requests[0].model)
+        with admission.admit(requests, record, key=caller.key_name, tenant=tenant, stream=options.stream) as (
+            job,
+            account,
+        ):
             del requests  # the job's to let go of
-            answer = CompletionResponse(job, self._formatter(options), record, send, admission.writing_turns)
-            account.evict = answer.interrupt
-            await answer.run(receive)
+            response = CompletionResponse(job, self._formatter(options), record, send, admission.writing_turns)
+            account.evict = response.interrupt
+            await response.run(receive)
 
-    def _parse(self, caller: Caller, request_id: str, content: bytes) -> tuple[Sequence[Request], ReplyOptions]:
+    def _parse(self, caller: Caller, request_id: str, content: bytes) -> tuple[Sequence[Request], ReplyOptions, str]:
         body = self._kind.parse(content)
-        salt = self._tenants.salt_for(caller.key_digest, body.identifiers, body.cache_salt, request_id)
-        return body.requests(salt, request_id), body.reply_options
+        tenant, salt = self._tenants.identify(caller.key_digest, body.identifiers, body.cache_salt, request_id)
+        return body.requests(salt, request_id), body.reply_options, tenant
 
 
 class _Routes:
     def __init__(self, admission: Admission, auth: Auth) -> None:
-        self._admission, self._auth, self._router = admission, auth, admission.router
+        self._admission, self._auth, self._engine = admission, auth, admission.engine
         self._collector, self._started = GatewayCollector(admission), int(time.time())
 
     async def models(self, request: HttpRequest) -> Response:
         _identify(request, self._auth.require_user(request))
-        return JSONResponse({"object": "list", "data": list(map(self._card, self._router.models))})
+        return JSONResponse({"object": "list", "data": list(map(self._card, self._engine.models))})
 
     async def model(self, request: HttpRequest) -> Response:
         _identify(request, self._auth.require_user(request))
-        if not (name := self._router.resolve(request.path_params["name"])):
+        if not (name := self._engine.resolve(request.path_params["name"])):
             raise ModelNotFoundError("this gateway serves no model yet")
         return JSONResponse(self._card(name))
 
     def _card(self, name: str) -> Json:
-        length = min((loop.target.info.max_model_len for loop in self._router.open_loops_of(name)), default=None)
+        length = self._engine.load(name).max_model_len
         return {
             "id": name,
             "object": "model",
@@ -88,9 +90,9 @@ class _Routes:
         }
 
     async def health(self, request: HttpRequest) -> Response:
-        if self._router.open_loops:
+        if self._engine.load().is_ready:
             return JSONResponse({"status": "ready"})
-        return JSONResponse({"status": "unready", "reason": self._router.why_unready()}, 503)
+        return JSONResponse({"status": "unready", "reason": self._engine.why_unready()}, 503)
 
     async def live(self, request: HttpRequest) -> Response:
         return JSONResponse({"status": "live"})
@@ -104,13 +106,13 @@ class _Routes:
 
     def _status(self) -> Response:
         load = {"running": self._admission.running(), "waiting": self._admission.waiting()}
-        return JSONResponse({"version": VERSION, **load, **describe(self._router)})
+        return JSONResponse({"version": VERSION, **load, **self._engine.status()})
 
     async def swap(self, request: HttpRequest) -> Response:
         _identify(request, self._auth.require_admin(request))
         body = await self._admission.read(request, SwapBody.parse)
         try:
-            await self._router.drafters.swap(body.drafters)
+            await self._engine.swap_drafters(body.drafters)
         except InvalidRequestError:
             raise
         except DraftlaneError as error:

@@ -1,4 +1,4 @@
-"""`/metrics`: the state of the router at the scrape, beside the request metrics, all labelled with the model's name."""
+"""`/metrics`: the state of the engine at the scrape, beside the request metrics, all labelled with the model's name."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,6 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from draftlane.engine.status import describe
 from draftlane.gateway.admission import Admission
 
 # From the rows of the status: the metric's name, the row's key, its divisor, and the meaning.
@@ -31,7 +30,7 @@ class GatewayCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         metrics, families = self._admission.metrics, dict[str, Metric]()
-        current = self._admission.router.models or [""]
+        current = self._admission.engine.models or [""]
         sources = [
             *((model, self._of_model(model)) for model in current),
             *((model, metrics.by_model[model].registry.collect()) for model in sorted({*current, *metrics.by_model})),
@@ -48,23 +47,23 @@ class GatewayCollector(Collector):
 
     def _of_gateway(self) -> Iterator[Metric]:
         admission = self._admission
-        yield CounterMetricFamily("draftlane_drafter_swaps", "Swaps by command.", admission.router.drafters.swaps)
+        yield CounterMetricFamily("draftlane_drafter_swaps", "Swaps by command.", admission.engine.num_swaps)
         memory = GaugeMetricFamily("draftlane_memory_usage_ratio", "Of a pool's limit, from 0 to 1.", labels=["pool"])
         for name, pool in (("bodies", admission.bodies), ("requests", admission.requests)):
             memory.add_metric([name], pool.used_bytes / pool.limit_bytes)
         yield memory
 
     def _of_model(self, model: str) -> Iterator[Metric]:
-        admission, router, totals = self._admission, self._admission.router, self._admission.router.totals[model]
-        targets = [loop.target for loop in router.loops.values() if not loop.fault and loop.target.model == model]
-        pages, free = sum(each.info.total_pages for each in targets), sum(each.client.free_pages for each in targets)
-        only = model if router.models[1:] else None  # a request need not name a lone model
+        admission, engine = self._admission, self._admission.engine
+        load, totals = engine.load(model), engine.totals(model)
+        pages, free = load.total_pages, load.free_pages
+        only = model if engine.models[1:] else None  # a request need not name a lone model
         for name, meaning, value in (
             ("vllm:num_requests_running", "Requests that are in passes.", admission.running(only)),
             ("vllm:num_requests_waiting", "Requests that wait for a target, pages or rows.", admission.waiting(only)),
             ("draftlane_requests_paused", "Requests that wait for their client to read.", admission.paused(only)),
             ("vllm:kv_cache_usage_perc", "Of all targets' pages, from 0 to 1.", (pages - free) / max(1, pages)),
-            ("draftlane_ready", "1 while a target takes new lanes.", bool(router.open_loops_of(model))),
+            ("draftlane_ready", "1 while a target takes new lanes.", load.is_ready),
         ):
             yield GaugeMetricFamily(name, meaning, value)
         for name, meaning, value in (
@@ -85,7 +84,7 @@ class GatewayCollector(Collector):
         yield from self._of_replicas(model)
 
     def _of_replicas(self, model: str) -> Iterator[Metric]:
-        status = describe(self._admission.router, model)
+        status = self._admission.engine.status(model)
         for role, metrics in _OF_REPLICAS.items():
             for name, key, divisor, meaning in metrics:
                 family = GaugeMetricFamily(f"draftlane_{role}_{name}", meaning, labels=["address"])

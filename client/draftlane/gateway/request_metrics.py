@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from draftlane.engine.router import Router
+from draftlane.engine.engine import Engine
 from draftlane.lanes.lane import Lane
 
 _SECONDS = [float(f"{mantissa}e{power}") for power in range(-3, 3) for mantissa in (1, 1.5, 2.5, 4, 5, 7.5)]
@@ -51,14 +51,14 @@ class RequestMetrics:
 
 
 class Metrics:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.by_model: defaultdict[str, RequestMetrics] = defaultdict(RequestMetrics)
-        self._router = router
+        self._engine = engine
 
     @property
     def default_model(self) -> str:
         """The label for what belongs to no one model: empty, unless there is only one."""
-        return models[0] if len(models := self._router.models) == 1 else ""
+        return models[0] if len(models := self._engine.models) == 1 else ""
 
     def of(self, model: str | None) -> RequestMetrics:
         return self.by_model[model or self.default_model]
@@ -91,12 +91,12 @@ class Timer:
             self._first[lane.name] = now
             metrics.prompt_tokens.inc(lane.prompt_length)
             metrics.first_token.observe(now - self._arrived)
-            metrics.queue.observe(lane.first_pass_at - self._arrived)
-            metrics.prefill.observe(now - lane.first_pass_at)
+            metrics.queue.observe(lane.output.first_pass_at - self._arrived)
+            metrics.prefill.observe(now - lane.output.first_pass_at)
         self._last[lane.name] = now
-        if lane.finish_reason:
+        if lane.output.finish_reason:
             decode_seconds = now - self._first[lane.name]
-            metrics.finished.labels(lane.finish_reason).inc()
+            metrics.finished.labels(lane.output.finish_reason).inc()
             metrics.end_to_end.observe(now - self._arrived)
             metrics.decode.observe(decode_seconds)
             metrics.per_token.observe(decode_seconds / max(1, lane.output_length - 1))

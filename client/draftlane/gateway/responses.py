@@ -27,7 +27,7 @@ class Formatter(ABC):
         index, start, end = tokens
         choice = {"index": index, **self._content(lane, lane.output.text(start, end), is_first=not start)}
         choice["logprobs"] = self._logprobs(lane, range(start, end)) if lane.output.has_logprobs else None
-        choice["finish_reason"] = lane.finish_reason if end == lane.output_length else None
+        choice["finish_reason"] = lane.output.finish_reason if end == lane.output_length else None
         if self.options.return_token_ids:
             choice["token_ids"] = lane.tokens(start, end)
         return choice
@@ -35,11 +35,13 @@ class Formatter(ABC):
     def usage(self, lanes: Sequence[Lane]) -> Json:
         prompt_tokens = sum(lane.prompt_length for lane in lanes[:: self.options.n])
         completion_tokens = sum(lane.output_length for lane in lanes)
-        drafts = {name: sum([getattr(lane, name) for lane in lanes]) for name in ("rounds", "drafted", "accepted")}
+        drafts = {
+            name: sum([getattr(lane.output, name) for lane in lanes]) for name in ("rounds", "drafted", "accepted")
+        }
         if self.options.stream_options.include_draft_time:
-            drafts["hidden_hold_ms"] = sum(lane.hidden_hold_ms for lane in lanes)
+            drafts["hidden_hold_ms"] = sum(lane.output.hidden_hold_ms for lane in lanes)
         counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-        cached = {"cached_tokens": sum(lane.cached_tokens for lane in lanes[:: self.options.n])}
+        cached = {"cached_tokens": sum(lane.output.cached_tokens for lane in lanes[:: self.options.n])}
         details = {"prompt_tokens_details": cached, "drafts": drafts}
         return {**counts, "total_tokens": prompt_tokens + completion_tokens, **details}
 
@@ -60,7 +62,7 @@ class ChatFormatter(Formatter):
 
     def _logprobs(self, lane: Lane, indices: range) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            raw = lane.encoder.token_bytes.of(token)
+            raw = lane.output.detokenizer.token_bytes.of(token)
             return {"token": _spelt(raw), "logprob": logprob, "bytes": list(raw)}
 
         content = (
@@ -76,7 +78,7 @@ class CompletionFormatter(Formatter):
         return {"text": _prompt_text(lane) + text if is_first and self.options.echo else text}
 
     def _logprobs(self, lane: Lane, indices: range) -> Json:
-        bytes_of = lane.encoder.token_bytes.of
+        bytes_of = lane.output.detokenizer.token_bytes.of
         return {
             "tokens": (_spelt(bytes_of(token)) for token in lane.tokens(indices.start, indices.stop)),
             "token_logprobs": (row[-1][1] for row in _rows(lane, indices)),
@@ -103,5 +105,5 @@ def _spelt(raw: bytes) -> str:
 def _prompt_text(lane: Lane) -> str:
     if isinstance(prompt := lane.request.prompt, str):
         return prompt
-    data = lane.encoder.token_bytes.joined(lane.history.tokens[: lane.prompt_length])
-    return utf_8_decode(data, "replace", not lane.detokenizer.continues_character)[0]
+    data = lane.output.detokenizer.token_bytes.joined(lane.history.tokens[: lane.prompt_length])
+    return utf_8_decode(data, "replace", not lane.output.detokenizer.continues_character)[0]

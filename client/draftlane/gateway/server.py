@@ -47,7 +47,7 @@ class HttpServer:
         host, port, *_ = listener.getsockname()
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.drain_seconds = 0.0
-        self._router, self._listener = admission.router, listener
+        self._engine, self._listener = admission.engine, listener
         connections = Connections(admission.limits.max_connections, admission.limits.client_timeout_seconds)
         protocol: Any = partial(BoundedConnection, connections)
         config = uvicorn.Config(
@@ -74,7 +74,7 @@ class HttpServer:
             try:
                 await asyncio.wait([serving], timeout=self.drain_seconds)
             finally:
-                await self._router.close()  # which ends each stream that is left with an error of its own
+                await self._engine.close()  # which ends each stream that is left with an error of its own
                 await asyncio.wait([serving], timeout=_LAST_WORD_SECONDS)
                 for connection in list(self._uvicorn.server_state.connections):
                     connection.transport.abort()  # a client that has stopped reading or sending

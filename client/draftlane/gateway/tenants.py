@@ -16,14 +16,19 @@ class Tenants:
     def __init__(self, sharing: Sharing) -> None:
         self._sharing, self._has_advised = sharing, False
 
-    def salt_for(self, key: str, identifiers: Sequence[object], cache_salt: str, request_id: str) -> str:
-        """Every gateway gives a tenant the same one. `identifiers` are the fields that name a user, in order."""
+    def identify(self, key: str, identifiers: Sequence[object], cache_salt: str, request_id: str) -> tuple[str, str]:
+        """The tenant, and the salt for its prefixes. `identifiers` are the fields that name a user, in order.
+
+        A key's requests that name nobody are one tenant to the scheduler, but each has a salt of its own.
+        """
         identifiers = [None if each == "" else each for each in identifiers]
-        if self._sharing == "tenant" and not cache_salt and all(each is None for each in identifiers):
-            self._advise(request_id)
-            return fresh_salt()
-        tenant = {"tenant": [key, *identifiers], "key": [key], "all": []}[self._sharing]
-        return hashlib.sha256(to_json([self._sharing, tenant, cache_salt])).hexdigest()
+        tenant = _digest("tenant", [key, *identifiers], cache_salt)
+        if self._sharing != "tenant":
+            return tenant, _digest(self._sharing, [key] if self._sharing == "key" else [], cache_salt)
+        if cache_salt or any(each is not None for each in identifiers):
+            return tenant, tenant
+        self._advise(request_id)
+        return tenant, fresh_salt()
 
     def _advise(self, request_id: str) -> None:
         if not self._has_advised:
@@ -34,3 +39,8 @@ class Tenants:
                 "or, if users trust each other, start with --share-prefixes key or all",
                 request_id=request_id,
             )
+
+
+def _digest(*parts: object) -> str:
+    """Every gateway gives the same."""
+    return hashlib.sha256(to_json(parts)).hexdigest()

@@ -1,34 +1,49 @@
 """A lane's place in one service's cache."""
 
 import secrets
-from dataclasses import dataclass, field
 
-from draftlane.protocol import Entry, Outcome, Status
 from draftlane_proto.history import History
+from draftlane_proto.messages import Entry, Outcome, Status
 from draftlane_proto.sampling import Sampling
 
 
-@dataclass
 class CacheCursor:
-    """A lane's place in one service's cache. Each new cursor has a new key, so a released key is never used again."""
+    """Each has a new key, so a released key is never used again."""
 
-    key: str = field(default_factory=lambda: secrets.token_hex(12))
-    sequence: int = 0
-    held: int = 0  # tokens that the service has acknowledged, unless
-    guessed: bool = False  # it is only expected to have them, from other lanes
-    missed: bool = False  # it has lacked tokens that it was expected to have
-    noted_pages: int = 0  # in prefixes.py
+    def __init__(self) -> None:
+        self.key, self.sequence = secrets.token_hex(12), 0
+        self.num_cached = 0  # tokens that the service has acknowledged, or is assumed to have
+        self.num_shared = 0  # of those, the ones in pages that it took from other lanes
+        self.num_indexed_pages = 0  # the PrefixIndex's to set
+        self._is_assumed = self._has_missed = False
 
-    def entry(self, history: History, count: int, sampling: Sampling, prompt_length: int, salt: bytes) -> Entry:
+    def entry(self, history: History, count: int, *, sampling: Sampling, prompt_length: int, salt: bytes) -> Entry:
         """The next `count` tokens that the service lacks."""
         self.sequence += 1
-        held, earlier = self.held, history.tokens[: self.held] if self.guessed else ()
-        place = self.key, self.sequence, held, history.hash_before(held)
-        return Entry(*place, history.tokens[held : held + count], sampling, prompt_length, salt, earlier)
+        return Entry(
+            key=self.key,
+            sequence=self.sequence,
+            position=(position := self.num_cached),
+            history_hash=history.hash_before(position),
+            tokens=history.tokens[position : position + count],
+            sampling=sampling,
+            prompt_length=prompt_length,
+            salt=salt,
+            earlier=history.tokens[:position] if self._is_assumed else (),
+        )
 
-    def record(self, entry: Entry, status: Status) -> None:
+    def acknowledge(self, entry: Entry, status: Status, num_accepted: int = 0) -> None:
+        """Takes in the service's answer. It also keeps the drafts that it accepted."""
         if status.outcome is Outcome.OK:
-            self.held, self.guessed = entry.end, False
+            self.num_cached, self.num_shared, self._is_assumed = entry.end + num_accepted, status.cached_tokens, False
         elif status.outcome is Outcome.HISTORY_MISSING:
-            self.held = status.held_length if status.held_length < entry.position else 0
-            self.guessed, self.missed = False, True
+            self.num_cached = status.held_length if status.held_length < entry.position else 0
+            self._is_assumed, self._has_missed = False, True
+
+    def rewind(self, num_tokens: int) -> None:
+        self.num_cached = min(self.num_cached, num_tokens)
+
+    def assume_cached(self, num_tokens: int) -> None:
+        """From other lanes' pages. After one wrong assumption it makes no more, since each costs a round."""
+        if not self._has_missed and num_tokens > self.num_cached:
+            self.num_cached, self._is_assumed = num_tokens, True

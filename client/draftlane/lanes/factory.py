@@ -8,6 +8,7 @@ from itertools import groupby
 
 from draftlane.errors import InvalidRequestError, PromptTooLongError
 from draftlane.lanes.lane import Lane
+from draftlane.lanes.output import Output
 from draftlane.lanes.workers import Workers
 from draftlane.protocol import ServiceInfo
 from draftlane.request import Message, Request
@@ -77,9 +78,10 @@ class LaneFactory:
             Lane(
                 request,
                 history.copy(),
+                Output(
+                    Detokenizer(token_bytes, prompt_end, stops), () if request.ignore_eos else encoder.eos_token_ids
+                ),
                 max_length=max_length,
-                encoder=encoder,
-                detokenizer=Detokenizer(token_bytes, prompt_end, stops),
                 model=self.model,
                 numerics_id=info.numerics_id,
             )

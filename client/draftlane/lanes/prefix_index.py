@@ -30,21 +30,17 @@ class PrefixIndex:
         return self._page_tokens * bisect_left(pages, True, key=lambda page: self._key(lane, page) not in self._known)
 
     def next_page(self, lane: Lane, cursor: CacheCursor) -> Key | None:
-        return self._key(lane, page) if (page := cursor.held // self._page_tokens) < self._pages(lane) else None
-
-    def skip_ahead(self, lane: Lane, cursor: CacheCursor) -> None:
-        if not cursor.missed and (held := self.held_for(lane)) > cursor.held:
-            cursor.held, cursor.guessed = held, True
+        return self._key(lane, page) if (page := cursor.num_cached // self._page_tokens) < self._pages(lane) else None
 
     def note(self, lane: Lane, cursor: CacheCursor) -> None:
         """After the service has acknowledged the cursor's tokens."""
-        if self._capacity and (pages := cursor.held // self._page_tokens) > cursor.noted_pages:
-            self._add(lane, range(cursor.noted_pages, pages))
-            cursor.noted_pages = pages
+        if self._capacity and (pages := cursor.num_cached // self._page_tokens) > cursor.num_indexed_pages:
+            self._add(lane, range(cursor.num_indexed_pages, pages))
+            cursor.num_indexed_pages = pages
 
     def note_release(self, lane: Lane, cursor: CacheCursor) -> None:
         """The service evicts a lane's last pages first."""
-        self._add(lane, range(cursor.noted_pages)[::-1])
+        self._add(lane, range(cursor.num_indexed_pages)[::-1])
 
     def _add(self, lane: Lane, pages: range) -> None:
         for page in pages:

@@ -1,4 +1,4 @@
-"""Only holds refresh chances, and low chances forbid holds. This says when a drafter has earned another try."""
+"""A drafter with low acceptance gets no holds, so its estimate never updates. It is retried after a cooldown."""
 
 _TRIAL_SHARE = 0.003  # of the time, at most, goes to tries that fail
 _LEAST_ROUNDS = 8
@@ -18,7 +18,7 @@ class Cooldown:
         self.loss_ms = max(0.0, self.loss_ms + net_ms)
 
     def is_over_after(self, round_ms: float, *, held: bool) -> bool:
-        """Counts one round. A rest ends once the last try's loss is a small share of it."""
+        """Counts one round. A cooldown ends once the last try's loss is a small share of it."""
         self._ms, self._rounds = (0.0, 0) if held else (self._ms + round_ms, self._rounds + 1)
         if self._rounds < _LEAST_ROUNDS or self._ms * _TRIAL_SHARE < self.loss_ms:
             return False

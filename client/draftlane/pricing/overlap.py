@@ -94,7 +94,7 @@ def rate_to_beat(inputs: OverlapInputs, margin: float) -> float | None:
 
 
 def best_overlap(inputs: OverlapInputs, candidates: Sequence[Candidate], to_beat: float) -> tuple[int, int]:
-    """How many of the candidates to take, and the depth of their chains. Both are 0 if no bet pays.
+    """How many of the candidates to take, and the depth of their chains. Both are 0 if overlap does not pay.
 
     A lane whose guesses are all wrong either waits for a hold, or goes without drafts for a round, in which it is
     drafted for while the others verify theirs.

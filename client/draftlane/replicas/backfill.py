@@ -6,33 +6,34 @@ import contextlib
 from draftlane.errors import DraftlaneError
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.lane import Lane
-from draftlane.protocol import Hold, Outcome, ServiceInfo
+from draftlane.protocol import ServiceInfo
 from draftlane.rpc.clients import DrafterClient
 from draftlane.tasks import cancel
+from draftlane_proto.messages import Hold, Outcome
 
 _CALL_SECONDS, _CLOSING_SECONDS = 10.0, 2.0
 
 
 class Backfill:
-    """They are sent outside the rounds, and one that fails is dropped."""
+    """It sends the rest outside the rounds, and gives up on a reply if a call fails."""
 
     def __init__(self, client: DrafterClient) -> None:
         self._client = client
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def give(self, lane: Lane, cursor: CacheCursor, info: ServiceInfo) -> None:
+    def send(self, lane: Lane, cursor: CacheCursor, info: ServiceInfo) -> None:
         self._tasks.add(task := asyncio.create_task(self._send(lane, cursor, info)))
         task.add_done_callback(self._tasks.discard)
 
     async def _send(self, lane: Lane, cursor: CacheCursor, info: ServiceInfo) -> None:
         try:
             with contextlib.suppress(DraftlaneError):
-                while lane.backlog(cursor):
+                while lane.num_uncached(cursor):
                     hold = Hold(lane.entry(cursor, info.max_rows), 0)
                     (chain,), _ = await self._client.propose(info.instance_id, [hold], _CALL_SECONDS)
                     if chain.status.outcome is not Outcome.OK:
                         return
-                    cursor.record(hold.entry, chain.status)
+                    cursor.acknowledge(hold.entry, chain.status)
         finally:
             self._client.release([cursor.key])
 

@@ -1,9 +1,8 @@
 """A disposable drafter. Whatever it does, its caller gets valid chains or none, and it is taken up again later."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 
@@ -14,12 +13,13 @@ from draftlane.lanes.prefix_index import PrefixIndex
 from draftlane.log import log
 from draftlane.pricing.acceptance import DrafterChances
 from draftlane.pricing.costs import HoldCosts
-from draftlane.protocol import Ahead, Chain, Guess, Hold, Outcome, ServiceInfo, Timing, hits_before_a_miss
+from draftlane.protocol import ServiceInfo, Timing, hits_before_a_miss
 from draftlane.replicas.backfill import Backfill
 from draftlane.replicas.calibration import CostTables
 from draftlane.replicas.profiler import dummy_entry
 from draftlane.rpc.clients import HOLD_TIMEOUT, CallTimedOutError, DrafterClient
 from draftlane.tasks import POLL_SECONDS, cancel
+from draftlane_proto.messages import Ahead, Chain, Guess, Hold, Outcome
 
 _LATE_FACTOR, _LATE_MS = 3, 50  # a priced hold is late after 3 times its price, plus 50 ms
 _MAX_PAUSE = 60.0
@@ -45,6 +45,16 @@ def _is_usable(chain: Chain | Guess, depth: int, vocabulary_size: int) -> bool:
     )
 
 
+@dataclass(eq=False, slots=True)
+class Assignment:
+    """A lane's place on one drafter replica."""
+
+    lane: Lane
+    cursor: CacheCursor | None = None  # until its first hold
+    cached_drafts: Sequence[int] = ()  # that the drafter has kept beyond the cursor
+    is_refused: bool = False
+
+
 @dataclass(frozen=True)
 class HoldResult:
     drafter: "DrafterReplica"
@@ -55,7 +65,7 @@ class HoldResult:
 
 
 class DrafterReplica:
-    """One replica. Every target's round loop may use it, each for its own lanes."""
+    """One replica. Every target's engine loop may use it, each for its own lanes."""
 
     _prefixes: PrefixIndex  # with `info`
 
@@ -68,12 +78,9 @@ class DrafterReplica:
         self.fault: DraftlaneError | None = DraftlaneError("it is being checked and timed")
         self.listed = True  # in DNS
         self.too_slow = False  # beside the other replicas
-        self.lanes: set[Lane] = set()  # whose home it is, whether or not they have a cursor yet
+        self.assignments: set[Assignment] = set()
         self.drafts_made = self.drafts_accepted = 0
         self._client, self._vet, self._tables = client, vet, tables
-        self._cursors: dict[Lane, CacheCursor] = {}
-        self._cached_drafts: dict[Lane, list[int]] = {}
-        self._refused: set[Lane] = set()
         self._backfill = Backfill(client)
         self._pause = 0.0  # grows while its holds keep failing, so that it stalls streams ever more rarely
         self._background: asyncio.Task[None] | None = None
@@ -102,7 +109,7 @@ class DrafterReplica:
                 self.costs = HoldCosts(await self._tables.for_drafter(self._client, info)) if self._tables else None
                 self.chances = DrafterChances(), DrafterChances()
                 self.drafts_made = self.drafts_accepted = 0
-                self._unseat(list(self._cursors))
+                self._release(self.assignments)
                 self._prefixes = PrefixIndex(info)
         except DraftlaneError as error:
             if isinstance(error, IncompatibleServiceError) and str(error) != str(self.fault) and self._background:
@@ -136,33 +143,50 @@ class DrafterReplica:
                 self._suspend(error)
 
     def retime_if_idle(self) -> None:
-        """Only calls keep prices true, and a drafter that is too dear gets none. So it gets one, outside the round."""
+        """Only calls keep prices true, and a drafter that is too slow gets none. So it gets one, outside the round."""
         if self.ready and self.costs:
             interval = max(1.0, self.costs.table.compute(1, 1) / 1000 / _RETIMING_SHARE)
             if asyncio.get_running_loop().time() - self._last_call > interval:
                 self._in_background(self._retime())
 
-    def max_depth(self, lane: Lane) -> int:
-        """The deepest chain that the lane can use and this drafter can make."""
-        if not self.info or lane in self._refused:
-            return 0
-        length = len(lane.history.tokens)
-        return max(0, min(lane.max_length - length - 1, self._longest_lane - length + 1))
+    def chances_for(self, lane: Lane) -> DrafterChances:
+        return self.chances[lane.is_sampled]
 
-    def catch_up_tokens(self, lane: Lane) -> int:
-        """The rows that a hold would spend before its first draft: the backlog, less its own drafts that came true."""
-        held = cursor.held if (cursor := self._cursors.get(lane)) else self._prefixes.held_for(lane)
-        tokens, drafts = lane.history.tokens, self._cached_drafts.get(lane)
-        cached = hits_before_a_miss(drafts, tokens[held : len(tokens) - 1])[0] if drafts else 0
+    def assign(self, lane: Lane) -> Assignment:
+        self.assignments.add(assignment := Assignment(lane))
+        return assignment
+
+    def unassign(self, assignments: Sequence[Assignment]) -> None:
+        self.assignments.difference_update(assignments)
+        if self.info and self.info.learns and not self.fault:
+            for each in assignments:
+                if each.lane.done:
+                    self._backfill.send(each.lane, each.cursor or CacheCursor(), self.info)
+                    each.cursor = None
+        self._release(assignments)
+
+    def max_depth(self, assignment: Assignment) -> int:
+        """The deepest chain that the lane can use and this drafter can make."""
+        if not self.info or assignment.is_refused:
+            return 0
+        length = len(assignment.lane.history.tokens)
+        return max(0, min(assignment.lane.max_length - length - 1, self._longest_lane - length + 1))
+
+    def catch_up_tokens(self, assignment: Assignment) -> int:
+        """The rows that a hold would spend before its first draft: what it lacks, less its drafts that came true."""
+        lane, drafts, tokens = assignment.lane, assignment.cached_drafts, assignment.lane.history.tokens
+        held = assignment.cursor.num_cached if assignment.cursor else self._prefixes.held_for(lane)
+        cached = hits_before_a_miss(drafts, tokens[held : min(held + len(drafts), len(tokens) - 1)])[0] if drafts else 0
         return max(0, len(tokens) - 1 - held - cached)
 
     async def hold(
         self,
-        depths: Mapping[Lane, int],
+        depths: Mapping[Assignment, int],
+        *,
         min_chance: float,
         price_ms: float | None,
         vocabulary_size: int,
-        aheads: Mapping[Lane, Ahead] | None = None,
+        aheads: Mapping[Assignment, Ahead] | None = None,
     ) -> HoldResult | None:
         """One Propose. A late or failed one is depth 0 for every lane."""
         if self.fault or not self.info:
@@ -189,44 +213,42 @@ class DrafterReplica:
             return None
         self._pause = 0.0
         valid = {
-            lane: chain
-            for (lane, hold), chain in zip(holds.items(), chains, strict=True)
-            if lane in self._cursors and self._accept(lane, hold, chain, vocabulary_size)
+            each.lane: chain
+            for (each, hold), chain in zip(holds.items(), chains, strict=True)
+            if self._accept(each, hold, chain, vocabulary_size)
         }
-        wasted = [lane for lane, hold in holds.items() if hold.depth and lane not in valid]
-        return HoldResult(self, valid, wasted, timing, catch_up_tokens)
+        wasted = [each.lane for each, hold in holds.items() if hold.depth and each.lane not in valid]
+        return HoldResult(self, chains=valid, wasted=wasted, timing=timing, catch_up_tokens=catch_up_tokens)
 
     def _fill_call(
-        self, depths: Mapping[Lane, int], min_chance: float, aheads: Mapping[Lane, Ahead]
-    ) -> tuple[dict[Lane, Hold], int]:
-        """Returns the holds and their catch-up. A lane whose backlog does not fit only absorbs what does."""
+        self, depths: Mapping[Assignment, int], min_chance: float, aheads: Mapping[Assignment, Ahead]
+    ) -> tuple[dict[Assignment, Hold], int]:
+        """Returns the holds and their catch-up. A lane whose new tokens do not fit only absorbs those that do."""
         assert self.info
-        holds, room, claims = {}, self.info.max_rows, [chances.raw_confidence(min_chance) for chances in self.chances]
-        rows = {lane: 1 + self.catch_up_tokens(lane) for lane in depths}
-        for lane in sorted(rows, key=rows.__getitem__):
+        holds, room, floors = {}, self.info.max_rows, [chances.raw_confidence(min_chance) for chances in self.chances]
+        rows = {each: 1 + self.catch_up_tokens(each) for each in depths}
+        for each in sorted(rows, key=rows.__getitem__):
             if room > 0:
-                if not (cursor := self._cursors.get(lane)):
-                    self._prefixes.skip_ahead(lane, cursor := self._cursors.setdefault(lane, CacheCursor()))
-                cursor.held = min(
-                    cursor.held, len(lane.history) - 1
-                )  # straight after a hold, its last token goes again
-                left_out = max(0, rows[lane] - room)
-                entry, ahead = (
-                    lane.entry(cursor, lane.backlog(cursor) - left_out),
-                    None if left_out else aheads.get(lane),
-                )
-                holds[lane] = Hold(entry, 0 if left_out else depths[lane], claims[lane.is_sampled], ahead)
-                room -= min(room, rows[lane] + (len(ahead.drafts) if ahead else 0))
+                if not each.cursor:
+                    each.cursor = CacheCursor()
+                    each.cursor.assume_cached(self._prefixes.held_for(each.lane))
+                lane, left_out = each.lane, max(0, rows[each] - room)
+                each.cursor.rewind(len(lane.history) - 1)  # straight after a hold, its last token goes again
+                entry = lane.entry(each.cursor, lane.num_uncached(each.cursor) - left_out)
+                depth, ahead = (0, None) if left_out else (depths[each], aheads.get(each))
+                holds[each] = Hold(entry, depth, min_chance=floors[lane.is_sampled], ahead=ahead)
+                room -= min(room, rows[each] + (len(ahead.drafts) if ahead else 0))
         return holds, self.info.max_rows - room - len(holds)
 
-    def _accept(self, lane: Lane, hold: Hold, chain: Chain, vocabulary_size: int) -> bool:
-        self._cursors[lane].record(hold.entry, chain.status)
-        self._cached_drafts[lane] = list(hold.ahead.drafts if hold.ahead else chain.tokens[:-1])
-        if chain.status.outcome is Outcome.INVALID:
-            self._refused.add(lane)
+    def _accept(self, assignment: Assignment, hold: Hold, chain: Chain, vocabulary_size: int) -> bool:
+        if not assignment.cursor:  # it was released meanwhile
+            return False
+        assignment.cursor.acknowledge(hold.entry, chain.status)
+        assignment.cached_drafts = hold.ahead.drafts if hold.ahead else chain.tokens[:-1]
+        assignment.is_refused |= chain.status.outcome is Outcome.INVALID
         if chain.status.outcome is not Outcome.OK:
             return False
-        self._prefixes.note(lane, self._cursors[lane])
+        self._prefixes.note(assignment.lane, assignment.cursor)
         return all(_is_usable(each, hold.depth, vocabulary_size) for each in (chain.guesses if hold.ahead else [chain]))
 
     async def _propose(self, holds: list[Hold], timeout: float) -> tuple[list[Chain], Timing]:
@@ -265,31 +287,23 @@ class DrafterReplica:
         finally:
             self._client.release([cursor.key])
 
-    def forget(self, lanes: list[Lane]) -> None:
-        self.lanes.difference_update(lanes)
-        if self.info and self.info.learns and not self.fault:
-            for lane in filter(attrgetter("done"), lanes):
-                self._backfill.give(lane, self._cursors.pop(lane, CacheCursor()), self.info)
-        self._unseat(lanes)
-
-    def _unseat(self, lanes: list[Lane]) -> None:
+    def _release(self, assignments: Iterable[Assignment]) -> None:
         keys = []
-        for lane in lanes:
-            self._refused.discard(lane)
-            self._cached_drafts.pop(lane, None)
-            if cursor := self._cursors.pop(lane, None):
-                self._prefixes.note_release(lane, cursor)
-                keys.append(cursor.key)
+        for each in assignments:
+            if each.cursor:
+                self._prefixes.note_release(each.lane, each.cursor)
+                keys.append(each.cursor.key)
+            each.cursor, each.cached_drafts, each.is_refused = None, (), False
         if keys:
             self._client.release(keys)
 
     async def close(self) -> None:
         """Holds in flight end first: closing the channel would cancel the rounds that wait for them."""
         await cancel(self._health, self._background)
-        self.fault = DraftlaneError("it has been let go")
+        self.fault = DraftlaneError("it has been removed")
         if self._holding:
             await asyncio.wait(self._holding)
         await cancel(self._background)
-        self._unseat(list(self._cursors))
+        self._release(self.assignments)
         await self._backfill.close()
         await self._client.close()

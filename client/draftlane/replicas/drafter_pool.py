@@ -1,4 +1,4 @@
-"""The drafter replicas: which there are, and which a lane may call home."""
+"""The drafter replicas: which there are, and which may take a lane."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -8,10 +8,8 @@ from draftlane.log import log
 from draftlane.protocol import ServiceInfo
 from draftlane.replicas.calibration import CostTables
 from draftlane.replicas.drafter import DrafterReplica, require_compatible
-from draftlane.rpc.clients import DrafterClient
-from draftlane.rpc.discovery import Resolver
+from draftlane.rpc.transport import Transport
 from draftlane.tasks import POLL_SECONDS, cancel
-from draftlane_proto.tls import Tls
 
 # A round waits for its slowest hold. So a replica loses its lanes at 3 times the best one's price, and gets new ones
 # again under 2 times. The allowance keeps noise from deciding among very quick ones.
@@ -19,10 +17,12 @@ _SLOW_FACTOR, _FAIR_FACTOR, _ALLOWANCE_MS = 3, 2, 10
 
 
 class DrafterPool:
-    def __init__(self, targets: Callable[[], list[ServiceInfo]], tables: CostTables | None, tls: Tls | None) -> None:
-        self.names = Resolver(())
+    def __init__(
+        self, targets: Callable[[], list[ServiceInfo]], tables: CostTables | None, transport: Transport
+    ) -> None:
+        self.names = transport.resolver(())
         self.swaps = 0
-        self._targets, self._tables, self._tls = targets, tables, tls
+        self._targets, self._tables, self._transport = targets, tables, transport
         self._drafters: dict[str, DrafterReplica] = {}
         self._changing = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
@@ -35,13 +35,13 @@ class DrafterPool:
         """The replicas that keep this target's lanes, and those of them that take new ones."""
         suited = [d for d in self if d.info and d.info.suits(target)]
         sound = [drafter for drafter in suited if not (drafter.fault or drafter.too_slow)]
-        open_homes = [drafter for drafter in sound if drafter.listed]
-        return sound if open_homes else suited, open_homes  # with nowhere to go, a lane waits, and keeps its cache
+        taking_lanes = [drafter for drafter in sound if drafter.listed]
+        return sound if taking_lanes else suited, taking_lanes  # with nowhere to go, a lane waits, and keeps its cache
 
     async def start(self, names: Sequence[str], *, strict: bool) -> None:
         """Returns when each replica has been tried once. Those that failed are tried again in the background."""
         async with self._changing:
-            self.names = Resolver(names)
+            self.names = self._transport.resolver(names)
             for address, name in (await self.names.refresh()).items():
                 self._drafters[address] = drafter = self._open(address, name)
                 if error := await _failure_to_attach(drafter):
@@ -54,7 +54,7 @@ class DrafterPool:
     async def swap(self, names: Sequence[str]) -> None:
         """The new replicas are checked and timed while the old ones work. If none is usable, nothing changes."""
         async with self._changing:
-            new_names, fresh = Resolver(names), {}
+            new_names, fresh = self._transport.resolver(names), {}
             try:
                 fresh = {address: self._open(address, name) for address, name in (await new_names.refresh()).items()}
                 errors = await asyncio.gather(*map(_failure_to_attach, fresh.values()))
@@ -64,7 +64,7 @@ class DrafterPool:
                 self.names, self._drafters, fresh = new_names, fresh, self._drafters
             finally:
                 for drafter in fresh.values():
-                    self._let_go(drafter)
+                    self._remove(drafter)
             for drafter in self:
                 if drafter.fault:
                     drafter.keep_trying()
@@ -74,13 +74,13 @@ class DrafterPool:
     async def close(self) -> None:
         await cancel(self._watcher)
         while self._drafters:
-            self._let_go(self._drafters.popitem()[1])
+            self._remove(self._drafters.popitem()[1])
         await asyncio.gather(*self._closing)
 
     def _open(self, address: str, name: str) -> DrafterReplica:
-        return DrafterReplica(DrafterClient(address, self._tls, name), self._vet, self._tables)
+        return DrafterReplica(self._transport.drafter(address, name), self._vet, self._tables)
 
-    def _let_go(self, drafter: DrafterReplica) -> None:
+    def _remove(self, drafter: DrafterReplica) -> None:
         self._closing.add(task := asyncio.create_task(drafter.close()))
         task.add_done_callback(self._closing.discard)
 
@@ -99,8 +99,8 @@ class DrafterPool:
     def _follow(self, listed: dict[str, str]) -> None:
         for address, drafter in list(self._drafters.items()):
             drafter.listed = address in listed
-            if not drafter.listed and (drafter.fault or not drafter.lanes):
-                self._let_go(self._drafters.pop(address))
+            if not drafter.listed and (drafter.fault or not drafter.assignments):
+                self._remove(self._drafters.pop(address))
         for address in listed.keys() - self._drafters.keys():
             self._drafters[address] = self._open(address, listed[address])
             self._drafters[address].keep_trying(quietly=True)

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from draftlane.errors import DraftlaneError
+from draftlane.errors import DraftlaneError, ServiceUnavailableError
 from draftlane.replicas.target import TargetReplica
+from draftlane.rpc.clients import NeverSentError
 from draftlane.tasks import POLL_SECONDS, cancel
 
 
@@ -14,7 +15,7 @@ class HealthMonitor:
         self._target = target
         self._scope: asyncio.Timeout | None = None
         self._cause = DraftlaneError()
-        self._task = asyncio.create_task(self._take())
+        self._task = asyncio.create_task(self._poll())
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
@@ -32,7 +33,7 @@ class HealthMonitor:
     async def close(self) -> None:
         await cancel(self._task)
 
-    async def _take(self) -> None:
+    async def _poll(self) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             known = self._target.info
@@ -41,5 +42,6 @@ class HealthMonitor:
                     await self._target.check()
             except DraftlaneError as error:
                 if self._scope and self._target.info is known:  # else the loop has recovered since
-                    self._cause = error
+                    # This call may never have been sent, but the one that hangs was.
+                    self._cause = ServiceUnavailableError(str(error)) if isinstance(error, NeverSentError) else error
                     self._scope.reschedule(0)

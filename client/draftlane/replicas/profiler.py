@@ -9,8 +9,9 @@ from typing import TypeVar
 
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.pricing.costs import HoldTable, PassTable
-from draftlane.protocol import Entry, Hold, ServiceInfo, Timing, Window
+from draftlane.protocol import ServiceInfo, Timing
 from draftlane.rpc.clients import HOLD_TIMEOUT, STEP_TIMEOUT, DrafterClient, TargetClient
+from draftlane_proto.messages import Entry, Hold, Window
 from draftlane_proto.sampling import Sampling
 
 ATTACH_SECONDS = 2.5
@@ -28,7 +29,16 @@ def dummy_entry(cursor: CacheCursor, tokens: int = 1) -> Entry:
     """Its tokens and salt change from call to call, or the service would find them cached."""
     cursor.sequence += 1
     salt = f"{cursor.key} {cursor.sequence}".encode()
-    return Entry(cursor.key, cursor.sequence, 0, 0, [cursor.sequence % 2] * tokens, Sampling(), tokens, salt)
+    return Entry(
+        key=cursor.key,
+        sequence=cursor.sequence,
+        position=0,
+        history_hash=0,
+        tokens=[cursor.sequence % 2] * tokens,
+        sampling=Sampling(),
+        prompt_length=tokens,
+        salt=salt,
+    )
 
 
 class _Stopwatch:
@@ -80,7 +90,7 @@ async def measure_target(client: TargetClient, info: ServiceInfo, seconds: float
 
     async def call(rows: int) -> Timing:
         sizes = [min(lane_rows, rows - start) for start in range(0, rows, lane_rows)]
-        windows = [Window(dummy_entry(cursors[lane]), True, [0] * (size - 1), False) for lane, size in enumerate(sizes)]
+        windows = [Window(dummy_entry(cursors[lane]), True, [0] * (size - 1)) for lane, size in enumerate(sizes)]
         return (await client.step(info.numerics_id, windows, STEP_TIMEOUT))[1]
 
     samples: dict[int, list[float]] = defaultdict(list)

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,26 +13,34 @@ import grpc
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
-from draftlane.protocol import (
+from draftlane.protocol import ServiceInfo, Timing, TokenizerFiles
+from draftlane.rpc.streams import CallStreams
+from draftlane_proto.messages import (
     Chain,
+    Demand,
     Entry,
-    Guess,
     Hold,
     Outcome,
-    ServiceInfo,
+    Share,
     Status,
-    Timing,
-    TokenizerFiles,
     Verdict,
     Window,
 )
-from draftlane.request import TokenLogprobs
-from draftlane.rpc.streams import CallStreams
 from draftlane_proto.options import channel_options
 from draftlane_proto.tls import Tls
 from draftlane_proto.trees import Branch
 from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2, model_pb2_grpc, target_pb2, target_pb2_grpc
-from draftlane_proto.wire import sampling_to_wire
+from draftlane_proto.wire import (
+    chain_from_wire,
+    demand_to_wire,
+    entry_to_wire,
+    hold_to_wire,
+    sampling_to_wire,
+    share_from_wire,
+    status_from_wire,
+    verdict_from_wire,
+    window_to_wire,
+)
 
 STEP_TIMEOUT = 120.0
 HOLD_TIMEOUT = 10.0  # where there is no price to go by
@@ -40,13 +48,6 @@ _INFO_TIMEOUT = 5.0
 _TOKENIZER_TIMEOUT = 60.0
 _RELEASE_TIMEOUT = 60.0  # it waits behind a pass
 _MOST_UNRELEASED = 4096
-
-_OUTCOMES = {
-    model_pb2.OUTCOME_OK: Outcome.OK,
-    model_pb2.OUTCOME_HISTORY_MISSING: Outcome.HISTORY_MISSING,
-    model_pb2.OUTCOME_NO_ROOM: Outcome.NO_ROOM,
-    model_pb2.OUTCOME_DRAINING: Outcome.DRAINING,
-}
 
 
 class CallFailedError(DraftlaneError):
@@ -59,6 +60,10 @@ class CallTimedOutError(ServiceUnavailableError):
 
 class _ConnectionLostError(ServiceUnavailableError):
     pass
+
+
+class NeverSentError(_ConnectionLostError):
+    """No connection could be made, so the call cannot have harmed the service."""
 
 
 _ERRORS: dict[grpc.StatusCode, type[DraftlaneError]] = {
@@ -85,6 +90,8 @@ class ServiceClient:
         """`name` is the HOST:PORT that `address` was found under, and is what the certificate must name."""
         self.address = address
         self.free_pages, self.draining = 0, False  # as of the latest reply
+        self.share = Share()  # likewise
+        self.demand: Callable[[], Demand] = Demand  # a target's scheduler says what it wants in every call
         self._takes_streams = False
         if tls:
             options = [*channel_options(), ("grpc.ssl_target_name_override", name or address)]
@@ -103,19 +110,23 @@ class ServiceClient:
         except grpc.aio.AioRpcError as error:
             kind = _ERRORS.get(error.code(), CallFailedError)
             verb = "is unreachable" if kind is _ConnectionLostError else "failed"
+            if kind is _ConnectionLostError and "failed to connect" in (error.details() or "").lower():
+                kind = NeverSentError
             cause = (error.details() or error.code().name).rpartition("last error: ")[2]
             raise kind(f"the {self.role} at {self.address} {verb}: {' '.join(cause.split())}") from None
 
     @_retry_lost_connection
     async def info(self) -> ServiceInfo:
         with self._errors():
-            reply = await self._model.Info(model_pb2.InfoRequest(), timeout=_INFO_TIMEOUT)
+            reply = await self._model.Info(
+                model_pb2.InfoRequest(demand=demand_to_wire(self.demand())), timeout=_INFO_TIMEOUT
+            )
         if reply.role != model_pb2.Role.Value(f"ROLE_{self.role.upper()}"):
             raise IncompatibleServiceError(f"the service at {self.address} is not a {self.role}")
         if reply.stalled:
             raise ServiceUnavailableError(f"the {self.role} at {self.address} is stalled")
         self.free_pages, self.draining = reply.free_pages, reply.draining
-        self._takes_streams = reply.takes_streams
+        self.share, self._takes_streams = share_from_wire(reply.share), reply.takes_streams
         if self._unreleased:
             self.release(list(self._unreleased))
             self._unreleased.clear()
@@ -136,30 +147,25 @@ class ServiceClient:
         except (grpc.aio.AioRpcError, grpc.aio.UsageError):
             self._unreleased += keys
 
+    @property
+    def is_releasing(self) -> bool:
+        return bool(self._releases)
+
     async def releases_done(self, timeout: float | None = None) -> None:
         if self._releases:
             await asyncio.wait(self._releases, timeout=timeout)
 
     async def close(self) -> None:
         await self.releases_done(timeout=2)
+        if self.demand().coordinator_id:  # or other coordinators would make way for our last demand until it lapsed
+            with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
+                await self._model.Info(model_pb2.InfoRequest(demand=demand_to_wire(self.demand())), timeout=0.2)
         await self._channel.close()
 
-    def _entry_to_wire(self, entry: Entry) -> model_pb2.LaneEntry:
+    def _sampling_of(self, entry: Entry) -> model_pb2.Sampling:
         if entry.key not in self._samplings:
             self._samplings[entry.key] = sampling_to_wire(entry.sampling)
-        return model_pb2.LaneEntry(
-            key=entry.key,
-            sequence=entry.sequence,
-            position=entry.position,
-            history_hash=entry.history_hash,
-            tokens=entry.tokens,
-            sampling=self._samplings[entry.key],
-            prompt_length=entry.prompt_length,
-            cache_salt=entry.salt,
-            earlier_tokens=entry.earlier,
-            request_id=entry.request_id,
-            traceparent=entry.traceparent,
-        )
+        return self._samplings[entry.key]
 
     def _account(self, report: model_pb2.CallReport, started: float, asked: int, answered: int) -> Timing:
         if asked != answered:
@@ -196,31 +202,26 @@ class TargetClient(ServiceClient):
     async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
         """Not retried here: whether to repeat a Step depends on whether it may have crashed the target."""
         started = time.monotonic()
-        request = target_pb2.StepRequest(numerics_id=numerics_id)
-        for window in windows:
-            lane = self._entry_to_wire(window.entry)
-            added = request.windows.add(
-                lane=lane, sample=window.sample, drafts=window.drafts, want_logits_digests=window.want_digests
-            )
-            for accepted, token in window.leaves:
-                added.leaves.add(accepted=accepted, token=token)
+        request = target_pb2.StepRequest(
+            numerics_id=numerics_id,
+            windows=[window_to_wire(window, self._sampling_of(window.entry)) for window in windows],
+            demand=demand_to_wire(self.demand()),
+        )
         with self._errors():
-            reply = await (self._steps if self._takes_streams else self._target.Step)(request, timeout=timeout)
-        verdicts = [_verdict_from_wire(verdict) for verdict in reply.verdicts]
+            reply = await self._steps(request, timeout=timeout)
+        verdicts, self.share = list(map(verdict_from_wire, reply.verdicts)), share_from_wire(reply.share)
         return verdicts, self._account(reply.report, started, len(windows), len(verdicts))
 
     async def score(
         self, numerics_id: str, entry: Entry, branches: Sequence[Branch], timeout: float
     ) -> tuple[Status, list[list[float]]]:
-        started, request = (
-            time.monotonic(),
-            target_pb2.ScoreRequest(numerics_id=numerics_id, lane=self._entry_to_wire(entry)),
-        )
+        started, lane = time.monotonic(), entry_to_wire(entry, self._sampling_of(entry))
+        request = target_pb2.ScoreRequest(numerics_id=numerics_id, lane=lane)
         for branch in branches:
             request.branches.add(tokens=branch.tokens, scored=branch.scored)
         with self._errors():
             reply = await self._target.Score(request, timeout=timeout)
-        status = _status_from_wire(reply.status)
+        status = status_from_wire(reply.status)
         self._account(reply.report, started, len(branches) * (status.outcome is Outcome.OK), len(reply.scores))
         return status, [list(each.logprobs) for each in reply.scores]
 
@@ -238,35 +239,12 @@ class DrafterClient(ServiceClient):
 
     async def propose(self, instance_id: str, holds: Sequence[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         started = time.monotonic()
-        request = drafter_pb2.ProposeRequest()
-        for hold in holds:
-            ahead = hold.ahead and drafter_pb2.Ahead(drafts=hold.ahead.drafts, guesses=hold.ahead.guesses)
-            request.holds.add(
-                lane=self._entry_to_wire(hold.entry), depth=hold.depth, min_chance=hold.min_chance, ahead=ahead
-            )
+        request = drafter_pb2.ProposeRequest(
+            holds=[hold_to_wire(each, self._sampling_of(each.entry)) for each in holds]
+        )
         with self._errors():
             reply = await (self._proposals if self._takes_streams else self._drafter.Propose)(request, timeout=timeout)
         if reply.report.instance_id != instance_id:
             raise IncompatibleServiceError(f"the drafter at {self.address} has been replaced")
-        chains = [_chain_from_wire(chain) for chain in reply.chains]
+        chains = list(map(chain_from_wire, reply.chains))
         return chains, self._account(reply.report, started, len(holds), len(chains))
-
-
-def _status_from_wire(status: model_pb2.LaneStatus) -> Status:
-    return Status(
-        _OUTCOMES.get(status.outcome, Outcome.INVALID), status.held_length, status.detail, status.cached_tokens
-    )
-
-
-def _chain_from_wire(chain: drafter_pb2.Chain) -> Chain:
-    guesses = [Guess(g.accepted, g.token, g.tokens[:], g.chances[:], g.runners_up[:]) for g in chain.guesses]
-    return Chain(_status_from_wire(chain.status), chain.tokens[:], chain.chances[:], chain.runners_up[:], guesses)
-
-
-def _verdict_from_wire(verdict: target_pb2.Verdict) -> Verdict:
-    logprobs = [
-        TokenLogprobs(row.logprob, tuple(zip(row.top_tokens, row.top_logprobs, strict=True)))
-        for row in verdict.logprobs
-    ]
-    digests = [digest.hex() for digest in verdict.logits_digests]
-    return Verdict(_status_from_wire(verdict.status), list(verdict.tokens), logprobs, digests)

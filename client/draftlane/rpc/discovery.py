@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from draftlane.errors import InvalidRequestError
 from draftlane_proto.options import split_address
@@ -30,12 +30,13 @@ async def look_up(name: str) -> list[str]:
 class Resolver:
     """The names that one role was given. While DNS is down, each keeps its last answer."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], look_up: Callable[[str], Awaitable[list[str]]]) -> None:
+        self._look_up = look_up
         self.addresses: dict[str, list[str]] = {name: [] for name in names}
 
     async def refresh(self) -> dict[str, str]:
         """Returns every address, with a name that it has."""
-        answers = await asyncio.gather(*map(look_up, self.addresses), return_exceptions=True)
+        answers = await asyncio.gather(*map(self._look_up, self.addresses), return_exceptions=True)
         for name, answer in zip(list(self.addresses), answers, strict=True):
             if isinstance(answer, list):
                 self.addresses[name] = answer

@@ -7,24 +7,29 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from draftlane.lanes.lane import Lane
+from draftlane.policy import Policy
 from draftlane.pricing.drift import Recent
 from draftlane.pricing.overlap import GuessChances, OverlapInputs, best_overlap, rank_candidates, rate_to_beat
-from draftlane.protocol import Ahead, Timing
+from draftlane.protocol import Timing
 from draftlane.replicas.drafter import DrafterReplica, HoldResult
+from draftlane.replicas.drafter_pool import DrafterPool
+from draftlane.replicas.target import TargetReplica
 from draftlane.speculation.plan import Granted, Observation, Overlapped
-from draftlane.speculation.speculator import Speculator
+from draftlane.speculation.policies import DraftPolicy
+from draftlane.speculation.state import DraftState
 from draftlane_proto.history import common_length
+from draftlane_proto.messages import Ahead
 
-_MARGIN = 0.03  # by which a bet must beat the sequential loop
+_MARGIN = 0.03  # by which overlap must beat the sequential loop
 _FORCED_GUESSES = 4  # a lane
-_PAUSE_ROUNDS = 8  # after a decision not to bet, unless the number of lanes changes: deciding takes time too
+_PAUSE_ROUNDS = 8  # after a decision against it, unless the number of lanes changes: deciding takes time too
 _MEMORY = 0.985  # what is kept of a bad experience at each such decision
 _SAMPLES = 7
 
 
 @dataclass
 class OverlapPlan:
-    aheads: dict[DrafterReplica, dict[Lane, Ahead]] = field(default_factory=lambda: defaultdict(dict))
+    aheads: dict[DrafterReplica, dict[DraftState, Ahead]] = field(default_factory=lambda: defaultdict(dict))
     depth: int = 0
     compute_ms: float = 0.0  # by the tables; 0 if unpriced
     deadline_price_ms: float | None = None
@@ -32,75 +37,66 @@ class OverlapPlan:
 
 
 class Overlap:
-    def __init__(self, drafting: Speculator) -> None:
-        self._speculator, self._policy = drafting, drafting.policy
+    def __init__(self, options: Policy, policy: DraftPolicy, target: TargetReplica, drafters: DrafterPool) -> None:
+        self._options, self._policy, self._target, self._drafters = options, policy, target, drafters
         self._paused_rounds = self._paused_lanes = 0
-        self._start_afresh(set(), shares_device=False)
+        self._reset(set(), shares_device=False)
 
-    def _start_afresh(self, instances: set[str], *, shares_device: bool) -> None:
+    def _reset(self, instances: set[str], *, shares_device: bool) -> None:
         self._instances, self._guesses = instances, GuessChances()
         self._stretch = Recent(1.0, _SAMPLES)  # the call's real compute over the tables'
         self._expected_slowing = float(shares_device)
         self._slowing = Recent(self._expected_slowing, _SAMPLES)  # ms that the round loses to each ms of that compute
 
-    def choose(self, lanes: Sequence[Lane], granted: Mapping[Lane, Granted], pass_ms: float | None) -> OverlapPlan:
+    def choose(
+        self, states: Sequence[DraftState], num_decoding: int, granted: Mapping[Lane, Granted], pass_ms: float | None
+    ) -> OverlapPlan:
         """`pass_ms` is this pass's price, if there are prices."""
-        forced, states, bet = self._policy.overlap == "on", self._speculator.states, OverlapPlan()
-        if not self._policy.max_depth or not (forced or (self._policy.overlap == "auto" and pass_ms)):
-            return bet
-        if self._paused_rounds and len(lanes) == self._paused_lanes:
+        forced, max_depth, plan = self._options.overlap == "on", self._options.max_depth, OverlapPlan()
+        if not max_depth or not (forced or (self._options.overlap == "auto" and pass_ms)):
+            return plan
+        if self._paused_rounds and num_decoding == self._paused_lanes:
             self._paused_rounds -= 1
-            return bet
-        self._paused_rounds, self._paused_lanes = 0, len(lanes)
-        homes = {
-            lane: drafter
-            for lane in lanes
-            if (drafter := lane in states and states[lane].drafter)
-            and drafter.drafts_ahead
-            and drafter.max_depth(lane) > 1
-        }
-        if not homes:
-            return bet
-        self._meet(homes)
-        windows = {lane: granted.get(lane, Granted()).drafts for lane in homes}
-        cost = _Cost(homes, windows)
-        inputs = self._inputs(len(lanes), homes, cost, pass_ms) if pass_ms and not forced else None
+            return plan
+        self._paused_rounds, self._paused_lanes = 0, num_decoding
+        drafters = {s: s.drafter for s in states if s.drafter and s.drafter.drafts_ahead and s.max_depth > 1}
+        if not drafters:
+            return plan
+        self._reset_for_new_replicas(set(drafters.values()))
+        windows = {state: granted.get(state.lane, Granted()).drafts for state in drafters}
+        cost = _Cost(drafters, windows)
+        inputs = self._inputs(num_decoding, drafters, cost, pass_ms) if pass_ms and not forced else None
         if not (to_beat := forced or (inputs and rate_to_beat(inputs, _MARGIN))):
-            return self._no_bet()
+            return self._decline()
 
-        chances = [states[lane].chances_of(window) for lane, window in windows.items()]
-        candidates = rank_candidates(chances, self._guesses)[
-            : min(each.info.max_rows for each in homes.values() if each.info)
-        ]
-        count, bet.depth = (
-            best_overlap(inputs, candidates, to_beat)
-            if inputs
-            else (_FORCED_GUESSES * len(homes), self._policy.max_depth)
-        )
+        chances = [state.chances_of(window) for state, window in windows.items()]
+        max_rows = min(each.info.max_rows for each in drafters.values() if each.info)
+        candidates = rank_candidates(chances, self._guesses)[:max_rows]
+        count, plan.depth = _FORCED_GUESSES * len(drafters), max_depth
+        if inputs:
+            count, plan.depth = best_overlap(inputs, candidates, to_beat)
         if not count:
-            return self._no_bet()
+            return self._decline()
         guesses = Counter(candidate[1:] for candidate in candidates[:count])
-        for index, (lane, window) in enumerate(windows.items()):
-            bet.aheads[homes[lane]][lane] = Ahead(window, [guesses[index, at] for at in range(len(window) + 1)])
+        for index, (state, window) in enumerate(windows.items()):
+            plan.aheads[drafters[state]][state] = Ahead(window, [guesses[index, at] for at in range(len(window) + 1)])
         if pass_ms:
-            bet.compute_ms = cost.compute_ms(count, bet.depth)
-            bet.deadline_price_ms = bet.compute_ms * max(1, self._stretch.value) + cost.transit_ms + pass_ms
-        return bet
+            plan.compute_ms = cost.compute_ms(count, plan.depth)
+            plan.deadline_price_ms = plan.compute_ms * max(1, self._stretch.value) + cost.transit_ms + pass_ms
+        return plan
 
-    def _meet(self, homes: Mapping[Lane, DrafterReplica]) -> None:
-        infos = [drafter.info for drafter in set(homes.values()) if drafter.info]
+    def _reset_for_new_replicas(self, drafters: set[DrafterReplica]) -> None:
+        infos = [drafter.info for drafter in drafters if drafter.info]
         if not (instances := {info.instance_id for info in infos}) <= self._instances:
-            device_id = self._speculator.target.info.device_id
-            known = self._instances & {
-                drafter.info.instance_id for drafter in self._speculator.drafters if drafter.info
-            }
+            device_id = self._target.info.device_id
+            known = self._instances & {drafter.info.instance_id for drafter in self._drafters if drafter.info}
             shares_device = any(device_id and info.device_id == device_id for info in infos)
-            self._start_afresh(instances | known, shares_device=shares_device)
+            self._reset(instances | known, shares_device=shares_device)
 
     def _inputs(
-        self, decoding: int, homes: Mapping[Lane, DrafterReplica], cost: "_Cost", pass_ms: float
+        self, num_decoding: int, drafters: Mapping[DraftState, DrafterReplica], cost: "_Cost", pass_ms: float
     ) -> OverlapInputs | None:
-        prices, stretch, slowing = self._speculator.prices, self._stretch.value, self._slowing.value
+        prices, stretch, slowing = self._policy.prices, self._stretch.value, self._slowing.value
         if not (prices and prices.hold_ms):
             return None
 
@@ -108,12 +104,19 @@ class Overlap:
             compute_ms = cost.compute_ms(guesses, depth)
             return max(slowing * compute_ms, stretch * compute_ms + cost.transit_ms - pass_ms)
 
-        acceptance = sum(drafter.chances[lane.is_sampled].average for lane, drafter in homes.items()) / len(homes)
-        catch_up_ms = sum(self._speculator.catch_up_ms(lane, drafter, acceptance) for lane, drafter in homes.items())
-        return OverlapInputs(prices, len(homes), decoding, acceptance, self._policy.max_depth, catch_up_ms, exposed_ms)
+        acceptance = sum(drafter.chances_for(state.lane).average for state, drafter in drafters.items()) / len(drafters)
+        return OverlapInputs(
+            prices=prices,
+            lanes=len(drafters),
+            decoding_lanes=num_decoding,
+            acceptance=acceptance,
+            max_depth=self._options.max_depth,
+            catch_up_ms=sum(self._policy.catch_up_ms(state, acceptance) for state in drafters),
+            exposed_ms=exposed_ms,
+        )
 
-    def _no_bet(self) -> OverlapPlan:
-        """Only bets refresh what is known of them, so a bad record fades, and in time there is another try."""
+    def _decline(self) -> OverlapPlan:
+        """Only overlap updates its own estimates, so a bad record is made to fade, and in time it is tried again."""
         self._paused_rounds = _PAUSE_ROUNDS
         self._guesses.fade(_MEMORY)
         self._stretch.fade(1.0, _MEMORY)
@@ -121,65 +124,79 @@ class Overlap:
         return OverlapPlan()
 
     @contextmanager
-    def placing(self, bet: OverlapPlan) -> Iterator[None]:
+    def sending(self, plan: OverlapPlan) -> Iterator[None]:
         """The calls go out as soon as the block first waits, so before any verdict has lengthened a lane."""
-        terms = 0.0, bet.deadline_price_ms, self._speculator.target.info.vocabulary_size
-        for drafter, aheads in bet.aheads.items():
-            bet.calls.append(asyncio.create_task(drafter.hold(dict.fromkeys(aheads, bet.depth), *terms, aheads)))
+        for drafter, by_state in plan.aheads.items():
+            aheads = {state.assignment: ahead for state, ahead in by_state.items() if state.assignment}
+            call = drafter.hold(
+                dict.fromkeys(aheads, plan.depth),
+                min_chance=0.0,
+                price_ms=plan.deadline_price_ms,
+                vocabulary_size=self._target.info.vocabulary_size,
+                aheads=aheads,
+            )
+            plan.calls.append(asyncio.create_task(call))
         try:
             yield
         finally:
-            for call in bet.calls:
-                call.cancel()
+            for task in plan.calls:
+                task.cancel()
 
-    async def settle(self, bet: OverlapPlan, verdicts: Mapping[Lane, Sequence[int]]) -> Overlapped | None:
-        """Waits for the drafters, and states each lane the chain of its right guess, if it has one."""
-        if not bet.calls:
+    async def collect(self, plan: OverlapPlan, chosen: Mapping[Lane, Sequence[int]]) -> Overlapped | None:
+        """Waits for the drafters, and gives each lane the chain of its right guess, if it has one."""
+        if not plan.calls:
             return None
         clock, hits, timings = asyncio.get_running_loop().time, 0, list[Timing]()
-        started, wanted = clock(), any(not lane.done for aheads in bet.aheads.values() for lane in aheads)
-        for result in filter(None, [await call for call in bet.calls if wanted]):
+        started, aheads = clock(), {state: ahead for each in plan.aheads.values() for state, ahead in each.items()}
+        wanted = any(not state.lane.done for state in aheads)
+        for result in filter(None, [await call for call in plan.calls if wanted]):
             timings.append(result.timing)
             if result.drafter.costs:
                 result.drafter.costs.observe_transit(result.timing)
-            for lane, ahead in bet.aheads[result.drafter].items():
-                if not lane.done and (tokens := verdicts.get(lane)):
-                    hits += self._collect(lane, ahead, tokens, result)
-        aheads = [ahead for each in bet.aheads.values() for ahead in each.values()]
-        slowest = max(timings, key=lambda timing: timing.total_ms, default=None)
-        guesses = sum(sum(ahead.guesses) for ahead in aheads)
-        return Overlapped(len(aheads), guesses, bet.depth, hits, slowest, (clock() - started) * 1000)
+            for state, ahead in plan.aheads[result.drafter].items():
+                if not state.lane.done and (tokens := chosen.get(state.lane)):
+                    hits += self._take_right_guess(state, ahead, tokens, result)
+        return Overlapped(
+            lanes=len(aheads),
+            guesses=sum(sum(ahead.guesses) for ahead in aheads.values()),
+            depth=plan.depth,
+            hits=hits,
+            timing=max(timings, key=lambda timing: timing.total_ms, default=None),
+            waited_ms=(clock() - started) * 1000,
+        )
 
-    def _collect(self, lane: Lane, ahead: Ahead, tokens: Sequence[int], result: HoldResult) -> bool:
-        accepted, chain = common_length(ahead.drafts, tokens[:-1]), result.chains.get(lane)
+    def _take_right_guess(self, state: DraftState, ahead: Ahead, tokens: Sequence[int], result: HoldResult) -> bool:
+        accepted, chain = common_length(ahead.drafts, tokens[:-1]), result.chains.get(state.lane)
         made = [guess for guess in chain.guesses if guess.accepted == accepted] if chain else []
         right = next((rank for rank, guess in enumerate(made) if guess.token == tokens[accepted]), None)
         self._guesses.learn(ahead.guesses[accepted], right, all_accepted=accepted == len(ahead.drafts))
         after_a_leaf = list(tokens[accepted + 1 :])  # the target went one further, and so tested the chain's first
         if right is None or list(made[right].tokens[: (start := len(after_a_leaf))]) != after_a_leaf:
             return False
-        self._speculator.take_chain(lane, made[right], slice(start, start + result.drafter.max_depth(lane)))
+        state.take_chain(made[right], slice(start, start + state.max_depth))
         return True
 
-    def observe(self, bet: OverlapPlan, seen: Observation, pass_ms: float | None) -> None:
-        prices, overlapped = self._speculator.prices, seen.overlapped
-        if prices and pass_ms and bet.compute_ms and overlapped and overlapped.timing:
-            self._stretch.add(overlapped.timing.compute_ms / bet.compute_ms)
+    def observe(self, plan: OverlapPlan, seen: Observation, pass_ms: float | None) -> None:
+        prices, overlapped = self._policy.prices, seen.overlapped
+        if prices and pass_ms and plan.compute_ms and overlapped and overlapped.timing:
+            self._stretch.add(overlapped.timing.compute_ms / plan.compute_ms)
             if not seen.prompt_rows:
                 waits_ms = overlapped.waited_ms + (hold.total_ms if (hold := seen.hold) else 0)
                 lost_ms = seen.wall_ms - waits_ms - pass_ms - prices.overhead_ms
-                self._slowing.add(max(0.0, lost_ms) / bet.compute_ms)
+                self._slowing.add(max(0.0, lost_ms) / plan.compute_ms)
 
 
 class _Cost:
     """Of drafting ahead, by the tables of the slowest replica: a pass over the windows, and then a hold."""
 
-    def __init__(self, homes: Mapping[Lane, DrafterReplica], windows: Mapping[Lane, Sequence[int]]) -> None:
+    def __init__(
+        self, drafters: Mapping[DraftState, DrafterReplica], windows: Mapping[DraftState, Sequence[int]]
+    ) -> None:
         self._replicas = []
-        for drafter, lanes in Counter(homes.values()).items():
+        for drafter, lanes in Counter(drafters.values()).items():
             if costs := drafter.costs:
-                rows = sum(1 + len(window) for lane, window in windows.items() if homes[lane] is drafter)
-                self._replicas.append((costs, lanes / len(homes), costs.compute_ms(rows, 1)))
+                rows = sum(1 + len(window) for state, window in windows.items() if drafters[state] is drafter)
+                self._replicas.append((costs, lanes / len(drafters), costs.compute_ms(rows, 1)))
         self.transit_ms = max((costs.transit_ms for costs, _, _ in self._replicas), default=0.0)
 
     def compute_ms(self, guesses: int, depth: int) -> float:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from draftlane.lanes.lane import Lane
-from draftlane.protocol import Leaf, Timing
+from draftlane.protocol import Timing
 from draftlane.replicas.drafter import HoldResult
+from draftlane_proto.messages import Leaf
 
 
 class Granted(NamedTuple):

@@ -29,7 +29,7 @@ class Detokenizer:
     def __init__(self, token_bytes: TokenBytes, prompt_end: PromptEnd, stops: StopStrings) -> None:
         self.num_characters = 0  # decoded so far, those held back included
         self.continues_character = False  # the prompt ends inside a character, which the reply has taken over
-        self._token_bytes, self._stops, self._prompt_end = token_bytes, stops, prompt_end
+        self.token_bytes, self._stops, self._prompt_end = token_bytes, stops, prompt_end
         self._has_text, self._is_first = prompt_end.has_text, True
         self._partial = b""  # of a character
         self._held = ""  # may still become a stop string
@@ -54,9 +54,9 @@ class Detokenizer:
         return self._stops.visible(self._held) + self._partial.decode(errors="replace")
 
     def _decode(self, token: int) -> str:
-        data = self._token_bytes.in_text(token)
+        data = self.token_bytes.in_text(token)
         if data and not self._has_text:
-            data, self._has_text = self._token_bytes.at_start(token), True
+            data, self._has_text = self.token_bytes.at_start(token), True
         if self._is_first:
             self._is_first, partial = False, self._prompt_end.partial_character
             if partial and utf_8_decode(partial + data[:1], "replace")[0][:1] != "\ufffd":

@@ -75,11 +75,85 @@ global___Outcome = Outcome
 class InfoRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    DEMAND_FIELD_NUMBER: builtins.int
+    @property
+    def demand(self) -> global___Demand:
+        """Optional, for targets."""
+
     def __init__(
         self,
+        *,
+        demand: global___Demand | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["demand", b"demand"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["demand", b"demand"]) -> None: ...
 
 global___InfoRequest = InfoRequest
+
+@typing.final
+class Demand(google.protobuf.message.Message):
+    """What a coordinator wants of a target's cache, so that several can share one fairly. Each replaces that coordinator's
+    last, and lapses after a few seconds. It is advice: the target refuses no lane because of another's demand.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COORDINATOR_ID_FIELD_NUMBER: builtins.int
+    HELD_PAGES_FIELD_NUMBER: builtins.int
+    RESERVED_PAGES_FIELD_NUMBER: builtins.int
+    WAITING_PAGES_FIELD_NUMBER: builtins.int
+    WAITING_LANE_FIELD_NUMBER: builtins.int
+    DECODING_LANES_FIELD_NUMBER: builtins.int
+    coordinator_id: builtins.str
+    """At most 128 characters."""
+    held_pages: builtins.int
+    """By its running lanes."""
+    reserved_pages: builtins.int
+    """That those still need for the tokens they have."""
+    waiting_pages: builtins.int
+    """For its next lane, if that does not fit. Such lanes are served in the order in which the target heard of them."""
+    waiting_lane: builtins.str
+    """Any name for that lane. A new one goes to the back of the queue."""
+    decoding_lanes: builtins.int
+    def __init__(
+        self,
+        *,
+        coordinator_id: builtins.str = ...,
+        held_pages: builtins.int = ...,
+        reserved_pages: builtins.int = ...,
+        waiting_pages: builtins.int = ...,
+        waiting_lane: builtins.str = ...,
+        decoding_lanes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["coordinator_id", b"coordinator_id", "decoding_lanes", b"decoding_lanes", "held_pages", b"held_pages", "reserved_pages", b"reserved_pages", "waiting_lane", b"waiting_lane", "waiting_pages", b"waiting_pages"]) -> None: ...
+
+global___Demand = Demand
+
+@typing.final
+class Share(google.protobuf.message.Message):
+    """The answer to a Demand."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGES_SET_ASIDE_FIELD_NUMBER: builtins.int
+    IS_EXCEEDED_FIELD_NUMBER: builtins.int
+    OTHER_DECODING_LANES_FIELD_NUMBER: builtins.int
+    pages_set_aside: builtins.int
+    """Of the free pages, those that other coordinators have reserved, or have waited longer for."""
+    is_exceeded: builtins.bool
+    """The caller holds so much more than one that is waiting that it should preempt lanes to free those pages."""
+    other_decoding_lanes: builtins.int
+    """They wait for the caller's passes too."""
+    def __init__(
+        self,
+        *,
+        pages_set_aside: builtins.int = ...,
+        is_exceeded: builtins.bool = ...,
+        other_decoding_lanes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_exceeded", b"is_exceeded", "other_decoding_lanes", b"other_decoding_lanes", "pages_set_aside", b"pages_set_aside"]) -> None: ...
+
+global___Share = Share
 
 @typing.final
 class InfoResponse(google.protobuf.message.Message):
@@ -112,6 +186,7 @@ class InfoResponse(google.protobuf.message.Message):
     TAKES_LEAVES_FIELD_NUMBER: builtins.int
     BASE_FINGERPRINT_FIELD_NUMBER: builtins.int
     SERVED_MODEL_NAME_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     instance_id: builtins.str
     """Changes at every restart."""
@@ -167,6 +242,10 @@ class InfoResponse(google.protobuf.message.Message):
     """Optional. As `tokenizer_fingerprint`, but without the added tokens."""
     served_model_name: builtins.str
     """Targets only. The name that requests ask for, if it is not `model`."""
+    @property
+    def share(self) -> global___Share:
+        """If the request had a demand."""
+
     def __init__(
         self,
         *,
@@ -197,8 +276,10 @@ class InfoResponse(google.protobuf.message.Message):
         takes_leaves: builtins.bool = ...,
         base_fingerprint: builtins.str = ...,
         served_model_name: builtins.str = ...,
+        share: global___Share | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_rows", b"max_rows", "model", b"model", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["share", b"share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_rows", b"max_rows", "model", b"model", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 

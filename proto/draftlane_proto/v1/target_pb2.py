@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftlane_proto.v1 import model_pb2 as draftlane__proto_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64raftlane_proto/v1/target.proto\x12\x0c\x64raftlane.v1\x1a\x1e\x64raftlane_proto/v1/model.proto\"I\n\x0bStepRequest\x12\x13\n\x0bnumerics_id\x18\x01 \x01(\t\x12%\n\x07windows\x18\x02 \x03(\x0b\x32\x14.draftlane.v1.Window\"\x90\x01\n\x06Window\x12%\n\x04lane\x18\x01 \x01(\x0b\x32\x17.draftlane.v1.LaneEntry\x12\x0e\n\x06sample\x18\x02 \x01(\x08\x12\x0e\n\x06\x64rafts\x18\x03 \x03(\r\x12\x1b\n\x13want_logits_digests\x18\x04 \x01(\x08\x12\"\n\x06leaves\x18\x05 \x03(\x0b\x32\x12.draftlane.v1.Leaf\"\'\n\x04Leaf\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\r\"a\n\x0cStepResponse\x12\'\n\x08verdicts\x18\x01 \x03(\x0b\x32\x15.draftlane.v1.Verdict\x12(\n\x06report\x18\x02 \x01(\x0b\x32\x18.draftlane.v1.CallReport\"\x85\x01\n\x07Verdict\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.draftlane.v1.LaneStatus\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.draftlane.v1.Logprobs\x12\x16\n\x0elogits_digests\x18\x04 \x03(\x0c\"E\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"r\n\x0cScoreRequest\x12\x13\n\x0bnumerics_id\x18\x01 \x01(\t\x12%\n\x04lane\x18\x02 \x01(\x0b\x32\x17.draftlane.v1.LaneEntry\x12&\n\x08\x62ranches\x18\x03 \x03(\x0b\x32\x14.draftlane.v1.Branch\"(\n\x06\x42ranch\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0e\n\x06scored\x18\x02 \x01(\r\"\x8e\x01\n\rScoreResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.draftlane.v1.LaneStatus\x12)\n\x06scores\x18\x02 \x03(\x0b\x32\x19.draftlane.v1.BranchScore\x12(\n\x06report\x18\x03 \x01(\x0b\x32\x18.draftlane.v1.CallReport\"\x1f\n\x0b\x42ranchScore\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x32\xd9\x01\n\rTargetService\x12=\n\x04Step\x12\x19.draftlane.v1.StepRequest\x1a\x1a.draftlane.v1.StepResponse\x12G\n\nStepStream\x12\x19.draftlane.v1.StepRequest\x1a\x1a.draftlane.v1.StepResponse(\x01\x30\x01\x12@\n\x05Score\x12\x1a.draftlane.v1.ScoreRequest\x1a\x1b.draftlane.v1.ScoreResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64raftlane_proto/v1/target.proto\x12\x0c\x64raftlane.v1\x1a\x1e\x64raftlane_proto/v1/model.proto\"o\n\x0bStepRequest\x12\x13\n\x0bnumerics_id\x18\x01 \x01(\t\x12%\n\x07windows\x18\x02 \x03(\x0b\x32\x14.draftlane.v1.Window\x12$\n\x06\x64\x65mand\x18\x03 \x01(\x0b\x32\x14.draftlane.v1.Demand\"\x90\x01\n\x06Window\x12%\n\x04lane\x18\x01 \x01(\x0b\x32\x17.draftlane.v1.LaneEntry\x12\x0e\n\x06sample\x18\x02 \x01(\x08\x12\x0e\n\x06\x64rafts\x18\x03 \x03(\r\x12\x1b\n\x13want_logits_digests\x18\x04 \x01(\x08\x12\"\n\x06leaves\x18\x05 \x03(\x0b\x32\x12.draftlane.v1.Leaf\"\'\n\x04Leaf\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\r\"\x85\x01\n\x0cStepResponse\x12\'\n\x08verdicts\x18\x01 \x03(\x0b\x32\x15.draftlane.v1.Verdict\x12(\n\x06report\x18\x02 \x01(\x0b\x32\x18.draftlane.v1.CallReport\x12\"\n\x05share\x18\x03 \x01(\x0b\x32\x13.draftlane.v1.Share\"\x85\x01\n\x07Verdict\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.draftlane.v1.LaneStatus\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.draftlane.v1.Logprobs\x12\x16\n\x0elogits_digests\x18\x04 \x03(\x0c\"E\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"r\n\x0cScoreRequest\x12\x13\n\x0bnumerics_id\x18\x01 \x01(\t\x12%\n\x04lane\x18\x02 \x01(\x0b\x32\x17.draftlane.v1.LaneEntry\x12&\n\x08\x62ranches\x18\x03 \x03(\x0b\x32\x14.draftlane.v1.Branch\"(\n\x06\x42ranch\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0e\n\x06scored\x18\x02 \x01(\r\"\x8e\x01\n\rScoreResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.draftlane.v1.LaneStatus\x12)\n\x06scores\x18\x02 \x03(\x0b\x32\x19.draftlane.v1.BranchScore\x12(\n\x06report\x18\x03 \x01(\x0b\x32\x18.draftlane.v1.CallReport\"\x1f\n\x0b\x42ranchScore\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x32\xd9\x01\n\rTargetService\x12=\n\x04Step\x12\x19.draftlane.v1.StepRequest\x1a\x1a.draftlane.v1.StepResponse\x12G\n\nStepStream\x12\x19.draftlane.v1.StepRequest\x1a\x1a.draftlane.v1.StepResponse(\x01\x30\x01\x12@\n\x05Score\x12\x1a.draftlane.v1.ScoreRequest\x1a\x1b.draftlane.v1.ScoreResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,25 +33,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftlane_proto.v1.target_p
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STEPREQUEST']._serialized_start=81
-  _globals['_STEPREQUEST']._serialized_end=154
-  _globals['_WINDOW']._serialized_start=157
-  _globals['_WINDOW']._serialized_end=301
-  _globals['_LEAF']._serialized_start=303
-  _globals['_LEAF']._serialized_end=342
-  _globals['_STEPRESPONSE']._serialized_start=344
-  _globals['_STEPRESPONSE']._serialized_end=441
-  _globals['_VERDICT']._serialized_start=444
-  _globals['_VERDICT']._serialized_end=577
-  _globals['_LOGPROBS']._serialized_start=579
-  _globals['_LOGPROBS']._serialized_end=648
-  _globals['_SCOREREQUEST']._serialized_start=650
-  _globals['_SCOREREQUEST']._serialized_end=764
-  _globals['_BRANCH']._serialized_start=766
-  _globals['_BRANCH']._serialized_end=806
-  _globals['_SCORERESPONSE']._serialized_start=809
-  _globals['_SCORERESPONSE']._serialized_end=951
-  _globals['_BRANCHSCORE']._serialized_start=953
-  _globals['_BRANCHSCORE']._serialized_end=984
-  _globals['_TARGETSERVICE']._serialized_start=987
-  _globals['_TARGETSERVICE']._serialized_end=1204
+  _globals['_STEPREQUEST']._serialized_end=192
+  _globals['_WINDOW']._serialized_start=195
+  _globals['_WINDOW']._serialized_end=339
+  _globals['_LEAF']._serialized_start=341
+  _globals['_LEAF']._serialized_end=380
+  _globals['_STEPRESPONSE']._serialized_start=383
+  _globals['_STEPRESPONSE']._serialized_end=516
+  _globals['_VERDICT']._serialized_start=519
+  _globals['_VERDICT']._serialized_end=652
+  _globals['_LOGPROBS']._serialized_start=654
+  _globals['_LOGPROBS']._serialized_end=723
+  _globals['_SCOREREQUEST']._serialized_start=725
+  _globals['_SCOREREQUEST']._serialized_end=839
+  _globals['_BRANCH']._serialized_start=841
+  _globals['_BRANCH']._serialized_end=881
+  _globals['_SCORERESPONSE']._serialized_start=884
+  _globals['_SCORERESPONSE']._serialized_end=1026
+  _globals['_BRANCHSCORE']._serialized_start=1028
+  _globals['_BRANCHSCORE']._serialized_end=1059
+  _globals['_TARGETSERVICE']._serialized_start=1062
+  _globals['_TARGETSERVICE']._serialized_end=1279
 # @@protoc_insertion_point(module_scope)

@@ -19,17 +19,24 @@ class StepRequest(google.protobuf.message.Message):
 
     NUMERICS_ID_FIELD_NUMBER: builtins.int
     WINDOWS_FIELD_NUMBER: builtins.int
+    DEMAND_FIELD_NUMBER: builtins.int
     numerics_id: builtins.str
     """From Info. A lane never continues under another."""
     @property
     def windows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Window]: ...
+    @property
+    def demand(self) -> draftlane_proto.v1.model_pb2.Demand:
+        """Optional."""
+
     def __init__(
         self,
         *,
         numerics_id: builtins.str = ...,
         windows: collections.abc.Iterable[global___Window] | None = ...,
+        demand: draftlane_proto.v1.model_pb2.Demand | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["numerics_id", b"numerics_id", "windows", b"windows"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["demand", b"demand"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["demand", b"demand", "numerics_id", b"numerics_id", "windows", b"windows"]) -> None: ...
 
 global___StepRequest = StepRequest
 
@@ -98,20 +105,26 @@ class StepResponse(google.protobuf.message.Message):
 
     VERDICTS_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
     @property
     def verdicts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Verdict]:
         """One for each window, in order."""
 
     @property
     def report(self) -> draftlane_proto.v1.model_pb2.CallReport: ...
+    @property
+    def share(self) -> draftlane_proto.v1.model_pb2.Share:
+        """If the request had a demand."""
+
     def __init__(
         self,
         *,
         verdicts: collections.abc.Iterable[global___Verdict] | None = ...,
         report: draftlane_proto.v1.model_pb2.CallReport | None = ...,
+        share: draftlane_proto.v1.model_pb2.Share | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["report", b"report", "verdicts", b"verdicts"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["report", b"report", "share", b"share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["report", b"report", "share", b"share", "verdicts", b"verdicts"]) -> None: ...
 
 global___StepResponse = StepResponse
 

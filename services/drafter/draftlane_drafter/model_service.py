@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from draftlane_drafter.overlap import OverlapDrafter
 from draftlane_drafter.proposer import Proposer
-from draftlane_drafter.servicer import Chain, DrafterServicer, Hold
+from draftlane_drafter.servicer import DrafterServicer
 from draftlane_host.model_service import ModelService
+from draftlane_proto.messages import Chain, Hold
 from draftlane_runtime.model import Model
 
 _MOST_UNKNOWN_TOKENS = 512  # added tokens that a target may have beyond the drafter's vocabulary

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
 from draftlane_drafter.proposer import open_lanes, readable
-from draftlane_drafter.servicer import Chain, Guess, Hold
 from draftlane_host.lane_table import CachedLane, LaneTable
+from draftlane_proto.messages import Chain, Guess, Hold
 from draftlane_proto.sampling import MAX_DEPTH, MAX_GUESSES, MAX_LOGIT_BIASES
+from draftlane_runtime.cache.fork import fork_page
 from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
 from draftlane_runtime.drafting import DraftInput
 from draftlane_runtime.model import Model
@@ -50,7 +51,7 @@ class OverlapDrafter:
             self._model.pages.resize(borrowed, 0)
         for (ending, stem), drafts in zip(forks, all_drafts, strict=True):
             ending.chain.guesses.append(guess := Guess(ending.accepted, stem.tokens[0]))
-            guess.extend(drafts)
+            guess.fill(drafts)
         return chains
 
     def _absorb(self, holds: Sequence[Hold], chains: Sequence[Chain]) -> list[_Ending]:
@@ -94,10 +95,9 @@ class OverlapDrafter:
         """It reads the lane's full pages, and writes only to borrowed ones. None if there is no room."""
         position, pool, first = len(ending.before), self._model.pages, len(borrowed)
         depth = min(ending.hold.depth, MAX_DEPTH, self._lanes.max_context - position)
-        index, offset = divmod(position, PAGE_TOKENS)
+        index = position // PAGE_TOKENS
         if depth < 1 or not pool.resize(borrowed, (first + pages_for(position + depth) - index) * PAGE_TOKENS):
             return None
-        if offset:
-            pool.copy(ending.lane.pages[index], borrowed[first])
+        fork_page(pool, ending.lane.pages, borrowed[first], position=position, num_cached=position)
         pages = ending.lane.pages[:index] + borrowed[first:]
         return DraftInput([token], position, pages, ending.draws(after=[token]), depth, ending.hold.min_chance)

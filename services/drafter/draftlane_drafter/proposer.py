@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from draftlane_drafter.servicer import Chain, Hold
-from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, NoRoomError
+from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, NoRoomError, status_of
+from draftlane_proto.messages import Chain, Hold
 from draftlane_proto.sampling import MAX_DEPTH
 from draftlane_runtime.drafting import DraftInput
 from draftlane_runtime.model import Model
@@ -24,7 +24,7 @@ def open_lanes(
             room -= len(tokens)
             batch.append((hold, chain, lane, tokens))
         except REFUSALS as refusal:
-            chain.refusal = refusal
+            chain.status = status_of(refusal)
     return batch
 
 
@@ -44,7 +44,7 @@ class Proposer:
         # Only now, so that no draft takes the page that another lane's own token needs.
         stems = [self._stem(hold, lane, tokens) for hold, _, lane, tokens in batch]
         for (_, chain, lane, tokens), drafts in zip(batch, self._model.draft_loop.draft(stems), strict=True):
-            chain.extend(drafts)
+            chain.fill(drafts)
             self._lanes.commit(lane, tokens, chain.tokens[:-1])
         return chains
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from draftlane_drafter.servicer import Chain, DrafterServicer, Hold
+from draftlane_drafter.servicer import DrafterServicer
 from draftlane_drafter.suffix_index import BYTES_A_TOKEN, LONGEST_MATCH, SuffixIndex
-from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable
+from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, status_of
 from draftlane_proto.errors import DraftlaneError
+from draftlane_proto.messages import Chain, Hold
 from draftlane_proto.sampling import MAX_DEPTH
 from draftlane_runtime.cache.pages import PagePool, pages_for
 from draftlane_runtime.machine import processor_name, spare_memory_bytes
@@ -41,14 +42,13 @@ class SuffixService(DrafterServicer):
         try:
             lane, tokens = self.lanes.open(hold.entry)
         except REFUSALS as refusal:
-            return Chain(refusal)
+            return Chain(status_of(refusal))
         self.lanes.commit(lane, tokens)
         drafts, match = self._suffixes.follow(lane.salt, lane.history.tokens, min(hold.depth, MAX_DEPTH))
-        chain, chance = Chain(), 1.0
-        for length, token in enumerate(drafts, LONGEST_MATCH if match == len(lane.history) else match):
+        chances, chance = [], 1.0
+        for length, _ in enumerate(drafts, LONGEST_MATCH if match == len(lane.history) else match):
             chance *= length / (length + 3)  # a raw guess, which the coordinator calibrates
-            chain.tokens.append(token)
-            chain.chances.append(chance)
+            chances.append(chance)
             if chance < hold.min_chance:
                 break
-        return chain
+        return Chain(tokens=drafts[: len(chances)], chances=chances)

@@ -10,7 +10,7 @@ from opentelemetry.trace import NoOpTracer, Tracer
 from draftlane_host.lane_log import LaneLog
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.history import History, common_length
-from draftlane_proto.sampling import Sampling
+from draftlane_proto.messages import Entry, Outcome, Status
 from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool
 from draftlane_runtime.cache.prefix_cache import PrefixCache
 
@@ -35,23 +35,16 @@ Refusal = HistoryMissingError | NoRoomError | DrainingError | InvalidRequestErro
 REFUSALS = HistoryMissingError, NoRoomError, DrainingError, InvalidRequestError
 
 
-@dataclass(frozen=True)
-class Entry:
-    key: str
-    sequence: int
-    position: int
-    history_hash: int
-    tokens: Sequence[int]
-    sampling: Sampling
-    prompt_length: int
-    salt: bytes = b""
-    earlier: Sequence[int] = ()
-    request_id: str = ""
-    traceparent: str = ""
-
-    @property
-    def end(self) -> int:
-        return self.position + len(self.tokens)
+def status_of(refusal: Refusal) -> Status:
+    match refusal:
+        case HistoryMissingError():
+            return Status(Outcome.HISTORY_MISSING, held_length=refusal.held_length)
+        case NoRoomError():
+            return Status(Outcome.NO_ROOM)
+        case DrainingError():
+            return Status(Outcome.DRAINING)
+        case _:
+            return Status(Outcome.INVALID, detail=str(refusal))
 
 
 @dataclass

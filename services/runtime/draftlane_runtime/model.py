@@ -6,8 +6,8 @@ from draftlane_runtime.backend.interface import Backend
 from draftlane_runtime.cache.pages import PagePool
 from draftlane_runtime.drafting import DraftLoop
 from draftlane_runtime.loading.checkpoint import Checkpoint
-from draftlane_runtime.loading.reader import Weights
 from draftlane_runtime.loading.tokenizer import Vocabulary
+from draftlane_runtime.models.interface import Network
 from draftlane_runtime.runner import ModelRunner
 from draftlane_runtime.sampler import Sampler
 
@@ -31,12 +31,12 @@ class ModelOptions:
     allow_inexact: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Model:
     checkpoint: Checkpoint
     vocabulary: Vocabulary
     backend: Backend
-    weights: Weights
+    network: Network
     runner: ModelRunner
     sampler: Sampler
     draft_loop: DraftLoop

@@ -1,6 +1,5 @@
 """The forward pass: ragged rows over a paged KV cache."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -8,10 +7,10 @@ import torch
 from torch import Tensor
 
 from draftlane_runtime.backend.batch import InputBatch
-from draftlane_runtime.backend.interface import Backend, CacheView, Launch, Program
+from draftlane_runtime.backend.interface import CacheView, Launch
+from draftlane_runtime.backend.kv_cache import KVCache
 from draftlane_runtime.cache.pages import pages_for
-from draftlane_runtime.loading.reader import Layer, Weights
-from draftlane_runtime.models.registry import ModelConfig
+from draftlane_runtime.models.interface import ModelConfig, Network, Recording
 
 
 @dataclass(frozen=True)
@@ -27,24 +26,32 @@ class Span:
     extra_pages: Mapping[int, Sequence[int]] = field(default_factory=dict)  # more pages to write a row to
 
 
-def page_bytes(config: ModelConfig, backend: Backend, dtype: torch.dtype) -> int:
-    return len(config.windows) * math.prod(backend.page_shape(config.kv_heads, config.head_dim)) * dtype.itemsize
-
-
 class ModelRunner:
     """A row's logits depend on its own lane's tokens alone, bit for bit, however a pass is made up."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, inputs: InputBatch, pages: int, cache_dtype: torch.dtype):
+    def __init__(
+        self, config: ModelConfig, network: Network, inputs: InputBatch, num_pages: int, cache_dtype: torch.dtype
+    ) -> None:
         self.config, self.max_rows, self.max_context = config, inputs.max_rows, inputs.max_context
         self.inputs, backend = inputs, inputs.backend
-        page_shape = backend.page_shape(config.kv_heads, config.head_dim)
-        self.cache = backend.zeros(len(weights.layers), pages, *page_shape, dtype=cache_dtype)
-        self._normed = backend.activations(self.max_rows, config.hidden_size, feeding=weights.layers[0].qkv)
-        self._gated = backend.activations(self.max_rows, config.mlp_size, feeding=weights.layers[0].down)
+        self.cache = KVCache(config.cache_specs, backend, num_pages, cache_dtype)
         self.logits = backend.activations(self.max_rows, config.vocabulary_size)  # on the device
         self._all_rows = backend.program(self.max_rows, inputs.row_count.device)
         self._logit_rows = backend.program(self.max_rows, inputs.logit_count.device)
-        self._record(weights, backend)
+        places = inputs.heap.device, inputs.lanes.device, inputs.positions.device, inputs.extra_pages.device
+        layers = zip(self.cache.layers, config.cache_specs, strict=True)
+        recording = Recording(
+            backend=backend,
+            max_rows=self.max_rows,
+            all_rows=self._all_rows,
+            logit_rows=self._logit_rows,
+            tokens=inputs.tokens.device,
+            positions=inputs.positions.device,
+            wanted=inputs.wanted.device,
+            caches=[CacheView(pages, spec.head_dim, self.max_context, *places) for pages, spec in layers],
+            logits=self.logits,
+        )
+        network.record(config, recording)
         self._all_rows.seal()
         self._logit_rows.seal()
 
@@ -78,9 +85,6 @@ class ModelRunner:
         inputs.fill(inputs.extra_pages, extra_pages)
         return self.launches(len(tokens), len(wanted))
 
-    def copy_page(self, source: int, destination: int) -> None:
-        self.inputs.backend.copy(self.cache[:, source], self.cache[:, destination])
-
     def launches(self, rows: int, logit_rows: int) -> list[Launch]:
         return [(self._all_rows, rows), (self._logit_rows, logit_rows)]
 
@@ -92,51 +96,11 @@ class ModelRunner:
             if not (
                 0 <= span.logit_rows <= len(span.tokens) - len(span.wanted) <= len(span.tokens) <= room
                 and all(span.position <= position < end for position in (*span.wanted, *span.extra_pages))
-                and all(0 <= page < self.cache.shape[1] for pages in span.extra_pages.values() for page in pages)
+                and all(0 <= page < self.cache.num_pages for pages in span.extra_pages.values() for page in pages)
                 and 0 <= span.position < end <= self.max_context
                 and pages_for(end) <= len(span.pages) <= pages_for(self.max_context)
-                and 0 <= min(span.pages) <= max(span.pages) < self.cache.shape[1]
+                and 0 <= min(span.pages) <= max(span.pages) < self.cache.num_pages
                 and 0 <= min(span.tokens) <= max(span.tokens) < self.config.vocabulary_size
             ):
                 raise ValueError(f"the span at [{span.position}, {end}) is outside the runner's limits")
             room -= len(span.tokens)
-
-    def _record(self, weights: Weights, backend: Backend) -> None:
-        config, program, inputs, rows = self.config, self._all_rows, self.inputs, self.max_rows
-        query_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        hidden, kept_hidden = (backend.activations(rows, config.hidden_size) for _ in range(2))
-        attended, kept_attended = (backend.activations(rows, query_size, weights.layers[0].output) for _ in range(2))
-        qkv = backend.activations(rows, query_size + 2 * kv_size)
-        places = inputs.heap.device, inputs.lanes.device, inputs.positions.device, inputs.extra_pages.device
-
-        program.embed(weights.embedding, inputs.tokens.device, out=hidden)
-        if weights.positions:
-            program.embed(weights.positions, inputs.positions.device, out=hidden, add=True)
-        frequencies = backend.vector(torch.tensor(config.rope.frequencies, dtype=torch.float32))
-        angles = program.angles(inputs.positions.device, frequencies, config.rope.scale)
-        for layer, pages, window in zip(weights.layers, self.cache, config.windows, strict=True):
-            cache = CacheView(pages, config.head_dim, self.max_context, *places)
-            program.norm(hidden, layer.attention_norm, config.norm_epsilon, out=self._normed)
-            program.matmul(self._normed, layer.qkv, out=qkv)
-            for heads, weight in zip(
-                torch.split(qkv, [query_size, kv_size, kv_size], 1), layer.qk_norms or (), strict=False
-            ):
-                program.norm(heads, weight, config.norm_epsilon, out=heads)
-            program.rotate_store(qkv, angles, config.heads, cache)
-            program.attention(qkv, config.heads, cache, window, out=attended)
-            if layer is not weights.layers[-1]:
-                self._record_mlp(program, layer, attended, hidden)
-
-        # Once the last layer's keys are cached, the other rows have nothing more to give.
-        program = self._logit_rows
-        program.gather(hidden, inputs.wanted.device, out=kept_hidden)
-        program.gather(attended, inputs.wanted.device, out=kept_attended)
-        self._record_mlp(program, weights.layers[-1], kept_attended, kept_hidden)
-        program.norm(kept_hidden, weights.final_norm, config.norm_epsilon, out=self._normed)
-        program.matmul(self._normed, weights.head, out=self.logits)
-
-    def _record_mlp(self, program: Program, layer: Layer, attended: Tensor, hidden: Tensor) -> None:
-        program.matmul(attended, layer.output, out=hidden, add=True)
-        program.norm(hidden, layer.mlp_norm, self.config.norm_epsilon, out=self._normed)
-        program.matmul(self._normed, layer.gate_up, out=self._gated, gelu=self.config.gpt2)
-        program.matmul(self._gated, layer.down, out=hidden, add=True)

@@ -9,6 +9,7 @@ import numpy as np
 from draftlane_proto.history import common_length
 from draftlane_proto.sampling import Sampling
 from draftlane_proto.trees import Branch, paths_of
+from draftlane_runtime.cache.fork import fork_page
 from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
@@ -67,11 +68,8 @@ def score_tree(
 def _fork(
     model: Model, last: _Segment, along: Sequence[_Segment], first: int, at: int, tokens: Sequence[int], own: list[int]
 ) -> _Segment:
-    """Its first page needs the rows before the fork too: copied if they are cached, and echoed if they are not."""
     index = at // PAGE_TOKENS
-    if index * PAGE_TOKENS < first:
-        model.pages.copy(last.pages[index], own[0])
-    for position in range(max(first, index * PAGE_TOKENS), at):
+    for position in fork_page(model.pages, last.pages, own[0], position=at, num_cached=first):
         along[position - first].extra_pages[position].append(own[0])
     return _Segment(tokens, at, last.pages[:index] + own, last.first_row + len(last.tokens))
 

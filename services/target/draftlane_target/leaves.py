@@ -2,16 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from draftlane_proto.messages import Leaf
+from draftlane_runtime.cache.fork import fork_page
 from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool
 from draftlane_runtime.runner import Span
-
-
-@dataclass(frozen=True)
-class Leaf:
-    accepted: int  # it stands in place of the draft after this many
-    token: int
 
 
 class Leaves:
@@ -25,10 +20,7 @@ class Leaves:
         pool.resize(self._own, len(self.leaves) * PAGE_TOKENS)
         for leaf, page in zip(self.leaves, self._own, strict=True):
             index = (position := first_draft + leaf.accepted) // PAGE_TOKENS
-            # Its page needs the rows before it too: copied if they are cached, and echoed if they are in this pass.
-            if index * PAGE_TOKENS < first_row:
-                pool.copy(pages[index], page)
-            for earlier in range(max(first_row, index * PAGE_TOKENS), position):
+            for earlier in fork_page(pool, pages, page, position=position, num_cached=first_row):
                 self.extra_pages[earlier].append(page)
             self.spans.append(Span([leaf.token], position, [*pages[:index], page], 1))
 

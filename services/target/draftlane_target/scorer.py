@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from draftlane_host.lane_table import Entry, LaneTable, NoRoomError
+from draftlane_host.lane_table import LaneTable, NoRoomError
 from draftlane_proto.errors import InvalidRequestError
+from draftlane_proto.messages import Entry
 from draftlane_proto.trees import Branch
 from draftlane_runtime.model import Model
 from draftlane_runtime.scoring import Scores, score_tree

@@ -5,29 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from draftlane_host.lane_table import REFUSALS, CachedLane, Entry, LaneTable, Refusal
-from draftlane_proto.errors import InvalidRequestError
+from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, status_of
+from draftlane_proto.messages import Leaf, Outcome, Status, TokenLogprobs, Verdict, Window
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import Choice, SampleRequest
-from draftlane_target.leaves import Leaf, Leaves
-
-
-@dataclass(frozen=True)
-class Window:
-    entry: Entry
-    sample: bool
-    drafts: Sequence[int]
-    want_digests: bool
-    leaves: Sequence[Leaf] = ()
-
-
-@dataclass
-class Verdict:
-    refusal: Refusal | None = None
-    choices: list[Choice] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
-    cached_tokens: int = 0
+from draftlane_target.leaves import Leaves
 
 
 @dataclass
@@ -72,7 +55,7 @@ class Verifier:
             try:
                 batch.append(_Work(window, verdict, *self._lanes.open(window.entry, needs_logits=window.sample)))
             except REFUSALS as refusal:
-                verdict.refusal = refusal
+                verdict.status = status_of(refusal)
         # Only now, so that no draft takes the page that another lane's own token needs.
         for work in batch:
             work.drafts = self._fit_drafts(work)
@@ -94,7 +77,7 @@ class Verifier:
             if work.window.want_digests:
                 # A row at a time, since copying several from a GPU would first allocate there.
                 logits = self._model.runner.logits
-                work.verdict.digests = [hashlib.sha256(logits[row].cpu().numpy().data).digest() for row in rows]
+                work.verdict.digests = [hashlib.sha256(logits[row].cpu().numpy().data).hexdigest() for row in rows]
             first += work.logit_rows + (len(work.leaves.spans) if work.leaves else 0)
 
     def _fit_drafts(self, work: _Work) -> list[int]:
@@ -119,7 +102,7 @@ class Verifier:
         A bad row after the first only ends the window: it fails the lane once it is the pending row, as it would have
         with no drafts.
         """
-        chosen, rows = work.verdict.choices, []
+        chosen, rows, verdict = list[Choice](), [], work.verdict
         for row, draft in zip(range(first, first + work.logit_rows), [*work.drafts, None], strict=False):
             if not (choice := choices[row]):
                 break
@@ -133,7 +116,10 @@ class Verifier:
                         rows.append(leaf_row)
                 break
         if work.logit_rows and not chosen:
-            work.verdict.refusal = InvalidRequestError("the model's logits are not finite, or no token is allowed")
-        self._lanes.commit(work.lane, work.tokens + [choice.token for choice in chosen[:-1]])
-        work.verdict.cached_tokens = work.lane.cached_tokens
+            verdict.status = Status(Outcome.INVALID, detail="the model's logits are not finite, or no token is allowed")
+        verdict.tokens = tokens = [choice.token for choice in chosen]
+        if work.window.entry.sampling.logprobs is not None:
+            verdict.logprobs = [TokenLogprobs(choice.logprob, choice.top) for choice in chosen]
+        self._lanes.commit(work.lane, work.tokens + tokens[:-1])
+        verdict.status.cached_tokens = work.lane.cached_tokens
         return rows

@@ -14,7 +14,7 @@ OWN_DEVICES = Machine(lambda rows: 20, lambda rows: 2)
 
 
 def gain(streams, machine=OWN_DEVICES, acceptance=0.8, **settings):
-    worlds = (World(machine, acceptance, drafts_ahead=True, takes_leaves=True, **settings) for _ in range(2))
+    worlds = (World(machine, acceptance, drafts_ahead=True, names_runners_up=True, **settings) for _ in range(2))
     overlapped, sequential = (
         rate(w, Policy(overlap=mode), streams) for w, mode in zip(worlds, ("auto", "off"), strict=True)
     )

@@ -6,7 +6,7 @@ from benchmarks.simulated_pricing import compare, rate
 from benchmarks.simulation import MACHINES, Machine, World
 from draftlane import Policy
 from draftlane.policy import PLAIN
-from draftlane.speculation import priced as priced_drafting
+from draftlane.speculation import priced
 from draftlane.speculation.prompt_lookup import PromptLookup
 from tests.support.simulated import play
 
@@ -105,21 +105,21 @@ def test_catch_up_is_bought_for_a_long_reply_in_bounded_chunks_but_not_for_a_sho
 
 def test_a_decision_looks_up_one_copy_and_ticks_one_probe_a_lane_and_alters_no_grant(monkeypatch):
     counts = {"copies": 0, "ticks": 0, "lanes": 0}
-    look_up, tick, plan = PromptLookup.look_up, priced_drafting.tick, priced_drafting.PricedSpeculator.plan
+    look_up, tick, plan = PromptLookup.look_up, priced.tick, priced.PricedPolicy.plan
 
     def counted(name, function):
         return lambda *arguments: counts.update({name: counts[name] + 1}) or function(*arguments)
 
-    def checked_plan(self, lanes, rows):
-        before = {lane: tick(self.hands[lane].grant) for lane in lanes if lane in self.hands}
-        made = plan(self, lanes, rows)
-        assert before == {lane: self.hands[lane].grant for lane in before}
-        counts["lanes"] += len(lanes)
+    def checked_plan(self, states, *others):
+        before = [tick(state.grant) for state in states]
+        made = plan(self, states, *others)
+        assert before == [state.grant for state in states]
+        counts["lanes"] += len(states)
         return made
 
     monkeypatch.setattr(PromptLookup, "look_up", counted("copies", look_up))
-    monkeypatch.setattr(priced_drafting, "tick", counted("ticks", tick))
-    monkeypatch.setattr(priced_drafting.PricedSpeculator, "plan", checked_plan)
+    monkeypatch.setattr(priced, "tick", counted("ticks", tick))
+    monkeypatch.setattr(priced.PricedPolicy, "plan", checked_plan)
     (rounds,), _ = play(World(MACHINES["cpu"], 0.7), [100] * 4)
     assert counts["ticks"] == counts["lanes"] > 200
     assert counts["lanes"] - 4 <= counts["copies"] <= counts["lanes"]  # none for a lane's last token

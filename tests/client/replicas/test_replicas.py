@@ -50,14 +50,14 @@ async def test_a_drafter_replica_added_under_load_gets_new_lanes_and_old_lanes_k
         old = asyncio.create_task(together(coordinator, requests[:4]))
         await eventually(lambda: len(first.lane_keys) == 4)
         second = record.add(cluster.drafter, tiny)
-        await eventually(lambda: sum(drafter.ready for drafter in coordinator._router.drafters) == 2)
+        await eventually(lambda: sum(drafter.ready for drafter in coordinator._engine._router.drafters) == 2)
         new = asyncio.create_task(together(coordinator, requests[4:]))
         await eventually(lambda: len(second.lane_keys) == 4)
         record.hosts.pop(0)  # it has left DNS, and still answers
-        await eventually(lambda: not next(iter(coordinator._router.drafters)).listed)
+        await eventually(lambda: not next(iter(coordinator._engine._router.drafters)).listed)
         target.slow_down(0)
         replies = await old + await new
-        await eventually(lambda: len(list(coordinator._router.drafters)) == 1)
+        await eventually(lambda: len(list(coordinator._engine._router.drafters)) == 1)
     assert list(map(content, replies)) == expected
     assert (len(first.lane_keys), len(second.lane_keys)) == (4, 4)
     assert all(reply.accepted == reply.drafted > 300 for reply in replies)
@@ -163,6 +163,6 @@ async def test_lanes_leave_a_stalled_target_in_the_middle_of_a_call(cluster, tin
 async def test_a_timeout_holds_while_there_is_no_target(cluster, tiny):
     async with connect(target := cluster.target(tiny)) as coordinator:
         target.kill()
-        await eventually(lambda: not coordinator._router.open_loops)
+        await eventually(lambda: not coordinator._engine._router.open_loops)
         with pytest.raises(DeadlineExceededError):
             await coordinator.generate(Request("x", timeout=0.05))

@@ -7,10 +7,10 @@ import pytest
 
 from draftlane.errors import ServiceUnavailableError
 from draftlane.lanes.cursor import CacheCursor
-from draftlane.protocol import Hold
 from draftlane.replicas.profiler import dummy_entry
-from draftlane.rpc import streams as call_streams
+from draftlane.rpc import streams
 from draftlane.rpc.clients import CallTimedOutError, DrafterClient
+from draftlane_proto.messages import Hold
 from tests.support.cluster import eventually
 
 
@@ -33,7 +33,7 @@ class Caller:
 
 @pytest.fixture
 async def caller(cluster, tiny, monkeypatch):
-    monkeypatch.setattr(call_streams, "_IDLE_SECONDS", 60)
+    monkeypatch.setattr(streams, "_IDLE_SECONDS", 60)
     caller = Caller(cluster.drafter(tiny))
     await caller.link.info()
     yield caller
@@ -56,7 +56,7 @@ async def test_a_late_reply_never_answers_the_next_call(caller):
 
 
 async def test_an_idle_stream_gives_its_thread_back(caller, monkeypatch):
-    monkeypatch.setattr(call_streams, "_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(streams, "_IDLE_SECONDS", 0.05)
     await caller.drafts(1)
     await eventually(lambda: not caller.contexts[0].is_active(), seconds=5)
     assert await caller.drafts(2) == 2

@@ -42,14 +42,6 @@ async def test_a_leaf_counts_as_a_draft(cluster, tmp_path):
     assert (reply.token_ids, reply.drafted, reply.accepted, reply.rejected) == ((2, 3, 4, 5, 6), 6, 2, 1)
 
 
-async def test_a_target_that_does_not_say_it_takes_them_gets_none(cluster, tiny, similar):
-    target = cluster.target(tiny)
-    del target.service.identity["takes_leaves"]
-    async with connect(target, cluster.drafter(similar), policy=FORCED) as coordinator:
-        assert (await coordinator.generate(requests_for(1)[0])).accepted
-    assert not leaves_sent(target)
-
-
 def test_leaves_that_make_no_sense_are_ignored(cluster, tmp_path):
     node = cluster.target(save_scripted_model(tmp_path, spelling(*range(99))))
     leaves = [target_pb2.Leaf(accepted=at, token=token) for at, token in ((2, 4), (1, 10**6), (0, 2), (1, 3), (1, 3))]
@@ -61,5 +53,7 @@ def test_leaves_that_make_no_sense_are_ignored(cluster, tmp_path):
 
 @pytest.mark.parametrize(("machine", "streams", "least"), [("gpu", 1, 1.04), ("cpu", 1, 1), ("cpu", 4, 0.99)])
 def test_priced_leaves_gain_where_rows_are_free_and_lose_nothing_elsewhere(machine, streams, least):
-    trees, chains = (rate(World(MACHINES[machine], 0.65, takes_leaves=on), Policy(), streams) for on in (True, False))
+    trees, chains = (
+        rate(World(MACHINES[machine], 0.65, names_runners_up=on), Policy(), streams) for on in (True, False)
+    )
     assert trees >= least * chains

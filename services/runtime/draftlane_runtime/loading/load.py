@@ -6,6 +6,7 @@ import torch
 
 from draftlane_runtime.backend.batch import InputBatch
 from draftlane_runtime.backend.interface import Backend
+from draftlane_runtime.backend.kv_cache import page_bytes
 from draftlane_runtime.backend.select import open_backend
 from draftlane_runtime.cache.pages import PagePool, pages_for
 from draftlane_runtime.drafting import DraftLoop
@@ -14,11 +15,11 @@ from draftlane_runtime.invariance import find_variance
 from draftlane_runtime.loading.checkpoint import find_checkpoint
 from draftlane_runtime.loading.hub import Progress
 from draftlane_runtime.loading.numerics import numerics_id
-from draftlane_runtime.loading.reader import load_weights
+from draftlane_runtime.loading.reader import CheckpointReader
 from draftlane_runtime.loading.tokenizer import read_vocabulary
 from draftlane_runtime.model import Model, ModelOptions
-from draftlane_runtime.models.registry import read_config
-from draftlane_runtime.runner import ModelRunner, page_bytes
+from draftlane_runtime.models.registry import read_family
+from draftlane_runtime.runner import ModelRunner
 from draftlane_runtime.sampler import Sampler
 
 _CACHE_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -46,7 +47,7 @@ def _load(name: str, options: ModelOptions, backend: Backend, progress: Progress
     if options.cache_dtype not in backend.cache_dtypes:
         raise ModelError(f"the {backend.kind} kernels need a KV cache in {' or '.join(backend.cache_dtypes)}")
     checkpoint = find_checkpoint(name, options.revision)
-    config = read_config(checkpoint.folder)
+    config = (family := read_family(checkpoint.folder)).config
     max_context = options.max_context or config.max_context
     if max_context > (longest := max(config.max_context, config.scaled_context)):
         raise ModelError(f"its context is {longest} tokens, fewer than the {max_context} asked for")
@@ -54,18 +55,30 @@ def _load(name: str, options: ModelOptions, backend: Backend, progress: Progress
     files = checkpoint.fetch_weights(progress)
     if (needed := sum(file.stat().st_size for file in files)) > (spare := backend.spare_bytes()):
         raise ModelError(f"its weights take {needed / 2**30:.1f} GiB, and {spare / 2**30:.1f} GiB of memory is free")
-    weights = load_weights(files, config, backend, progress, int8=options.quantize == "int8")
+    network = family.load(reader := CheckpointReader(files, backend, progress, int8=options.quantize == "int8"))
+    reader.require_all_read()
 
     inputs, cache_dtype = InputBatch(backend, options.max_rows, max_context), _CACHE_DTYPES[options.cache_dtype]
-    pages = _count_pages(options, backend, page_bytes(config, backend, cache_dtype), max_context)
-    runner = ModelRunner(config, weights, inputs, pages, cache_dtype)
+    pages = _count_pages(options, backend, page_bytes(config.cache_specs, backend, cache_dtype), max_context)
+    runner = ModelRunner(config, network, inputs, pages, cache_dtype)
     sampler = Sampler(inputs, runner.logits, vocabulary.eos_token_ids)
     draft_loop = DraftLoop(inputs, runner, sampler)
     numerics = numerics_id(
-        config, weights, vocabulary, backend, cache_dtype=options.cache_dtype, quantization=options.quantize
+        config, reader.digests, vocabulary, backend, cache_dtype=options.cache_dtype, quantization=options.quantize
     )
-    pool = PagePool(pages, runner.copy_page)
-    return Model(checkpoint, vocabulary, backend, weights, runner, sampler, draft_loop, pool, options, numerics)
+    pool = PagePool(pages, runner.cache.copy_page)
+    return Model(
+        checkpoint=checkpoint,
+        vocabulary=vocabulary,
+        backend=backend,
+        network=network,
+        runner=runner,
+        sampler=sampler,
+        draft_loop=draft_loop,
+        pages=pool,
+        options=options,
+        numerics_id=numerics,
+    )
 
 
 def _checked(model: Model, options: ModelOptions) -> Model:

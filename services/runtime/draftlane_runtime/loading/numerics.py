@@ -6,19 +6,19 @@ can change them, and a new key is left out for the models that do not use it.
 
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from draftlane_runtime.backend.interface import Backend
-from draftlane_runtime.loading.reader import Weights
 from draftlane_runtime.loading.tokenizer import Vocabulary
-from draftlane_runtime.models.registry import ModelConfig
+from draftlane_runtime.models.interface import ModelConfig
 
 _RECORD_VERSION = 1  # also raised when the coordinator's rules for turning text into tokens, or back, change
 
 
 def numerics_id(
     config: ModelConfig,
-    weights: Weights,
+    tensor_digests: Mapping[str, str],
     vocabulary: Vocabulary,
     backend: Backend,
     *,
@@ -30,7 +30,7 @@ def numerics_id(
         "kernels": backend.numerics,
         "cache_dtype": cache_dtype,
         "quantization": quantization,
-        "tensors": weights.digests,
+        "tensors": tensor_digests,
         "model": _model_record(config),
         "text": {
             "tokenizer": json.loads(vocabulary.tokenizer_json),
@@ -47,8 +47,8 @@ def _model_record(config: ModelConfig) -> dict[str, Any]:
     """What the tensors' names and shapes do not already say."""
     return {
         "heads": config.heads,
-        "kv_heads": config.kv_heads,
-        "windows": config.windows,
+        "kv_heads": config.cache_specs[0].kv_heads,
+        "windows": [spec.window for spec in config.cache_specs],
         "norm_epsilon": config.norm_epsilon,
         "rope_frequencies": config.rope.frequencies,
         "rope_scale": config.rope.scale,

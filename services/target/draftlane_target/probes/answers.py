@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from draftlane_host.lane_table import Entry, HistoryMissingError, LaneTable, NoRoomError
+from draftlane_host.lane_table import HistoryMissingError, LaneTable, NoRoomError
 from draftlane_proto.errors import DraftlaneError
 from draftlane_proto.history import History
+from draftlane_proto.messages import Entry
 from draftlane_proto.sampling import Sampling
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
@@ -23,7 +24,17 @@ def reading(model: Model, lanes: LaneTable, tokens: Sequence[int], salt: bytes, 
     history, key, held = History(tokens), secrets.token_hex(8), len(tokens) - 1
 
     def entry(end: int, earlier: Sequence[int] = ()) -> Entry:
-        return Entry(key, 0, held, history.hash_before(held), tokens[held:end], Sampling(), 0, salt, earlier)
+        return Entry(
+            key=key,
+            sequence=0,
+            position=held,
+            history_hash=history.hash_before(held),
+            tokens=tokens[held:end],
+            sampling=Sampling(),
+            prompt_length=0,
+            salt=salt,
+            earlier=earlier,
+        )
 
     try:
         try:

@@ -74,9 +74,10 @@ def _tracing_changes_nothing(model: Model) -> bool:
     draws, outcomes = SampleRequest(Sampling(temperature=1, top_p=_TOP_P), tokens, 0, len(tokens)), []
     model.pages.resize(pages, len(tokens))
     for sampler in (model.sampler, tracing):
-        runner.cache[:, pages] = 0
+        for group in runner.cache.groups:
+            group[:, pages] = 0
         choices = sampler.sample([draws], runner.stage([Span(tokens, 0, pages, len(tokens))]))
-        tensors = runner.logits[: len(tokens)], runner.cache[:, pages]
+        tensors = runner.logits[: len(tokens)], *(group[:, pages] for group in runner.cache.groups)
         outcomes.append([choices, *(each.cpu().contiguous().view(torch.uint8).numpy().tobytes() for each in tensors)])
     model.pages.resize(pages, 0)
     return bool(trace.any()) and outcomes[0] == outcomes[1]

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from draftlane_host.lane_table import Entry, LaneTable, NoRoomError
+from draftlane_host.lane_table import LaneTable, NoRoomError
 from draftlane_host.model_service import lanes_for
 from draftlane_proto.errors import DraftlaneError
+from draftlane_proto.messages import Entry
 from draftlane_proto.trees import Branch, count_rows, paths_of
 from draftlane_runtime.cache.pages import PAGE_TOKENS
 from draftlane_runtime.model import Model

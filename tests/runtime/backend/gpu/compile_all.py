@@ -16,9 +16,10 @@ from draftlane_runtime.backend.gpu.device import Interpreter
 from draftlane_runtime.backend.gpu.kernels import GpuBackend
 from draftlane_runtime.backend.gpu.launch import Op
 from draftlane_runtime.backend.interface import Norm
+from draftlane_runtime.cache.spec import AttentionSpec
 from draftlane_runtime.drafting import DraftLoop
-from draftlane_runtime.loading.reader import Layer, Weights
-from draftlane_runtime.models.registry import ModelConfig
+from draftlane_runtime.models.interface import ModelConfig
+from draftlane_runtime.models.layers import Layer, Transformer
 from draftlane_runtime.models.rope import Rope
 from draftlane_runtime.runner import ModelRunner
 from draftlane_runtime.sampler import Sampler
@@ -51,12 +52,28 @@ def record(sizes, dtype, cache_dtype, extras, int8=False, gpt2=False):
     norm, head_norm = (Norm(*kernels.zeros(1 + gpt2, width, dtype=torch.float32)) for width in (hidden, head_dim))
     qkv, output = linear((heads + 2 * kv_heads) * head_dim, hidden), linear(hidden, heads * head_dim)
     mlps = linear(mlp if gpt2 else 2 * mlp, hidden, gated=not gpt2), linear(hidden, mlp)
-    layer = Layer(norm, qkv, (head_norm, head_norm) if extras else None, output, norm, *mlps)
-    weights = Weights(
-        embedding := linear(vocabulary, hidden), (layer,), norm, embedding, "", embedding if gpt2 else None
+    layer = Layer(
+        attention_norm=norm,
+        qkv=qkv,
+        qk_norms=(head_norm, head_norm) if extras else None,
+        output=output,
+        mlp_norm=norm,
+        gate_up=mlps[0],
+        down=mlps[1],
+    )
+    table = linear(vocabulary, hidden)
+    weights = Transformer(
+        embedding=table, positions=table if gpt2 else None, layers=(layer,), final_norm=norm, head=table
     )
     config = ModelConfig(
-        *sizes, (21 if extras else None,), 1e-5, Rope((1.0,) * (head_dim // 2)), *[extras] * 5, 8192, gpt2
+        vocabulary_size=vocabulary,
+        hidden_size=hidden,
+        mlp_size=mlp,
+        heads=heads,
+        cache_specs=(AttentionSpec(kv_heads=kv_heads, head_dim=head_dim, window=21 if extras else None),),
+        norm_epsilon=1e-5,
+        rope=Rope((1.0,) * (head_dim // 2)),
+        max_context=8192,
     )
     runner = ModelRunner(config, weights, inputs := InputBatch(kernels, 256, 8192), 1000, cache_dtype)
     trace = kernels.zeros(256, vocabulary, dtype=torch.int32) if extras else None

@@ -1,0 +1,90 @@
+"""The engine as the gateway and the Python API see it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from draftlane.decisions import Decision, Question
+from draftlane.engine.decide import DecisionTerms, decide
+from draftlane.engine.job import Job, JobObserver
+from draftlane.engine.router import EngineOptions, Router
+from draftlane.engine.stats import Totals
+from draftlane.engine.status import describe
+from draftlane.request import Request
+from draftlane.rpc.transport import Transport
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """Of the targets that answer."""
+
+    is_ready: bool  # one of them takes new lanes
+    num_running: int
+    total_pages: int
+    free_pages: int
+    max_model_len: int | None
+
+
+class Engine:
+    def __init__(self, transport: Transport, options: EngineOptions) -> None:
+        self._router = Router(transport, options)
+        self.workers = self._router.workers
+
+    async def start(self, targets: Sequence[str], drafters: Sequence[str], *, strict: bool) -> None:
+        """Returns when each replica has been tried once. Those that failed, or appear later, are taken up in time.
+
+        If `strict`, each target name must have a replica that answers, and no drafter may be incompatible.
+        """
+        await self._router.start(targets, drafters, strict=strict)
+
+    async def close(self) -> None:
+        await self._router.close()
+
+    def submit(
+        self,
+        requests: Sequence[Request],
+        *,
+        key: str = "",
+        tenant: str = "",
+        observer: JobObserver | None = None,
+        max_backlog: int | None = None,
+    ) -> Job:
+        """It runs once it is started. Targets are shared fairly among keys, and among each key's tenants."""
+        return Job(self._router, requests, key=key, tenant=tenant, observer=observer, max_backlog=max_backlog)
+
+    async def decide(self, context: str, questions: Sequence[Question], terms: DecisionTerms) -> list[Decision]:
+        return await decide(self._router, context, questions, terms)
+
+    async def swap_drafters(self, names: Sequence[str]) -> None:
+        await self._router.drafters.swap(names)
+
+    @property
+    def num_swaps(self) -> int:
+        return self._router.drafters.swaps
+
+    @property
+    def models(self) -> list[str]:
+        return self._router.models
+
+    def resolve(self, model: str | None) -> str | None:
+        return self._router.resolve(model)
+
+    def status(self, model: str | None = None) -> dict[str, Any]:
+        return describe(self._router, model)
+
+    def why_unready(self) -> str:
+        return self._router.why_unready()
+
+    def totals(self, model: str) -> Totals:
+        return self._router.totals[model]
+
+    def load(self, model: str | None = None) -> Load:
+        loops = [loop for loop in self._router.loops.values() if not loop.fault and model in (None, loop.target.model)]
+        open_loops = [loop for loop in self._router.open_loops if loop in loops]
+        return Load(
+            is_ready=bool(open_loops),
+            num_running=sum(loop.scheduler.num_active for loop in loops),
+            total_pages=sum(loop.target.info.total_pages for loop in loops),
+            free_pages=sum(loop.target.client.free_pages for loop in loops),
+            max_model_len=min((loop.target.info.max_model_len for loop in open_loops), default=None),
+        )

@@ -1,0 +1,119 @@
+"""Shares rows and pages by API key, then by tenant, then by request, however many lanes each has."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
+from typing import Literal
+
+from draftlane.lanes.lane import Lane
+
+Resource = Literal["admission", "decode", "prefill"]
+_LEVELS = 3
+
+
+@dataclass(eq=False)
+class Group:
+    """An API key, one of its tenants, or one of that tenant's requests."""
+
+    name: tuple[str, ...]
+    last_served: dict[Resource, int]
+    num_lanes: int = 0
+
+
+class Fairness:
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, ...], Group] = {}
+        self._paths: dict[Lane, list[Group]] = {}  # its key, its tenant and its request
+        self._clock = count()
+
+    def add(self, lane: Lane) -> None:
+        """A new group joins the back of every queue, so a stream of new ones starves nobody."""
+        now, self._paths[lane] = next(self._clock), []
+        for level in range(1, _LEVELS + 1):
+            if (name := lane.listener.owner[:level]) not in self._groups:
+                self._groups[name] = Group(name, {"admission": now, "decode": now, "prefill": now})
+            self._groups[name].num_lanes += 1
+            self._paths[lane].append(self._groups[name])
+
+    def remove(self, lane: Lane) -> None:
+        for group in self._paths.pop(lane):
+            group.num_lanes -= 1
+            if not group.num_lanes:
+                del self._groups[group.name]
+
+    def note_served(self, lane: Lane, resource: Resource) -> None:
+        now = next(self._clock)
+        for group in self._paths[lane]:
+            group.last_served[resource] = now
+
+    def share_rows(self, wanted: Mapping[Lane, int], rows: int, resource: Resource, quantum: int) -> dict[Lane, int]:
+        """Round robin at each level, `quantum` rows at a time. A request's own lanes go in the order given."""
+        if sum(wanted.values()) <= rows:
+            return dict(wanted)
+
+        def turns(lanes: list[Lane], level: int) -> Iterator[Lane]:
+            if level == _LEVELS:
+                return chain.from_iterable([lane] * -(-min(rows, wanted[lane]) // quantum) for lane in lanes)
+            groups = sorted(self._split(lanes, level).items(), key=lambda item: item[0].last_served[resource])
+            return _interleaved([turns(members, level + 1) for _, members in groups])
+
+        given, left = Counter[Lane](), rows
+        for lane in turns(list(wanted), 0):
+            if not left:
+                break
+            given[lane] += (part := min(quantum, left, wanted[lane] - given[lane]))
+            left -= part
+            self.note_served(lane, resource)
+        return dict(given)
+
+    def usage(self, pages: Mapping[Lane, int]) -> Counter[Group]:
+        usage = Counter[Group]()
+        for lane, held in pages.items():
+            self.charge(usage, lane, held)
+        return usage
+
+    def charge(self, usage: Counter[Group], lane: Lane, pages: int) -> None:
+        for group in self._paths[lane]:
+            usage[group] += pages
+
+    def next_to_admit(self, waiting: Iterable[Lane], usage: Counter[Group]) -> Lane:
+        """At each level, of the group with the fewest pages; among equals, of the one that has waited longest."""
+        lanes = list(waiting)
+        for level in range(_LEVELS):
+            groups = self._split(lanes, level)
+            lanes = groups[min(groups, key=lambda group: (usage[group], group.last_served["admission"]))]
+        return lanes[0]
+
+    def next_to_preempt(self, running: Sequence[Lane], usage: Counter[Group]) -> Lane:
+        """The youngest lane of the group with the most pages. A request's only lane goes by age alone, since the
+        longest would cost the most to compute again."""
+        lanes = list(running)
+        for level in range(_LEVELS):
+            groups = self._split(lanes, level)
+            if choices := [group for group, members in groups.items() if level < _LEVELS - 1 or members[1:]]:
+                lanes = groups[max(reversed(choices), key=usage.__getitem__)]
+        return lanes[-1]
+
+    def may_displace(self, lane: Lane, pages: int, other: Lane, others_pages: int, usage: Counter[Group]) -> bool:
+        """Only if the other's side would still hold at least as much afterwards, so that neither can take it back."""
+        for own, theirs in zip(self._paths[lane], self._paths[other], strict=True):
+            if own is not theirs:
+                return usage[theirs] - others_pages >= usage[own] + pages
+        return False
+
+    def _split(self, lanes: Iterable[Lane], level: int) -> dict[Group, list[Lane]]:
+        groups = defaultdict(list)
+        for lane in lanes:
+            groups[self._paths[lane][level]].append(lane)
+        return groups
+
+
+def _interleaved(queues: list[Iterator[Lane]]) -> Iterator[Lane]:
+    while queues:
+        unfinished = []
+        for queue in queues:
+            if lane := next(queue, None):
+                unfinished.append(queue)
+                yield lane
+        queues = unfinished

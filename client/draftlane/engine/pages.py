@@ -1,0 +1,161 @@
+"""The scheduler's queues: which of a target's lanes hold pages of its cache, and which wait for some."""
+
+import secrets
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+
+from draftlane.engine.fairness import Fairness, Group
+from draftlane.lanes.cursor import CacheCursor
+from draftlane.lanes.lane import Lane
+from draftlane.log import log
+from draftlane.replicas.target import TargetReplica
+from draftlane_proto.messages import Demand
+
+
+class PageQueues:
+    def __init__(self, target: TargetReplica, fairness: Fairness) -> None:
+        self.running: dict[Lane, CacheCursor] = {}  # in the order of admission
+        self.waiting: deque[Lane] = deque()
+        self.blocked: Lane | None = None  # next in turn, and too large for the room
+        self.lent_pages = 0  # kept free for a call that is not a lane's
+        self._target, self._fairness, self._coordinator_id = target, fairness, secrets.token_hex(8)
+        self._preempted_at: dict[Lane, int] = {}  # how far the lane had come
+
+    def add(self, lane: Lane) -> None:
+        self._fairness.add(lane)
+        self.waiting.append(lane)
+
+    def remove(self, lanes: Iterable[Lane]) -> None:
+        if gone := set(lanes):
+            self._release([lane for lane in self.running if lane in gone])
+            self.waiting = deque(lane for lane in self.waiting if lane not in gone)
+            self.blocked = None if self.blocked in gone else self.blocked
+            for lane in gone:
+                self._fairness.remove(lane)
+                self._preempted_at.pop(lane, None)
+
+    def requeue(self, lanes: list[Lane]) -> None:
+        """They give up their pages, and will send their tokens again."""
+        self._preempted_at |= {lane: lane.blame.num_proven for lane in lanes}
+        self._release(lanes)
+        self.waiting.extendleft(lanes)
+
+    def demand(self, rows_in_flight: Mapping[Lane, int], decoding_lanes: int) -> Demand:
+        return Demand(
+            coordinator_id=self._coordinator_id,
+            held_pages=sum(map(self._own_pages, self.running)),
+            reserved_pages=self._reserved_pages(rows_in_flight) + self.lent_pages,
+            waiting_pages=self._pages(self.blocked) if self.blocked else 0,
+            waiting_lane=self.blocked.name if self.blocked else "",
+            decoding_lanes=decoding_lanes,
+        )
+
+    def admit(self, *, may_preempt: bool) -> int:
+        """Admits lanes in their turn, while they fit with a page to spare for each that runs.
+
+        A lane that does not fit blocks those behind it, or small ones would starve it. Returns how many lanes it
+        preempted; those need an exact count of free pages, so it must not be asked to while a release is on its way.
+        """
+        client, self.blocked = self._target.client, None
+        if not (self.waiting or client.share.pages_set_aside):
+            return 0
+        room = client.free_pages - client.share.pages_set_aside - self.lent_pages - self._reserved_pages({})
+        ready, usage, victims = [lane for lane in self.waiting if not lane.paused], self._usage(), []
+        if may_preempt and room < 0 and client.share.pages_set_aside:
+            givers = [lane for lane in self.running if lane.paused or client.share.is_exceeded]
+            victims = self._victims(givers, -room, usage)
+        all_fit = sum(self._pages(lane) + 1 for lane in ready) <= room - len(self.running)
+        while ready and not victims:
+            lane = ready[0] if all_fit else self._fairness.next_to_admit(ready, usage)
+            if (pages := self._pages(lane)) > room - len(self.running):
+                if not may_preempt or (displaced := self._displaced_by(lane, room, usage)) is None:
+                    self.blocked = lane
+                    break
+                victims = displaced
+            ready.remove(lane)
+            self.waiting.remove(lane)
+            self.running[lane], room = CacheCursor(), room - pages
+            self._fairness.charge(usage, lane, pages)
+            self._fairness.note_served(lane, "admission")
+        return self._preempt(victims)
+
+    def make_room(self, refused: Mapping[Lane, int]) -> int:
+        """After the target had no pages for these lanes to grow by these rows. Returns how many lanes it preempted."""
+        pages_for = self._target.info.pages_for
+        wanted = {
+            lane: max(1, pages_for(self.running[lane].num_cached + rows) - pages_for(self.running[lane].num_cached))
+            for lane, rows in refused.items()
+        }
+        freed = sum(self._own_pages(lane) for lane in self.running if lane.done)
+        live = [lane for lane in self.running if not lane.done]
+        if not (shortfall := max(0, sum(wanted.values()) - freed)) or not live:
+            return 0
+        # The oldest always finishes, unless other coordinators hold the cache, and may be waiting for its pages.
+        spared = live[0] if live[1:] and not live[0].paused else None
+        return self._preempt(
+            self._victims([each for each in live if each is not spared], shortfall, self._usage(), wanted)
+        )
+
+    def _displaced_by(self, lane: Lane, room: int, usage: Counter[Group]) -> list[Lane] | None:
+        """The lanes that must go for this one to run now, perhaps none. None if it has to wait."""
+        pages, usage, victims = self._pages(lane), usage.copy(), list[Lane]()
+        givers = [each for each in self.running if each.paused or not self._is_recovering(each)]
+        while givers := [
+            each
+            for each in givers
+            if each not in victims[-1:]
+            and (each.paused or self._fairness.may_displace(lane, pages, each, self._own_pages(each), usage))
+        ]:
+            if room > pages:
+                break
+            victims.append(victim := self._next_victim(givers, usage))
+            self._fairness.charge(usage, victim, -self._own_pages(victim))
+            room += self._own_pages(victim)
+        return victims if room >= pages and (victims or givers) else None
+
+    def _victims(
+        self, givers: list[Lane], shortfall: int, usage: Counter[Group], wanted: Mapping[Lane, int] | None = None
+    ) -> list[Lane]:
+        victims = []
+        while givers and shortfall > 0:
+            victims.append(victim := self._next_victim(givers, usage))
+            givers.remove(victim)
+            self._fairness.charge(usage, victim, -self._own_pages(victim))
+            shortfall -= self._own_pages(victim) + (wanted or {}).get(victim, 0)
+        return victims
+
+    def _next_victim(self, givers: list[Lane], usage: Counter[Group]) -> Lane:
+        """A lane whose reader has fallen behind keeps its pages only while nobody wants them."""
+        paused, settled = [lane for lane in givers if lane.paused], [x for x in givers if not self._is_recovering(x)]
+        return self._fairness.next_to_preempt(paused or settled or givers, usage)
+
+    def _is_recovering(self, lane: Lane) -> bool:
+        """It has got no further since it was last preempted."""
+        return lane.blame.num_proven == self._preempted_at.get(lane)
+
+    def _preempt(self, victims: list[Lane]) -> int:
+        for lane in victims:
+            log.debug("lane preempted", request_id=lane.request.request_id)
+        self.requeue(victims)
+        return len(victims)
+
+    def _release(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            self._target.prefixes.note_release(lane, self.running[lane])
+        if keys := [self.running.pop(lane).key for lane in lanes]:
+            self._target.client.release(keys)
+
+    def _pages(self, lane: Lane) -> int:
+        return self._target.info.pages_for(len(lane.history))
+
+    def _own_pages(self, lane: Lane) -> int:
+        return self._pages(lane) - self.running[lane].num_shared // self._target.info.page_tokens
+
+    def _reserved_pages(self, rows_in_flight: Mapping[Lane, int]) -> int:
+        """That the running lanes have yet to take, for the tokens they already have."""
+        pages_for = self._target.info.pages_for
+        written = (pages_for(cursor.num_cached + rows_in_flight.get(lane, 0)) for lane, cursor in self.running.items())
+        return sum(map(self._pages, self.running)) - sum(written)
+
+    def _usage(self) -> Counter[Group]:
+        return self._fairness.usage({lane: self._own_pages(lane) for lane in self.running})

@@ -1,0 +1,75 @@
+"""What a drafting policy decides, and the two that need no prices."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import takewhile
+
+from draftlane.lanes.lane import Lane
+from draftlane.pricing.prices import Prices
+from draftlane.speculation.plan import Granted, Observation, Plan
+from draftlane.speculation.state import DraftState
+
+
+class DraftPolicy(ABC):
+    """One for each target replica. No decision of its can change a token."""
+
+    prices: Prices | None = None
+    uses_prompt_lookup = True
+
+    @abstractmethod
+    def grant(
+        self, states: Sequence[DraftState], *, mandatory_rows: int, max_rows: int, has_prompt_rows: bool
+    ) -> dict[Lane, Granted]:
+        """Which of the drafts that the lanes have get rows in this pass."""
+
+    @abstractmethod
+    def plan(self, states: Sequence[DraftState], max_depths: Sequence[int], mandatory_rows: int) -> Plan:
+        """Which lanes get a hold for the next pass, and how deep."""
+
+    def catch_up_ms(self, state: DraftState, first_chance: float) -> float:
+        """One round's share of sending the drafter the tokens that it lacks."""
+        return 0.0
+
+    def observe(self, seen: Observation) -> None:  # noqa: B027
+        """After each round."""
+
+
+class FixedPolicy(DraftPolicy):
+    uses_prompt_lookup = False
+    _min_chance = 0.0
+
+    def grant(
+        self, states: Sequence[DraftState], *, mandatory_rows: int, max_rows: int, has_prompt_rows: bool
+    ) -> dict[Lane, Granted]:
+        """The first draft of each lane goes before the second of any."""
+        wanted = list(map(self._worth_verifying, states))
+        ranked = sorted((depth, index) for index, drafts in enumerate(wanted) for depth in range(len(drafts)))
+        rows = {index: depth + 1 for depth, index in ranked[: max_rows - mandatory_rows]}
+        return {state.lane: Granted(wanted[index][: rows.get(index, 0)]) for index, state in enumerate(states)}
+
+    def plan(self, states: Sequence[DraftState], max_depths: Sequence[int], mandatory_rows: int) -> Plan:
+        return Plan(
+            lanes=[state.lane for state in states],
+            bounds=max_depths,
+            reserved=max_depths,
+            offered=max_depths,
+            kept=max_depths,
+            copying=[False] * len(states),
+            min_chance=self._min_chance,
+            prepared={state.lane for state in states if state.chain},
+        )
+
+    def _worth_verifying(self, state: DraftState) -> Sequence[int]:
+        return state.chain
+
+
+class FloorPolicy(FixedPolicy):
+    uses_prompt_lookup = True
+
+    def __init__(self, floor: float) -> None:
+        self._min_chance = floor
+
+    def _worth_verifying(self, state: DraftState) -> Sequence[int]:
+        pairs = (state.chain, state.chain_chances), (state.copy, state.copy_chances)
+        drafts, chances = max(pairs, key=lambda pair: sum(pair[1]))
+        return drafts[: len(list(takewhile(lambda chance: chance >= self._min_chance, chances)))]

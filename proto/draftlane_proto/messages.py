@@ -1,0 +1,132 @@
+"""The messages of a round as plain data, for both ends. The .proto files say what each field means."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from draftlane_proto.sampling import Sampling
+
+
+@dataclass(slots=True, kw_only=True)
+class Entry:
+    key: str
+    sequence: int
+    position: int
+    history_hash: int
+    tokens: Sequence[int]
+    sampling: Sampling
+    prompt_length: int
+    salt: bytes = b""
+    earlier: Sequence[int] = ()
+    request_id: str = ""
+    traceparent: str = ""
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
+
+
+class Leaf(NamedTuple):
+    accepted: int  # it stands in place of the draft after this many
+    token: int
+
+
+@dataclass(slots=True)
+class Window:
+    entry: Entry
+    sample: bool
+    drafts: Sequence[int] = ()
+    leaves: Sequence[Leaf] = ()
+    want_digests: bool = False
+
+
+@dataclass(slots=True)
+class Ahead:
+    drafts: Sequence[int]  # that are being verified
+    guesses: Sequence[int]  # how many, for each number of them accepted
+
+
+@dataclass(slots=True)
+class Hold:
+    entry: Entry
+    depth: int
+    min_chance: float = 0.0
+    ahead: Ahead | None = None
+
+
+class Outcome(Enum):
+    OK = auto()
+    HISTORY_MISSING = auto()
+    NO_ROOM = auto()
+    INVALID = auto()
+    DRAINING = auto()
+
+
+@dataclass(slots=True)
+class Status:
+    outcome: Outcome = Outcome.OK
+    held_length: int = 0
+    detail: str = ""
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """From the model's own distribution, before any bias, penalty, temperature or filter."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+    """(token id, log-probability), likeliest first."""
+
+
+@dataclass(slots=True)
+class Verdict:
+    status: Status = field(default_factory=Status)
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[TokenLogprobs] = ()
+    digests: Sequence[str] = ()  # in hex
+
+
+@dataclass(slots=True, kw_only=True)
+class Drafts:
+    tokens: Sequence[int] = ()
+    chances: Sequence[float] = ()
+    runners_up: Sequence[int] = ()
+
+    def fill(self, drafts: Sequence[tuple[int, float, int]]) -> None:
+        self.tokens, self.chances = [draft[0] for draft in drafts], [draft[1] for draft in drafts]
+        self.runners_up = [draft[2] for draft in drafts]
+
+
+@dataclass(slots=True)
+class Guess(Drafts):
+    accepted: int
+    token: int
+
+
+@dataclass(slots=True)
+class Chain(Drafts):
+    status: Status = field(default_factory=Status)
+    guesses: list[Guess] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Demand:
+    """What one coordinator wants of a target's cache."""
+
+    coordinator_id: str = ""
+    held_pages: int = 0
+    reserved_pages: int = 0
+    waiting_pages: int = 0
+    waiting_lane: str = ""
+    decoding_lanes: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Share:
+    """What the target's other coordinators are owed."""
+
+    pages_set_aside: int = 0
+    is_exceeded: bool = False
+    other_decoding_lanes: int = 0

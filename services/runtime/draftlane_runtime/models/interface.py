@@ -1,0 +1,73 @@
+"""What a model family gives the runtime, and what it gets from it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor
+
+from draftlane_runtime.backend.interface import Backend, CacheView, Matrix, Norm, Program
+from draftlane_runtime.cache.spec import AttentionSpec
+from draftlane_runtime.models.rope import Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    vocabulary_size: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    cache_specs: tuple[AttentionSpec, ...]  # one for each layer
+    norm_epsilon: float
+    rope: Rope
+    max_context: int
+    scaled_context: int = 0  # what linear rope scaling reaches, if the config's length is from before the scaling
+
+
+class WeightReader(Protocol):
+    """A checkpoint's tensors, in the backend's layout. Each can be read once, and its shape is checked."""
+
+    def has(self, name: str) -> bool: ...
+
+    def norm(self, name: str, width: int, *, bias: bool = False) -> Norm: ...
+
+    def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix: ...
+
+    def transposed(self, name: str, outputs: int, inputs: int) -> Matrix: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    """Where a network records its forward pass, once, to be replayed for every batch."""
+
+    backend: Backend
+    max_rows: int
+    all_rows: Program  # runs first, on every row
+    logit_rows: Program  # then on those that need logits
+    tokens: Tensor
+    positions: Tensor
+    wanted: Tensor  # for each row of logits, its row of the pass
+    caches: Sequence[CacheView]  # by layer
+    logits: Tensor
+
+
+class Network(Protocol):
+    def record(self, config: ModelConfig, recording: Recording) -> None: ...
+
+
+class Family(ABC):
+    """Each subclass in a module of this package is found by the registry."""
+
+    model_type: ClassVar[str]  # as in config.json
+    architecture: ClassVar[str]
+    only: ClassVar[Mapping[str, tuple[object, ...]]] = {}  # settings, with the only values that the family implements
+
+    config: ModelConfig
+
+    @abstractmethod
+    def __init__(self, source: Any) -> None:
+        """From a transformers config. Raises ModelError for what it does not implement."""
+
+    @abstractmethod
+    def load(self, reader: WeightReader) -> Network: ...

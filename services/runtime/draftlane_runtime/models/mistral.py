@@ -1,0 +1,7 @@
+"""Mistral: Llama with no biases, and perhaps a sliding window."""
+
+from draftlane_runtime.models.llama import LlamaLike
+
+
+class Mistral(LlamaLike):
+    model_type, architecture = "mistral", "MistralForCausalLM"

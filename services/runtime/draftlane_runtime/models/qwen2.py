@@ -1,0 +1,8 @@
+"""Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values."""
+
+from draftlane_runtime.models.llama import LlamaLike
+
+
+class Qwen2(LlamaLike):
+    model_type, architecture = "qwen2", "Qwen2ForCausalLM"
+    qkv_bias = True

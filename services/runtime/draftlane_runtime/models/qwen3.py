@@ -1,0 +1,14 @@
+"""Qwen3: Llama with a norm on each head's queries and keys."""
+
+from typing import Any
+
+from draftlane_runtime.models.llama import LlamaLike
+
+
+class Qwen3(LlamaLike):
+    model_type, architecture = "qwen3", "Qwen3ForCausalLM"
+    qk_norm = True
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self.qkv_bias = self.output_bias = source.attention_bias

@@ -1,0 +1,33 @@
+import torch
+
+from draftlane_runtime import models
+from draftlane_runtime.backend.kv_cache import KVCache, page_bytes
+from draftlane_runtime.backend.select import open_backend
+from draftlane_runtime.cache.spec import AttentionSpec
+from tests.support.models import largest_error, save_model, some_tokens
+
+MINISTRAL = """
+from draftlane_runtime.models.llama import LlamaLike
+
+class Ministral(LlamaLike):
+    model_type, architecture = "ministral", "MinistralForCausalLM"
+"""
+
+
+def test_a_new_family_is_one_new_file(tmp_path, monkeypatch):
+    (tmp_path / "one_more.py").write_text(MINISTRAL)
+    monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
+    folder = save_model(
+        tmp_path / "model", "ministral", sliding_window=9, layer_types=["full_attention", "sliding_attention"]
+    )
+    assert largest_error(folder, some_tokens(40)) < 1e-3
+
+
+def test_layers_may_differ_in_what_they_cache():
+    backend, wide, narrow = open_backend("cpu", 0, 1, None), *(AttentionSpec(kv_heads=n, head_dim=16) for n in (4, 1))
+    cache = KVCache([wide, narrow, wide], backend, 2, torch.float16)
+    assert sum(layer[0].nbytes for layer in cache.layers) == page_bytes([wide, narrow, wide], backend, torch.float16)
+    for number, layer in enumerate(cache.layers, 1):
+        layer[0] = number
+    cache.copy_page(0, 1)
+    assert [layer[1].unique().tolist() for layer in cache.layers] == [[1], [2], [3]]
