@@ -11,6 +11,8 @@ from draftlane.log import log
 from draftlane.replicas.target import TargetReplica
 from draftlane_proto.messages import Demand
 
+_PROTECTED_TOKENS = 16  # that a preempted lane may add before fairness takes its pages again
+
 
 class PageQueues:
     def __init__(self, target: TargetReplica, fairness: Fairness) -> None:
@@ -19,7 +21,7 @@ class PageQueues:
         self.blocked: Lane | None = None  # next in turn, and too large for the room
         self.lent_pages = 0  # kept free for a call that is not a lane's
         self._target, self._fairness, self._coordinator_id = target, fairness, secrets.token_hex(8)
-        self._preempted_at: dict[Lane, int] = {}  # how far the lane had come
+        self._preempted_at: dict[Lane, int] = {}  # the length of the lane's reply then
 
     def add(self, lane: Lane) -> None:
         self._fairness.add(lane)
@@ -36,7 +38,7 @@ class PageQueues:
 
     def requeue(self, lanes: list[Lane]) -> None:
         """They give up their pages, and will send their tokens again."""
-        self._preempted_at |= {lane: lane.blame.num_proven for lane in lanes}
+        self._preempted_at |= {lane: lane.output_length for lane in lanes}
         self._release(lanes)
         self.waiting.extendleft(lanes)
 
@@ -62,7 +64,7 @@ class PageQueues:
         room = client.free_pages - client.share.pages_set_aside - self.lent_pages - self._reserved_pages({})
         ready, usage, victims = [lane for lane in self.waiting if not lane.paused], self._usage(), []
         if may_preempt and room < 0 and client.share.pages_set_aside:
-            givers = [lane for lane in self.running if lane.paused or client.share.is_exceeded]
+            givers = [lane for lane in self._displaceable() if lane.paused or client.share.is_exceeded]
             victims = self._victims(givers, -room, usage)
         all_fit = sum(self._pages(lane) + 1 for lane in ready) <= room - len(self.running)
         while ready and not victims:
@@ -99,7 +101,7 @@ class PageQueues:
     def _displaced_by(self, lane: Lane, room: int, usage: Counter[Group]) -> list[Lane] | None:
         """The lanes that must go for this one to run now, perhaps none. None if it has to wait."""
         pages, usage, victims = self._pages(lane), usage.copy(), list[Lane]()
-        givers = [each for each in self.running if each.paused or not self._is_recovering(each)]
+        givers = self._displaceable()
         while givers := [
             each
             for each in givers
@@ -129,9 +131,12 @@ class PageQueues:
         paused, settled = [lane for lane in givers if lane.paused], [x for x in givers if not self._is_recovering(x)]
         return self._fairness.next_to_preempt(paused or settled or givers, usage)
 
+    def _displaceable(self) -> list[Lane]:
+        return [lane for lane in self.running if lane.paused or not self._is_recovering(lane)]
+
     def _is_recovering(self, lane: Lane) -> bool:
-        """It has got no further since it was last preempted."""
-        return lane.blame.num_proven == self._preempted_at.get(lane)
+        """It has got little further since it was preempted. Were it not spared, it might never finish."""
+        return lane in self._preempted_at and lane.output_length < self._preempted_at[lane] + _PROTECTED_TOKENS
 
     def _preempt(self, victims: list[Lane]) -> int:
         for lane in victims:

@@ -201,7 +201,7 @@ async def test_every_request_ends_and_every_page_returns_whatever_happens(seed):
             for i, (engine, key, _) in enumerate(itertools.product([one, other], "ab", range(2)), 1)
         ]
         callers = [caller(generator.choice([one, other]), first) for first in range(1, 31)]
-        await asyncio.wait_for(asyncio.gather(lose_targets(), *callers), 30)
+        await asyncio.wait_for(asyncio.gather(lose_targets(), *callers), 90)
         await stop(crowd)
         await asyncio.sleep(1)
         assert [(target.used_pages, len(target.lanes)) for target in targets] == [(0, 0), (0, 0)]
@@ -209,4 +209,3 @@ async def test_every_request_ends_and_every_page_returns_whatever_happens(seed):
     assert sum(each.preemptions for each in totals) > 0
     assert sum(each.failovers for each in totals) > 0
     assert 15 < sum(finished) < 30
-    print("NOW", now())

@@ -67,9 +67,13 @@ def mirror(request, tmp_path, monkeypatch):
             "1.safetensors": b"one",
             "2.safetensors": b"two",
         }
+        threads = set(threading.enumerate())
         yield mirror
         mirror.trouble = 404
         mirror.ending.set()
+        for thread in set(threading.enumerate()) - threads:
+            if "find" in thread.name:  # an abandoned search would go on to the real hub
+                thread.join()
         mirror.shutdown()
 
 
