@@ -17,7 +17,7 @@ REPORT := gpu-check.json
 PROMPT := Write a Python function that merges two sorted lists.
 
 .PHONY: install run test test-lowest test-slow chaos test-triton gpu-check gpu-check-reduced k8s-check lint format stubs
-.PHONY: compare proto-check proto-baseline clean
+.PHONY: compare figures proto-check proto-baseline clean
 
 install: .venv/.installed
 
@@ -76,6 +76,9 @@ k8s-check: install
 
 compare: install .venv-peers/.installed
 	$(BIN)/python -m benchmarks.compare $(FLAGS)
+
+figures: install $(if $(filter comparison,$(PART)),.venv-peers/.installed)
+	$(BIN)/python -m benchmarks.figures "$(PART)" --flags="$(FLAGS)"
 
 lint: install
 	$(BIN)/ruff check .

@@ -27,19 +27,19 @@ _TURNS = ("plain", "new", "seen"), ("new", "seen", "plain")
 
 async def hold_costs(addresses: Sequence[str], rounds: int = 25) -> None:
     """As the coordinator sees them, the call included."""
-    links = list(map(DrafterClient, addresses))
-    instances = [(await link.info()).instance_id for link in links]
+    clients = list(map(DrafterClient, addresses))
+    instances = [(await client.info()).instance_id for client in clients]
     for lanes in (1, 4, 8, 16):
-        times, seats = defaultdict(list), [CacheCursor() for _ in range(lanes)]
+        times, cursors = defaultdict(list), [CacheCursor() for _ in range(lanes)]
         for _ in range(rounds):
-            for link, instance in zip(links, instances, strict=True):
-                _, timing = await link.propose(instance, [Hold(dummy_entry(seat), 4) for seat in seats], 10)
-                times[link].append(timing.total_ms)
+            for client, instance in zip(clients, instances, strict=True):
+                _, timing = await client.propose(instance, [Hold(dummy_entry(cursor), 4) for cursor in cursors], 10)
+                times[client].append(timing.total_ms)
         wide, narrow = times.values()
         print(
             f"a hold of 4 for {lanes} lanes: int8 {median_ratio(narrow, wide):.2f} of {statistics.median(wide):.1f} ms"
         )
-    await asyncio.gather(*(link.close() for link in links))
+    await asyncio.gather(*(client.close() for client in clients))
 
 
 async def int8(workloads: Sequence[Workload], prompts: int, tokens: int) -> None:

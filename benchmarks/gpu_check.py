@@ -107,7 +107,7 @@ class Check:
     async def all_steps(self) -> None:
         scale, folder = self.scale, self.folder
         files = ["tests/runtime/backend/gpu/test_kernels.py", "tests/runtime/backend/gpu/test_model.py"]
-        files += "tests/runtime/test_sampler.py", "tests/runtime/test_chains.py", "tests/target/test_score.py"
+        files += "tests/runtime/test_sampler.py", "tests/runtime/test_drafting.py", "tests/target/test_score.py"
         tests = "pytest", "-q", "-m=triton", "--tb=short", f"--junit-xml={folder}/tests.xml", scale.tests, *files
         _, written = await asyncio.gather(
             self.run("kernel_tests", "tests.xml", _count_tests, *tests),

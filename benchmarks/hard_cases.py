@@ -43,9 +43,9 @@ async def _ms_a_token(coordinator: Coordinator, requests: Sequence[Request]) -> 
 
 async def _prompts(at: Deployment, workload: Workload, context: int | None, count: int) -> list[list[int]]:
     """For a context, each prompt follows as much of the other prompts' text as fills it."""
-    link = TargetClient(at.target)
-    encoder = PromptEncoder(await link.tokenizer())
-    await link.close()
+    client = TargetClient(at.target)
+    encoder = PromptEncoder(await client.tokenizer())
+    await client.close()
     prompts = [encoder.encode(workload.messages(index), 2**20) for index in range(count)]
     text = "\n\n".join(message.content for index in range(512) for message in workload.messages(index))
     filler = encoder.encode(text, 2**24)

@@ -36,9 +36,9 @@ async def _cell(target: str, drafter: str, calibration: Path, load: Load, rounds
             rates[arm.name].append(run.tokens_per_second)
     ratios = [ours / base for ours, base in zip(rates["auto"], rates["off"], strict=True)]
     low, high = ratio_interval(ratios) or (0, 0)
-    bets = [record["overlap"] for record in records if record["overlap"]]
-    bought = len(bets) / sum(record["arm"] == "auto" for record in records)
-    hits = sum(bet["hits"] for bet in bets) / max(1, sum(bet["lanes"] for bet in bets))
+    calls = [record["overlap"] for record in records if record["overlap"]]
+    bought = len(calls) / sum(record["arm"] == "auto" for record in records)
+    hits = sum(call["hits"] for call in calls) / max(1, sum(call["lanes"] for call in calls))
     speeds = f"{statistics.geometric_mean(rates['off']):10.0f} {statistics.geometric_mean(ratios):8.3f}"
     return f"{speeds} ({low:.3f} to {high:.3f}) {bought:7.0%} {hits:5.0%}"
 

@@ -1,6 +1,7 @@
 """Priced drafting against plain and against the best fixed depth, over a grid of simulated settings."""
 
 import statistics
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -52,13 +53,13 @@ def _spread(values: Iterable[float]) -> str:
 
 
 def main() -> None:
-    print("Simulated.\nmachine  acceptance  round trip  streams  to plain  to best fixed  best depth")
+    print("machine  acceptance  round trip  streams  to plain  to best fixed  best depth", file=sys.stderr)
     results = []
     for machine, acceptance, round_trip_ms, streams in GRID:
         results.append(found := compare(machine, acceptance, round_trip_ms, streams))
         setting = f"{machine:7} {acceptance:11} {round_trip_ms:11} {streams:8}"
-        print(f"{setting} {found.to_plain:9.3f} {found.to_best_fixed:14.3f} {found.best_depth:11}", flush=True)
-    print(f"{len(results)} settings. To plain: {_spread(each.to_plain for each in results)}.")
+        print(f"{setting} {found.to_plain:9.3f} {found.to_best_fixed:14.3f} {found.best_depth:11}", file=sys.stderr)
+    print(f"{len(results)} simulated settings. To plain: {_spread(each.to_plain for each in results)}.")
     print(f"To the best fixed depth: {_spread(each.to_best_fixed for each in results)}.")
 
 

@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 
+from benchmarks import figures
 from draftlane.pricing.holds import Prospect, cap, pay, reserve
 from draftlane.pricing.prices import Prices
 from tests.support.paths import ROOT
@@ -12,6 +13,31 @@ def test_the_python_example_runs(cluster, tiny):
     for port, node in ((50051, cluster.target(tiny)), (50052, cluster.drafter(tiny))):
         example = example.replace(f"127.0.0.1:{port}", node.address)
     assert re.search(rb" \d+ \d+\n$", subprocess.check_output([sys.executable, "-c", example]))
+
+
+def test_every_python_example_has_a_test_that_runs_it():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    examples = {page.name: count for page in pages if (count := page.read_text().count("```python"))}
+    assert examples == {"python-api.md": 1, "drafters.md": 1, "architecture.md": 1}  # see who else names these pages
+
+
+def test_every_link_leads_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (path or page.name)
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], page.name
+
+
+def test_each_part_of_the_figures_replaces_its_own_table_and_nothing_else():
+    page = figures.PAGE.read_text()
+    for part in figures.PARTS:
+        before, _, after = figures.with_table(page, part, "\\1 new\n").partition("\\1 new\n")
+        assert (page.startswith(before), page.endswith(after)) == (True, True)
+        assert page[len(before) : -len(after)].startswith("On ")
+        assert "<!--" not in page[len(before) : -len(after)]
 
 
 def test_the_worked_round_is_what_pricing_does():

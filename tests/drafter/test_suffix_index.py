@@ -22,10 +22,10 @@ def test_the_oldest_text_is_forgotten():
 
 
 @given(st.lists(st.tuples(st.sampled_from([b"", b"a"]), st.text("012", min_size=2, max_size=40)), max_size=12))
-def test_a_tiny_crowded_index_only_ever_proposes_text_of_the_same_salt(lessons):
+def test_a_tiny_crowded_index_only_ever_proposes_text_of_the_same_salt(texts):
     suffixes = SuffixIndex(24)
-    for count, (salt, text) in enumerate(lessons):
+    for count, (salt, text) in enumerate(texts):
         drafts, match = suffixes.follow(salt, tokens := list(map(int, text)), 4)
         found = text[len(text) - match :] + "".join(map(str, drafts))
-        assert not drafts or any(found in earlier for its_salt, earlier in lessons[:count] if its_salt == salt)
+        assert not drafts or any(found in earlier for its_salt, earlier in texts[:count] if its_salt == salt)
         suffixes.learn(salt, tokens)

@@ -15,7 +15,7 @@ from draftlane.rpc.transport import Transport
 
 
 @dataclass(frozen=True, kw_only=True)
-class Load:
+class Usage:
     """Of the targets that answer."""
 
     is_ready: bool  # one of them takes new lanes
@@ -78,10 +78,10 @@ class Engine:
     def totals(self, model: str) -> Totals:
         return self._router.totals[model]
 
-    def load(self, model: str | None = None) -> Load:
+    def load(self, model: str | None = None) -> Usage:
         loops = [loop for loop in self._router.loops.values() if not loop.fault and model in (None, loop.target.model)]
         open_loops = [loop for loop in self._router.open_loops if loop in loops]
-        return Load(
+        return Usage(
             is_ready=bool(open_loops),
             num_running=sum(loop.scheduler.num_active for loop in loops),
             total_pages=sum(loop.target.info.total_pages for loop in loops),

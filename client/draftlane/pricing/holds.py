@@ -101,7 +101,7 @@ def weakest_bought(prospects: Sequence[Prospect], purchase: Purchase) -> float:
 def price_of_a_row(purchase: Purchase, prices: Prices, weakest: float) -> float:
     """In tokens: what the time for a row would yield at the round's rate. A draft less likely does not pay.
 
-    At a step in F the next row is dear and the last was free, so the price is no more than the weakest one bought.
+    At a step in F the next row is costly and the last was free, so the price is no more than the weakest one bought.
     """
     low, high = max(1, purchase.rows - 1), min(prices.row_limit, purchase.rows + 1)
     slope = max(0.0, prices.pass_ms[high] - prices.pass_ms[low]) / max(1, high - low)

@@ -41,7 +41,7 @@ def dummy_entry(cursor: CacheCursor, tokens: int = 1) -> Entry:
     )
 
 
-class _Stopwatch:
+class _CallTimer:
     def __init__(self, seconds: float) -> None:
         self._seconds, self._started = seconds, asyncio.get_running_loop().time()
         self._timings: list[Timing] = []
@@ -96,7 +96,7 @@ async def measure_target(client: TargetClient, info: ServiceInfo, seconds: float
     samples: dict[int, list[float]] = defaultdict(list)
     try:
         await call(1)  # the first pass also pays for page faults
-        watch = _Stopwatch(seconds)
+        watch = _CallTimer(seconds)
         await watch.sweep(call, sorted({min(rows, most) for rows in _COARSE_ROWS}), samples, least=6, until=0.3)
         await watch.sweep(call, list(samples), samples)
         await watch.sweep(call, [rows for rows in _FINE_ROWS if rows < max(samples)] * 2, samples)
@@ -124,7 +124,7 @@ async def measure_drafter(client: DrafterClient, info: ServiceInfo, max_depth: i
     samples: dict[tuple[int, int], list[float]] = defaultdict(list)
     try:
         await call((1, 1))
-        watch = _Stopwatch(seconds)
+        watch = _CallTimer(seconds)
         await watch.sweep(call, [(1, 0)], samples, least=1)
         for index, lanes in enumerate((1, 4, 16, 8, 64)):
             if index < 3 or watch.spent < 0.5:

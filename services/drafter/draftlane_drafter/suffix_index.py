@@ -20,7 +20,7 @@ class SuffixIndex:
     """The index may be stale or collide, so every place that it gives is checked against the text and its owner."""
 
     def __init__(self, capacity: int) -> None:
-        # Written now, or the first lessons would take page faults all over the index, and make holds late.
+        # Written now, or the first texts would take page faults all over the index, and make holds late.
         self._text = np.full(capacity, _END, np.int32)  # a ring
         self._owners = np.full(capacity, 0, np.uint64)
         self._places = np.full(capacity * _SLOTS_A_TOKEN, 0, np.int32)  # of the token that followed, by hash

@@ -24,8 +24,8 @@ async def test_lanes_are_preempted_and_resumed_under_cache_pressure(cluster, tin
     )
     async with connect(target, drafter) as coordinator:
         assert list(map(content, await together(coordinator, requests))) == expected
-    seats = {window.lane.key for call in target.requests for window in call.windows}
-    assert len(requests) < len(seats) < 5 * len(requests)
+    keys = {window.lane.key for call in target.requests for window in call.windows}
+    assert len(requests) < len(keys) < 5 * len(requests)
     assert target.is_empty
     assert drafter.is_empty
 

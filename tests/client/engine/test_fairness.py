@@ -175,7 +175,7 @@ async def test_a_busy_gateway_does_not_starve_a_long_prompt_on_another():
 @pytest.mark.parametrize("seed", range(8))
 @simulated
 async def test_every_request_ends_and_every_page_returns_whatever_happens(seed):
-    """Two gateways keep two small caches full for ever. Callers leave, and now and then a target dies and comes back."""
+    """Two gateways keep two small caches full for ever. Callers leave, and targets die and come back."""
     generator = random.Random(seed)
     targets = [Target(generator.choice([512, 1024]), MACHINES["gpu"].pass_ms) for _ in range(2)]
     finished = []

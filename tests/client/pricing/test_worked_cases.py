@@ -114,7 +114,7 @@ def test_a_copy_takes_rows_but_no_hold():
     assert (reserved, purchase.depths, purchase.rows) == ([2, 1], [0, 1], 5)
 
 
-def test_a_lane_with_a_dear_backlog_does_not_block_the_others():
+def test_a_lane_with_a_costly_backlog_does_not_block_the_others():
     prospects = [Prospect([0.9], catch_up_ms=50), Prospect([0.6])]
     assert pay(prospects, [1, 1], [1, 1], 2, prices()).depths == [0, 1]
 

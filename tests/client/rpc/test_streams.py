@@ -16,7 +16,7 @@ from tests.support.cluster import eventually
 
 class Caller:
     def __init__(self, node):
-        self.node, self.link, self.contexts, self.delay = node, DrafterClient(node.address), [], 0
+        self.node, self.client, self.contexts, self.delay = node, DrafterClient(node.address), [], 0
         node.intercept = self._note
 
     def _note(self, request, context, answer):
@@ -25,7 +25,7 @@ class Caller:
         return answer(request, context)
 
     async def drafts(self, depth, timeout=20):
-        (chain,), _ = await self.link.propose(
+        (chain,), _ = await self.client.propose(
             self.node.service.instance_id, [Hold(dummy_entry(CacheCursor()), depth)], timeout
         )
         return len(chain.tokens)
@@ -35,9 +35,9 @@ class Caller:
 async def caller(cluster, tiny, monkeypatch):
     monkeypatch.setattr(streams, "_IDLE_SECONDS", 60)
     caller = Caller(cluster.drafter(tiny))
-    await caller.link.info()
+    await caller.client.info()
     yield caller
-    await caller.link.close()
+    await caller.client.close()
 
 
 async def test_calls_in_turn_share_a_stream_and_calls_side_by_side_get_their_own_answers(caller):

@@ -16,7 +16,7 @@ from tests.support.models import save_scripted_model, spelling
 
 
 def with_free_rows(target):
-    """Makes a pass dear whatever its rows, as a large model's is."""
+    """Makes a pass costly whatever its rows, as a large model's is."""
     stage = target.model.runner.stage
     target.model.runner.stage = lambda spans: time.sleep(0.012) or stage(spans)
     return target

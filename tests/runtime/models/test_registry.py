@@ -1,3 +1,5 @@
+import re
+
 import torch
 
 from draftlane_runtime import models
@@ -5,17 +7,12 @@ from draftlane_runtime.backend.kv_cache import KVCache, page_bytes
 from draftlane_runtime.backend.select import open_backend
 from draftlane_runtime.cache.spec import AttentionSpec
 from tests.support.models import largest_error, save_model, some_tokens
-
-MINISTRAL = """
-from draftlane_runtime.models.llama import LlamaLike
-
-class Ministral(LlamaLike):
-    model_type, architecture = "ministral", "MinistralForCausalLM"
-"""
+from tests.support.paths import ROOT
 
 
 def test_a_new_family_is_one_new_file(tmp_path, monkeypatch):
-    (tmp_path / "one_more.py").write_text(MINISTRAL)
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "one_more.py").write_text(example)
     monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
     folder = save_model(
         tmp_path / "model", "ministral", sliding_window=9, layer_types=["full_attention", "sliding_attention"]

@@ -1,4 +1,4 @@
-"""Between two passes of a hold: see Program.advance in backend.py."""
+"""Between two passes of a hold: see Program.advance in interface.py."""
 
 import torch
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Where each field lies in the tables that the host fills: see inputs.py and sampler.py."""
+"""Where each field lies in the tables that the host fills: see batch.py and sampler.py."""
 
 import triton.language as tl
 

@@ -1,4 +1,4 @@
-/* Between two passes of a hold: see Program.advance in backend.py. Only drafts depend on it, so libm will do. */
+/* Between two passes of a hold: see Program.advance in interface.py. Only drafts depend on it, so libm will do. */
 #include <math.h>
 
 #include "ops.h"

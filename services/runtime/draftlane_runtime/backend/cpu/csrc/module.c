@@ -1,4 +1,4 @@
-/* The Python binding. Tensors arrive as addresses: cpu.py checks their shapes and keeps them alive. */
+/* The Python binding. Tensors arrive as addresses: kernels.py checks their shapes and keeps them alive. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 

@@ -82,7 +82,7 @@ typedef struct {
     const int32_t *page_tables; /* end to end */
     int most_pages;             /* in one of them */
     const int32_t *lanes, *positions; /* [rows]; a lane is where its page table starts */
-    const int32_t *extra_pages;            /* [rows], or NULL: see CacheView in backend.py */
+    const int32_t *extra_pages;            /* [rows], or NULL: see CacheView in interface.py */
 } Cache;
 
 typedef struct {
@@ -141,7 +141,7 @@ typedef struct {
     float scale;
 } Attention;
 
-/* These four are mirrored, field for field, in batch.py, sampler.py and chains.py. Starts are places in the heap. */
+/* These four are mirrored, field for field, in batch.py, sampler.py and drafting.py. Starts are places in the heap. */
 typedef struct {
     double temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
     uint64_t seed;

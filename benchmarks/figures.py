@@ -1,0 +1,56 @@
+"""Measures one table of docs/performance.md again, and writes it there with the name of this machine's processor."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import typer
+
+from draftlane_runtime.machine import processor_name, usable_threads
+
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+_PROBED = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
+PARTS = {
+    "comparison": ["benchmarks.compare --rounds 1"],
+    "gate": ["draftlane bench --drafter-kind model --drafter-kind int8 --fixed-depth 0 --gate 0.99 --rounds 2"],
+    "hard-cases": ["benchmarks.hard_cases --temperature 1 --top-p 0.95 --tokens 64"],
+    "pricing": ["benchmarks.simulated_pricing"],
+    "overlap": ["benchmarks.simulated_overlap --streams 1,16 --round-trip 0 --round-trip 20 --tokens 256"],
+    "fairness": ["benchmarks.fairness"],
+    "passes": ["benchmarks.pass_cost --rounds 5"],
+    "memory": ["benchmarks.peak_memory"],
+    "coordinator": ["benchmarks.round_overhead"],
+    "gateway": ["benchmarks.gateway_cost --rounds 4 --no-swaps"],
+    "hostile-clients": ["benchmarks.bystander"],
+    "drafters": [f"benchmarks.drafter_kinds {kind} --prompts 4 --tokens 32" for kind in ("int8", "suffix")],
+    "probes": [f"draftlane probe {probe} {_PROBED}" for probe in ("prefix", "tree")],
+}
+
+
+def with_table(page: str, part: str, table: str) -> str:
+    page, count = re.subn(f"(?s)(?<=<!-- {part} -->\n).*?(?=<!-- end -->)", lambda _: table, page)
+    if count != 1:
+        raise typer.BadParameter(f"the page has {count} places for {part}")
+    return page
+
+
+def _output(command: str) -> str:
+    arguments = [sys.executable, "-m", *shlex.split(command)]
+    printed = subprocess.run(arguments, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return "\n".join([f"$ python -m {command}", *map(str.rstrip, printed.strip("\n").splitlines())])
+
+
+def main(part: str = typer.Argument("", help=", ".join(PARTS)), flags: str = "") -> None:
+    """FLAGS are added to the part's commands. The page changes only if those succeed."""
+    if part not in PARTS:
+        raise typer.BadParameter(f"PART must be one of {', '.join(PARTS)}")
+    outputs = "\n\n".join(_output(f"{command} {flags}".strip()) for command in PARTS[part])
+    table = f"On {usable_threads()} cores ({processor_name()}):\n\n```\n{outputs}\n```\n"
+    PAGE.write_text(with_table(PAGE.read_text(), part, table))
+    print(table)
+
+
+if __name__ == "__main__":
+    typer.run(main)
