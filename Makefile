@@ -33,7 +33,9 @@ install: .venv/.installed
 run: install
 	$(BIN)/draftlane generate "$(PROMPT)" --max-tokens 128 --compare
 
+# Tests start many processes, which would each compile the source where Python is told to keep no bytecode.
 test: install
+	$(BIN)/python -m compileall -q benchmarks client proto services
 	$(BIN)/pytest $(PARALLEL)
 
 # Every lower bound in pyproject.toml, as an exact version. torch is the exception: see TORCH.

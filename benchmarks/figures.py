@@ -1,6 +1,5 @@
 """Measures one table of docs/performance.md again, and writes it there with the name of this machine's processor."""
 
-import re
 import shlex
 import subprocess
 import sys
@@ -30,10 +29,8 @@ PARTS = {
 
 
 def with_table(page: str, part: str, table: str) -> str:
-    page, count = re.subn(f"(?s)(?<=<!-- {part} -->\n).*?(?=<!-- end -->)", lambda _: table, page)
-    if count != 1:
-        raise typer.BadParameter(f"the page has {count} places for {part}")
-    return page
+    before, start, rest = page.partition(f"<!-- {part} -->\n")
+    return before + start + table + rest[rest.index("<!-- end -->") :]
 
 
 def _output(command: str) -> str:
@@ -48,8 +45,8 @@ def main(part: str = typer.Argument("", help=", ".join(PARTS)), flags: str = "")
         raise typer.BadParameter(f"PART must be one of {', '.join(PARTS)}")
     outputs = "\n\n".join(_output(f"{command} {flags}".strip()) for command in PARTS[part])
     table = f"On {usable_threads()} cores ({processor_name()}):\n\n```\n{outputs}\n```\n"
-    PAGE.write_text(with_table(PAGE.read_text(), part, table))
     print(table)
+    PAGE.write_text(with_table(PAGE.read_text(), part, table))
 
 
 if __name__ == "__main__":

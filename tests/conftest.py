@@ -1,3 +1,5 @@
+import gc
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,11 @@ from tests.support.models import save_model  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through torch's modules
 
 
 @pytest.fixture(scope="session")

@@ -28,7 +28,7 @@ def row_counts_that_differ(logits_of_first_rows, counts=range(2, 65)):
     return [rows for rows in counts if not same_bits(logits_of_first_rows(rows)[:1], alone)]
 
 
-@pytest.mark.parametrize("real", [False, True], ids=["tiny", "135M"])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tiny", "135M"])
 def test_a_row_is_the_same_among_1_to_64_rows(tiny, real):
     model = load(SMOL if real else tiny, threads=2)
     assert row_counts_that_differ(lambda rows: logits_in_chunks(model, TOKENS[:rows], [rows])) == []
@@ -111,6 +111,7 @@ def test_bf16_arithmetic_gives_its_own_pinned_bits_however_a_prompt_is_chunked(t
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the AVX-512 kernels are built only for x86-64")
+@pytest.mark.slow
 def test_the_avx512_widths_and_tiles_give_the_pinned_bits_when_emulated(tmp_path, monkeypatch):
     """Runs all of that kernel but its intrinsics, on processors that lack them."""
     sources, library = Path(cpu.__file__).with_name("csrc").glob("*.c"), tmp_path / "_kernels.so"

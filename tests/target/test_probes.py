@@ -25,7 +25,7 @@ def few_sampler_cases(monkeypatch):
     monkeypatch.setattr("logging.disable", lambda level: None)
 
 
-@pytest.mark.parametrize("name", ["margin", "sampler", "prefix", "tree"])
+@pytest.mark.parametrize("name", ["margin", "sampler", "prefix", pytest.param("tree", marks=pytest.mark.slow)])
 def test_it_passes(model, name):
     found = run_probe(name, SMOL if name == "tree" else model, 1, device="cpu")
     assert found.failure is None
@@ -49,6 +49,7 @@ def test_prefix_sees_a_page_that_is_shared_wrongly(model, monkeypatch):
     assert "Largest changes" in run_probe("prefix", model, 1, device="cpu").failure
 
 
+@pytest.mark.slow
 def test_tree_sees_a_branch_that_lacks_its_parents_rows(monkeypatch):
     stage = ModelRunner.stage
 

@@ -12,7 +12,7 @@ from draftlane.replicas.drafter import DrafterReplica
 _PRICED_DEPTH = 4
 _REASONS = {
     "copy": "prompt lookup gives better drafts at no cost",
-    "hold does not pay": "drafting with it would cost more time than they save",
+    "hold does not pay": "drafting with it would cost more time than it saves",
     "rows do not pay": "at this load, verifying its drafts would cost more time than it saves",
     "no hold allowed": "too few of its drafts were accepted, or the requests have outgrown its context",
 }

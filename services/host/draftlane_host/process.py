@@ -1,5 +1,6 @@
 """The life of a service process: logs, signals, loading and exit. Imports torch only once signals are handled."""
 
+import gc
 import logging
 import os
 import signal
@@ -78,6 +79,7 @@ def run(launch: Launch) -> NoReturn:
 
 def _start(launch: Launch, log: Any, telemetry: Telemetry) -> "Server":
     addresses = {}
+    gc.disable()  # imports make many objects and no garbage
     try:
         from draftlane_host.health import Health
 
@@ -94,6 +96,8 @@ def _start(launch: Launch, log: Any, telemetry: Telemetry) -> "Server":
         fix = "install draftlane[services]"
         raise DraftlaneError(f"the services are not installed ({error.name} is missing): {fix}") from error
 
+    gc.freeze()  # or each full collection would walk through torch's modules, and hold up a pass
+    gc.enable()
     reported_at = time.monotonic()
 
     def progress(stage: str, done: int, total: int) -> None:

@@ -28,6 +28,7 @@ def long_winded(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("long"), max_position_embeddings=32768)
 
 
+@pytest.mark.slow
 def test_real_models_stream_a_drafted_reply_that_equals_plain_decoding():
     command = run("generate", "Count to ten.", "--max-tokens=24", "--compare", "--target-model", SMOL)
     assert (command.code, command.processes()) == (0, [])

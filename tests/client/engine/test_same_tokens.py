@@ -54,6 +54,7 @@ async def test_a_seed_gives_one_reply_whichever_drafter_is_used(cluster, tiny, s
     assert not any(reply.rejected for reply in replies), "a target that drafts for itself shares noise and penalties"
 
 
+@pytest.mark.slow
 async def test_a_skewed_drafter_does_not_bias_sampling(cluster, tmp_path):
     target = cluster.target(save_scripted_model(tmp_path / "t", {9: 8, 8: {0: 0.1, 1: 0.6, 2: 0.3}}))
     drafter = cluster.drafter(save_scripted_model(tmp_path / "d", {9: 8, 8: {0: 0.7, 1: 0.1, 2: 0.2}}))

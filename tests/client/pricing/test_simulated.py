@@ -18,8 +18,8 @@ def held_share(rounds):
 @pytest.mark.parametrize(
     "setting",
     [
-        ("cpu", 0.0, 0, 1),
-        ("cpu", 0.8, 0, 1),
+        pytest.param(("cpu", 0.0, 0, 1), marks=pytest.mark.slow),
+        pytest.param(("cpu", 0.8, 0, 1), marks=pytest.mark.slow),
         ("cpu", 0.6, 5, 4),
         ("cpu", 0.8, 0, 16),
         ("gpu", 0.3, 50, 1),

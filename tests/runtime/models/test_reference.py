@@ -37,11 +37,13 @@ def test_the_16_bit_cache_is_close_but_not_that_close(tiny):
 
 
 @pytest.mark.parametrize("name", [SMOL, "distilbert/distilgpt2"])
+@pytest.mark.slow
 def test_a_real_model_is_within_1e_3(name):
     text = (ROOT / "LICENSE").read_text()
     assert largest_error(name, AutoTokenizer.from_pretrained(name).encode(text)[:300]) < 1e-3
 
 
+@pytest.mark.slow
 async def test_the_real_135m_writes_the_same_greedy_text(cluster):
     question = "Why do cats purr? Réponds en français."
     tokenizer = AutoTokenizer.from_pretrained(SMOL)

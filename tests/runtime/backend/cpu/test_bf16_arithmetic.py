@@ -27,9 +27,9 @@ def as_specified(x, weight):
     x, weight = (each.where(each.abs() >= 2**-50, 0).bfloat16().float() for each in (x, weight.bfloat16()))
     x, weight = (pad(each, (0, -each.shape[1] % 32)) for each in (x, weight))
     total = torch.zeros(len(x), len(weight))
-    for slab in range(0, x.shape[1], 32):
+    for kblock in range(0, x.shape[1], 32):
         even, odd = (
-            sum(x[:, k, None] * weight[:, k] for k in range(first, slab + 32, 2)) for first in (slab, slab + 1)
+            sum(x[:, k, None] * weight[:, k] for k in range(first, kblock + 32, 2)) for first in (kblock, kblock + 1)
         )
         total += even + odd
     return total

@@ -8,7 +8,7 @@ import torch
 
 from draftlane_runtime.errors import ModelError
 
-_SLAB_BYTES = 256 * 2**20
+_BLOCK_BYTES = 256 * 2**20
 _ALIGNMENT = 64
 
 
@@ -20,10 +20,10 @@ class Arena:
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size >= _SLAB_BYTES:
+        if size >= _BLOCK_BYTES:
             return _map(size).view(dtype).view(shape)
         if size >= len(self._free):
-            self._free = _map(_SLAB_BYTES)
+            self._free = _map(_BLOCK_BYTES)
         tensor = self._free[:size].view(dtype).view(shape)
         self._free = self._free[size + -size % _ALIGNMENT :]
         return tensor

@@ -42,7 +42,7 @@ class Packed(Matrix):
 class Packer:
     pool: "_kernels._Pool"
     arena: Arena
-    slabs: bool  # for bf16 arithmetic
+    kblocks: bool  # for bf16 arithmetic
     instruction_set: str
 
     def pack(self, weight: Tensor, bias: Tensor | None, *, gated: bool, int8: bool) -> Packed:
@@ -51,11 +51,11 @@ class Packer:
         dtype, (weight, scales) = weight.dtype, quantize(weight) if int8 else (weight, None)
         (outputs, inputs), layout = weight.shape, DTYPES[weight.dtype]
         native = self.instruction_set in BF16_SETS
-        if self.slabs:
-            layout = _kernels.SLABS_I8 if int8 and native else _kernels.SLABS
-            weight = weight if layout == _kernels.SLABS_I8 else weight.bfloat16()
+        if self.kblocks:
+            layout = _kernels.KBLOCKS_I8 if int8 and native else _kernels.KBLOCKS
+            weight = weight if layout == _kernels.KBLOCKS_I8 else weight.bfloat16()
         compressed, padded = native and not int8, round_up(outputs, _kernels.PANEL)
-        shape = padded // _kernels.PANEL, round_up(inputs, _kernels.SLAB_DEPTH if self.slabs else 1), _kernels.PANEL
+        shape = padded // _kernels.PANEL, round_up(inputs, _kernels.KBLOCK_DEPTH if self.kblocks else 1), _kernels.PANEL
         data = torch.empty(shape, dtype=weight.dtype) if compressed else self.arena.zeros(*shape, dtype=weight.dtype)
         bias, scales = (None if each is None else pad(each.float(), (0, padded - outputs)) for each in (bias, scales))
         dotted, weight = self.instruction_set == "avx512bf16", weight.contiguous()
@@ -63,12 +63,12 @@ class Packer:
         _kernels.pack(self.pool, matrix.fields, weight.data_ptr(), outputs)
         return self._compress(matrix) if compressed else matrix
 
-    def _compress(self, slabs: Packed) -> Packed:
-        starts = self.arena.zeros(slabs.panels + 1, dtype=torch.int64)
-        _kernels.compress(self.pool, slabs.fields, starts.data_ptr(), 0)
+    def _compress(self, kblocks: Packed) -> Packed:
+        starts = self.arena.zeros(kblocks.panels + 1, dtype=torch.int64)
+        _kernels.compress(self.pool, kblocks.fields, starts.data_ptr(), 0)
         data = self.arena.zeros(int(np.cumsum(starts.numpy(), out=starts.numpy())[-1]), dtype=torch.uint8)
-        _kernels.compress(self.pool, slabs.fields, starts.data_ptr(), data.data_ptr())
-        return replace(slabs, data=data, layout=_kernels.COMPRESSED, starts=starts)
+        _kernels.compress(self.pool, kblocks.fields, starts.data_ptr(), data.data_ptr())
+        return replace(kblocks, data=data, layout=_kernels.COMPRESSED, starts=starts)
 
 
 def _interleave(stacked: Tensor) -> Tensor:

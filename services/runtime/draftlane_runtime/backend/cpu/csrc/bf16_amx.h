@@ -8,7 +8,7 @@ enum { AMX_ROWS = 16 };
 /* The compiler is not told what memory a tile instruction touches. */
 #define BARRIER() __asm__ volatile("" ::: "memory")
 
-/* Tiles 0 to 3 are sums, 4 and 5 are rows, and 6 and 7 are the halves of a slab. */
+/* Tiles 0 to 3 are sums, 4 and 5 are rows, and 6 and 7 are the halves of a k-block. */
 INLINE void configure_tiles(int height) {
     _Alignas(LINE) uint8_t config[LINE] = {1};
     for (int tile = 0; tile < 8; tile++) {
@@ -27,7 +27,7 @@ INLINE void zero_sums(void) {
 
 /* With `pair`, it also takes the tile of rows that is `apart` bytes further on. */
 INLINE void multiply_tiles(const int dtype, const bool pair, int height, const char *x, size_t apart,
-                           const uint16_t *block, int slabs, float *sums, bool load, bool store, Chore *chore) {
+                           const uint16_t *block, int kblocks, float *sums, bool load, bool store, Chore *chore) {
     enum { STRIDE = PANEL * sizeof(float) };
     float *lower = sums + height * PANEL;
     if (load) {
@@ -36,11 +36,11 @@ INLINE void multiply_tiles(const int dtype, const bool pair, int height, const c
         if (pair) _tile_loadd(2, lower, STRIDE);
         if (pair) _tile_loadd(3, lower + GROUP, STRIDE);
     }
-    for (int slab = 0; slab < slabs; slab++, x += height * LINE, block += SLAB_WEIGHTS) {
+    for (int kblock = 0; kblock < kblocks; kblock++, x += height * LINE, block += KBLOCK_WEIGHTS) {
         _tile_stream_loadd(4, x, LINE);
         _tile_loadd(6, block, LINE);
         _tile_dpbf16ps(0, 4, 6);
-        _tile_loadd(7, block + SLAB_WEIGHTS / 2, LINE);
+        _tile_loadd(7, block + KBLOCK_WEIGHTS / 2, LINE);
         _tile_dpbf16ps(1, 4, 7);
         if (pair) {
             _tile_stream_loadd(5, x + apart, LINE);

@@ -6,16 +6,16 @@
 
 enum { DOT_ROWS = 6 }; /* 24 of the 32 registers hold chains */
 
-INLINE void dot_tile(const int dtype, const int rows, int height, const char *x, const uint16_t *block, int slabs,
+INLINE void dot_tile(const int dtype, const int rows, int height, const char *x, const uint16_t *block, int kblocks,
                      float *sums, Chore *chore) {
-    for (int slab = 0; slab < slabs; slab++, x += height * LINE, block += SLAB_WEIGHTS) {
+    for (int kblock = 0; kblock < kblocks; kblock++, x += height * LINE, block += KBLOCK_WEIGHTS) {
         __m512 chains[2][DOT_ROWS][2];
         UNROLL for (int row = 0; row < rows; row++)
             UNROLL for (int v = 0; v < 4; v++) chains[v / 2][row][v % 2] = splat(0);
-        UNROLL for (int line = 0; line < SLAB_DEPTH / 2; line++) {
+        UNROLL for (int line = 0; line < KBLOCK_DEPTH / 2; line++) {
             __m512bh weights[2];
             UNROLL for (int half = 0; half < 2; half++)
-                weights[half] = (__m512bh)_mm512_load_si512(block + slab_slot(2 * line, half * GROUP));
+                weights[half] = (__m512bh)_mm512_load_si512(block + kblock_slot(2 * line, half * GROUP));
             UNROLL for (int row = 0; row < rows; row++) {
                 const __m512bh inputs = (__m512bh)_mm512_broadcastd_epi32(_mm_loadu_si32(x + row * LINE + 4 * line));
                 __m512 *chain = chains[line % 2][row];
@@ -33,9 +33,9 @@ INLINE void dot_tile(const int dtype, const int rows, int height, const char *x,
 }
 
 #define DOT_CASE(ROWS)                                                                                                 \
-    case ROWS: dot_tile(dtype, ROWS, height, x, block, slabs, sums, chore); break;
+    case ROWS: dot_tile(dtype, ROWS, height, x, block, kblocks, sums, chore); break;
 
-INLINE void dot_any_tile(const int dtype, int rows, int height, const char *x, const uint16_t *block, int slabs,
+INLINE void dot_any_tile(const int dtype, int rows, int height, const char *x, const uint16_t *block, int kblocks,
                          float *sums, Chore *chore) {
     switch (rows) { DOT_CASE(1) DOT_CASE(2) DOT_CASE(3) DOT_CASE(4) DOT_CASE(5) DOT_CASE(6) }
 }

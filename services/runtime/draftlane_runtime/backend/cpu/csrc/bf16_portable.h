@@ -1,5 +1,5 @@
-/* bf16 arithmetic on ordinary vectors, to the bit as AMX does it. For each output, a slab's even inputs are one chain
- * of FMAs and its odd inputs another; the two are added, and then the slabs in order. */
+/* bf16 arithmetic on ordinary vectors, to the bit as AMX does it. For each output, a k-block's even inputs are one chain
+ * of FMAs and its odd inputs another; the two are added, and then the k-blocks in order. */
 #pragma once
 
 #include "vector.h"
@@ -12,20 +12,20 @@ INLINE Floats round_to_bf16(Floats x) {
 }
 
 /* `x` is [k][row], and rounded already. */
-INLINE void multiply_slabs(const int rows, const char *slab, const float *x, int depth, float *sums,
+INLINE void multiply_kblocks(const int rows, const char *kblock, const float *x, int depth, float *sums,
                            Prefetch *prefetch) {
     const char *ahead = prefetch->next;
-    for (int first_k = 0; first_k < depth; first_k += SLAB_DEPTH, slab += SLAB_BYTES, x += SLAB_DEPTH * rows)
+    for (int first_k = 0; first_k < depth; first_k += KBLOCK_DEPTH, kblock += KBLOCK_BYTES, x += KBLOCK_DEPTH * rows)
         for (int strip = 0; strip < GROUP_VECTORS; strip++) {
             Floats chains[2][TILE_ROWS][2];
             UNROLL for (int odd = 0; odd < 2; odd++) {
                 Floats total[TILE_ROWS][2];
                 UNROLL for (int row = 0; row < rows; row++) total[row][0] = total[row][1] = splat(0);
-                _Pragma("GCC unroll 2") for (int line = 0; line < SLAB_DEPTH / 2; line++, ahead += prefetch->step) {
+                _Pragma("GCC unroll 2") for (int line = 0; line < KBLOCK_DEPTH / 2; line++, ahead += prefetch->step) {
                     fetch_early(ahead);
                     Floats weights[2];
                     UNROLL for (int half = 0; half < 2; half++) {
-                        Words pairs = (Words)load(slab + 2 * slab_slot(2 * line, half * GROUP + strip * LANES));
+                        Words pairs = (Words)load(kblock + 2 * kblock_slot(2 * line, half * GROUP + strip * LANES));
                         weights[half] = (Floats)(odd ? pairs & 0xffff0000u : pairs << 16);
                     }
                     UNROLL for (int row = 0; row < rows; row++) {
@@ -46,14 +46,14 @@ INLINE void multiply_slabs(const int rows, const char *slab, const float *x, int
     prefetch->next = ahead;
 }
 
-/* Reads inputs [first_k, end_k) of one column from slabs that start at `first_k`. */
-INLINE void embed_from_slabs(const Embed *op, int row, const uint16_t *slabs, int first_k, int end_k) {
+/* Reads inputs [first_k, end_k) of one column from k-blocks that start at `first_k`. */
+INLINE void embed_from_kblocks(const Embed *op, int row, const uint16_t *kblocks, int first_k, int end_k) {
     const int token = op->tokens[row];
     const float scale = op->table.scales ? op->table.scales[token] : 1;
     float *out = op->out + (size_t)row * op->out_stride;
     for (int k = first_k; k < end_k; k++) {
         const int place = op->table.dotted ? dot_order(k) : k;
-        const uint32_t bits = (uint32_t)slabs[slab_slot(place - first_k, token % PANEL)] << 16;
+        const uint32_t bits = (uint32_t)kblocks[kblock_slot(place - first_k, token % PANEL)] << 16;
         float value;
         memcpy(&value, &bits, sizeof value);
         out[k] = op->add ? out[k] + value * scale : value * scale;

@@ -22,23 +22,23 @@ static inline void pack_elements(const PackJob *job, int panel, const size_t byt
         }
 }
 
-static inline __attribute__((always_inline)) void pack_slabs(const PackJob *job, int panel, const size_t bytes) {
+static inline __attribute__((always_inline)) void pack_kblocks(const PackJob *job, int panel, const size_t bytes) {
     const float least_factor = LEAST_FACTOR;
     const int depth = job->matrix->depth, columns = least(PANEL, job->columns - panel * PANEL);
     const size_t panel_bytes = (size_t)stored_depth(job->matrix) * PANEL * bytes;
     const char *from = job->source + (size_t)panel * PANEL * depth * bytes;
     char *to = memset((char *)job->matrix->data + panel * panel_bytes, 0, panel_bytes);
-    for (int first = 0; first < depth; first += SLAB_DEPTH)
+    for (int first = 0; first < depth; first += KBLOCK_DEPTH)
         for (int column = 0; column < columns; column++) {
-            char inputs[2 * SLAB_DEPTH] = {0}, *slots = to + slab_slot(first, column) * bytes;
+            char inputs[2 * KBLOCK_DEPTH] = {0}, *slots = to + kblock_slot(first, column) * bytes;
             const char *source = from + ((size_t)column * depth + first) * bytes;
-            if (first + SLAB_DEPTH > depth) source = memcpy(inputs, source, (depth - first) * bytes);
+            if (first + KBLOCK_DEPTH > depth) source = memcpy(inputs, source, (depth - first) * bytes);
             if (job->matrix->dotted)
-                _Pragma("GCC unroll 32") for (int k = 0; k < SLAB_DEPTH; k++)
-                    memcpy(slots + slab_slot(dot_order(k), 0) * bytes, source + k * bytes, bytes);
+                _Pragma("GCC unroll 32") for (int k = 0; k < KBLOCK_DEPTH; k++)
+                    memcpy(slots + kblock_slot(dot_order(k), 0) * bytes, source + k * bytes, bytes);
             else
-                for (int k = 0; k < SLAB_DEPTH; k += 2)
-                    memcpy(slots + slab_slot(k, 0) * bytes, source + k * bytes, 2 * bytes);
+                for (int k = 0; k < KBLOCK_DEPTH; k += 2)
+                    memcpy(slots + kblock_slot(k, 0) * bytes, source + k * bytes, 2 * bytes);
         }
     uint32_t least_bits;
     memcpy(&least_bits, &least_factor, sizeof least_bits);
@@ -50,8 +50,8 @@ static void pack_panel(const void *job, int panel, int thread) {
     (void)thread;
     const int dtype = ((const PackJob *)job)->matrix->dtype;
     if (dtype == F32) pack_elements(job, panel, 4);
-    else if (dtype == SLABS) pack_slabs(job, panel, 2);
-    else if (dtype == SLABS_I8) pack_slabs(job, panel, 1);
+    else if (dtype == KBLOCKS) pack_kblocks(job, panel, 2);
+    else if (dtype == KBLOCKS_I8) pack_kblocks(job, panel, 1);
     else if (dtype == I8) pack_elements(job, panel, 1);
     else pack_elements(job, panel, 2);
 }

@@ -23,7 +23,7 @@ static void pack_block(const void *job, int block, int thread) {
         int rows = tile_start(run->rows, tile + 1) - first;
         for (int row = 0; row < rows; row++) {
             const float *from = op->x + (size_t)(first + row) * op->x_stride + first_k;
-            if (op->weight.dtype == SLABS) {
+            if (op->weight.dtype == KBLOCKS) {
                 memcpy(memset(rounded, 0, sizeof rounded), from, (size_t)depth * sizeof *from);
                 for (int k = 0; k < stored; k += LANES) store(rounded + k, round_to_bf16(load(rounded + k)));
                 from = rounded;
@@ -82,7 +82,7 @@ INLINE void multiply_tile(const int dtype, const int rows, const char *block, co
     case ROWS:                                                                                                         \
         if (ROWS > TILE_ROWS) __builtin_unreachable();                                                                 \
         else if (dtype == BF16) multiply_tile(BF16, ROWS, block, x, depth, sums, prefetch);                            \
-        else if (dtype == SLABS) multiply_slabs(ROWS, block, x, depth, sums, prefetch);                                \
+        else if (dtype == KBLOCKS) multiply_kblocks(ROWS, block, x, depth, sums, prefetch);                                \
         else if (dtype == F16) multiply_tile(F16, ROWS, block, x, depth, sums, prefetch);                              \
         else if (dtype == I8) multiply_tile(I8, ROWS, block, x, depth, sums, prefetch);                                \
         else multiply_tile(F32, ROWS, block, x, depth, sums, prefetch);                                                \
@@ -119,7 +119,7 @@ static void multiply_panel(const void *job, int panel, int thread) {
     const Matmul *op = run->op;
     const Matrix *weight = &op->weight;
     const int line_bytes = PANEL * element_bytes(weight->dtype);
-    const int strips = weight->dtype == SLABS ? 1 : strips_per_pass(run->rows);
+    const int strips = weight->dtype == KBLOCKS ? 1 : strips_per_pass(run->rows);
     const int passes = ceil_div(run->rows, TILE_ROWS) * GROUP_VECTORS / strips;
     const char *block = (const char *)weight->data + (size_t)panel * stored_depth(weight) * line_bytes;
     const float *x = (const float *)run->shared;
@@ -157,8 +157,8 @@ static void embed_row(const void *job, int row, int thread) {
     const Embed *op = ((const Run *)job)->op;
     const int token = op->tokens[row], column = token % PANEL, line_bytes = PANEL * element_bytes(op->table.dtype);
     const char *line = (const char *)op->table.data + (size_t)(token / PANEL) * stored_depth(&op->table) * line_bytes;
-    if (op->table.dtype == SLABS) {
-        embed_from_slabs(op, row, (const uint16_t *)line, 0, op->table.depth);
+    if (op->table.dtype == KBLOCKS) {
+        embed_from_kblocks(op, row, (const uint16_t *)line, 0, op->table.depth);
         return;
     }
     const float scale = op->table.scales ? op->table.scales[token] : 1;

@@ -8,15 +8,15 @@
 #include "bf16_avx512.h"
 
 enum {
-    SHORT_BLOCK = 4, /* in slabs */
+    SHORT_BLOCK = 4, /* in k-blocks */
     LONG_BLOCK = 8, /* for many rows on AMX, whose sums leave their tiles after each block */
     L2_SHARE = 1 << 20, /* rows that take more than this are not read again for each panel */
 };
 
-/* x is packed as [tile][slab][height][SLAB_DEPTH]. Tiles are only as high as they need be, since they share L1. */
+/* x is packed as [tile][kblock][height][KBLOCK_DEPTH]. Tiles are only as high as they need be, since they share L1. */
 typedef struct {
     const Run *run;
-    int slabs, tiles, height, group_panels; /* a thread takes a group of panels through each block together */
+    int kblocks, tiles, height, group_panels; /* a thread takes a group of panels through each block together */
 } Tiling;
 
 INLINE size_t tile_bytes(const Tiling *tiling) { return (size_t)tiling->height * LINE; }
@@ -26,9 +26,9 @@ static void pack_row(const void *job, int row, int thread) {
     const Tiling *tiling = job;
     const Matmul *op = tiling->run->op;
     const float *from = op->x + (size_t)row * op->x_stride;
-    char *to = tiling->run->shared + row / tiling->height * tiling->slabs * tile_bytes(tiling);
+    char *to = tiling->run->shared + row / tiling->height * tiling->kblocks * tile_bytes(tiling);
     int left = row < tiling->run->rows ? op->weight.depth : 0;
-    for (int slab = 0; slab < tiling->slabs; slab++, to += tile_bytes(tiling)) {
+    for (int kblock = 0; kblock < tiling->kblocks; kblock++, to += tile_bytes(tiling)) {
         __m512 x[2];
         UNROLL for (int half = 0; half < 2; half++, from += LANES, left -= LANES) {
             x[half] = _mm512_maskz_loadu_ps(left >= LANES ? 0xffff : left > 0 ? (1 << left) - 1 : 0, from);
@@ -40,53 +40,54 @@ static void pack_row(const void *job, int row, int thread) {
     }
 }
 
-/* Passes every tile of rows over slabs [first, first + slabs) of a panel. */
+/* Passes every tile of rows over k-blocks [first, first + k-blocks) of a panel. */
 INLINE void multiply_block(const int dtype, const bool amx, const Tiling *tiling, const uint16_t *block, int first,
-                           int slabs, float *sums, Chore *chore) {
+                           int kblocks, float *sums, Chore *chore) {
     const int height = tiling->height;
-    const size_t apart = tiling->slabs * tile_bytes(tiling);
+    const size_t apart = tiling->kblocks * tile_bytes(tiling);
     const char *x = tiling->run->shared + first * tile_bytes(tiling);
     if (!amx) {
         if (!first) memset(sums, 0, (size_t)tiling->run->rows * PANEL * sizeof *sums);
         for (int left = tiling->run->rows; left > 0; left -= height, x += apart, sums += height * PANEL)
-            dot_any_tile(dtype, least(left, height), height, x, block, slabs, sums, chore);
+            dot_any_tile(dtype, least(left, height), height, x, block, kblocks, sums, chore);
         return;
     }
     const bool resident = tiling->tiles <= 2 && tiling->group_panels == 1; /* the sums never leave their tiles */
-    const bool load = first && !resident, store = first + slabs == tiling->slabs || !resident;
+    const bool load = first && !resident, store = first + kblocks == tiling->kblocks || !resident;
     for (int left = tiling->tiles; left > 0; left -= 2, x += 2 * apart, sums += 2 * height * PANEL) {
         if (!first) zero_sums();
-        if (left > 1) multiply_tiles(dtype, true, height, x, apart, block, slabs, sums, load, store, chore);
-        else multiply_tiles(dtype, false, height, x, apart, block, slabs, sums, load, store, chore);
+        if (left > 1) multiply_tiles(dtype, true, height, x, apart, block, kblocks, sums, load, store, chore);
+        else multiply_tiles(dtype, false, height, x, apart, block, kblocks, sums, load, store, chore);
     }
     BARRIER();
 }
 
 INLINE void multiply_panel_group(const int dtype, const bool amx, const Tiling *tiling, int first_panel, float *all_sums) {
     const Matmul *op = tiling->run->op;
-    const int passes = ceil_div(tiling->tiles, amx ? 2 : 1), pace = ceil_div(SLAB_WEIGHTS / UNIT, passes);
-    const int block_slabs = amx && passes > 2 ? LONG_BLOCK : SHORT_BLOCK;
+    const int passes = ceil_div(tiling->tiles, amx ? 2 : 1), pace = ceil_div(KBLOCK_WEIGHTS / UNIT, passes);
+    const int block_kblocks = amx && passes > 2 ? LONG_BLOCK : SHORT_BLOCK;
     const int panels = least(tiling->group_panels, op->weight.panels - first_panel);
-    const int turns = ceil_div(tiling->slabs, block_slabs) * panels;
-    _Alignas(LINE) uint16_t blocks[2 * LONG_BLOCK * SLAB_WEIGHTS];
+    const int turns = ceil_div(tiling->kblocks, block_kblocks) * panels;
+    _Alignas(LINE) uint16_t blocks[2 * LONG_BLOCK * KBLOCK_WEIGHTS];
     Widener wideners[MAX_GROUP_PANELS];
     for (int panel = 0; panel < panels; panel++) wideners[panel] = start_widening(&op->weight, first_panel + panel);
 
     if (amx) configure_tiles(tiling->height);
     for (int turn = -1, next = 0; turn < turns; turn++, next++) {
-        const int next_first = next / panels * block_slabs;
-        const int next_weights = greatest(0, least(block_slabs, tiling->slabs - next_first)) * SLAB_WEIGHTS;
-        uint16_t *next_block = blocks + next % 2 * block_slabs * SLAB_WEIGHTS;
+        const int next_first = next / panels * block_kblocks;
+        const int next_weights = greatest(0, least(block_kblocks, tiling->kblocks - next_first)) * KBLOCK_WEIGHTS;
+        uint16_t *next_block = blocks + next % 2 * block_kblocks * KBLOCK_WEIGHTS;
         Chore chore = {wideners[next % panels], next_block, next_block + next_weights, pace};
         if (turn >= 0) {
-            const int first = turn / panels * block_slabs, slabs = least(block_slabs, tiling->slabs - first);
-            const uint16_t *block = blocks + turn % 2 * block_slabs * SLAB_WEIGHTS;
+            const int first = turn / panels * block_kblocks, kblocks = least(block_kblocks, tiling->kblocks - first);
+            const uint16_t *block = blocks + turn % 2 * block_kblocks * KBLOCK_WEIGHTS;
             float *sums = all_sums + (size_t)(turn % panels) * tiling->tiles * tiling->height * PANEL;
-            multiply_block(dtype, amx, tiling, block, first, slabs, sums, &chore);
-            if (first + slabs == tiling->slabs) finish_panel(op, tiling->run->rows, first_panel + turn % panels, sums);
+            multiply_block(dtype, amx, tiling, block, first, kblocks, sums, &chore);
+            if (first + kblocks == tiling->kblocks)
+                finish_panel(op, tiling->run->rows, first_panel + turn % panels, sums);
         }
         do_chore(dtype, &chore, next_weights);
-        if (next_weights) patch(dtype, &chore.from, next_block, next_first * SLAB_WEIGHTS, next_weights);
+        if (next_weights) patch(dtype, &chore.from, next_block, next_first * KBLOCK_WEIGHTS, next_weights);
         wideners[next % panels] = chore.from;
         __asm__ volatile("" ::"r"(blocks) : "memory");
     }
@@ -98,16 +99,16 @@ static void multiply_any_panel_group(const void *job, int panel_group, int threa
     const int first = panel_group * tiling->group_panels;
     float *sums = private_scratch(tiling->run, thread);
     if (weight->dotted && weight->dtype == COMPRESSED) multiply_panel_group(COMPRESSED, false, tiling, first, sums);
-    else if (weight->dotted) multiply_panel_group(SLABS_I8, false, tiling, first, sums);
+    else if (weight->dotted) multiply_panel_group(KBLOCKS_I8, false, tiling, first, sums);
     else if (weight->dtype == COMPRESSED) multiply_panel_group(COMPRESSED, true, tiling, first, sums);
-    else multiply_panel_group(SLABS_I8, true, tiling, first, sums);
+    else multiply_panel_group(KBLOCKS_I8, true, tiling, first, sums);
 }
 
 static void bf16_matmul(const Run *run) {
     const Matrix *weight = &((const Matmul *)run->op)->weight;
     const int tiles = ceil_div(run->rows, weight->dotted ? DOT_ROWS : AMX_ROWS), height = ceil_div(run->rows, tiles);
-    Tiling tiling = {run, stored_depth(weight) / SLAB_DEPTH, tiles, height, 1};
-    if (tiles * tiling.slabs * tile_bytes(&tiling) > L2_SHARE)
+    Tiling tiling = {run, stored_depth(weight) / KBLOCK_DEPTH, tiles, height, 1};
+    if (tiles * tiling.kblocks * tile_bytes(&tiling) > L2_SHARE)
         tiling.group_panels = greatest(1, least(MAX_GROUP_PANELS, weight->panels / (2 * pool_threads(run->pool))));
     if (run->rows * weight->depth > SERIAL_PACK_ELEMENTS)
         pool_for(run->pool, tiles * height, pack_row, &tiling);
@@ -121,11 +122,11 @@ static void widen_and_embed_row(const void *job, int row, int thread) {
     const Embed *op = ((const Run *)job)->op;
     const int dtype = op->table.dtype;
     Widener from = start_widening(&op->table, op->tokens[row] / PANEL);
-    _Alignas(LINE) uint16_t slab[SLAB_WEIGHTS];
-    for (int k = 0; k < op->table.depth; k += SLAB_DEPTH) {
-        for (int first = 0; first < SLAB_WEIGHTS; first += UNIT) widen_unit(dtype, &from, slab + first);
-        patch(dtype, &from, slab, k * PANEL, SLAB_WEIGHTS);
-        embed_from_slabs(op, row, slab, k, least(op->table.depth, k + SLAB_DEPTH));
+    _Alignas(LINE) uint16_t kblock[KBLOCK_WEIGHTS];
+    for (int k = 0; k < op->table.depth; k += KBLOCK_DEPTH) {
+        for (int first = 0; first < KBLOCK_WEIGHTS; first += UNIT) widen_unit(dtype, &from, kblock + first);
+        patch(dtype, &from, kblock, k * PANEL, KBLOCK_WEIGHTS);
+        embed_from_kblocks(op, row, kblock, k, least(op->table.depth, k + KBLOCK_DEPTH));
     }
 }
 

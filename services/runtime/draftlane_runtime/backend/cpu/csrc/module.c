@@ -93,9 +93,9 @@ FUNCTION(pack) {
 
 FUNCTION(compress) {
     Pool *pool;
-    Matrix slabs;
-    Compression job = {.slabs = &slabs};
-    PARSE("O&O&O&O&", handle, &pool, matrix, &slabs, address, &job.starts, address, &job.out);
+    Matrix kblocks;
+    Compression job = {.kblocks = &kblocks};
+    PARSE("O&O&O&O&", handle, &pool, matrix, &kblocks, address, &job.starts, address, &job.out);
 #if defined(WITH_BF16_SETS)
     Py_BEGIN_ALLOW_THREADS
     compress(pool, &job);
@@ -207,8 +207,8 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (CONSTANT(KERNEL_VERSION) || CONSTANT(NOISE_VERSION) || CONSTANT(GROUP) || CONSTANT(PANEL) ||
                    CONSTANT(BF16) || CONSTANT(F16) || CONSTANT(F32) || CONSTANT(STORE) || CONSTANT(ADD) ||
-                   CONSTANT(I8) || CONSTANT(SWIGLU) || CONSTANT(GELU) || CONSTANT(SLAB_DEPTH) || CONSTANT(SLABS) ||
-                   CONSTANT(SLABS_I8) || CONSTANT(COMPRESSED)))
+                   CONSTANT(I8) || CONSTANT(SWIGLU) || CONSTANT(GELU) || CONSTANT(KBLOCK_DEPTH) || CONSTANT(KBLOCKS) ||
+                   CONSTANT(KBLOCKS_I8) || CONSTANT(COMPRESSED)))
         Py_CLEAR(module);
     return module;
 }

@@ -14,9 +14,9 @@ enum {
     GROUP = 16,        /* partial sums in a reduction along a row, whatever the vector width */
     PANEL = 2 * GROUP, /* output columns stored together */
     DEPTH_BLOCK = 256, /* a matmul sums this many products from zero, then adds the blocks in order */
-    SLAB_DEPTH = 32,   /* the inputs that one AMX instruction sums over */
-    SLAB_WEIGHTS = SLAB_DEPTH * PANEL,
-    SLAB_BYTES = 2 * SLAB_WEIGHTS,
+    KBLOCK_DEPTH = 32,   /* the inputs that one AMX instruction sums over */
+    KBLOCK_WEIGHTS = KBLOCK_DEPTH * PANEL,
+    KBLOCK_BYTES = 2 * KBLOCK_WEIGHTS,
     MAX_GROUP_PANELS = 8, /* panels that a thread may have in hand */
     PAGE_TOKENS = GROUP,
     TILE_QUERIES = 6,
@@ -24,8 +24,8 @@ enum {
     MAX_TOP_LOGPROBS = 20,
 };
 
-/* The last three are for bf16 arithmetic: SLABS where bf16_portable.h emulates it, and otherwise SLABS_I8 or COMPRESSED. */
-enum { BF16, F16, F32, I8, SLABS, SLABS_I8, COMPRESSED };
+/* The last three are for bf16 arithmetic: KBLOCKS where it is emulated, and otherwise KBLOCKS_I8 or COMPRESSED. */
+enum { BF16, F16, F32, I8, KBLOCKS, KBLOCKS_I8, COMPRESSED };
 enum { STORE, ADD, SWIGLU, GELU };
 
 /* In bf16 arithmetic a smaller factor counts as zero. Then no sum is ever denormal, which bf16 instructions flush. */
@@ -35,7 +35,7 @@ enum { STORE, ADD, SWIGLU, GELU };
 #define WITH_BF16_SETS
 #endif
 
-static inline int element_bytes(int dtype) { return dtype == F32 ? 4 : dtype == I8 || dtype == SLABS_I8 ? 1 : 2; }
+static inline int element_bytes(int dtype) { return dtype == F32 ? 4 : dtype == I8 || dtype == KBLOCKS_I8 ? 1 : 2; }
 static inline int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 static inline int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
 static inline int least(int a, int b) { return a < b ? a : b; }
@@ -50,22 +50,22 @@ typedef struct {
     int dotted;            /* its inputs are in dot_order */
 } Matrix;
 
-/* In bf16 arithmetic a panel is [slabs][2][SLAB_DEPTH / 2][GROUP][2]: each half of a slab is one AMX tile. */
-static inline int slab_slot(int k, int column) {
-    const int tile = k / SLAB_DEPTH * 2 + column / GROUP;
-    return tile * (SLAB_WEIGHTS / 2) + k % SLAB_DEPTH / 2 * PANEL + column % GROUP * 2 + k % 2;
+/* In bf16 arithmetic a panel is [kblocks][2][KBLOCK_DEPTH / 2][GROUP][2]: each half of a k-block is one AMX tile. */
+static inline int kblock_slot(int k, int column) {
+    const int tile = k / KBLOCK_DEPTH * 2 + column / GROUP;
+    return tile * (KBLOCK_WEIGHTS / 2) + k % KBLOCK_DEPTH / 2 * PANEL + column % GROUP * 2 + k % 2;
 }
 
 /* Where input k is stored for bf16_avx512.h. */
 static inline int dot_order(int k) { return (k & ~3) | (k & 1) << 1 | !(k & 2); }
 
 static inline int stored_depth(const Matrix *matrix) {
-    return matrix->dtype < SLABS ? matrix->depth : round_up(matrix->depth, SLAB_DEPTH);
+    return matrix->dtype < KBLOCKS ? matrix->depth : round_up(matrix->depth, KBLOCK_DEPTH);
 }
 
 /* With no `out`, it only puts the size of each panel p in starts[p + 1]. */
 typedef struct {
-    const Matrix *slabs;
+    const Matrix *kblocks;
     int64_t *starts;
     char *out;
 } Compression;

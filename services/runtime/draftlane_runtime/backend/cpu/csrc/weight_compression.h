@@ -1,4 +1,4 @@
-/* bf16 slabs in 12 bits a weight, with nothing lost. A narrow pass is bound by memory, so it takes a quarter less time.
+/* bf16 k-blocks in 12 bits a weight, with nothing lost. A narrow pass is bound by memory, so it takes a quarter less time.
  *
  * A weight's high byte is its sign and most of its exponent, and in a trained model 16 values cover nearly all of them.
  * A compressed panel is a Compressed header, then units of UNIT weights: a 4-bit code for each high byte, then the low
@@ -15,7 +15,7 @@ typedef struct {
     uint32_t patches[]; /* index in the panel << 8 | high byte, ascending; then UINT32_MAX */
 } Compressed;
 
-/* Turns a panel of COMPRESSED or SLABS_I8 back into bf16 slabs, a unit at a time. */
+/* Turns a panel of COMPRESSED or KBLOCKS_I8 back into bf16 k-blocks, a unit at a time. */
 typedef struct {
     __m512i high_bytes;
     const char *next;
@@ -23,7 +23,7 @@ typedef struct {
 } Widener;
 
 INLINE Widener start_widening(const Matrix *matrix, int panel) {
-    if (matrix->dtype == SLABS_I8)
+    if (matrix->dtype == KBLOCKS_I8)
         return (Widener){.next = (const char *)matrix->data + (size_t)panel * stored_depth(matrix) * PANEL};
     const Compressed *header = (const Compressed *)((const char *)matrix->data + matrix->starts[panel]);
     const __m512i high_bytes = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)header->high_bytes));
@@ -31,12 +31,12 @@ INLINE Widener start_widening(const Matrix *matrix, int panel) {
 }
 
 INLINE void widen_unit(const int dtype, Widener *from, uint16_t *to) {
-    const int bytes = dtype == SLABS_I8 ? UNIT : COMPRESSED_UNIT_BYTES;
+    const int bytes = dtype == KBLOCKS_I8 ? UNIT : COMPRESSED_UNIT_BYTES;
     const char *unit = from->next;
     __m512i *out = (__m512i *)to;
     from->next += bytes;
     UNROLL for (int at = 0; at < bytes; at += LINE) fetch_early(unit + UNITS_AHEAD * bytes + at);
-    if (dtype == SLABS_I8) {
+    if (dtype == KBLOCKS_I8) {
         UNROLL for (int v = 0; v < 4; v++)
             out[v] = (__m512i)_mm512_cvtne2ps_pbh(FROM_BYTES(unit + 32 * v + 16), FROM_BYTES(unit + 32 * v));
         return;
@@ -55,7 +55,7 @@ INLINE void widen_unit(const int dtype, Widener *from, uint16_t *to) {
 typedef struct {
     Widener from;
     uint16_t *to, *end;
-    int pace; /* units for each slab that is multiplied */
+    int pace; /* units for each k-block that is multiplied */
 } Chore;
 
 INLINE void do_chore(const int dtype, Chore *chore, int units) {
@@ -63,10 +63,10 @@ INLINE void do_chore(const int dtype, Chore *chore, int units) {
         widen_unit(dtype, &chore->from, chore->to);
 }
 
-/* Completes `count` of the panel's weights from `first` on, which have been widened into `slabs`. */
-INLINE void patch(const int dtype, Widener *from, uint16_t *slabs, uint32_t first, uint32_t count) {
+/* Completes `count` of the panel's weights from `first` on, which have been widened into `kblocks`. */
+INLINE void patch(const int dtype, Widener *from, uint16_t *kblocks, uint32_t first, uint32_t count) {
     for (; dtype == COMPRESSED && *from->patch >> 8 < first + count; from->patch++)
-        ((uint8_t *)slabs)[2 * ((*from->patch >> 8) - first) + 1] = (uint8_t)*from->patch;
+        ((uint8_t *)kblocks)[2 * ((*from->patch >> 8) - first) + 1] = (uint8_t)*from->patch;
 }
 
 static void choose_high_bytes(const uint16_t *weights, int count, uint8_t *chosen) {
@@ -112,8 +112,8 @@ static int encode(const uint16_t *weights, int count, const uint8_t *high_bytes,
 static void compress_panel(const void *argument, int panel, int thread) {
     (void)thread;
     const Compression *job = argument;
-    const int count = stored_depth(job->slabs) * PANEL, unit_bytes = count / UNIT * COMPRESSED_UNIT_BYTES;
-    const uint16_t *weights = (const uint16_t *)job->slabs->data + (size_t)panel * count;
+    const int count = stored_depth(job->kblocks) * PANEL, unit_bytes = count / UNIT * COMPRESSED_UNIT_BYTES;
+    const uint16_t *weights = (const uint16_t *)job->kblocks->data + (size_t)panel * count;
     if (!job->out) {
         uint8_t high_bytes[CODES];
         choose_high_bytes(weights, count, high_bytes);
@@ -128,4 +128,4 @@ static void compress_panel(const void *argument, int panel, int thread) {
     header->patches[encode(weights, count, header->high_bytes, header->patches, units)] = UINT32_MAX;
 }
 
-void compress(Pool *pool, const Compression *job) { pool_for(pool, job->slabs->panels, compress_panel, job); }
+void compress(Pool *pool, const Compression *job) { pool_for(pool, job->kblocks->panels, compress_panel, job); }
