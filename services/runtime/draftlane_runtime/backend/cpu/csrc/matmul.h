@@ -82,7 +82,7 @@ INLINE void multiply_tile(const int dtype, const int rows, const char *block, co
     case ROWS:                                                                                                         \
         if (ROWS > TILE_ROWS) __builtin_unreachable();                                                                 \
         else if (dtype == BF16) multiply_tile(BF16, ROWS, block, x, depth, sums, prefetch);                            \
-        else if (dtype == KBLOCKS) multiply_kblocks(ROWS, block, x, depth, sums, prefetch);                                \
+        else if (dtype == KBLOCKS) multiply_kblocks(ROWS, block, x, depth, sums, prefetch);                            \
         else if (dtype == F16) multiply_tile(F16, ROWS, block, x, depth, sums, prefetch);                              \
         else if (dtype == I8) multiply_tile(I8, ROWS, block, x, depth, sums, prefetch);                                \
         else multiply_tile(F32, ROWS, block, x, depth, sums, prefetch);                                                \
