@@ -31,12 +31,16 @@ async def _chat(gateway: GatewayClient, text: str, **fields: object) -> tuple[fl
     return arrivals[0], arrivals[-1]
 
 
+def _used_pages(target: dict[str, int]) -> int:
+    return target["total_pages"] - target["free_pages"]
+
+
 async def _overtake(
     name: str, gateway: GatewayClient, large: Coroutine[Any, Any, tuple[float, float]], used_pages: int
 ) -> None:
-    """The short request is sent once the large one holds that many pages."""
+    """The short request is sent once the large one is running, and holds that many pages."""
     task = asyncio.create_task(large)
-    while (target := (await gateway.status())["targets"][0])["total_pages"] - target["free_pages"] < used_pages:
+    while not (status := await gateway.status())["running"] or _used_pages(status["targets"][0]) < used_pages:
         assert not task.done()
         await asyncio.sleep(0.05)
     sent, (first, last), (_, end) = time.perf_counter(), await _chat(gateway, "Hello there", max_tokens=4), await task

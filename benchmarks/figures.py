@@ -16,7 +16,7 @@ PARTS = {
     "gate": ["draftlane bench --drafter-kind model --drafter-kind int8 --fixed-depth 0 --gate 0.99 --rounds 2"],
     "hard-cases": ["benchmarks.hard_cases --temperature 1 --top-p 0.95 --tokens 64"],
     "pricing": ["benchmarks.simulated_pricing"],
-    "overlap": ["benchmarks.simulated_overlap --streams 1,16 --round-trip 0 --round-trip 20 --tokens 256"],
+    "overlap": ["benchmarks.simulated_overlap"],
     "fairness": ["benchmarks.fairness"],
     "passes": ["benchmarks.pass_cost --rounds 5"],
     "memory": ["benchmarks.peak_memory"],
