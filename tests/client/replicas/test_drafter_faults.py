@@ -156,9 +156,8 @@ async def test_swaps_under_16_streams_change_nothing(cluster, tiny, similar, unr
             await coordinator.swap_drafter(wrong.address)
         await rounds_on(second)
         await coordinator.swap_drafter(None)
+        await eventually(lambda: first.is_empty and second.is_empty)  # they are released in the background
         await rounds_on(target)
-        assert first.is_empty
-        assert second.is_empty
         await coordinator.swap_drafter(first.address)
         await rounds_on(first)
         assert list(map(content, await running)) == expected
