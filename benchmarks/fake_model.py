@@ -72,14 +72,15 @@ class FakeModel:
         return tokens
 
     def propose(
-        self, holds: Sequence[Hold], acceptance: float, runners_up: Sequence[float]
+        self, holds: Sequence[Hold], acceptance: float, runners_up: Sequence[float], spread: float = 0.0
     ) -> tuple[list[Chain], list[int]]:
         """Returns the chains, and the rows of each pass that a real drafter would have made."""
         chains, first_rows, lengths = [], 0, []
-        ranks = list(accumulate((share * (1 - acceptance) for share in runners_up), initial=acceptance))
         for hold in holds:
             held, rows = self._write(hold.entry)
             (truth, luck), start, chain = _stream(held[0]), len(held), Chain(Status(Outcome.OK))
+            own = acceptance + spread * (2 * luck[0] - 1)
+            ranks = list(accumulate((share * (1 - own) for share in runners_up), initial=own))
             chances = [_CLAIM ** (step + 1) for step in range(hold.depth) if _CLAIM**step >= hold.min_chance]
             end = start + len(chances) + (1 + len(hold.ahead.drafts) if hold.ahead else 0)
             choices = [_choices(truth[at], bisect(ranks, luck[at]), len(ranks)) for at in range(start, end)]

@@ -12,12 +12,12 @@ from itertools import pairwise
 import typer
 
 from draftlane import Coordinator, Request
-from draftlane.bench.summary import ratio_interval
 from draftlane.bench.workloads import built_in_workloads
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET
 from draftlane.gateway.client import GatewayClient
 from draftlane.policy import PLAIN
+from draftlane.pricing.confidence import ratio_interval
 from draftlane.request import fresh_salt
 
 _PROMPTS = built_in_workloads()[1]

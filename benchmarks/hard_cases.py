@@ -14,13 +14,13 @@ import typer
 
 from draftlane import Coordinator, Policy, Request, Sampling
 from draftlane.bench.calibrate import measure_costs
-from draftlane.bench.summary import ratio_interval
 from draftlane.bench.workloads import Workload, built_in_workloads
 from draftlane.cli.calibrate import CALIBRATE_SECONDS
 from draftlane.cli.deployment import Deployment, DeploymentOptions, deploy
 from draftlane.cli.inputs.prompts import read_workload
 from draftlane.cli.options import with_option_groups
 from draftlane.policy import PLAIN
+from draftlane.pricing.confidence import ratio_interval
 from draftlane.replicas.calibration import CostTables
 from draftlane.request import fresh_salt
 from draftlane.rpc.clients import TargetClient

@@ -1,9 +1,9 @@
 """Drafting during passes against the sequential loop, over real sockets and a relay, with services that only sleep."""
 
 import asyncio
+import math
 import os
-import statistics
-import tempfile
+import random
 from contextlib import AsyncExitStack
 from itertools import product
 from pathlib import Path
@@ -14,33 +14,37 @@ import typer
 from benchmarks.fake_model import workload
 from benchmarks.sleeping_services import ACCEPTANCE, DRAFT_MS, PASS_MS
 from draftlane import Policy
+from draftlane.bench.alternation import Stopping, estimate, in_blocks, until_known
 from draftlane.bench.calibrate import measure_costs
-from draftlane.bench.matrix import Arm, direct_runner
+from draftlane.bench.direct import DirectDriver
+from draftlane.bench.estimate import total
 from draftlane.bench.relay import Relay
 from draftlane.bench.run import Load
-from draftlane.bench.summary import ratio_interval
 from draftlane.cli.options import parse_streams
 from draftlane.cli.processes import Child
-from draftlane.replicas.calibration import CostTables
+from draftlane.engine.router import EngineOptions
+from draftlane.replicas.calibration import Calibration, CostTables
+from draftlane.rpc.transport import Transport
 
 _CALIBRATE_SECONDS = 1.5
 
 
-async def _cell(target: str, drafter: str, calibration: Path, load: Load, rounds: int) -> str:
-    arms = [Arm(mode, Policy(overlap=mode), drafter) for mode in ("off", "auto")]
+async def _cell(target: str, drafter: str, calibration: Calibration, load: Load, rounds: int) -> str:
     records: list[dict[str, Any]] = []
-    runner, rates = direct_runner(target, None, calibration, records.append), {arm.name: list[float]() for arm in arms}
-    for number in range(rounds):
-        for arm in arms[:: -1 if number % 2 else 1]:
-            run = await runner(arm, load, 2 * number * load.streams, lambda _: None)
-            rates[arm.name].append(run.tokens_per_second)
-    ratios = [ours / base for ours, base in zip(rates["auto"], rates["off"], strict=True)]
-    low, high = ratio_interval(ratios) or (0, 0)
+    sequential, overlapped = (
+        DirectDriver(load, Transport(None), EngineOptions(policy=policy, calibration=calibration, trace=trace))
+        for policy, trace in ((Policy(overlap="off"), None), (Policy(), records.append))
+    )
+    async with sequential.connected(target, drafter), overlapped.connected(target, drafter):
+        turns = in_blocks([sequential, overlapped], random.Random(), math.inf)
+        stopping = Stopping(max_seconds=math.inf, rounds=rounds)
+        await until_known(turns, "blocks", stopping, plain=sequential.run, tested=[overlapped.run])
+    found, base = estimate(overlapped.run, sequential.run, "blocks"), total(sequential.run.turns)
+    low, high = found.interval() or (0, 0)
     calls = [record["overlap"] for record in records if record["overlap"]]
-    bought = len(calls) / sum(record["arm"] == "auto" for record in records)
     hits = sum(call["hits"] for call in calls) / max(1, sum(call["lanes"] for call in calls))
-    speeds = f"{statistics.geometric_mean(rates['off']):10.0f} {statistics.geometric_mean(ratios):8.3f}"
-    return f"{speeds} ({low:.3f} to {high:.3f}) {bought:7.0%} {hits:5.0%}"
+    speeds = f"{1000 * base.tokens / base.ms:10.0f} {found.ratio:8.3f}"
+    return f"{speeds} ({low:.3f} to {high:.3f}) {len(calls) / len(records):7.0%} {hits:5.0%}"
 
 
 async def _run(
@@ -58,15 +62,14 @@ async def _run(
             else:
                 relays[-1].address = child.address
         target, drafter = (relay.address for relay in relays)
-        file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "calibration.json")
         print("round trip  streams  sequential  overlap  95% interval      bought  hits")
         for round_trip_ms, width in product(round_trips, streams):
             if width == streams[0]:
                 for relay in relays:
                     relay.round_trip_ms = round_trip_ms
                 tables = CostTables(Policy().max_depth, None, _CALIBRATE_SECONDS)
-                (await measure_costs(target, [drafter], tables, None)).save(file)
-            figures = await _cell(target, drafter, file, Load(prompts, 0.0, width, tokens, tokens), rounds)
+                calibration = await measure_costs(target, [drafter], tables, None)
+            figures = await _cell(target, drafter, calibration, Load(prompts, 0.0, tokens, streams=width), rounds)
             print(f"{round_trip_ms:10g} {width:8} {figures}", flush=True)
 
 

@@ -12,7 +12,9 @@ import typer
 from benchmarks.fake_model import workload
 from benchmarks.simulation import MACHINES, World, simulate
 from draftlane import Policy
-from draftlane.bench.run import Load, run_arm
+from draftlane.bench.direct import DirectDriver
+from draftlane.bench.run import Load
+from draftlane.engine.router import EngineOptions
 
 GRID = list(product(MACHINES, (0.0, 0.3, 0.6, 0.8, 0.95), (0, 5, 50), (1, 4, 8, 16, 64)))
 _LEAST_TOKENS, _REPLY_TOKENS = 4096, 512
@@ -27,11 +29,17 @@ class Ratios:
     best_depth: int  # 0 is plain
 
 
-def rate(world: World, policy: Policy, streams: int) -> float:
+def rate(world: World, policy: Policy, streams: int, tokens: int = _LEAST_TOKENS) -> float:
     """Tokens a second as the load test counts them, from a cold start, over replies of 512 tokens."""
-    load = Load(_workload(), 0.0, streams, max(_REPLY_TOKENS, _LEAST_TOKENS // streams), _REPLY_TOKENS)
-    run = run_arm(lambda trace: world.connect(policy=policy, trace=trace), load, 0, lambda _: None)
-    return simulate(run).tokens_per_second
+
+    async def run() -> float:
+        load = Load(_workload(), 0.0, _REPLY_TOKENS, streams=streams)
+        driver = DirectDriver(load, world.transport(), EngineOptions(policy=policy))
+        async with driver.connected("target", "drafter"):
+            await driver.block(0, max(_REPLY_TOKENS, tokens // streams))
+        return 1000 * driver.run.turns[0].tokens / driver.run.turns[0].ms
+
+    return simulate(run())
 
 
 def compare(machine: str, acceptance: float, round_trip_ms: float, streams: int) -> Ratios:

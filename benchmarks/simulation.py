@@ -6,7 +6,7 @@ import random
 import selectors
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from benchmarks.fake_model import RUNNERS_UP, VOCABULARY, FakeModel, tokenizer_files
@@ -54,14 +54,24 @@ class World:
     runners_up: Sequence[float] = RUNNERS_UP
     device_id: str = ""  # that both services report
     contention: float = 0.0  # ms added to a pass by each ms of drafting beside it
+    after_hold_ms: float = 0.0  # added to the pass that follows a hold, as if the drafter had emptied its caches
+    reply_tokens: int | None = None  # on average, before an end-of-text token
+    acceptance_spread: float = 0.0  # by which a lane's acceptance may differ from the average, either way
+    other_drafters: Mapping[str, "World"] = field(default_factory=dict)  # by address
     drafter_busy_ms: float = 0.0
+    has_just_held: bool = False
     generator: random.Random = field(default_factory=lambda: random.Random(0))
     drafter_calls: list[Sequence[Hold]] = field(default_factory=list)
 
+    def transport(self) -> Transport:
+        drafters = {address: _FakeDrafter(world) for address, world in {"drafter": self, **self.other_drafters}.items()}
+        for address, drafter in drafters.items():
+            drafter.address = address
+        return FakeTransport({"target": _FakeTarget(self), **drafters})
+
     def connect(self, **options: Any) -> AbstractAsyncContextManager[Coordinator]:
         """`options` are those of EngineOptions."""
-        transport = FakeTransport({"target": _FakeTarget(self), "drafter": _FakeDrafter(self)})
-        return running(Engine(transport, EngineOptions(**options)), ["target"], ["drafter"])
+        return running(Engine(self.transport(), EngineOptions(**options)), ["target"], ["drafter"])
 
 
 def simulate(work: Coroutine[Any, Any, Result]) -> Result:
@@ -144,7 +154,8 @@ class _FakeClient:
 
 class _FakeTarget(_FakeClient):
     async def tokenizer(self) -> TokenizerFiles:
-        return tokenizer_files()
+        length = self._world.reply_tokens
+        return replace(tokenizer_files(), eos_token_ids=frozenset(range(VOCABULARY // length if length else 0)))
 
     async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
         verdicts = [
@@ -153,15 +164,17 @@ class _FakeTarget(_FakeClient):
         rows = sum(len(window.entry.tokens) + len(window.drafts) + len(window.leaves) for window in windows)
         assert rows <= self._world.max_rows
         await asyncio.sleep(0)  # a drafter's call that goes out beside this one
-        compute_ms = self._world.machine.pass_ms(rows) + self._world.contention * self._world.drafter_busy_ms
-        return verdicts, await self._take(compute_ms, self._world.round_trip_ms, timeout)
+        world = self._world
+        slowing_ms = world.contention * world.drafter_busy_ms + world.after_hold_ms * world.has_just_held
+        world.has_just_held = False
+        return verdicts, await self._take(world.machine.pass_ms(rows) + slowing_ms, world.round_trip_ms, timeout)
 
 
 class _FakeDrafter(_FakeClient):
     async def propose(self, instance_id: str, holds: Sequence[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         world = self._world
         world.drafter_calls.append(holds)
-        chains, passes = self._model.propose(holds, world.acceptance, world.runners_up)
+        chains, passes = self._model.propose(holds, world.acceptance, world.runners_up, world.acceptance_spread)
         if not world.names_runners_up:
             for drafts in (*chains, *(guess for chain in chains for guess in chain.guesses)):
                 drafts.runners_up = ()
@@ -170,4 +183,4 @@ class _FakeDrafter(_FakeClient):
         try:
             return chains, await self._take(compute_ms, world.round_trip_ms + world.drafter_delay_ms, timeout)
         finally:
-            world.drafter_busy_ms = 0
+            world.drafter_busy_ms, world.has_just_held = 0, True

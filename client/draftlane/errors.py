@@ -18,6 +18,10 @@ class ServiceUnavailableError(DraftlaneError):
     """A service could not be reached, or did not come back in time."""
 
 
+class OverloadedError(DraftlaneError):
+    """A gateway has no room for the request now."""
+
+
 class IncompatibleServiceError(DraftlaneError):
     """A service answers, but has the wrong role, tokenizer or numerics id."""
 

@@ -1,23 +1,31 @@
-"""The whole load test: every arm in every cell, in alternating order, with a report that survives interruption."""
+"""The whole load test: every arm in every cell."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Sequence
+import random
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from draftlane.bench.run import Load, Run, run_arm
-from draftlane.bench.summary import Cell, summarise
+from draftlane.bench.alternation import Method, Stopping, Turns, in_blocks, in_slices, until_known
+from draftlane.bench.direct import DirectDriver
+from draftlane.bench.driver import Driver
+from draftlane.bench.latency import Slo
+from draftlane.bench.run import Load
+from draftlane.bench.summary import summarise
+from draftlane.bench.verdict import Cell
 from draftlane.bench.workloads import Workload
-from draftlane.coordinator import Coordinator
+from draftlane.engine.router import EngineOptions
 from draftlane.engine.trace import Trace
-from draftlane.errors import DraftlaneError
 from draftlane.policy import PLAIN, Policy
-from draftlane.stored import move_aside, read_stored, write_stored
-from draftlane_proto.tls import Tls
+from draftlane.protocol import ServiceInfo
+from draftlane.rpc.transport import Transport
 
-FORMAT_VERSION = 1
+_SAMPLED_PROMPTS = 64
+
+OnProgress = Callable[[float], None]
 
 
 @dataclass(frozen=True)
@@ -28,20 +36,32 @@ class Arm:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Services:
+    transport: Transport
+    target: str
+    infos: dict[str, ServiceInfo]  # by address: the target's and the drafters'
+    options: EngineOptions
+
+
+@dataclass(frozen=True, kw_only=True)
 class Matrix:
     workloads: Sequence[Workload]
     temperatures: Sequence[float]
     streams: Sequence[int]
     tokens: int
-    rounds: int
+    stopping: Stopping
     policy: Policy  # the one under test
-    fixed_depth: int  # of the baseline arm; 0 for none
-    link_delay_ms: float
+    request_rates: Sequence[float] = ()
+    slo: Slo | None = None
+    fixed_depth: int = 0  # of the baseline arm; 0 for none
+    link_delay_ms: float = 0
 
     @property
     def loads(self) -> list[Load]:
+        amounts = [*((streams, 0.0) for streams in self.streams), *((0, rate) for rate in self.request_rates)]
         return [
-            Load(*each, self.tokens, self.tokens) for each in product(self.workloads, self.temperatures, self.streams)
+            Load(workload, temperature, self.tokens, streams=streams, request_rate=rate)
+            for workload, temperature, (streams, rate) in product(self.workloads, self.temperatures, amounts)
         ]
 
     def suited_to(self, *, templated: bool) -> "Matrix":
@@ -58,88 +78,62 @@ class Matrix:
 
     def settings(self) -> dict[str, Any]:
         digests = {each.name: hashlib.sha256(ascii(each.conversations).encode()).hexdigest() for each in self.workloads}
-        lists = {"temperatures": list(self.temperatures), "streams": list(self.streams)}
-        numbers = {name: getattr(self, name) for name in ("tokens", "rounds", "fixed_depth", "link_delay_ms")}
-        return {"prompts": digests, **lists, **numbers, "policy": asdict(self.policy)}
-
-
-class Report:
-    def __init__(self, path: Path, settings: dict[str, Any], *, resume: bool) -> None:
-        self.path, self._is_new = path, not (resume and path.exists())
-        self.content: dict[str, Any] = {"complete": False, "settings": settings, "cells": []}
-        if not self._is_new:
-            self.content = read_stored(path, "report", FORMAT_VERSION)
-            if missing := {"complete", "settings", "cells", "metadata", "calibration"} - set(self.content):
-                raise DraftlaneError(f"cannot resume {path}: it has no {min(missing)}")
-            stored = self.content["settings"]
-            self._require_same(stored | {"policy": asdict(Policy()) | stored.get("policy", {})}, settings)
-
-    @property
-    def cells(self) -> list[Cell]:
-        return list(self.content["cells"])
-
-    def make_way(self) -> None:
-        """Before anything is written: unless this resumes the run in the folder, that one's files are kept aside."""
-        if self._is_new:
-            move_aside(self.path, self.path.with_suffix(".html"), self.path.with_name("calibration.json"))
-
-    def describe(self, metadata: dict[str, Any]) -> None:
-        first = self.content.setdefault("metadata", metadata)
-        self._require_same(first, {name: metadata[name] for name in ("numerics_id", "target", "drafters")})
-
-    def _require_same(self, stored: dict[str, Any], now: dict[str, Any]) -> None:
-        for name, value in now.items():
-            if stored.get(name) != value:
-                raise DraftlaneError(
-                    f"cannot resume {self.path}: it was run with {name} = {stored.get(name)}, not {value}"
-                )
-
-    def has(self, load: Load) -> bool:
-        key = load.workload.name, load.temperature, load.streams
-        return any((cell["workload"], cell["temperature"], cell["streams"]) == key for cell in self.cells)
-
-    def update(self, **parts: Any) -> None:
-        self.content |= parts
-        write_stored(self.path, "report", FORMAT_VERSION, self.content)
-
-
-Runner = Callable[[Arm, Load, int, Callable[[int], None]], Awaitable[Run]]
-"""Runs an arm once, from the prompt with this index, and reports tokens as they come."""
-
-
-def direct_runner(target: str, tls: Tls | None, calibration: Path, trace: Trace | None) -> Runner:
-    def run(arm: Arm, load: Load, first_prompt: int, on_tokens: Callable[[int], None]) -> Awaitable[Run]:
-        cell = {
-            "arm": arm.name,
-            "workload": load.workload.name,
-            "temperature": load.temperature,
-            "streams": load.streams,
+        return {
+            "prompts": digests,
+            "temperatures": list(self.temperatures),
+            "streams": list(self.streams),
+            "request_rates": list(self.request_rates) or None,
+            "slo": self.slo and asdict(self.slo),
+            **{name: getattr(self.stopping, name) for name in ("max_seconds", "rounds")},
+            **{name: getattr(self, name) for name in ("tokens", "fixed_depth", "link_delay_ms")},
+            "policy": asdict(self.policy),
         }
 
-        def connect(on_round: Trace) -> Any:
-            def both(record: dict[str, Any]) -> None:
-                on_round(record)
-                if trace:
-                    trace(cell | record)
+    async def run_directly(
+        self, load: Load, arms: Sequence[Arm], services: Services, on_progress: OnProgress = lambda share: None
+    ) -> list[Cell]:
+        async with AsyncExitStack() as stack:
+            drivers = []
+            for arm in arms:
+                trace = _labelled(services.options.trace, {"arm": arm.name, **load.key})
+                driver = DirectDriver(
+                    load, services.transport, replace(services.options, policy=arm.policy, trace=trace)
+                )
+                drivers.append(await stack.enter_async_context(driver.connected(services.target, arm.drafter)))
+            if load.streams and await _all_fit(drivers[0], arms, services):
+                return await self._run(in_slices(drivers, random.Random()), "slices", arms, drivers, on_progress)
+            return await self.run_in_blocks(arms, drivers, on_progress)
 
-            return Coordinator.connect(
-                target, arm.drafter, policy=arm.policy, calibration=calibration, trace=both, tls=tls
-            )
+    async def run_in_blocks(
+        self, arms: Sequence[Arm], drivers: Sequence[Driver], on_progress: OnProgress
+    ) -> list[Cell]:
+        turns = in_blocks(drivers, random.Random(), self.stopping.max_seconds)
+        return await self._run(turns, "blocks", arms, drivers, on_progress)
 
-        return run_arm(connect, load, first_prompt, on_tokens)
+    async def _run(
+        self, turns: Turns, method: Method, arms: Sequence[Arm], drivers: Sequence[Driver], on_progress: OnProgress
+    ) -> list[Cell]:
+        runs, plain = [(arm, driver.run) for arm, driver in zip(arms, drivers, strict=True)], drivers[0].run
+        tested = [run for arm, run in runs[1:] if arm.policy is self.policy]
+        await until_known(turns, method, self.stopping, plain=plain, tested=tested, on_progress=on_progress)
+        return [
+            {"arm": arm.name, "policy": "plain" if run is plain else arm.policy.kind}
+            | summarise(run, plain, method, self.slo)
+            for arm, run in runs
+        ]
 
-    return run
+
+def _labelled(trace: Trace | None, labels: dict[str, Any]) -> Trace | None:
+    return (lambda record: trace(labels | record)) if trace else None
 
 
-async def run_cell(
-    runner: Runner, arms: Sequence[Arm], load: Load, rounds: int, on_tokens: Callable[[int], None]
-) -> list[Cell]:
-    """Each round takes new prompts, and reverses the order of the arms, so that drift favours none."""
-    runs: dict[str, list[Run]] = {arm.name: [] for arm in arms}
-    first_prompt = 0
-    for number in range(rounds):
-        for arm in arms[:: -1 if number % 2 else 1]:
-            runs[arm.name].append(await runner(arm, load, first_prompt, on_tokens))
-        first_prompt += sum(bool(reply) for reply in runs["plain"][-1].replies.values())
-    policies = {arm.name: "plain" if arm.policy is PLAIN else arm.policy.kind for arm in arms}
-    return [{"arm": name, "policy": policies[name], **summarise(each, runs["plain"])} for name, each in runs.items()]
+async def _all_fit(driver: DirectDriver, arms: Sequence[Arm], services: Services) -> bool:
+    """Whether each service's cache holds all the arms that use it, with the longest of a sample of the prompts."""
+    load = driver.load
+    longest = sorted(await driver.prompt_lengths(max(_SAMPLED_PROMPTS, load.streams)))[-load.streams :]
+    for address, info in services.infos.items():
+        users = len(arms) if address == services.target else sum(arm.drafter == address for arm in arms)
+        pages = sum(info.pages_for(min(length + load.tokens, info.max_context)) + 1 for length in longest)
+        if users > 1 and users * pages > info.total_pages:
+            return False
+    return True

@@ -1,12 +1,12 @@
-"""One arm's run against a deployed gateway, where only what a client can see is known."""
+"""An arm that goes through a deployed gateway, where only what a client can see is known."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any
 
-from draftlane.bench.run import Load, Run, keep_streams_busy
+from draftlane.bench.driver import Driver
+from draftlane.bench.run import Exchange, Load
 from draftlane.errors import InvalidRequestError, ServiceUnavailableError
 from draftlane.gateway.client import GatewayClient
 from draftlane.request import Message, Request
@@ -39,55 +39,41 @@ def describe_gateway(status: dict[str, Any], url: str) -> dict[str, Any]:
     }
 
 
-class _Width:
-    """Counts time and tokens while every stream is between its first token and its last."""
+class HttpDriver(Driver):
+    """It counts the time in which every stream is between its first token and its last, and the holds of the rest."""
 
-    def __init__(self, run: Run) -> None:
-        self.decoding = 0
-        self._run, self._last = run, 0.0
+    def __init__(self, load: Load, gateway: GatewayClient, model: str | None, *, draft: bool) -> None:
+        super().__init__(load)
+        self._gateway, self._options = gateway, {"model": model, "draft": draft}
+        self._decoding: set[int] = set()  # by prompt
+        self._last_token_at = 0.0
 
-    def count(self, tokens: int) -> None:
-        now = asyncio.get_running_loop().time()
-        if self.decoding == self._run.load.streams:
-            self._run.totals.update({"tokens": tokens, "ms": (now - self._last) * 1000})
-        self._last = now
-
-
-async def run_http_arm(
-    gateway: GatewayClient,
-    load: Load,
-    first_prompt: int,
-    on_tokens: Callable[[int], None],
-    *,
-    draft: bool,
-    model: str | None,
-) -> Run:
-    run, finished = Run(load), asyncio.Event()
-    width = _Width(run)
-
-    async def tokens_of(request: Request) -> AsyncIterator[Sequence[int]]:
+    async def _send(self, request: Request, exchange: Exchange) -> None:
         messages = [message.as_dict() for message in request.prompt if isinstance(message, Message)]
         body = {
             **({"messages": messages} if messages else {"prompt": request.prompt}),
-            **{"cache_salt": request.cache_salt, "model": model},
-            **{"max_tokens": request.max_tokens, "temperature": load.temperature, "seed": request.sampling.seed},
-            **{"draft": draft, "return_token_ids": True, "stream_options": _STREAM_OPTIONS},
+            **{"cache_salt": request.cache_salt, "max_tokens": request.max_tokens},
+            **{"temperature": request.sampling.temperature, "seed": request.sampling.seed},
+            **{"return_token_ids": True, "stream_options": _STREAM_OPTIONS, **self._options},
         }
         before: dict[str, Any] = {}
-        async with aclosing(gateway.events(body)) as events:
-            async for event in events:
-                if finished.is_set() or not event["choices"]:
-                    continue
-                choice, drafts = event["choices"][0], event["usage"]["drafts"]
-                width.count(1)
-                width.decoding += (not before) - bool(choice["finish_reason"])
-                for total, name in (("drafted", "drafted"), ("accepted", "accepted"), ("ms", "hidden_hold_ms")):
-                    run.totals[total] += drafts[name] - before.get(name, 0)
-                before = drafts
-                run.produced += 1
-                on_tokens(1)
-                yield choice["token_ids"]
-                if run.tokens_to_go <= 0:
-                    finished.set()
+        try:
+            async with aclosing(self._gateway.events(body)) as events:
+                async for event in events:
+                    if event["choices"]:
+                        choice, drafts = event["choices"][0], event["usage"]["drafts"]
+                        for total, name in (("drafted", "drafted"), ("accepted", "accepted"), ("ms", "hidden_hold_ms")):
+                            self.run.totals[total] += drafts[name] - before.get(name, 0)
+                        before = drafts
+                        self._count(exchange, choice["token_ids"], is_last=bool(choice["finish_reason"]))
+        finally:
+            self._decoding.discard(exchange.prompt)
 
-    return await keep_streams_busy(run, finished, tokens_of, first_prompt)
+    def _count(self, exchange: Exchange, tokens: Sequence[int], *, is_last: bool) -> None:
+        now = self.run.clock()
+        if len(self._decoding) == self.load.streams:
+            self.run.totals.update(rounds=1, tokens=len(tokens))
+            self.run.totals["ms"] += (now - self._last_token_at) * 1000
+        self._last_token_at = now
+        (self._decoding.discard if is_last else self._decoding.add)(exchange.prompt)
+        self._add_tokens(exchange, tokens)

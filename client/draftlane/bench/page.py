@@ -7,7 +7,8 @@ from typing import Any
 import jinja2
 
 from draftlane.bench.plots import draw_figures
-from draftlane.bench.table import HEADINGS, table_row
+from draftlane.bench.table import table_of
+from draftlane.bench.verdict import answer
 
 
 def render_page(report: dict[str, Any]) -> str:
@@ -15,5 +16,9 @@ def render_page(report: dict[str, Any]) -> str:
         (resources.files("draftlane.bench") / "report.html").read_text("utf-8"), autoescape=True
     )
     images = {name: base64.b64encode(svg).decode() for name, svg in draw_figures(report).items()}
-    rows = [(cell, table_row(cell)) for cell in report["cells"]]
-    return template.render(report, images=images, headings=HEADINGS, rows=rows)
+    cells = report["cells"]
+    headings, rows = table_of(cells)
+    sentences = answer(cells, report["settings"]["policy"]["kind"])
+    return template.render(
+        report, answer=sentences, images=images, headings=headings, rows=zip(cells, rows, strict=True)
+    )

@@ -8,25 +8,25 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from draftlane.bench.summary import Cell
+from draftlane.bench.verdict import Cell, workload_of
 
 _PANEL_INCHES = 4.0, 3.0
 _MOST_COLUMNS = 3
 
 
-def _panels(count: int) -> tuple[Figure, list[Axes]]:
-    columns = count if count <= _MOST_COLUMNS else 2
+def _panels(count: int, columns: int | None = None) -> tuple[Figure, list[Axes]]:
+    columns = columns or (count if count <= _MOST_COLUMNS else 2)
     rows = -(-count // columns)
     figure = Figure((_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
 def _speed_up(cells: Sequence[Cell]) -> Figure:
-    groups = list(dict.fromkeys((cell["workload"], cell["temperature"]) for cell in cells))
+    groups = list(dict.fromkeys(map(workload_of, cells)))
     arms = list(dict.fromkeys(cell["arm"] for cell in cells if cell["arm"] != "plain"))
     figure, panels = _panels(len(groups))
-    for axes, (workload, temperature) in zip(panels, groups, strict=True):
-        group = [cell for cell in cells if (cell["workload"], cell["temperature"]) == (workload, temperature)]
+    for axes, title in zip(panels, groups, strict=True):
+        group = [cell for cell in cells if workload_of(cell) == title]
         axes.axhline(1, color="gray", linewidth=1, label="plain")
         for arm in arms:
             points = [cell for cell in group if cell["arm"] == arm]
@@ -38,8 +38,26 @@ def _speed_up(cells: Sequence[Cell]) -> Figure:
         axes.set_xticks(widths, [str(width) for width in widths])
         axes.set_xticks([], minor=True)
         axes.set_ylim(0, 1.2 * max(cell["ratio_to_plain"] for cell in cells))
-        title = f"{workload}, {f'T = {temperature:g}' if temperature else 'greedy'}"
         axes.set(title=title, xlabel="streams", ylabel="tokens a second over plain")
+    panels[0].legend()
+    return figure
+
+
+def _latency(cells: Sequence[Cell]) -> Figure:
+    """A line for each arm, through its loads. Streams and arrivals get panels of their own."""
+    groups = list(dict.fromkeys((workload_of(cell), bool(cell["streams"])) for cell in cells))
+    figure, panels = _panels(2 * len(groups), columns=2)
+    for index, (title, by_streams) in enumerate(groups):
+        group = [cell for cell in cells if (workload_of(cell), bool(cell["streams"])) == (title, by_streams)]
+        waits = {"first_token_ms": "ms to the first token", "per_token_ms": "ms a token"}
+        for axes, (name, label) in zip(panels[2 * index :], waits.items(), strict=False):
+            for arm in dict.fromkeys(cell["arm"] for cell in group):
+                points = [cell for cell in group if cell["arm"] == arm]
+                rates = [cell["overall_tokens_per_second"] for cell in points]
+                (line,) = axes.plot(rates, [cell[name]["median"] for cell in points], "o-", label=arm)
+                axes.plot(rates, [cell[name]["p99"] for cell in points], ".:", color=line.get_color())
+            axes.set(xlabel="tokens a second, in all", ylabel=label, xlim=(0, None), ylim=(0, None))
+            axes.set_title(f"{title}, by {'streams' if by_streams else 'request rate'}")
     panels[0].legend()
     return figure
 
@@ -80,7 +98,11 @@ def draw_figures(report: dict[str, Any]) -> dict[str, bytes]:
     drawn = {}
     with rc_context(style):  # a `$` in a file's or a model's name is not mathematics
         cells = report["cells"]
-        figures = {"speed_up": _speed_up(cells)}
+        figures = {}
+        if by_streams := [cell for cell in cells if cell["streams"]]:
+            figures["speed_up"] = _speed_up(by_streams)
+        if timed := [cell for cell in cells if cell.get("per_token_ms")]:
+            figures["latency"] = _latency(timed)
         if report["calibration"]:
             figures |= {"costs": _costs(report["calibration"]), "predictions": _predictions(cells)}
         for name, figure in figures.items():

@@ -1,131 +1,119 @@
-"""One arm's run through one cell: keeps every stream busy until the cell's tokens are made."""
+"""A cell's load, and the record of what one arm made of it."""
 
 import asyncio
-import itertools
-import math
+import random
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from draftlane.bench.estimate import Work
 from draftlane.bench.workloads import Workload
-from draftlane.coordinator import Coordinator
-from draftlane.engine.trace import Trace
-from draftlane.errors import DraftlaneError, InvalidRequestError
-from draftlane.request import Request, fresh_salt
-from draftlane_proto.sampling import Sampling
-
-_LEAST_REFILL_TOKENS = 16
-
-Connect = Callable[[Trace], AbstractAsyncContextManager[Coordinator]]
 
 
 @dataclass(frozen=True)
 class Load:
+    """Either so many streams, each refilled as it ends, or so many requests a second."""
+
     workload: Workload
     temperature: float
-    streams: int
-    tokens: int  # a stream
-    reply_tokens: int  # the most in one reply
+    tokens: int  # the most in one reply
+    streams: int = 0
+    request_rate: float = 0
+
+    @property
+    def key(self) -> dict[str, Any]:
+        amount = {"streams": self.streams or None, "request_rate": self.request_rate or None}
+        return {"workload": self.workload.name, "temperature": self.temperature, **amount}
+
+    @cached_property
+    def _order(self) -> list[int]:
+        size = len(self.workload.conversations)
+        return random.Random(0).sample(range(size), size)
+
+    def prompt_index(self, number: int) -> int:
+        """Files are often sorted by topic, and a short run must still be a fair sample."""
+        lap, place = divmod(number, len(self._order))
+        return lap * len(self._order) + self._order[place]
 
 
 @dataclass
+class Exchange:
+    """One request and its reply. Times are seconds on the arm's own clock."""
+
+    prompt: int
+    due: float
+    tokens: list[int] = field(default_factory=list)
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    is_finished: bool = False
+    rounds: int = 0
+    drafted: int = 0
+
+
 class Run:
-    """Only rounds at full width count: every stream decoding, and no prompt in the pass. Holds in the other rounds
-    count too, though their tokens do not, because that is where a drafter catches up on a prompt."""
+    def __init__(self, load: Load) -> None:
+        self.load, self.produced = load, 0
+        self.totals: Any = Counter()  # counts, and milliseconds
+        self.turns: list[Work] = []
+        self.exchanges: list[Exchange] = []
+        self.between_tokens_ms: list[float] = []
+        self.predictions: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        self._counted = Work()  # as of the last turn's end
+        self._running_since: float | None = None
+        self._seconds = self._last_round_ended = 0.0
 
-    load: Load
-    produced: int = 0
-    totals: Counter[str] = field(default_factory=Counter)
-    replies: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))  # by prompt index
-    first_token_ms: list[float] = field(default_factory=list)
-    between_tokens_ms: list[float] = field(default_factory=list)
-    predictions: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
-    _last_round_ended: float = 0.0
+    def clock(self) -> float:
+        """It stands still between the arm's turns."""
+        since = self._running_since
+        return self._seconds + (0.0 if since is None else asyncio.get_running_loop().time() - since)
+
+    def start_turn(self) -> None:
+        self._running_since = self._last_round_ended = asyncio.get_running_loop().time()
+
+    def end_turn(self, work: Work | None = None) -> None:
+        """Without `work`, the turn's is what has been counted since the last one."""
+        self._seconds, self._running_since = self.clock(), None
+        totals, before = self.totals, self._counted
+        self._counted = Work(totals["tokens"], totals["ms"], totals["tokens"] - totals["accepted"], totals["drafted"])
+        self.turns.append(work or Work(*(now - then for now, then in zip(self._counted, before, strict=True))))
 
     @property
-    def tokens_to_go(self) -> int:
-        return self.load.streams * self.load.tokens - self.produced
+    def replies(self) -> list[Work]:
+        """After their first tokens, which come with the prompts."""
+        return [Work(len(e.tokens) - 1, 0, e.rounds - 1, e.drafted) for e in self.exchanges if e.rounds > 1]
 
-    @property
-    def tokens_per_second(self) -> float:
-        return 1000 * self.totals["tokens"] / self.totals["ms"]
+    def add_tokens(self, exchange: Exchange, tokens: Sequence[int]) -> None:
+        now = self.clock()
+        if exchange.tokens:
+            self.between_tokens_ms += [(now - exchange.last_token_at) * 1000 / len(tokens)] * len(tokens)
+        else:
+            exchange.first_token_at = now
+        exchange.tokens += tokens
+        exchange.last_token_at = now
+        self.produced += len(tokens)
 
-    def count(self, record: dict[str, Any]) -> None:
+    def add_round(self, record: dict[str, Any]) -> None:
+        """A round counts whole if every stream is decoding and no prompt is in the pass. Of any other, only what
+        drafting caused counts: its waits for the drafter, its drafts' share of the pass, and the tokens they won."""
         totals, calls = self.totals, {name: record[name] for name in ("step", "hold") if record[name]}
-        self.produced += record["tokens"]
-        if record["lanes"] == self.load.streams and not record["prompt_rows"]:
-            totals.update({name: record[name] for name in ("tokens", "drafted", "accepted", "pricing_ms")})
-            network_ms = sum(call["network_ms"] for call in calls.values())
-            totals.update(
-                {"rounds": 1, "ms": (record["time"] - self._last_round_ended) * 1000, "network_ms": network_ms}
-            )
+        totals.update({name: record[name] for name in ("drafted", "accepted")})
+        if record["lanes"] == (self.load.streams or record["lanes"]) and not record["prompt_rows"]:
+            totals.update(rounds=1, tokens=record["tokens"], pricing_ms=record["pricing_ms"])
+            totals["ms"] += (record["time"] - self._last_round_ended) * 1000
             for name, call in calls.items():
+                totals["network_ms"] += call["network_ms"]
                 if call["predicted_ms"]:
                     self.predictions[name].append((call["predicted_ms"], call["actual_ms"]))
-        elif record["hold"]:
-            totals["ms"] += record["hold"]["actual_ms"]
+        else:
+            step_ms = record["step"]["actual_ms"]
+            totals["tokens"] += record["accepted"]
+            totals["ms"] += step_ms * record["drafted"] / record["rows"]
+            if record["overlap"] or any(decision["kept"] for decision in record["decisions"]):
+                totals["ms"] += record["wall_ms"] - step_ms  # a hold that failed has no time of its own
         self._last_round_ended = record["time"]
         decisions = record["decisions"]
         if offered := sum(bool(decision["offered"]) for decision in decisions):
             kept = sum(bool(decision["kept"]) for decision in decisions)
             totals.update(holds_offered=offered, holds_kept=kept, budget_slots=len(decisions))
-
-
-async def run_arm(connect: Connect, load: Load, first_prompt: int, on_tokens: Callable[[int], None]) -> Run:
-    """`connect` makes a new coordinator, so the arm starts cold: no lanes, no cache and nothing learnt."""
-    run, finished = Run(load), asyncio.Event()
-
-    def on_round(record: dict[str, Any]) -> None:
-        if not finished.is_set():
-            on_tokens(min(record["tokens"], run.tokens_to_go))
-            run.count(record)
-            if run.tokens_to_go <= 0:
-                finished.set()
-
-    async def tokens_of(request: Request) -> AsyncIterator[Sequence[int]]:
-        async for chunk in coordinator.stream(request):
-            yield chunk.token_ids
-
-    async with connect(on_round) as coordinator:
-        return await keep_streams_busy(run, finished, tokens_of, first_prompt)
-
-
-async def keep_streams_busy(
-    run: Run, finished: asyncio.Event, tokens_of: Callable[[Request], AsyncIterator[Sequence[int]]], first_prompt: int
-) -> Run:
-    load, prompts, clock = run.load, itertools.count(first_prompt), asyncio.get_running_loop().time
-    salt = fresh_salt()
-
-    async def one_reply(index: int) -> None:
-        # A late reply will be cut off, and says so, or its catch-up would be priced over tokens it never has.
-        max_tokens = min(load.reply_tokens, max(_LEAST_REFILL_TOKENS, 2 * math.ceil(run.tokens_to_go / load.streams)))
-        sampling, last = Sampling(temperature=load.temperature, seed=index), clock()
-        request = Request(load.workload.prompt(index), max_tokens=max_tokens, sampling=sampling, cache_salt=salt)
-        async for tokens in tokens_of(request):
-            count, gap_ms, last = len(tokens), (clock() - last) * 1000, clock()
-            (run.between_tokens_ms if run.replies[index] else run.first_token_ms).extend([gap_ms / count] * count)
-            run.replies[index] += tokens
-
-    async def stream() -> None:
-        while not finished.is_set():
-            index = next(prompts)
-            try:
-                await one_reply(index)
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"{load.workload.origin(index)}: {error}") from None
-
-    tasks = [asyncio.create_task(finished.wait()), *(asyncio.create_task(stream()) for _ in range(load.streams))]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.gather(*done)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    if not run.totals["tokens"]:
-        raise DraftlaneError(
-            f"{load.streams} streams never all decoded at once: raise --tokens, or the target's --max-rows or cache"
-        )
-    return run

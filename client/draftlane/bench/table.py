@@ -1,34 +1,47 @@
 """The report's table, as text that the terminal and the page both show."""
 
-from draftlane.bench.summary import Cell
+from collections.abc import Callable, Sequence
 
-HEADINGS = (
-    "workload", "T", "streams", "arm", "tokens/s", "to plain", "95% interval", "plain noise", "first token ms",
-    "between tokens ms", "accepted", "kept / offered", "kept / slots", "network", "tokens",
-)  # fmt: skip
+from draftlane.bench.verdict import Cell
 
 
-def _percent(share: float | None, digits: int = 0) -> str:
-    return "-" if share is None else f"{share:.{digits}%}"
+def _percent(name: str, digits: int = 0) -> Callable[[Cell], str]:
+    return lambda cell: "-" if cell.get(name) is None else f"{cell[name]:.{digits}%}"
 
 
-def _median_and_p99(times: dict[str, float] | None) -> str:
-    return f"{times['median']:.0f} / {times['p99']:.0f}" if times else "-"
+def _times(name: str) -> Callable[[Cell], str]:
+    def text(cell: Cell) -> str:
+        times = cell.get(name) or {}
+        return " / ".join(f"{times[key]:.0f}" if key in times else "-" for key in ("median", "p90", "p99"))
+
+    return lambda cell: text(cell) if cell.get(name) else "-"
 
 
-def table_row(cell: Cell) -> list[str]:
-    return [
-        cell["workload"],
-        f"{cell['temperature']:g}",
-        str(cell["streams"]),
-        cell["arm"],
-        f"{cell['tokens_per_second']:.1f}",
-        f"{cell['ratio_to_plain']:.2f}",
-        "{:.2f} to {:.2f}".format(*cell["ratio_interval"]) if cell["ratio_interval"] else "-",
-        _percent(cell["plain_noise"], 1),
-        _median_and_p99(cell["first_token_ms"]),
-        _median_and_p99(cell["between_tokens_ms"]),
-        *(_percent(cell[name]) for name in ("acceptance", "kept_over_offered", "kept_over_budget_slots")),
-        _percent(cell["network_share"], 1),
-        "equal" if cell["tokens_equal"] else "DIFFERENT",
-    ]
+_COLUMNS: dict[str, Callable[[Cell], str]] = {
+    "workload": lambda cell: cell["workload"],
+    "T": lambda cell: f"{cell['temperature']:g}",
+    "streams": lambda cell: str(cell["streams"] or "-"),
+    "requests/s": lambda cell: f"{cell['request_rate']:g}" if cell.get("request_rate") else "-",
+    "arm": lambda cell: cell["arm"],
+    "tokens/s": lambda cell: f"{cell['tokens_per_second']:.1f}",
+    "to plain": lambda cell: f"{cell['ratio_to_plain']:.3f}",
+    "95% interval": lambda cell: "{:.3f} to {:.3f}".format(*span) if (span := cell["ratio_interval"]) else "-",
+    "verdict": lambda cell: cell["verdict"] or "-",
+    "first token ms": _times("first_token_ms"),
+    "per token ms": _times("per_token_ms"),
+    "between tokens ms": _times("between_tokens_ms"),
+    "goodput/s": lambda cell: "-" if cell.get("goodput") is None else f"{cell['goodput']:.3g}",
+    "in SLO": _percent("slo_attainment"),
+    "unfinished": lambda cell: str(cell.get("unfinished") or "-"),
+    "accepted": _percent("acceptance"),
+    "kept / offered": _percent("kept_over_offered"),
+    "kept / slots": _percent("kept_over_budget_slots"),
+    "network": _percent("network_share", 1),
+    "tokens": lambda cell: "equal" if cell["tokens_equal"] else "DIFFERENT",
+}
+
+
+def table_of(cells: Sequence[Cell]) -> tuple[list[str], list[list[str]]]:
+    """The headings and the rows, without the columns that have nothing to say."""
+    columns = {name: text for name, text in _COLUMNS.items() if any(text(cell) != "-" for cell in cells)}
+    return list(columns), [[text(cell) for text in columns.values()] for cell in cells]

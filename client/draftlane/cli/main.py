@@ -10,7 +10,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would print its own acco
 import typer
 
 from draftlane.cli.admin import status, swap_drafter
-from draftlane.cli.bench import bench
+from draftlane.cli.bench import UndecidedError, bench
 from draftlane.cli.calibrate import calibrate
 from draftlane.cli.decide import decide
 from draftlane.cli.generate import generate
@@ -67,6 +67,8 @@ def main() -> NoReturn:
         code = with_variables()(sys.argv[1:] or ["--help"], prog_name="draftlane", standalone_mode=False)
     except typer.TyperException as error:
         _fail(error.format_message(), 2)
+    except UndecidedError as error:
+        _fail(str(error), 3)
     except (DraftlaneError, OSError) as error:
         _fail(str(error), 1)
     if code == 130:

@@ -63,6 +63,11 @@ class Engine:
         return self._router.drafters.swaps
 
     @property
+    def is_retiming(self) -> bool:
+        """Whether a drafter is working outside the rounds."""
+        return any(not (drafter.ready or drafter.fault) for drafter in self._router.drafters)
+
+    @property
     def models(self) -> list[str]:
         return self._router.models
 

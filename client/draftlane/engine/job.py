@@ -58,7 +58,7 @@ class Job(Listener):
         self._untaken_from: dict[int, int] = {}  # by choice
         self._error: BaseException | None = None
         self._changed = asyncio.Event()
-        self._starts_left = _MOST_STARTS
+        self._starts_left, self._is_suspended = _MOST_STARTS, False
 
     @property
     def unfinished(self) -> int:
@@ -68,7 +68,7 @@ class Job(Listener):
         """Returns once the requests have been checked, and their lanes have a target."""
         failed_passes = [lane.blame.failed_passes for lane in self.lanes] or [0] * len(self._requests)
         self.lanes, self._untaken_from, self._error, self.unanswered = [], {}, None, len(self._requests)
-        self._backlog, self.paused = 0, False
+        self._backlog, self.paused = 0, self._is_suspended
         self._starts_left -= 1
         self._observer.on_start()
         if not (loop := await self._router.choose_loop(self.model, wanted=lambda: not self._error)):
@@ -102,6 +102,11 @@ class Job(Listener):
                 self._changed.clear()
                 await self._changed.wait()
 
+    def suspend(self, suspended: bool) -> None:
+        """From the next round its lanes get no rows, and keep their pages while no other lane wants those."""
+        self._is_suspended = suspended
+        self._update_paused()
+
     def fail(self, error: BaseException) -> None:
         if self.unanswered and not self._error:
             self._error = error
@@ -121,7 +126,7 @@ class Job(Listener):
         ]
         self._untaken_from, self._backlog = {}, 0
         self._starts_left, self.may_restart = 0, False
-        self._set_paused(False)
+        self._update_paused()
         return ranges
 
     def on_error(self, error: BaseException) -> None:
@@ -132,11 +137,11 @@ class Job(Listener):
         self._backlog += count
         self.unanswered -= lane.output.finish_reason is not None
         self._changed.set()
-        if self._max_backlog is not None and self._backlog > self._max_backlog:
-            self._set_paused(True)
+        self._update_paused()
         self._observer.on_tokens(lane, count)
 
-    def _set_paused(self, paused: bool) -> None:
+    def _update_paused(self) -> None:
+        paused = self._is_suspended or (self._max_backlog is not None and self._backlog > self._max_backlog)
         if paused != self.paused:
             self.paused = paused
             for lane in self.lanes:

@@ -7,9 +7,10 @@ from typing import Any
 
 import aiohttp
 
-from draftlane.errors import DraftlaneError, InvalidRequestError, ServiceUnavailableError
+from draftlane.errors import DraftlaneError, InvalidRequestError, OverloadedError, ServiceUnavailableError
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=600)  # a prompt may wait behind many others
+_ERRORS = {400: InvalidRequestError, 413: InvalidRequestError, 429: OverloadedError}
 
 
 class GatewayClient:
@@ -57,7 +58,7 @@ class GatewayClient:
                 if response.status != 200:
                     error = (await _json_of(response)).get("error")
                     cause = error.get("message") if isinstance(error, dict) else response.reason
-                    kind = InvalidRequestError if response.status in (400, 413) else DraftlaneError
+                    kind = _ERRORS.get(response.status, DraftlaneError)
                     raise kind(f"the gateway at {self.url} answered {response.status}: {cause}")
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:

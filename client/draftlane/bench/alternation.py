@@ -1,0 +1,105 @@
+"""Has a cell's arms take turns until the result is known. See the method in docs/load-test.md."""
+
+import asyncio
+import itertools
+import random
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from draftlane.bench.direct import DirectDriver
+from draftlane.bench.driver import Driver
+from draftlane.bench.estimate import Estimate, from_blocks, from_slices
+from draftlane.bench.run import Run
+from draftlane.bench.verdict import is_settled
+
+Method = Literal["slices", "blocks"]
+Turns = AsyncGenerator[None, None]
+"""Yields each time that every arm has had a turn."""
+Item = TypeVar("Item")
+
+_SLICE_ROUNDS = 2  # of the arm that makes the most tokens in a round
+_ARRIVAL_BLOCKS, _LEAST_ARRIVALS = 6, 8  # blocks that fill the time allowed; requests in each
+# With less than this, a narrow interval may be luck.
+_LEAST_TURNS: dict[Method, int] = {"slices": 40, "blocks": 10}
+_LEAST_REPLIES = 8
+_LOOK_SPACING = 1.25  # looks are this many times as far into the run as the one before
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stopping:
+    max_seconds: float
+    gate: float | None = None
+    rounds: int | None = None  # replies of full length for each stream, at most
+
+
+def balanced_orders(items: Sequence[Item], generator: random.Random) -> Iterator[list[Item]]:
+    """Each random order is followed by its reverse, so that neither drift nor a rhythm of the machine favours one."""
+    while True:
+        yield (order := generator.sample(items, len(items)))
+        yield order[::-1]
+
+
+async def in_slices(drivers: Sequence[DirectDriver], generator: random.Random) -> Turns:
+    async with AsyncExitStack() as stack:
+        for driver in drivers:
+            await stack.enter_async_context(driver.resident())
+        tokens, all_totals = 0.0, [driver.run.totals for driver in drivers]
+        for order in balanced_orders(drivers, generator):
+            a_lane = max(totals["tokens"] / max(1, totals["tokens"] - totals["accepted"]) for totals in all_totals)
+            tokens += drivers[0].load.streams * round(_SLICE_ROUNDS * max(1.0, a_lane))
+            for driver in order:
+                await driver.slice(tokens)
+            yield
+
+
+async def in_blocks(drivers: Sequence[Driver], generator: random.Random, max_seconds: float) -> Turns:
+    load, seconds = drivers[0].load, max_seconds / len(drivers)
+    first_prompt = 0
+    count = max(_LEAST_ARRIVALS, round(load.request_rate * seconds / _ARRIVAL_BLOCKS)) if load.request_rate else 0
+    for order in balanced_orders(drivers, generator):
+        before = [len(driver.run.exchanges) for driver in drivers]
+        gaps = [generator.expovariate(load.request_rate) for _ in range(count)]
+        for driver in order:
+            if gaps:
+                await driver.arrivals(first_prompt, list(itertools.accumulate(gaps)), patience=seconds)
+            else:
+                await driver.block(first_prompt, load.tokens)
+        first_prompt += max(len(driver.run.exchanges) - known for driver, known in zip(drivers, before, strict=True))
+        yield
+
+
+def estimate(run: Run, plain: Run, method: Method) -> Estimate:
+    if method == "slices":
+        return from_slices(run.turns, plain.turns, run.replies)
+    return from_blocks(run.turns, plain.turns)
+
+
+async def until_known(
+    turns: Turns,
+    method: Method,
+    stopping: Stopping,
+    *,
+    plain: Run,
+    tested: Sequence[Run],
+    on_progress: Callable[[float], None] = lambda share: None,
+) -> None:
+    """`on_progress` hears what share of the time allowed has passed."""
+    clock, load, next_look = asyncio.get_running_loop().time, plain.load, float(_LEAST_TURNS[method])
+    started = clock()
+    async with aclosing(turns):
+        async for _ in turns:
+            on_progress(min(1.0, share := (clock() - started) / stopping.max_seconds))
+            if share >= 1:
+                return
+            rounds = len(plain.turns) if method == "blocks" else plain.produced / (load.streams * load.tokens)
+            is_last = stopping.rounds and rounds >= stopping.rounds
+            if is_last and all(estimate(run, plain, method).spread for run in tested):
+                return
+            if len(plain.turns) >= next_look:
+                next_look *= _LOOK_SPACING
+                # A drafter's catch-up is paid at a reply's start, and repaid by its end.
+                has_replies = sum(each.is_finished for each in plain.exchanges) >= max(_LEAST_REPLIES, load.streams)
+                if has_replies and all(is_settled(estimate(run, plain, method), stopping.gate) for run in tested):
+                    return

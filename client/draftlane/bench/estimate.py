@@ -1,0 +1,72 @@
+"""An arm's speed over plain's, and how sure that is. See the method in docs/load-test.md."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from draftlane.pricing.confidence import Level, Spread
+
+_MOST_BATCHES = 20
+
+
+class Work(NamedTuple):
+    """What one arm did in one turn, or for one reply."""
+
+    tokens: float = 0
+    ms: float = 0
+    lane_rounds: float = 0  # the tokens that were not accepted drafts
+    drafted: float = 0
+
+
+def total(works: Sequence[Work]) -> Work:
+    return Work(*map(sum, zip(*works, strict=True)))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    ratio: float
+    spread: Spread | None  # None until there are two of every kind of sample
+
+    def interval(self, level: Level = 95) -> list[float] | None:
+        return self.spread.around(self.ratio, level) if self.spread else None
+
+
+def batches(turns: Sequence[Work], least_turns: int = 1) -> list[Work]:
+    """Neighbouring turns share the machine's state, so long stretches of them are the samples."""
+    count = max(1, min(_MOST_BATCHES, len(turns) // least_turns))
+    edges = [least_turns * (index * (len(turns) // least_turns) // count) for index in range(count)]
+    return [total(turns[start:end]) for start, end in pairwise([*edges, len(turns)])]
+
+
+def from_blocks(ours: Sequence[Work], plain: Sequence[Work]) -> Estimate:
+    """Each pair of blocks had prompts of its own, so the pairs' scatter holds every kind of error."""
+    us, them = total(ours), total(plain)
+    pairs = list(zip(batches(ours), batches(plain), strict=True))
+    errors = [a.tokens / us.tokens - a.ms / us.ms - b.tokens / them.tokens + b.ms / them.ms for a, b in pairs]
+    return Estimate(_ratio(us, them), Spread.of_clusters(errors, [b.ms for _, b in pairs]))
+
+
+def from_slices(ours: Sequence[Work], plain: Sequence[Work], replies: Sequence[Work]) -> Estimate:
+    """A reply lasts through many slices, so the prompts and the clock are judged apart, and their variances added.
+
+    What links them is the cost of some work, in plain tokens: 1 for each round of a lane, and a price for each draft.
+    Replies differ in their tokens for that cost, which no noise touches. Slices differ in their time for it.
+    """
+    us, them, replied = total(ours), total(plain), total(replies)
+    extra = us.ms / them.ms * them.tokens - us.lane_rounds
+    draft_price = min(1.0, max(0.0, extra / us.drafted)) if us.drafted else 0.0  # with few drafts, `extra` is noise
+
+    def cost(work: Work) -> float:
+        return work.lane_rounds + draft_price * work.drafted
+
+    pairs = list(zip(batches(ours, 2), batches(plain, 2), strict=True))
+    errors = [cost(a) / cost(us) - a.ms / us.ms - b.tokens / them.tokens + b.ms / them.ms for a, b in pairs]
+    clock = Spread.of_clusters(errors, [b.ms for _, b in pairs])
+    errors = [reply.tokens / replied.tokens - cost(reply) / cost(replied) for reply in replies]
+    prompts = Spread.of_clusters(errors, list(map(cost, replies)))
+    return Estimate(_ratio(us, them), Spread.of_sum([clock, prompts]) if clock and prompts else None)
+
+
+def _ratio(ours: Work, plain: Work) -> float:
+    return (ours.tokens / ours.ms) / (plain.tokens / plain.ms)
