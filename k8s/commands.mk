@@ -5,6 +5,7 @@ IMAGES := gateway cpu cuda
 export NAMESPACE := draftlane
 export START_TIMEOUT := 2100
 export ATTACH_TIMEOUT := 120
+export DEADLINE := 600
 export OUT := bench-report
 
 .PHONY: images push use-images swap-drafter load-test image-names
@@ -28,8 +29,10 @@ use-images: image-names
 
 swap-drafter:
 	@$(PYTHON) -m k8s.scripts.swap_drafter --namespace="$$NAMESPACE" --model="$$MODEL" --revision="$$REVISION" \
-		--start-timeout="$$START_TIMEOUT" --attach-timeout="$$ATTACH_TIMEOUT"
+		--start-timeout="$$START_TIMEOUT" --attach-timeout="$$ATTACH_TIMEOUT" \
+		--share="$${SHARE:-1}" --deadline="$$DEADLINE"
 
 load-test:
 	@$(PYTHON) -m k8s.scripts.load_test --namespace="$$NAMESPACE" --out="$$OUT" \
-		"streams=$$STREAMS" "tokens=$$TOKENS" "rounds=$$ROUNDS" "gate=$$GATE"
+		"streams=$$STREAMS" "tokens=$$TOKENS" "rounds=$$ROUNDS" "gate=$$GATE" "max_seconds=$$MAX_SECONDS" \
+		"request_rate=$$REQUEST_RATE" "slo=$$SLO"

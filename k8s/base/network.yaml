@@ -7,7 +7,7 @@ spec:
   podSelector:
     matchLabels: {app.kubernetes.io/name: draftlane}
     matchExpressions:
-      - {key: app.kubernetes.io/component, operator: In, values: [target, drafter]}
+      - {key: app.kubernetes.io/component, operator: In, values: [target, drafter, canary]}
   policyTypes: [Ingress]
   ingress:
     - from:

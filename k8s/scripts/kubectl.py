@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -41,6 +42,17 @@ class Kubectl:
         found = self.json("get", "pods", f"--selector={selector}")["items"]
         return [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
 
+    def gateways(self) -> list[Json]:
+        return [pod for pod in self.pods(role("gateway")) if pod["status"]["phase"] == "Running"]
+
+    def ask(self, gateway: Json, *command: str) -> Json:
+        """Runs `status` or `swap-drafter` inside a gateway's pod, so with the pod's own keys. Returns its status."""
+        port = next(each["containerPort"] for each in container_of(gateway)["ports"] if each["name"] == "http")
+        inside = "draftlane", *command, "--json", f"--gateway=http://127.0.0.1:{port}"
+        return dict(
+            json.loads(self.run("exec", gateway["metadata"]["name"], f"--container={CONTAINER}", "--", *inside))
+        )
+
 
 def role(name: str) -> str:
     return f"app.kubernetes.io/name=draftlane,app.kubernetes.io/component={name}"
@@ -58,6 +70,16 @@ def require_startable(pod: Json) -> None:
             last_words = status.get("lastState", {}).get("terminated", {}).get("message", "").strip()
             cause = last_words.rpartition("\n")[2] or waiting.get("message", waiting["reason"])
             raise ClusterError(f"{pod['metadata']['name']} cannot start: {cause}")
+
+
+def wait_out(obstacle: Callable[[], str | None], seconds: float) -> None:
+    deadline, said = time.monotonic() + seconds, None
+    while found := obstacle():
+        if time.monotonic() > deadline:
+            raise ClusterError(f"after {seconds:g} s, {found}")
+        if found != said:
+            print("waiting:", said := found, flush=True)
+        time.sleep(POLL_SECONDS)
 
 
 def run_script(main: Callable[[], None]) -> NoReturn:

@@ -87,7 +87,11 @@ def main() -> None:
         elif archive := line.removeprefix(_ARCHIVE):
             _unpack(archive, given.out)
     if ending["type"] == "Failed":
-        raise ClusterError("the load test failed")
+        states = [each["state"] for each in pods[0]["status"].get("containerStatuses", ()) if each["name"] == CONTAINER]
+        is_undecided = any(state.get("terminated", {}).get("exitCode") == 3 for state in states)
+        raise ClusterError(
+            "the load test is inconclusive: raise MAX_SECONDS" if is_undecided else "the load test failed"
+        )
 
 
 if __name__ == "__main__":

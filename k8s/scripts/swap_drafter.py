@@ -1,13 +1,10 @@
-"""Changes the drafter's model, and changes it back unless every gateway attaches the new one."""
+"""Changes the drafter's model, perhaps after a canary, and changes it back unless every gateway attaches it."""
 
 import argparse
 import json
-import time
-from collections.abc import Callable
 
+from k8s.scripts.canary import Canary
 from k8s.scripts.kubectl import (
-    CONTAINER,
-    POLL_SECONDS,
     ClusterError,
     Json,
     Kubectl,
@@ -15,6 +12,7 @@ from k8s.scripts.kubectl import (
     require_startable,
     role,
     run_script,
+    wait_out,
 )
 
 _DEPLOYMENT = "deployment/draftlane-drafter"
@@ -28,19 +26,30 @@ class Swap:
         self._wanted = [{"name": name, "value": text.replace("$", "$$")} for name, text in values.items() if text]
         self._attached_revision = ""
 
-    def run(self, start_seconds: float, attach_seconds: float) -> None:
+    def run(self, start_seconds: float, attach_seconds: float, share: float, deadline: float) -> None:
         deployment = self._kubectl.json("get", _DEPLOYMENT)
         if not deployment["spec"]["replicas"] or deployment["spec"].get("paused"):
             raise ClusterError("the drafter's Deployment is paused or has no replicas; nothing was changed")
-        if not self._gateways():
+        if not self._kubectl.gateways():
             raise ClusterError("no gateway is running to check the drafter; nothing was changed")
         template = deployment["spec"]["template"]
         index, old = template["spec"]["containers"].index(container_of(template)), container_of(template)["env"]
         new = self._wanted + [each for each in old if each["name"] not in (_MODEL, _REVISION)]
+        if share == 1:
+            self._roll_out(index, old, new, start_seconds, attach_seconds)
+            return
+        container_of(template)["env"] = new
+        with Canary(self._kubectl, template).running(start_seconds) as canary:
+            canary.require_better(share, deadline, attach_seconds, start_seconds + attach_seconds)
+            self._roll_out(index, old, new, start_seconds, attach_seconds)
+
+    def _roll_out(
+        self, index: int, old: list[Json], new: list[Json], start_seconds: float, attach_seconds: float
+    ) -> None:
         try:
             self._set_env(index, new)
-            _wait_out(self._why_not_started, start_seconds)
-            _wait_out(self._why_not_attached, attach_seconds)
+            wait_out(self._why_not_started, start_seconds)
+            wait_out(self._why_not_attached, attach_seconds)
         except (ClusterError, KeyboardInterrupt) as error:
             cause = str(error) or "interrupted"
             try:
@@ -54,9 +63,6 @@ class Swap:
     def _set_env(self, index: int, env: list[Json]) -> None:
         patch = [{"op": "replace", "path": f"/spec/template/spec/containers/{index}/env", "value": env}]
         self._kubectl.run("patch", _DEPLOYMENT, "--type=json", f"--patch={json.dumps(patch)}")
-
-    def _gateways(self) -> list[Json]:
-        return [pod for pod in self._kubectl.pods(role("gateway")) if pod["status"]["phase"] == "Running"]
 
     def _new_pods(self) -> list[Json]:
         def is_new(pod: Json) -> bool:
@@ -78,15 +84,13 @@ class Swap:
 
     def _why_not_attached(self) -> str | None:
         """Replicas are known by address, since an old one may have the same model name."""
-        hosts, gateways = [pod["status"].get("podIP") for pod in self._new_pods()], self._gateways()
+        hosts, gateways = [pod["status"].get("podIP") for pod in self._new_pods()], self._kubectl.gateways()
         if not (hosts and gateways):
             return "the new drafter or the gateway is gone"
         for gateway in gateways:
             name = gateway["metadata"]["name"]
-            port = next(each["containerPort"] for each in container_of(gateway)["ports"] if each["name"] == "http")
-            ask = "draftlane", "status", "--json", f"--gateway=http://127.0.0.1:{port}"  # with the pod's own key
             try:
-                status = json.loads(self._kubectl.run("exec", name, f"--container={CONTAINER}", "--", *ask))
+                status = self._kubectl.ask(gateway, "status")
             except ClusterError as error:
                 return f"{name} does not answer: {error}"
             rows = {row["address"].rpartition(":")[0].strip("[]"): row for row in status["drafters"]}
@@ -97,26 +101,19 @@ class Swap:
         return None
 
 
-def _wait_out(obstacle: Callable[[], str | None], seconds: float) -> None:
-    deadline, said = time.monotonic() + seconds, None
-    while found := obstacle():
-        if time.monotonic() > deadline:
-            raise ClusterError(f"after {seconds:g} s, {found}")
-        if found != said:
-            print("waiting:", said := found, flush=True)
-        time.sleep(POLL_SECONDS)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("namespace", "model", "revision"):
         parser.add_argument(f"--{name}", required=True)
-    for name in ("start-timeout", "attach-timeout"):
+    for name in ("start-timeout", "attach-timeout", "share", "deadline"):
         parser.add_argument(f"--{name}", required=True, type=float)
     given = parser.parse_args()
     if not given.model.strip():
         raise ClusterError("name the new drafter: make swap-drafter MODEL=... [REVISION=...]")
-    Swap(Kubectl(given.namespace), given.model, given.revision).run(given.start_timeout, given.attach_timeout)
+    if not (0 < given.share <= 1 and given.deadline > 0):
+        raise ClusterError("SHARE must be above 0 and at most 1, and DEADLINE above 0")
+    swap = Swap(Kubectl(given.namespace), given.model, given.revision)
+    swap.run(given.start_timeout, given.attach_timeout, given.share, given.deadline)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 import base64
 import json
 import re
+import threading
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -23,11 +25,12 @@ KEY, COMMIT = "a-key", "c0" * 20
 
 
 @pytest.fixture(scope="module")
-def hub(tmp_path_factory, tiny, similar):
+def hub(tmp_path_factory, tiny, similar, unrelated):
     """A hub cache that holds the overlay's revisions, and no others."""
     folder, foreign = tmp_path_factory.mktemp("hub"), save_model(tmp_path_factory.mktemp("foreign"))
     save_tokenizer(foreign, byte_characters()[::-1])
     models = {("tests/other", COMMIT): similar, ("tests/foreign", COMMIT): foreign}
+    models |= {("tests/good", COMMIT): tiny, ("tests/poor", COMMIT): unrelated}
     for role in ("target", "drafter"):
         text = (ROOT / f"k8s/overlays/cpu/{role}.yaml").read_text()
         models[re.search(r"MODEL, value: (\S+)}", text)[1], re.search(r'REVISION, value: "(\w+)"', text)[1]] = tiny
@@ -55,8 +58,12 @@ def issue_certificates(site):
 
 
 @contextmanager
-def running(site, hub, gateways=1):
+def running(site, hub, gateways=1, gateway_env=None):
     site.apply()
+    if gateway_env:
+        site.server.kubectl("-n", site.namespace, "set", "env", "deployment/draftlane-gateway", gateway_env)
+        site.server.kubectl("-n", site.namespace, "scale", "deployment/draftlane-gateway", "--replicas=0")
+        until(lambda: not site.pods("gateway"))
     site.server.kubectl("-n", site.namespace, "scale", "deployment/draftlane-gateway", f"--replicas={gateways}")
     add_secret(site, "draftlane-keys", {"api-key": KEY.encode()})
     issue_certificates(site)
@@ -151,12 +158,44 @@ class TestInPlaintext:
 
     @pytest.mark.parametrize(("gate", "passes"), [(0.01, True), (1000, False)])
     def test_the_load_test_job_hands_over_its_report_pass_or_fail(self, node, gate, passes):
-        done = node.site.make("load-test", "STREAMS=1", "TOKENS=24", "ROUNDS=1", f"GATE={gate}", f"OUT=report {gate}")
+        done = node.site.make("load-test", "STREAMS=1", "TOKENS=24", "ROUNDS=3", f"GATE={gate}", f"OUT=report {gate}")
         assert (done.returncode == 0) == passes, done.stdout + done.stderr
         report = json.loads((node.site.folder / f"report {gate}/report.json").read_text())
         assert report["complete"]
         assert {cell["tokens_equal"] for cell in report["cells"]} == {True}
         assert (node.site.folder / f"report {gate}/report.html").stat().st_size
+
+
+def test_a_canary_on_two_gateways_is_promoted_only_if_better(site, hub):
+    def send(gateway):
+        while not done.is_set():
+            assert complete(gateway) == expected
+
+    site, done = site("cpu", "mtls"), threading.Event()
+    site.edit(
+        "drafter.yaml", re.search(r"HuggingFaceTB/[\w-]+", (site.overlay / "drafter.yaml").read_text())[0], "tests/poor"
+    )
+    site.edit("drafter.yaml", re.search(r"[0-9a-f]{40}", (site.overlay / "drafter.yaml").read_text())[0], COMMIT)
+    # With models this small no hold is priced to pay.
+    with (
+        running(site, hub, gateways=2, gateway_env="DRAFTLANE_SERVE_POLICY=fixed") as node,
+        ThreadPoolExecutor() as pool,
+    ):
+        gateways, before = node.ready("gateway"), site.generations()
+        expected = complete(gateways[0])
+        traffic = [pool.submit(send, gateway) for gateway in gateways]
+        try:
+            kept = site.make("swap-drafter", "MODEL=tests/good", "SHARE=0.5")
+            until(lambda: not site.pods("canary"))
+            rejected = site.make("swap-drafter", "MODEL=tests/poor", "SHARE=0.5")
+        finally:
+            done.set()
+        assert [each.result() for each in traffic] == [None, None]
+        assert (kept.returncode, "on 2 gateways" in kept.stdout) == (0, True), kept.stderr
+        assert rejected.returncode
+        assert "is worse" in rejected.stderr
+        assert site.generations() == before | {"drafter": before["drafter"] + 1}
+        assert [attached_drafters(gateway) for gateway in gateways] == [["tests/good"]] * 2
 
 
 @pytest.mark.parametrize("target", ["swap-drafter", "load-test"])

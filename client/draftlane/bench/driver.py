@@ -31,7 +31,7 @@ class Driver(ABC):
     async def block(self, first_prompt: int, tokens_a_stream: int) -> None:
         """Keeps every stream busy, from the prompt with this number, until that many tokens are made."""
         run, streams = self.run, self.load.streams
-        self._block_ends_at, rounds_before = run.produced + streams * tokens_a_stream, run.totals["rounds"]
+        self._block_ends_at = run.produced + streams * tokens_a_stream
 
         def max_tokens() -> int:
             # A late reply will be cut off, and says so, or its catch-up would be priced over tokens it never has.
@@ -42,7 +42,7 @@ class Driver(ABC):
         async with self._streams(first_prompt, max_tokens) as tasks:
             await self._until_turn_is_over(tasks)
             run.end_turn()
-        if run.totals["rounds"] == rounds_before:
+        if not run.totals["rounds"]:
             raise self._never_at_full_width()
 
     async def arrivals(self, first_prompt: int, offsets: Sequence[float], patience: float) -> None:

@@ -2,13 +2,19 @@
 
 import asyncio
 import json
-from typing import Annotated, Any
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
+from draftlane.cli.canary import describe_canary, promote_if_better
 from draftlane.cli.keys import KeyOptions
 from draftlane.cli.options import parse_address, parse_url
 from draftlane.cli.tables import printable
+from draftlane_proto.sampling import check_range
+
+if TYPE_CHECKING:
+    from draftlane.gateway.client import GatewayClient
 
 _Gateway = Annotated[str, Option(parser=parse_url, metavar="URL")]
 _AsJson = Annotated[bool, Option("--json", help="Print the gateway's status as one JSON object.")]
@@ -24,19 +30,45 @@ def swap_drafter(
     drafters: Annotated[list[str], Argument(metavar="ADDR...|none", help="The new drafter's replicas.")],
     keys: KeyOptions,
     gateway: _Gateway = _DEFAULT_URL,
+    share: Annotated[
+        float | None,
+        Option(help="Of the lanes. Under 1 it is a canary, and 0 ends that. [default: 1; 0.5 with --if-better]"),
+    ] = None,
+    if_better: Annotated[
+        bool, Option("--if-better", help="Promote the canary once it is measurably better, or else remove it.")
+    ] = False,
+    deadline: Annotated[
+        float | None, Option(metavar="SECONDS", help="When a canary ends. [default: never; 600 with --if-better]")
+    ] = None,
     as_json: _AsJson = False,
 ) -> None:
-    """Move one gateway's lanes to another drafter, until that gateway restarts."""
+    """Move one gateway's lanes, or a share of them, to another drafter, until that gateway restarts."""
     addresses = [] if drafters == ["none"] else list(map(parse_address, drafters))
-    _show(asyncio.run(ask(gateway, keys.admin_key or keys.api_key, addresses)), as_json)
+    share = share if share is not None else 0.5 if if_better else 1
+    check_range("--share", share, 0, 1)
+    if deadline is not None:
+        check_range("--deadline", deadline, 0, above=True)
+    if (if_better or deadline) and not 0 < share < 1:
+        raise BadParameter("--if-better and --deadline are for a canary, whose --share is between 0 and 1")
+
+    async def swap() -> dict[str, Any]:
+        async with _connect(gateway, keys.admin_key or keys.api_key) as client:
+            if not if_better:
+                return await client.swap(addresses, share, deadline)
+            return await promote_if_better(client, addresses, share, deadline or 600)
+
+    _show(asyncio.run(swap()), as_json)
 
 
-async def ask(url: str, key: str | None, drafters: list[str] | None = None) -> dict[str, Any]:
-    """The gateway's status, after a swap if `drafters` is given."""
+async def ask(url: str, key: str | None) -> dict[str, Any]:
+    async with _connect(url, key) as gateway:
+        return await gateway.status()
+
+
+def _connect(url: str, key: str | None) -> "AbstractAsyncContextManager[GatewayClient]":
     from draftlane.gateway.client import GatewayClient  # its HTTP library is slow to import
 
-    async with GatewayClient.connect(url, key) as gateway:
-        return await (gateway.status() if drafters is None else gateway.swap(drafters))
+    return GatewayClient.connect(url, key)
 
 
 def _show(found: dict[str, Any], as_json: bool) -> None:
@@ -52,7 +84,10 @@ def _show(found: dict[str, Any], as_json: bool) -> None:
                 lines += f"  {_name(row)} on {row['hardware']}", f"  {row['lanes']} lanes, {_figures(row)}"
             if cause := row.get("chat_template_error"):
                 lines.append(f"  {cause}")
-    print(*map(printable, lines if found["drafters"] else [*lines, "no drafter"]), sep="\n")
+    lines += [] if found["drafters"] else ["no drafter"]
+    for title in ("canary", "promoted"):
+        lines += describe_canary(found[title], title) if found.get(title) else []
+    print(*map(printable, lines), sep="\n")
 
 
 def _name(row: dict[str, Any]) -> str:

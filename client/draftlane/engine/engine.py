@@ -58,6 +58,10 @@ class Engine:
     async def swap_drafters(self, names: Sequence[str]) -> None:
         await self._router.drafters.swap(names)
 
+    async def try_drafters(self, names: Sequence[str], share: float, seconds: float) -> None:
+        """As a canary, with this share of the lanes, for this long. A share of 0 ends the trial."""
+        await self._router.drafters.try_out(names, share, seconds)
+
     @property
     def num_swaps(self) -> int:
         return self._router.drafters.swaps

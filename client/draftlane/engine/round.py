@@ -47,7 +47,8 @@ class RoundRunner:
         ]
         with pricing:
             next_rows = scheduler.next_mandatory_rows()
-            plan = self.last_plan = speculator.plan(going_on, next_rows)  # 3 to 6
+            plan = speculator.plan(going_on, next_rows)  # 3 to 6
+        self.last_plan = plan if plan.lanes or not going_on else self.last_plan
         holds = await speculator.hold(plan)  # 7
         seen = Observation(
             decoding_lanes=len(batch.decoding),
@@ -61,15 +62,17 @@ class RoundRunner:
             overlapped=overlapped,
         )
         with pricing:
-            speculator.observe(drafts, seen)  # 8
+            saving = speculator.observe(drafts, outputs.chosen, seen)  # 8
 
-        self._totals[target.model].add_round(seen)
+        self._totals[target.model].add_round(seen, saving)
         if next_rows > len(scheduler.running) and (hold := seen.hold):
             for lane in going_on:
                 lane.output.hidden_hold_ms += hold.total_ms / len(going_on)
         if self._trace:
             counts = {"lanes": len(batch.rows), "tokens": outputs.num_emitted}
-            self._trace(describe_round(seen, **counts, ended=clock(), pass_ms=drafts.pass_ms, pricing_ms=pricing.ms))
+            self._trace(
+                describe_round(seen, saving, **counts, ended=clock(), pass_ms=drafts.pass_ms, pricing_ms=pricing.ms)
+            )
 
 
 class _Stopwatch:

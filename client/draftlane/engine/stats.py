@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from draftlane.pricing.audit import Saving
 from draftlane.speculation.plan import Observation
 
 
@@ -17,6 +18,8 @@ class Totals:
     holds_kept: int = 0
     target_network_ms: float = 0.0
     drafter_network_ms: float = 0.0
+    predicted_saving_ms: float = 0.0
+    actual_saving_ms: float = 0.0
     preemptions: int = 0
     failovers: int = 0
 
@@ -25,7 +28,10 @@ class Totals:
         self.drafted += drafted
         self.accepted += accepted
 
-    def add_round(self, seen: Observation) -> None:
+    def add_round(self, seen: Observation, saving: Saving | None) -> None:
+        if saving:
+            self.predicted_saving_ms += saving.predicted_ms
+            self.actual_saving_ms += saving.actual_ms
         self.rounds += 1
         self.holds_offered += sum(map(bool, seen.plan.offered))
         self.holds_kept += sum(map(bool, seen.plan.kept))

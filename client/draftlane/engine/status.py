@@ -6,7 +6,9 @@ from typing import Any
 from draftlane.engine.loop import EngineLoop
 from draftlane.engine.router import Router
 from draftlane.engine.trace import decisions_of
+from draftlane.pricing.comparison import Standing
 from draftlane.protocol import ServiceInfo
+from draftlane.replicas.canary import Canary
 from draftlane.replicas.drafter import DrafterReplica
 
 _PRICED_DEPTH = 4
@@ -29,10 +31,25 @@ def describe(router: Router, model: str | None = None) -> dict[str, Any]:
         or drafter.fault
         or any(drafter.info.suits(loop.target.info) for loop in loops)
     ]
-    for rows, names in ((targets, router.names), (drafters, router.drafters.names)):
+    for rows, names in ((targets, router.names), *((drafters, group.names) for group in router.drafters.groups)):
         rows += [_unused(name, "DNS gives no address for it") for name, found in names.addresses.items() if not found]
     policy = {"policy": router.policy.kind, "depth": router.policy.max_depth}
-    return {"ready": bool(router.open_loops), **policy, "targets": targets, "drafters": drafters}
+    canary = router.drafters.canary and _canary(router.drafters.canary)
+    return {"ready": bool(router.open_loops), **policy, "targets": targets, "drafters": drafters, "canary": canary}
+
+
+def _canary(canary: Canary) -> dict[str, Any]:
+    def side(standing: Standing) -> dict[str, Any]:
+        time_saved = standing.speed_up and 1 - 1 / standing.speed_up
+        return {"lanes": standing.lanes, "acceptance": standing.acceptance, "time_saved": time_saved}
+
+    found, replicas = canary.compare(), list(canary.group)
+    return {
+        **{"drafters": list(canary.group.names.addresses), "share": canary.share},
+        **{"current": side(found.current), "canary": side(found.canary)},
+        **{"ratio": found.ratio, "ratio_interval": found.interval, "verdict": found.verdict},
+        "too_slow": bool(replicas) and all(drafter.too_slow for drafter in replicas),
+    }
 
 
 def _unused(address: str, reason: str) -> dict[str, Any]:
@@ -91,6 +108,8 @@ def _why_unused(drafter: DrafterReplica, router: Router) -> str | None:
         return "it is over three times as slow as another replica"
     if not drafter.ready:
         return "it is being timed again, after a late answer or a while without calls"
+    if any(loop.rounds.last_plan.is_paused for loop in loops):
+        return "drafting lost time though it was priced to pay, so it is paused"
     if whys:
         return _REASONS[whys.most_common(1)[0][0]]
     return "no running request has been given to it" if loops else "no request is running"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from draftlane.pricing.audit import Saving
 from draftlane.protocol import Timing
 from draftlane.speculation.plan import Observation, Overlapped, Plan
 
@@ -47,7 +48,14 @@ def _overlap(seen: Overlapped) -> dict[str, Any]:
 
 
 def describe_round(
-    seen: Observation, *, lanes: int, tokens: int, ended: float, pass_ms: float | None, pricing_ms: float
+    seen: Observation,
+    saving: Saving | None,
+    *,
+    lanes: int,
+    tokens: int,
+    ended: float,
+    pass_ms: float | None,
+    pricing_ms: float,
 ) -> dict[str, Any]:
     hold = seen.hold
     return {
@@ -63,6 +71,7 @@ def describe_round(
         "pricing_ms": pricing_ms,
         "step": _call(seen.step, pass_ms),
         "hold": hold and _call(hold, seen.plan.hold_ms) | {"catch_up_tokens": seen.catch_up_tokens},
+        "saving": saving and {"predicted_ms": saving.predicted_ms, "actual_ms": saving.actual_ms},
         "overlap": seen.overlapped and _overlap(seen.overlapped),
         "decisions": decisions_of(seen.plan),
     }

@@ -1,5 +1,6 @@
 """The gateway's routes."""
 
+import math
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -112,7 +113,10 @@ class _Routes:
         _identify(request, self._auth.require_admin(request))
         body = await self._admission.read(request, SwapBody.parse)
         try:
-            await self._engine.swap_drafters(body.drafters)
+            if body.share < 1:
+                await self._engine.try_drafters(body.drafters, body.share, body.seconds or math.inf)
+            else:
+                await self._engine.swap_drafters(body.drafters)
         except InvalidRequestError:
             raise
         except DraftlaneError as error:

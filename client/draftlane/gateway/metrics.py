@@ -1,6 +1,7 @@
 """`/metrics`: the state of the engine at the scrape, beside the request metrics, all labelled with the model's name."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -22,6 +23,20 @@ _OF_REPLICAS = {
         ("hold_price_seconds", "hold_ms", 1000, "The price of a hold of four drafts for one lane."),
     ],
 }
+
+
+def _of_canary(canary: dict[str, Any]) -> Iterator[Metric]:
+    yield GaugeMetricFamily("draftlane_canary_share_ratio", "Of new lanes, that go to the canary.", canary["share"])
+    for name, key, meaning in (
+        ("lanes", "lanes", "That have been compared."),
+        ("acceptance_ratio", "acceptance", "Of the drafts that came after right ones."),
+        ("time_saved_ratio", "time_saved", "Of plain decoding's time, if every lane had this drafter."),
+    ):
+        family = GaugeMetricFamily(f"draftlane_canary_{name}", meaning, labels=["drafter"])
+        for side in ("current", "canary"):
+            if canary[side][key] is not None:
+                family.add_metric([side], canary[side][key])
+        yield family
 
 
 class GatewayCollector(Collector):
@@ -52,6 +67,8 @@ class GatewayCollector(Collector):
         for name, pool in (("bodies", admission.bodies), ("requests", admission.requests)):
             memory.add_metric([name], pool.used_bytes / pool.limit_bytes)
         yield memory
+        if canary := admission.engine.status()["canary"]:
+            yield from _of_canary(canary)
 
     def _of_model(self, model: str) -> Iterator[Metric]:
         admission, engine = self._admission, self._admission.engine
@@ -81,6 +98,10 @@ class GatewayCollector(Collector):
         network.add_metric(["target"], totals.target_network_ms / 1000)
         network.add_metric(["drafter"], totals.drafter_network_ms / 1000)
         yield network
+        saved = GaugeMetricFamily("draftlane_hold_saved_seconds", "By all holds so far; it can fall.", labels=["kind"])
+        saved.add_metric(["predicted"], totals.predicted_saving_ms / 1000)
+        saved.add_metric(["actual"], totals.actual_saving_ms / 1000)
+        yield saved
         yield from self._of_replicas(model)
 
     def _of_replicas(self, model: str) -> Iterator[Metric]:

@@ -268,3 +268,5 @@ class ChatBody(Generation):
 
 class SwapBody(Body):
     drafters: _Texts = Field(max_length=64)
+    share: float = Field(1, ge=0, le=1)  # under 1, they are a canary
+    seconds: float | None = Field(None, gt=0)  # after which a canary ends

@@ -1,6 +1,6 @@
 """A drafter with low acceptance gets no holds, so its estimate never updates. It is retried after a cooldown."""
 
-_TRIAL_SHARE = 0.003  # of the time, at most, goes to tries that fail
+TRIAL_SHARE = 0.0025  # of the time, at most, goes to tries that fail
 _LEAST_ROUNDS = 8
 
 
@@ -12,7 +12,7 @@ class Cooldown:
     @property
     def in_debt(self) -> bool:
         """Holds have stopped before repaying their cost, as a marginal drafter's do again and again."""
-        return self._rounds >= 2 and self._ms * _TRIAL_SHARE < self.loss_ms
+        return self._rounds >= 2 and self._ms * TRIAL_SHARE < self.loss_ms
 
     def charge(self, net_ms: float) -> None:
         self.loss_ms = max(0.0, self.loss_ms + net_ms)
@@ -20,7 +20,7 @@ class Cooldown:
     def is_over_after(self, round_ms: float, *, held: bool) -> bool:
         """Counts one round. A cooldown ends once the last try's loss is a small share of it."""
         self._ms, self._rounds = (0.0, 0) if held else (self._ms + round_ms, self._rounds + 1)
-        if self._rounds < _LEAST_ROUNDS or self._ms * _TRIAL_SHARE < self.loss_ms:
+        if self._rounds < _LEAST_ROUNDS or self._ms * TRIAL_SHARE < self.loss_ms:
             return False
         self.loss_ms, self._ms, self._rounds = 0.0, 0.0, 0
         return True

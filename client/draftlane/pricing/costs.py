@@ -9,6 +9,7 @@ from draftlane.pricing.prices import interpolate
 from draftlane.protocol import Timing
 
 _LEAST_MS = 1e-3  # so that no rate divides by zero
+_RISE = 1.25
 _ROUTINE_BACKLOG = 8  # tokens a lane. Lanes that take turns at holds pay this again and again, so it is part of H.
 
 
@@ -77,6 +78,11 @@ class HoldCosts:
     @property
     def transit_ms(self) -> float:
         return self._transit.value
+
+    @property
+    def has_risen(self) -> bool:
+        table = self.table
+        return self.estimate(1, 1) > _RISE * (table.compute(1, 1) + table.queue_ms + table.network_ms)
 
     def compute_ms(self, lanes: int, depth: int) -> float:
         return self._look_up(lanes, depth) * self._drift.level

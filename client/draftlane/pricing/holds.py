@@ -24,6 +24,10 @@ class Purchase:
     hold_ms: float  # the padded H that was charged
     rows: int  # of the next pass
     tokens_per_ms: float
+    # With no hold, the pass would have had only these drafts:
+    copy_rows: int = 0
+    copy_tokens: float = 0.0  # expected
+    saved_ms: float = 0.0  # expected, over that
 
 
 def worth(chances: Sequence[float], row_price: float) -> float:
@@ -55,7 +59,8 @@ def pay(
 ) -> Purchase:
     """Keeps the best k lanes, cut to the best depth, if that beats holding none by `margin`.
 
-    Lanes take turns at holds, so while any is held, those left out run up a backlog that will have to be paid for.
+    Lanes take turns at holds. So while any is held, those left out run up a backlog that will have to be paid for, and
+    a lane has only its turns in which to repay its catch-up.
     """
     copies = [each.chances[:rows] for each, rows in zip(prospects, reserved, strict=True) if rows and each.is_copy]
     base_tokens, base_rows = mandatory_rows + sum(map(sum, copies)), mandatory_rows + sum(map(len, copies))
@@ -68,11 +73,12 @@ def pay(
             expected, catch_up_ms = list(accumulate(prospects[lane].chances[:depth])), prospects[lane].catch_up_ms
             offers.append(((catch_up_ms * base_rate - expected[-1]) / depth, lane, depth, expected, catch_up_ms))
     offers.sort()
+    takers = sum([bool(each.chances) and not each.is_copy for each in prospects])
     fixed_ms = prices.overhead_ms + sum([each.deferred_ms for each in prospects])
 
-    best_rate, best = base_rate * (1 + margin), (0, 0, base_rows)
+    best_rate, best = base_rate * (1 + margin), (0, 0, base_rows, base_tokens)
     for cut in range(1, max(offered, default=0) + 1):
-        tokens, rows, other_ms, deepest = base_tokens, base_rows, fixed_ms, 0
+        tokens, rows, other_ms, all_catch_up_ms, deepest = base_tokens, base_rows, fixed_ms, 0.0, 0
         for kept, (_, lane, depth, expected, catch_up_ms) in enumerate(offers, 1):
             if depth > cut:
                 depth = cut
@@ -80,15 +86,27 @@ def pay(
                 deepest = depth
             tokens += expected[depth - 1]
             rows += depth
-            other_ms += catch_up_ms - prospects[lane].deferred_ms
-            if (rate := tokens / (pass_ms[rows] + other_ms + hold_ms[kept][deepest])) > best_rate:
-                best_rate, best = rate, (kept, deepest, rows)
+            other_ms -= prospects[lane].deferred_ms
+            all_catch_up_ms += catch_up_ms
+            drafter_ms = hold_ms[kept][deepest] + all_catch_up_ms * takers / kept
+            if (rate := tokens / (pass_ms[rows] + other_ms + drafter_ms)) > best_rate:
+                best_rate, best = rate, (kept, deepest, rows, tokens)
 
-    kept, deepest, rows = best
+    kept, deepest, rows, tokens = best
+    if not kept:
+        return Purchase([0] * len(prospects), 0.0, rows, base_rate)
     depths = [0] * len(prospects)
     for _, lane, depth, _, _ in offers[:kept]:
         depths[lane] = min(depth, deepest)
-    return Purchase(depths, hold_ms[kept][deepest], rows, best_rate) if kept else Purchase(depths, 0.0, rows, base_rate)
+    return Purchase(
+        depths,
+        hold_ms[kept][deepest],
+        rows,
+        best_rate,
+        copy_rows=base_rows - mandatory_rows,
+        copy_tokens=base_tokens - mandatory_rows,
+        saved_ms=tokens / base_rate - pass_ms[rows] - prices.overhead_ms - hold_ms[kept][deepest],
+    )
 
 
 def weakest_bought(prospects: Sequence[Prospect], purchase: Purchase) -> float:

@@ -23,7 +23,8 @@ from draftlane_proto.messages import Ahead, Chain, Guess, Hold, Outcome
 
 _LATE_FACTOR, _LATE_MS = 3, 50  # a priced hold is late after 3 times its price, plus 50 ms
 _MAX_PAUSE = 60.0
-_RETIMING_SHARE = 0.002  # of the time, at most, that re-timing keeps an idle drafter computing
+# Of the time, at most, that re-timing keeps an idle drafter computing: if it has become slow, and otherwise.
+_RETIMING_SHARE, _ROUTINE_RETIMING_SHARE = 0.002, 0.0002
 
 
 def require_compatible(drafter: ServiceInfo, target: ServiceInfo) -> None:
@@ -61,7 +62,17 @@ class HoldResult:
     chains: dict[Lane, Chain]
     wasted: list[Lane]  # were asked for a chain, and got none that can be used
     timing: Timing
-    catch_up_tokens: int
+    catch_up_by_lane: dict[Lane, int]  # tokens
+
+    @property
+    def catch_up_tokens(self) -> int:
+        return sum(self.catch_up_by_lane.values())
+
+    @property
+    def catch_up_ms(self) -> float:
+        """Its share of the call's time, by the tables."""
+        token_ms = costs.catch_up_ms if (costs := self.drafter.costs) else 0.0
+        return min(self.timing.compute_ms, self.catch_up_tokens * token_ms)
 
 
 class DrafterReplica:
@@ -145,7 +156,8 @@ class DrafterReplica:
     def retime_if_idle(self) -> None:
         """Only calls keep prices true, and a drafter that is too slow gets none. So it gets one, outside the round."""
         if self.ready and self.costs:
-            interval = max(1.0, self.costs.table.compute(1, 1) / 1000 / _RETIMING_SHARE)
+            share = _RETIMING_SHARE if self.costs.has_risen or self.too_slow else _ROUTINE_RETIMING_SHARE
+            interval = max(1.0, self.costs.table.compute(1, 1) / 1000 / share)
             if asyncio.get_running_loop().time() - self._last_call > interval:
                 self._in_background(self._retime())
 
@@ -191,10 +203,10 @@ class DrafterReplica:
         """One Propose. A late or failed one is depth 0 for every lane."""
         if self.fault or not self.info:
             return None
-        holds, catch_up_tokens = self._fill_call(depths, 0 if self.looks_up else min_chance, aheads or {})
+        holds, catch_up = self._fill_call(depths, 0 if self.looks_up else min_chance, aheads or {})
         timeout = HOLD_TIMEOUT
         if self.costs and price_ms is not None:
-            price_ms += catch_up_tokens * self.costs.catch_up_ms
+            price_ms += sum(catch_up.values()) * self.costs.catch_up_ms
             timeout = (_LATE_FACTOR * price_ms + _LATE_MS) / 1000
         self._holding.add(finished := asyncio.get_running_loop().create_future())
         try:
@@ -218,15 +230,15 @@ class DrafterReplica:
             if self._accept(each, hold, chain, vocabulary_size)
         }
         wasted = [each.lane for each, hold in holds.items() if hold.depth and each.lane not in valid]
-        return HoldResult(self, chains=valid, wasted=wasted, timing=timing, catch_up_tokens=catch_up_tokens)
+        return HoldResult(self, chains=valid, wasted=wasted, timing=timing, catch_up_by_lane=catch_up)
 
     def _fill_call(
         self, depths: Mapping[Assignment, int], min_chance: float, aheads: Mapping[Assignment, Ahead]
-    ) -> tuple[dict[Assignment, Hold], int]:
+    ) -> tuple[dict[Assignment, Hold], dict[Lane, int]]:
         """Returns the holds and their catch-up. A lane whose new tokens do not fit only absorbs those that do."""
         assert self.info
         holds, room, floors = {}, self.info.max_rows, [chances.raw_confidence(min_chance) for chances in self.chances]
-        rows = {each: 1 + self.catch_up_tokens(each) for each in depths}
+        rows, catch_up = {each: 1 + self.catch_up_tokens(each) for each in depths}, {}
         for each in sorted(rows, key=rows.__getitem__):
             if room > 0:
                 if not each.cursor:
@@ -237,8 +249,9 @@ class DrafterReplica:
                 entry = lane.entry(each.cursor, lane.num_uncached(each.cursor) - left_out)
                 depth, ahead = (0, None) if left_out else (depths[each], aheads.get(each))
                 holds[each] = Hold(entry, depth, min_chance=floors[lane.is_sampled], ahead=ahead)
-                room -= min(room, rows[each] + (len(ahead.drafts) if ahead else 0))
-        return holds, self.info.max_rows - room - len(holds)
+                catch_up[lane] = min(room, rows[each] + (len(ahead.drafts) if ahead else 0)) - 1
+                room -= catch_up[lane] + 1
+        return holds, catch_up
 
     def _accept(self, assignment: Assignment, hold: Hold, chain: Chain, vocabulary_size: int) -> bool:
         if not assignment.cursor:  # it was released meanwhile

@@ -1,13 +1,16 @@
-"""The drafter replicas: which there are, and which may take a lane."""
+"""The drafter in use, a canary beside it, and the swaps between them."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator, Sequence
 
-from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
+from draftlane.errors import InvalidRequestError, ServiceUnavailableError
 from draftlane.log import log
 from draftlane.protocol import ServiceInfo
 from draftlane.replicas.calibration import CostTables
+from draftlane.replicas.canary import Canary
 from draftlane.replicas.drafter import DrafterReplica, require_compatible
+from draftlane.replicas.drafter_group import DrafterGroup
 from draftlane.rpc.transport import Transport
 from draftlane.tasks import POLL_SECONDS, cancel
 
@@ -20,62 +23,73 @@ class DrafterPool:
     def __init__(
         self, targets: Callable[[], list[ServiceInfo]], tables: CostTables | None, transport: Transport
     ) -> None:
-        self.names = transport.resolver(())
-        self.swaps = 0
         self._targets, self._tables, self._transport = targets, tables, transport
-        self._drafters: dict[str, DrafterReplica] = {}
+        self.current, self.swaps = self._group(()), 0
+        self.canary: Canary | None = None
         self._changing = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
         self._watcher = asyncio.create_task(self._watch())
 
     def __iter__(self) -> Iterator[DrafterReplica]:
-        return iter(self._drafters.values())
+        return (drafter for group in self.groups for drafter in group)
 
-    def replicas_for(self, target: ServiceInfo) -> tuple[list[DrafterReplica], list[DrafterReplica]]:
-        """The replicas that keep this target's lanes, and those of them that take new ones."""
-        suited = [d for d in self if d.info and d.info.suits(target)]
-        sound = [drafter for drafter in suited if not (drafter.fault or drafter.too_slow)]
-        taking_lanes = [drafter for drafter in sound if drafter.listed]
-        return sound if taking_lanes else suited, taking_lanes  # with nowhere to go, a lane waits, and keeps its cache
+    @property
+    def groups(self) -> list[DrafterGroup]:
+        return [self.current, self.canary.group] if self.canary else [self.current]
 
     async def start(self, names: Sequence[str], *, strict: bool) -> None:
-        """Returns when each replica has been tried once. Those that failed are tried again in the background."""
         async with self._changing:
-            self.names = self._transport.resolver(names)
-            for address, name in (await self.names.refresh()).items():
-                self._drafters[address] = drafter = self._open(address, name)
-                if error := await _failure_to_attach(drafter):
-                    if strict and isinstance(error, IncompatibleServiceError):
-                        raise error
-                    drafter.keep_trying()
-            if empty := [name for name, addresses in self.names.addresses.items() if not addresses]:
-                log.warning("drafting is off until DNS gives an address", name=empty[0])
+            self.current = self._group(names)
+            await self.current.start(strict=strict)
 
     async def swap(self, names: Sequence[str]) -> None:
-        """The new replicas are checked and timed while the old ones work. If none is usable, nothing changes."""
+        """The new replicas are checked and timed while the old ones work. If none is usable, nothing changes.
+
+        It ends any canary. If that is the one named, it takes over with all that has been learnt of it.
+        """
         async with self._changing:
-            new_names, fresh = self._transport.resolver(names), {}
-            try:
-                fresh = {address: self._open(address, name) for address, name in (await new_names.refresh()).items()}
-                errors = await asyncio.gather(*map(_failure_to_attach, fresh.values()))
-                if names and all(errors):
-                    errors.sort(key=lambda error: not isinstance(error, IncompatibleServiceError))
-                    raise next(filter(None, errors), ServiceUnavailableError(f"{', '.join(names)} has no address"))
-                self.names, self._drafters, fresh = new_names, fresh, self._drafters
-            finally:
-                for drafter in fresh.values():
-                    self._remove(drafter)
-            for drafter in self:
-                if drafter.fault:
-                    drafter.keep_trying()
-            self.swaps += 1
+            if self.canary and self.canary.group.is_named(names) and not any(d.fault for d in self.canary.group):
+                group, self.canary = self.canary.group, None
+            else:
+                await (group := self._group(names)).start_or_refuse()
+            self._end_canary()
+            self.current.clear()
+            self.current, self.swaps = group, self.swaps + 1
             log.info("drafter swapped", to=list(names))
+
+    async def try_out(self, names: Sequence[str], share: float, seconds: float = math.inf) -> None:
+        """Gives a canary this share of the lanes, for this long, in place of any other. A share of 0 ends it."""
+        async with self._changing:
+            is_known = self.canary and self.canary.group.is_named(names)
+            if not share:
+                if self.canary and not is_known:
+                    raise InvalidRequestError(f"the canary is {', '.join(self.canary.group.names.addresses) or 'none'}")
+                self._end_canary()
+                return
+            if not (self.canary and is_known):
+                group = self._group(names)
+                if (await group.names.refresh()).keys() & {drafter.address for drafter in self.current}:
+                    raise InvalidRequestError("a canary must be at another address than the drafter in use")
+                await group.start_or_refuse()
+                self._end_canary()
+                self.canary = Canary(group, share)
+            self.canary.share, self.canary.ends_at = share, asyncio.get_running_loop().time() + seconds
+            log.info("canary started", drafters=list(names), share=share)
 
     async def close(self) -> None:
         await cancel(self._watcher)
-        while self._drafters:
-            self._remove(self._drafters.popitem()[1])
+        for group in self.groups:
+            group.clear()
         await asyncio.gather(*self._closing)
+
+    def _end_canary(self) -> None:
+        if self.canary:
+            self.canary.group.clear()
+            self.canary = None
+            log.info("canary ended")
+
+    def _group(self, names: Sequence[str]) -> DrafterGroup:
+        return DrafterGroup(self._transport.resolver(names), self._open, self._remove)
 
     def _open(self, address: str, name: str) -> DrafterReplica:
         return DrafterReplica(self._transport.drafter(address, name), self._vet, self._tables)
@@ -93,28 +107,17 @@ class DrafterPool:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             async with self._changing:
-                self._follow(await self.names.refresh())
+                if self.canary and asyncio.get_running_loop().time() > self.canary.ends_at:
+                    self._end_canary()
+                for group in self.groups:
+                    await group.follow_dns()
             self._compare_prices()
 
-    def _follow(self, listed: dict[str, str]) -> None:
-        for address, drafter in list(self._drafters.items()):
-            drafter.listed = address in listed
-            if not drafter.listed and (drafter.fault or not drafter.assignments):
-                self._remove(self._drafters.pop(address))
-        for address in listed.keys() - self._drafters.keys():
-            self._drafters[address] = self._open(address, listed[address])
-            self._drafters[address].keep_trying(quietly=True)
-
     def _compare_prices(self) -> None:
-        prices = {drafter: drafter.costs.estimate(1, 1) for drafter in self if drafter.costs and not drafter.fault}
-        best = min((ms for drafter, ms in prices.items() if drafter.listed), default=float("inf"))
-        for drafter, ms in prices.items():
-            drafter.too_slow = ms > best * (_FAIR_FACTOR if drafter.too_slow else _SLOW_FACTOR) + _ALLOWANCE_MS
-
-
-async def _failure_to_attach(drafter: DrafterReplica) -> DraftlaneError | None:
-    try:
-        await drafter.attach()
-    except DraftlaneError as error:
-        return error
-    return None
+        """A slow canary loses its lanes like any replica, but a quick one takes none from the drafter in use."""
+        best = math.inf
+        for group in self.groups:
+            prices = {drafter: drafter.costs.estimate(1, 1) for drafter in group if drafter.costs and not drafter.fault}
+            best = min([best, *(ms for drafter, ms in prices.items() if drafter.listed)])
+            for drafter, ms in prices.items():
+                drafter.too_slow = ms > best * (_FAIR_FACTOR if drafter.too_slow else _SLOW_FACTOR) + _ALLOWANCE_MS

@@ -146,11 +146,11 @@ class Overlap:
         """Waits for the drafters, and gives each lane the chain of its right guess, if it has one."""
         if not plan.calls:
             return None
-        clock, hits, timings = asyncio.get_running_loop().time, 0, list[Timing]()
+        clock, hits, timings = asyncio.get_running_loop().time, 0, dict[DrafterReplica, Timing]()
         started, aheads = clock(), {state: ahead for each in plan.aheads.values() for state, ahead in each.items()}
         wanted = any(not state.lane.done for state in aheads)
         for result in filter(None, [await call for call in plan.calls if wanted]):
-            timings.append(result.timing)
+            timings[result.drafter] = result.timing
             if result.drafter.costs:
                 result.drafter.costs.observe_transit(result.timing)
             for state, ahead in plan.aheads[result.drafter].items():
@@ -161,7 +161,7 @@ class Overlap:
             guesses=sum(sum(ahead.guesses) for ahead in aheads.values()),
             depth=plan.depth,
             hits=hits,
-            timing=max(timings, key=lambda timing: timing.total_ms, default=None),
+            timings=timings,
             waited_ms=(clock() - started) * 1000,
         )
 

@@ -1,12 +1,12 @@
 """What a round decides, and what comes of it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from draftlane.lanes.lane import Lane
 from draftlane.protocol import Timing
-from draftlane.replicas.drafter import HoldResult
+from draftlane.replicas.drafter import DrafterReplica, HoldResult
 from draftlane_proto.messages import Leaf
 
 
@@ -27,6 +27,7 @@ class Plan:
     copying: Sequence[bool] = ()
     min_chance: float = 0.0
     hold_ms: float | None = None  # None if unpriced
+    is_paused: bool = False  # holds have lost time, whatever their prices
     prepared: Container[Lane] = ()  # have a chain already, from a right guess
 
 
@@ -38,8 +39,13 @@ class Overlapped:
     guesses: int
     depth: int
     hits: int
-    timing: Timing | None  # of the slowest call that was answered
+    timings: Mapping[DrafterReplica, Timing]  # of the calls that were answered
     waited_ms: float  # after the pass
+
+    @property
+    def timing(self) -> Timing | None:
+        """Of the slowest."""
+        return max(self.timings.values(), key=lambda timing: timing.total_ms, default=None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from draftlane.lanes.lane import Lane
+from draftlane.pricing.audit import Saving
 from draftlane.pricing.prices import Prices
 from draftlane.speculation.plan import Granted, Observation, Plan
 from draftlane.speculation.state import DraftState
@@ -30,8 +31,16 @@ class DraftPolicy(ABC):
         """One round's share of sending the drafter the tokens that it lacks."""
         return 0.0
 
-    def observe(self, seen: Observation) -> None:  # noqa: B027
-        """After each round."""
+    def wants_to_plan(self, num_lanes: int) -> bool:
+        """Asked once a round. If not, no lane gets a draft, and none is looked up."""
+        return True
+
+    def observe(self, seen: Observation) -> Saving | None:
+        """After each round. Returns what its drafts' hold saved, if it had one and there are prices."""
+        return None
+
+    def observe_end(self, lane: Lane) -> None:  # noqa: B027
+        """Of a lane that is done."""
 
 
 class FixedPolicy(DraftPolicy):

@@ -1,13 +1,13 @@
 """The priced policy: feeds the pure functions in `pricing` with what is known of the lanes and the services."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from draftlane.lanes.lane import Lane
 from draftlane.policy import Policy
 from draftlane.pricing.acceptance import looked_up_chances
 from draftlane.pricing.allocator import allocate
-from draftlane.pricing.cooldown import Cooldown
+from draftlane.pricing.audit import Saving
 from draftlane.pricing.drift import Recent
 from draftlane.pricing.grants import bound, regrant, tick
 from draftlane.pricing.holds import (
@@ -21,18 +21,23 @@ from draftlane.pricing.holds import (
     weakest_bought,
     worth,
 )
+from draftlane.pricing.lengths import ReplyLengths
 from draftlane.pricing.prices import Prices, observed_overhead, side_by_side
+from draftlane.replicas.drafter import DrafterReplica
 from draftlane.replicas.drafter_pool import DrafterPool
 from draftlane.replicas.target import TargetReplica
+from draftlane.speculation.accounts import Accounts
 from draftlane.speculation.plan import Granted, Observation, Plan
 from draftlane.speculation.policies import DraftPolicy
 from draftlane.speculation.state import DraftState
 
 _MARGIN = 0.02  # by which a hold must beat none: prices are noisy, and a tie is not worth the risk
-_CHECK_SHARE = 0.004  # of the time, at most, goes to rounds with no hold, as only those show what that now costs
 _DOUBTED_TRUST = 0.1  # the chance that holds go on, if they lost time before. If not, catching up was for nothing.
 _UNSLOWED = 1.05  # a pass within this of its price was not slowed by the drafter
-_LIKELY_TOKENS = 256  # a reply may end long before its limit, so catch-up is spread over no more than about this
+# Deciding takes time too. For every so many rounds in a row with no draft, one more goes undecided, up to a limit.
+_IDLE_ROUNDS, _MOST_SKIPPED = 4, 15
+
+_HoldTables = Mapping[DrafterReplica, tuple[int, Sequence[Sequence[float]]]]  # each one's lanes, and its H
 
 
 class PricedPolicy(DraftPolicy):
@@ -41,31 +46,33 @@ class PricedPolicy(DraftPolicy):
     def __init__(self, options: Policy, target: TargetReplica, drafters: DrafterPool, overhead_ms: float) -> None:
         self._options, self._target, self._drafters = options, target, drafters
         self._overhead = Recent(overhead_ms)
-        self.prices = self._current_prices(())
+        self.prices = self._prices_with({})
         self._purchase = Purchase((), 0.0, 1, 0.0)  # the last round's
         self._row_price, self._weakest = 0.0, 1.0
-        self._hold_ms = 0.0  # what the last hold really took
-        self._cooldown = Cooldown()
-        self._held_rounds = 0  # in a row
+        self._accounts, self._lengths = Accounts(drafters), ReplyLengths()
+        self._pass_prices = self.prices  # as they stood when the last pass was sent
+        self._idle_rounds = self._rounds_to_skip = self._planned_lanes = 0
 
-    def _current_prices(self, states: Sequence[DraftState]) -> Prices:
+    def _hold_tables(self, states: Sequence[DraftState]) -> _HoldTables:
+        return {
+            drafter: (lanes, drafter.costs.current(len(states), self._options.max_depth))
+            for drafter, lanes in Counter([state.drafter for state in states]).items()
+            if drafter and drafter.costs and drafter.ready
+        }
+
+    def _prices_with(self, tables: _HoldTables) -> Prices:
         assert self._target.costs
-        num_lanes = Counter([state.drafter for state in states])
-        hold_ms = side_by_side(
-            [
-                (lanes, drafter.costs.current(len(states), self._options.max_depth))
-                for drafter, lanes in num_lanes.items()
-                if drafter and drafter.costs and drafter.ready
-            ]
-        )
-        return Prices(self._target.costs.current(self._target.info.max_rows), hold_ms, self._overhead.value)
+        pass_ms = self._target.costs.current(self._target.info.max_rows)
+        return Prices(pass_ms, side_by_side(list(tables.values())), self._overhead.value)
 
     def grant(
         self, states: Sequence[DraftState], *, mandatory_rows: int, max_rows: int, has_prompt_rows: bool
     ) -> dict[Lane, Granted]:
         if self.prices.row_limit != max_rows:  # the target came back with other limits
-            self.prices = self._current_prices(())
-        states = [state for state in states if state.chain or state.copy]
+            self.prices = self._prices_with({})
+        self._pass_prices = self.prices
+        if not (states := [state for state in states if state.chain or state.copy]):
+            return {}
         chosen = [self._better_draft(state) for state in states]
         other_ms = self.prices.overhead_ms + self._purchase.hold_ms
         # To the allocator, a lane's leaves are one more lane.
@@ -93,16 +100,33 @@ class PricedPolicy(DraftPolicy):
             return state.chain, state.chain_chances
         return state.copy, state.copy_chances
 
-    def plan(self, states: Sequence[DraftState], max_depths: Sequence[int], mandatory_rows: int) -> Plan:
-        prices = self.prices = self._current_prices(states)
+    def wants_to_plan(self, num_lanes: int) -> bool:
+        if num_lanes < 0.8 * self._planned_lanes:
+            self._idle_rounds = 0
+        if self._idle_rounds and self._rounds_to_skip:
+            self._rounds_to_skip -= 1
+            return False
+        self._rounds_to_skip, self._planned_lanes = min(_MOST_SKIPPED, self._idle_rounds // _IDLE_ROUNDS), num_lanes
+        return True
 
-        bounds = self._bound(states, max_depths)  # 3
+    def plan(self, states: Sequence[DraftState], max_depths: Sequence[int], mandatory_rows: int) -> Plan:
+        prices = self.prices = self._prices_with(tables := self._hold_tables(states))
+        is_paused = not self._accounts.audit.allows_holds(len(states))
+
+        bounds = self._bound(states, [0] * len(states) if is_paused else max_depths)  # 3
         prospects = self._prospects(states, bounds)
-        reserved = reserve(prospects, mandatory_rows, prices, self._purchase.hold_ms)  # 4
-        offered = cap(prospects, reserved, prices.row_limit)  # 5
-        margin = max(_MARGIN, _CHECK_SHARE * self._held_rounds)
-        purchase = self._purchase = pay(prospects, reserved, offered, mandatory_rows, prices, margin)  # 6
-        self._held_rounds = self._held_rounds + 1 if any(purchase.depths) else 0
+        reserved, offered, purchase = self._buy(prospects, mandatory_rows, prices)
+        if self._drafters.canary and any(offered) and not any(purchase.depths):
+            # A round waits for the slower side of a trial, so the other may still pay alone.
+            for group in map(set, self._drafters.groups):
+                own_prices = self._prices_with({drafter: tables[drafter] for drafter in group & tables.keys()})
+                own = [
+                    p if p.is_copy or s.drafter in group else Prospect(())
+                    for s, p in zip(states, prospects, strict=True)
+                ]
+                if (found := self._buy(own, mandatory_rows, own_prices))[2].saved_ms > purchase.saved_ms:
+                    (reserved, offered, purchase), prices = found, own_prices
+        self._purchase = purchase
 
         weakest = self._weakest = weakest_bought(prospects, purchase)
         self._row_price = price_of_a_row(purchase, prices, weakest)
@@ -117,8 +141,17 @@ class PricedPolicy(DraftPolicy):
             copying=[prospect.is_copy for prospect in prospects],
             min_chance=min_chance,
             hold_ms=purchase.hold_ms,
+            is_paused=is_paused,
             prepared={state.lane for state in states if state.chain},
         )
+
+    def _buy(
+        self, prospects: Sequence[Prospect], mandatory_rows: int, prices: Prices
+    ) -> tuple[list[int], list[int], Purchase]:
+        reserved = reserve(prospects, mandatory_rows, prices, self._purchase.hold_ms)  # 4
+        offered = cap(prospects, reserved, prices.row_limit)  # 5
+        margin = max(_MARGIN, self._accounts.audit.margin)
+        return reserved, offered, pay(prospects, reserved, offered, mandatory_rows, prices, margin)  # 6
 
     def _bound(self, states: Sequence[DraftState], room: Sequence[int]) -> list[int]:
         slack = self._options.slack
@@ -151,8 +184,9 @@ class PricedPolicy(DraftPolicy):
         lane, drafter = state.lane, state.drafter
         if not (drafter and drafter.info and drafter.costs and (backlog := state.catch_up_tokens)):
             return 0.0
-        trust = _DOUBTED_TRUST if drafter.chances_for(lane).on_probation or self._cooldown.in_debt else 1.0
-        tokens_left = trust * min(lane.tokens_left, max(_LIKELY_TOKENS, lane.output_length))
+        is_doubted = drafter.chances_for(lane).on_probation or self._accounts.is_in_debt(drafter)
+        tokens_left = self._lengths.tokens_to_come(lane.output_length, lane.tokens_left)
+        tokens_left *= _DOUBTED_TRUST if is_doubted else 1.0
         # Each full pass of backlog takes a hold of its own, which brings no drafts.
         token_ms = drafter.costs.catch_up_ms + self.prices.hold_ms[1][1] / drafter.info.max_rows
         return backlog * token_ms * min(1.0, (1 + first_chance) / tokens_left)
@@ -167,7 +201,7 @@ class PricedPolicy(DraftPolicy):
             best = max(best, gain - hold_ms[depth] * tokens_per_ms)
         return best
 
-    def observe(self, seen: Observation) -> None:
+    def observe(self, seen: Observation) -> Saving | None:
         assert self._target.costs
         # What drafting ahead costs a round is learnt apart, in overlap.py, and must not pass for F or O.
         if not seen.overlapped or seen.step.total_ms < _UNSLOWED * self.prices.pass_ms[seen.rows]:
@@ -176,19 +210,11 @@ class PricedPolicy(DraftPolicy):
         h_is_whole = not held or (seen.holds and seen.catch_up_tokens <= len(seen.plan.lanes))
         if h_is_whole and not seen.overlapped:
             self._overhead.add(observed_overhead(seen.wall_ms, seen.step.total_ms, seen.plan.hold_ms or 0.0))
-        self._update_cooldown(seen, held=held or bool(seen.overlapped))
+        self._idle_rounds = 0 if held or seen.drafted or seen.overlapped else self._idle_rounds + 1
         for hold in seen.holds:
             if costs := hold.drafter.costs:
                 costs.observe([len(chain.tokens) for chain in hold.chains.values()], hold.catch_up_tokens, hold.timing)
+        return self._accounts.observe(seen, self._pass_prices, self._purchase)
 
-    def _update_cooldown(self, seen: Observation, *, held: bool) -> None:
-        if self._hold_ms:  # the last round's hold has now been verified
-            pass_ms, lanes = self.prices.pass_ms, max(1, seen.decoding_lanes)
-            saved_ms = seen.accepted * (pass_ms[lanes] + self.prices.overhead_ms) / lanes
-            self._cooldown.charge(self._hold_ms + pass_ms[seen.rows] - pass_ms[seen.rows - seen.drafted] - saved_ms)
-        self._hold_ms = timing.total_ms if (timing := seen.hold) else 0.0
-        lost_time = self._cooldown.loss_ms > seen.wall_ms / 2
-        if self._cooldown.is_over_after(seen.wall_ms, held=held):
-            for drafter in self._drafters:
-                for chances in drafter.chances:
-                    chances.reconsider(lost_time=lost_time)
+    def observe_end(self, lane: Lane) -> None:
+        self._lengths.observe(lane.output_length, reached_limit=not lane.tokens_left)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from draftlane.lanes.lane import Lane
 from draftlane.policy import Policy
 from draftlane.pricing.acceptance import CopyChances
+from draftlane.pricing.audit import Saving
 from draftlane.replicas.drafter import Assignment, DrafterReplica, HoldResult
 from draftlane.replicas.drafter_pool import DrafterPool
 from draftlane.replicas.target import TargetReplica
@@ -16,6 +17,7 @@ from draftlane.speculation.overlap import Overlap, OverlapPlan
 from draftlane.speculation.plan import Granted, Observation, Overlapped, Plan
 from draftlane.speculation.policies import DraftPolicy, FixedPolicy, FloorPolicy
 from draftlane.speculation.priced import PricedPolicy
+from draftlane.speculation.scoring import score_round
 from draftlane.speculation.state import DraftState
 
 
@@ -45,6 +47,8 @@ class Speculator:
     def keep_only(self, lanes: Container[Lane]) -> None:
         gone = defaultdict(list)
         for state in [self._states.pop(lane) for lane in list(self._states) if lane not in lanes]:
+            if state.lane.done:
+                self._policy.observe_end(state.lane)
             if state.drafter and state.assignment:
                 gone[state.drafter].append(state.assignment)
         for drafter, assignments in gone.items():
@@ -79,7 +83,11 @@ class Speculator:
                 state.learn(tokens, self._copy_chances[lane.is_sampled])
 
     def plan(self, lanes: Sequence[Lane], mandatory_rows: int) -> Plan:
-        states, max_depth = self._prepare(lanes), self._options.max_depth
+        states, max_depth = self._assign(lanes), self._options.max_depth
+        if not self._policy.wants_to_plan(len(lanes)):
+            return Plan()
+        for state in states if self._policy.uses_prompt_lookup else ():
+            state.look_up(max_depth, self._copy_chances[state.lane.is_sampled])
         ready = [drafter for drafter in self._drafters if drafter.ready]
         depths = [min(max_depth, s.max_depth) if s.drafter in ready and not s.chain else 0 for s in states]
         return self._policy.plan(states, depths, mandatory_rows)
@@ -102,26 +110,30 @@ class Speculator:
         results = await asyncio.gather(*calls) if calls[1:] else [await call for call in calls]
         return [result for result in results if result]
 
-    def observe(self, drafts: PassDrafts, seen: Observation) -> None:
+    def observe(self, drafts: PassDrafts, chosen: Mapping[Lane, Sequence[int]], seen: Observation) -> Saving | None:
+        if self._drafters.canary:
+            score_round(self._states, seen, granted=drafts.granted, chosen=chosen, prices=self._policy.prices)
         self._overlap.observe(drafts.ahead, seen, drafts.pass_ms)
-        self._policy.observe(seen)
         for hold in seen.holds:
             for lane, chain in hold.chains.items():
                 self._states[lane].take_chain(chain)
             for lane in hold.wasted:
                 self._states[lane].learn_wasted_hold()
+        return self._policy.observe(seen)
 
-    def _prepare(self, lanes: Sequence[Lane]) -> list[DraftState]:
-        """Each lane's state, with a drafter and with its one copy for the round."""
-        states, (usable, taking_lanes) = [], self._drafters.replicas_for(self._target.info)
+    def _assign(self, lanes: Sequence[Lane]) -> list[DraftState]:
+        """Each lane's state, with a drafter if there is one."""
+        states, canary = [], self._drafters.canary
+        choices = [group.replicas_for(self._target.info) for group in self._drafters.groups]
         for lane in lanes:
             state = self._states.get(lane) or self._states.setdefault(lane, DraftState(lane, self._wants_leaves))
+            if canary is not (state.entrant and state.entrant.canary):
+                state.entrant = canary.enter(began_before=lane.output.rounds > 1) if canary else None
+            usable, taking_lanes = choices[bool(state.entrant and state.entrant.is_on_canary)]
             if state.drafter not in usable and (taking_lanes or state.drafter):
                 state.assign(min(taking_lanes, key=lambda drafter: len(drafter.assignments), default=None))
-            if self._policy.uses_prompt_lookup:
-                state.look_up(self._options.max_depth, self._copy_chances[lane.is_sampled])
             states.append(state)
-        for drafter in usable:
+        for drafter in self._drafters:
             for chances in drafter.chances:
                 chances.settle()
         return states

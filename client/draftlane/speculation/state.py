@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from draftlane.lanes.lane import Lane
 from draftlane.pricing.acceptance import CopyChances, Tally, confidence_bins
+from draftlane.pricing.comparison import LaneScore
 from draftlane.pricing.grants import Grant
 from draftlane.protocol import hits_before_a_miss
+from draftlane.replicas.canary import Entrant
 from draftlane.replicas.drafter import Assignment, DrafterReplica
 from draftlane.speculation.prompt_lookup import PromptLookup
 from draftlane_proto.history import common_length
@@ -20,6 +22,7 @@ class DraftState:
     lane: Lane
     wants_leaves: bool
     lookup: PromptLookup = field(default_factory=PromptLookup)
+    entrant: Entrant | None = None  # while a canary is on trial
     # With the drafter replica that it is assigned to:
     drafter: DrafterReplica | None = None
     assignment: Assignment | None = None
@@ -42,6 +45,10 @@ class DraftState:
         self.drafter, self.assignment = drafter, drafter.assign(self.lane) if drafter else None
         self.grant, self.record = Grant(), Tally()
         self.chain = self.chain_chances = self.leaves = ()
+
+    @property
+    def score(self) -> LaneScore | None:
+        return self.entrant.canary.score_of(self.entrant) if self.entrant else None
 
     @property
     def max_depth(self) -> int:
@@ -86,6 +93,8 @@ class DraftState:
                 record.learn_runner_up(right=any(leaf == (hits, tokens[hits]) for _, leaf in self.leaves))
             drafter.drafts_made += len(self.chain)
             drafter.drafts_accepted += min(hits, len(tokens) - 1)
+            if score := self.score:
+                score.hits, score.trials = score.hits + hits, score.trials + trials
         self.record.add(hits, trials, _LANE_MEMORY)
         if self.copy:
             copy_chances.learn(self.copy_match, *hits_before_a_miss(self.copy, tokens))

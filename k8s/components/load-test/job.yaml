@@ -4,7 +4,7 @@ metadata:
   name: draftlane-load-test
 spec:
   backoffLimit: 0
-  activeDeadlineSeconds: 14400
+  activeDeadlineSeconds: 36000 # 16 cells that each take all their time, and their last blocks
   ttlSecondsAfterFinished: 86400
   template:
     metadata:
@@ -36,6 +36,8 @@ spec:
             - {name: DRAFTLANE_BENCH_GATEWAY, value: "http://draftlane-gateway:8000"}
             - {name: DRAFTLANE_BENCH_STREAMS, value: "1,4,8,16"}
             - {name: DRAFTLANE_BENCH_TOKENS, value: "128"}
+            # A cell ends as soon as it is decided. On CPUs, ten pairs of blocks at 16 streams take about 20 minutes.
+            - {name: DRAFTLANE_BENCH_MAX_SECONDS, value: "1800"}
             - {name: DRAFTLANE_BENCH_GATE, value: "0.99"}
             - {name: DRAFTLANE_BENCH_OUT, value: /tmp/report}
             - name: DRAFTLANE_API_KEY

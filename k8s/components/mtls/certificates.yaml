@@ -46,7 +46,7 @@ metadata:
 spec:
   secretName: draftlane-drafter-tls
   commonName: draftlane-drafter
-  dnsNames: [draftlane-drafter]
+  dnsNames: [draftlane-drafter, draftlane-canary]
   usages: [digital signature, server auth]
   duration: 17520h
   renewBefore: 8760h

@@ -2,9 +2,12 @@ import asyncio
 import json
 import re
 import signal
+from itertools import pairwise
 
 import pytest
+from typer import BadParameter
 
+from draftlane.cli.bench_options import parse_rates, parse_slo
 from tests.support.cluster import eventually
 from tests.support.command import Command, run
 from tests.support.models import EOS, START, save_scripted_model, spelling
@@ -46,12 +49,11 @@ def test_a_matrix_over_two_drafters_with_a_slow_link(cluster, tiny, similar, tmp
     assert all(drafter["table"]["network_ms"] >= 6 for drafter in report(tmp_path)["calibration"]["drafters"])
 
     order = [json.loads(line)["arm"] for line in (tmp_path / "trace").read_text().splitlines()]
-    turns = [arm for index, arm in enumerate(order) if index == 0 or arm != order[index - 1]]
-    assert turns[:9] == turns[:9][::-1]
+    assert sum(one != other for one, other in pairwise(order)) > 5 * 4 * 3
     page = (tmp_path / "report.html").read_text()
     assert "&lt;b&gt;$x^$[red]" in page
     assert "<b>$x^$[red]" in command.stdout
-    assert [source[:5] for source in re.findall(r'(?:src|href)="(.*?)"', page)] == ["data:"] * 3
+    assert [source[:5] for source in re.findall(r'(?:src|href)="(.*?)"', page)] == ["data:"] * 4
 
 
 def test_streams_that_reach_end_of_text_are_refilled_with_new_prompts(cluster, tmp_path):
@@ -91,10 +93,14 @@ async def test_an_interrupted_run_keeps_its_cells_and_resumes(cluster, tiny, tmp
     assert after["cells"][: len(before["cells"])] == before["cells"]
 
 
-def test_the_gate_fails_on_speed_and_a_mismatch_fails_regardless(cluster, tiny, unrelated, tmp_path):
+def test_a_failed_gate_exits_1_an_undecided_one_3_and_a_mismatch_fails_regardless(cluster, tiny, unrelated, tmp_path):
     target = cluster.target(tiny)
-    flags = "bench", "--quick", "--streams=1", "--rounds=1", *at(target, cluster.drafter(unrelated)), "--out", tmp_path
-    run(*flags, "--gate=1000").assert_clean_failure("priced", "below the gate of 1000")
+    flags = "bench", "--quick", "--streams=1", "--rounds=2", *at(target, cluster.drafter(unrelated)), "--out", tmp_path
+    (failed := run(*flags, "--gate=1000")).assert_clean_failure("priced", "below the gate of 1000")
+    assert [cell["verdict"] for cell in report(tmp_path)["cells"]] == [None, "fail", "fail"] * 2
+    (undecided := run(*flags, "--gate=0.99", "--max-seconds=0.001")).assert_clean_failure("too short", "--max-seconds")
+    assert (failed.code, undecided.code) == (1, 3)
+    assert '<p class="answer">Drafting needs a longer run at 1 stream' in (tmp_path / "report.html").read_text()
 
     def wrong_when_drafted(request, context, answer):
         reply = answer(request, context)
@@ -104,6 +110,31 @@ def test_the_gate_fails_on_speed_and_a_mismatch_fails_regardless(cluster, tiny, 
 
     target.intercept = wrong_when_drafted
     run(*flags).assert_clean_failure("fixed", "differs from plain")
+
+
+def test_arrivals_beside_streams_that_do_not_fit_the_cache(cluster, tiny, tmp_path):
+    (prompts := tmp_path / "mine.txt").write_text("one\ntwo\n")
+    services = at(cluster.target(tiny, cache_bytes=12 * 8192), cluster.drafter(tiny))
+    load = "--streams=2", "--request-rate=50,100", "--slo=ttft:60000,tpot=60s", "--tokens=24", "--temperature=0"
+    limits = "--rounds=2", "--max-seconds=4", "--fixed-depth=0"
+    command = run("bench", *load, *limits, *services, "--prompts", prompts, "--out", tmp_path)
+    assert (command.code, command.stderr.count("do not fit the cache")) == (0, 1), command.stderr
+    cells = report(tmp_path)["cells"][1::2]
+    assert [(cell["streams"], cell["request_rate"]) for cell in cells] == [(2, None), (None, 50), (None, 100)]
+    assert all(cell["method"] == "blocks" and cell["tokens_equal"] and cell["goodput"] for cell in cells)
+    assert "Latency against throughput" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("parse", "text"),
+    [
+        *((parse_rates, text) for text in ("0", "inf", "1e9", "", "-1")),
+        *((parse_slo, t) for t in ("5", "ttft:0", "x:1")),
+    ],
+)
+def test_a_bad_rate_or_limit_is_refused(parse, text):
+    with pytest.raises(BadParameter, match="is not a"):
+        parse([text])
 
 
 def test_a_prompt_too_long_for_the_target_is_named_by_its_line(cluster, tiny, tmp_path):

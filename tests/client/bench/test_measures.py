@@ -1,65 +1,195 @@
+import asyncio
 import math
+import random
+from dataclasses import replace
+from itertools import islice, pairwise
 
 import pytest
 from scipy import stats
 
+from benchmarks.fake_model import workload
+from benchmarks.simulated_verdicts import SCENARIOS, shares
+from benchmarks.simulation import MACHINES, Machine, World, simulate
+from draftlane import DraftlaneError, Policy
+from draftlane.bench import estimate
+from draftlane.bench.alternation import Stopping, balanced_orders
+from draftlane.bench.estimate import Estimate, Work
+from draftlane.bench.latency import Slo
+from draftlane.bench.matrix import Matrix, Services
 from draftlane.bench.run import Load, Run
-from draftlane.bench.summary import failures, ratio_interval, summarise
+from draftlane.bench.verdict import answer, complaints, is_settled, judged, verdict_of
 from draftlane.bench.workloads import Workload
+from draftlane.engine.router import EngineOptions
+from draftlane.pricing.confidence import Spread, ratio_interval, t_quantile
 
-LOAD = Load(Workload("w", []), 0.0, 2, 10, 10)
+PROMPTS = workload()
 
 
-def round_record(time, tokens, lanes=2, prompt_rows=0, hold_ms=None, decisions=()):
+def round_record(time, tokens, lanes=2, prompt_rows=0, hold_ms=0, decisions=()):
     def call(ms):
         return ms and {"actual_ms": ms, "predicted_ms": None, "network_ms": 5}
 
     counts = {"tokens": tokens, "lanes": lanes, "prompt_rows": prompt_rows, "drafted": 4, "accepted": tokens - lanes}
+    times = {"time": time, "wall_ms": 50 + hold_ms, "pricing_ms": 0, "step": call(50), "hold": call(hold_ms)}
     choices = [{"offered": offered, "kept": kept} for offered, kept in decisions]
-    return {**counts, "time": time, "pricing_ms": 0, "step": call(50), "hold": call(hold_ms), "decisions": choices}
+    return {**counts, **times, "rows": lanes + prompt_rows + 4, "overlap": None, "decisions": choices}
 
 
-def run_of(*records, replies=None):
-    run = Run(LOAD, replies=replies or {})
-    for record in records:
-        run.count(record)
-    return run
+def test_a_round_with_a_prompt_counts_only_for_what_drafting_did_in_it():
+    run = Run(Load(Workload("w", []), 0.0, 10, streams=2))
+    run.add_round(round_record(5.0, 3, prompt_rows=14, hold_ms=300, decisions=[(2, 2), (0, 0)]))
+    assert (run.totals["tokens"], run.totals["ms"]) == (1, 300 + 50 * 4 / 20)
+    run.add_round(round_record(5.1, 5, hold_ms=20, decisions=[(1, 0), (3, 1)]))
+    assert (run.totals["tokens"], run.totals["ms"]) == pytest.approx((6, 410))
+    assert [run.totals[name] for name in ("holds_kept", "holds_offered", "budget_slots")] == [2, 3, 4]
 
 
-def test_only_full_width_counts_but_catch_up_always_does():
-    run = run_of(
-        round_record(5.0, 2, prompt_rows=60, hold_ms=300, decisions=[(2, 2), (0, 0)]),
-        round_record(5.1, 5, hold_ms=20, decisions=[(1, 0), (3, 1)]),
-        round_record(5.2, 3, decisions=[(0, 0), (0, 0)]),
-        round_record(9.0, 4, lanes=1),
+@pytest.mark.parametrize("level", [95, 99])
+@pytest.mark.parametrize("freedom", [1, 2, 3.5, 9.9, 10, 11, 40, 1000])
+def test_the_quantiles_are_students(level, freedom):
+    assert t_quantile(level, freedom) == pytest.approx(stats.t.ppf(0.5 + level / 200, freedom), rel=5e-3)
+
+
+def test_independent_ratios_get_students_interval():
+    logs = [math.sin(index) / 10 for index in range(12)]
+    expected = [math.exp(end) for end in stats.ttest_1samp(logs, 0).confidence_interval()]
+    assert ratio_interval([math.exp(log) for log in logs]) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [each if index < 2 else pytest.param(each, marks=pytest.mark.slow) for index, each in enumerate(SCENARIOS)],
+)
+def test_intervals_cover_the_truth_and_verdicts_are_rarely_wrong(scenario):
+    found = shares(scenario, 200)
+    assert found["covers"] >= 0.92
+    assert found["pass" if scenario.ratio < 0.95 else "fail"] <= 0.03
+    if not scenario.drafts:
+        assert found["stopped early"] > 0.5
+        assert found["inconclusive"] < 0.1
+
+
+def test_the_control_an_interval_that_ignores_the_choice_of_prompts_is_too_narrow(monkeypatch):
+    monkeypatch.setattr(estimate.Spread, "of_sum", lambda parts: parts[0])
+    assert shares(SCENARIOS[-1], 30)["covers"] < 0.8
+
+
+def test_one_reply_gives_no_interval_however_many_slices_it_had():
+    turns = [Work(4, 100 + index % 3, 2, 4) for index in range(100)]
+    assert not estimate.from_slices(turns, turns, [Work(390, 0, 195, 390), Work(10, 0, 5, 10)]).interval()
+    assert estimate.from_slices(turns, turns, [Work(200, 0, 100, 200)] * 2).interval()
+
+
+def test_every_order_is_followed_by_its_reverse():
+    orders = list(islice(balanced_orders("abc", random.Random(0)), 100))
+    assert orders[1::2] == [order[::-1] for order in orders[::2]]
+    assert len(set(map(tuple, orders))) == 6
+
+
+@pytest.mark.parametrize(
+    ("interval", "verdict"),
+    [([0.97, 0.989], "fail"), ([0.95, 0.99], "pass"), ([0.949, 1.2], "inconclusive"), (None, "inconclusive")],
+)
+def test_verdicts(interval, verdict):
+    assert verdict_of(interval, 0.99) == verdict
+
+
+def test_a_cell_stops_early_only_if_it_is_precise_and_its_gate_is_clearly_decided():
+    def settled(ratio, deviation, gate):
+        return is_settled(Estimate(ratio, Spread(deviation**2, math.inf)), gate)
+
+    assert [settled(2, deviation, 0.99) for deviation in (0.015, 0.016)] == [True, False]
+    assert [settled(0.98, 0.014, gate) for gate in (None, 0.99)] == [True, False]
+    assert verdict_of(Spread(0.014**2, math.inf).around(0.98), 0.99) == "pass", "as it would be at the end"
+
+
+def cell(streams, ratio, width=0.02, workload="chat", arm="priced"):
+    place = {"arm": arm, "policy": arm, "workload": workload, "temperature": 0, "streams": streams}
+    return judged(place | {"ratio_to_plain": ratio, "ratio_interval": [ratio - width, ratio + width]}, 0.99)
+
+
+def test_only_the_policy_under_test_is_complained_of():
+    cells = [cell(8, 0.9), cell(16, 0.9, 0.2), cell(16, 0.5, arm="fixed")]
+    assert [len(complaints(cells, "priced", verdict, 0.99)) for verdict in ("fail", "inconclusive")] == [1, 1]
+
+
+def test_the_answer_is_one_sentence():
+    cells = [cell(1, 2), cell(1, 3, workload="code"), cell(4, 1), cell(4, 1.2, workload="code"), cell(16, 0.9)]
+    assert answer(cells, "priced") == [
+        "Drafting pays at 1 stream (2.00 to 3.00 times plain) and at 4 streams (1.20 times plain, for code, greedy); "
+        "it fails the gate at 16 streams (0.90 times plain); it is about as fast as plain decoding elsewhere."
+    ]
+
+
+def measure(world, policy, *, pages=10**6, stopping=None, tokens=64, trace=None, **load):
+    """The plain cell and the other, by the whole load test over fake services."""
+    stopping = stopping or Stopping(max_seconds=120)
+    matrix = Matrix(
+        workloads=[PROMPTS], temperatures=[0], tokens=tokens, stopping=stopping, policy=policy, **{"streams": []} | load
     )
-    cell = summarise([run], [run_of(round_record(0.25, 2))])
-    assert (run.produced, cell["tokens_per_second"], cell["ratio_to_plain"]) == pytest.approx((14, 8 / 0.5, 2))
-    assert (cell["acceptance"], cell["network_share"]) == pytest.approx((0.5, 15 / 500))
-    assert (cell["holds_kept"], cell["holds_offered"], cell["budget_slots"]) == (2, 3, 4)
+
+    async def run():
+        transport = world.transport()
+        infos = {"target": replace(await transport.target("target", "").info(), total_pages=pages)}
+        services = Services(transport=transport, target="target", infos=infos, options=EngineOptions(trace=trace))
+        return await matrix.run_directly(matrix.loads[0], matrix.arms([("", "drafter")]), services)
+
+    return simulate(run())
 
 
-@pytest.mark.parametrize("rounds", [2, 3, 11, 12, 40])
-def test_the_interval_is_students(rounds):
-    logs = [math.sin(index) / 10 for index in range(rounds)]
-    expected = stats.ttest_1samp(logs, 0).confidence_interval()
-    assert ratio_interval([math.exp(log) for log in logs]) == pytest.approx(
-        [math.exp(end) for end in expected], rel=1e-3
-    )
+def test_slices_cancel_a_machine_that_slows_threefold():
+    def slowing(ms):
+        return lambda rows: ms * (1 + asyncio.get_running_loop().time() / 30)
+
+    rounds = []
+    world = World(Machine(slowing(100), slowing(25)), 1.0)
+    _, fixed = measure(world, Policy("fixed", 1), streams=[4], tokens=129, trace=rounds.append)
+    assert (fixed["method"], fixed["tokens_equal"]) == ("slices", True)
+    assert fixed["ratio_to_plain"] == pytest.approx(2 * 100 / 125, rel=0.03)
+    switches = sum(one["arm"] != other["arm"] for one, other in pairwise(rounds))
+    assert switches > len(rounds) / 8
 
 
-def cell(rates, policy="priced", reply=(1, 2, 3)):
-    runs = [run_of(round_record(2 / rate, 2), replies={0: list(reply)}) for rate in rates]
-    plain = [run_of(round_record(2, 2), replies={0: [1, 2]}) for _ in rates]
-    return {"arm": policy, "policy": policy, **summarise(runs, plain)}
+def test_an_arm_is_charged_for_the_drafters_reading_of_its_prompts():
+    def ratio(catch_up_ms):
+        world = World(Machine(lambda rows: 100, lambda rows: catch_up_ms * (rows > 16) * rows), 1.0, noise=0)
+        return measure(world, Policy("fixed", 1), streams=[1], tokens=65, stopping=Stopping(max_seconds=500))[1][
+            "ratio_to_plain"
+        ]
+
+    assert [ratio(0), ratio(100)] == pytest.approx([2, 6400 / (3200 + 3300)], rel=0.04)
 
 
-def test_the_gate_fails_only_the_policy_under_test_and_only_beyond_noise():
-    assert failures([cell([0.9, 0.91, 0.9])], "priced", 0.99)
-    assert failures([cell([0.9])], "priced", 0.99)
-    assert not failures([cell([0.8, 1.1, 0.9]), cell([0.5, 0.5], "fixed")], "priced", 0.99)
+def test_arms_that_do_not_fit_the_cache_together_alternate_in_blocks():
+    def method(pages):
+        stopping = Stopping(max_seconds=1000, rounds=3)
+        _, fixed = measure(World(MACHINES["gpu"], 0.8), Policy("fixed"), pages=pages, stopping=stopping, streams=[4])
+        assert fixed["ratio_interval"][0] > 1
+        return fixed["method"]
+
+    assert [method(2 * 4 * 7), method(2 * 4 * 7 - 1)] == ["slices", "blocks"]
 
 
-def test_a_token_mismatch_fails_any_arm_with_or_without_a_gate():
-    (failure,) = failures([cell([2, 2], "fixed", reply=(1, 9))], "priced", None)
-    assert "position 1" in failure
+@pytest.mark.parametrize("pages", [10**6, 1])
+def test_streams_that_never_decode_together_are_an_error(pages):
+    with pytest.raises(DraftlaneError, match="never all decoded at once"):
+        measure(World(MACHINES["gpu"], 0.8, max_rows=2), Policy("fixed"), pages=pages, streams=[4], tokens=8)
+
+
+def test_arrivals_are_poisson_and_queueing_counts_against_the_slo():
+    def cells(rate):
+        world = World(Machine(lambda rows: 10, lambda rows: 1), 1.0, noise=0, max_rows=32)
+        stopping = Stopping(max_seconds=24 if rate < 10 else 6)
+        return measure(world, Policy("fixed", 3), request_rates=[rate], slo=Slo(100, 5), stopping=stopping, tokens=32)
+
+    plain, fixed = cells(4)
+    assert plain["requests"] == fixed["requests"] == 8 * plain["turns"]
+    assert (plain["per_token_ms"]["median"], fixed["per_token_ms"]["median"]) == pytest.approx((10, 3.3), abs=0.4)
+    assert (plain["goodput"], fixed["slo_attainment"], fixed["unfinished"]) == (0, 1, 0)
+    assert fixed["goodput"] == pytest.approx(4, rel=0.5)
+    assert fixed["ratio_interval"][0] > 2
+
+    plain, fixed = cells(500)  # ten times what it can serve
+    assert fixed["first_token_ms"]["p99"] > fixed["first_token_ms"]["p90"] > fixed["first_token_ms"]["median"] > 100
+    assert fixed["unfinished"] > 0
+    assert fixed["slo_attainment"] < 0.1

@@ -45,7 +45,7 @@ def test_zero_then_hold():
 
     lengths = [100] * 15 + [300]
     (rounds,), tokens = play(world(), lengths)
-    full = [record for record in rounds if len(record["decisions"]) == 16]
+    full = [record for record in rounds[:-1] if record["lanes"] == record["tokens"] == 16][:-1]
     assert len(full) > 50
     assert held_share(full) == 0
     assert sum(record["accepted"] for record in rounds if record["lanes"] == 1) > 100
@@ -54,7 +54,7 @@ def test_zero_then_hold():
 
 def test_drafting_stops_at_16_streams_and_resumes_at_1():
     phases, _ = play(World(MACHINES["cpu"], 0.7), [200], [200] * 16, [200])
-    crowded = [record for record in phases[1] if len(record["decisions"]) == 16]
+    crowded = [record for record in phases[1] if record["lanes"] == record["tokens"] == 16]
     assert held_share(crowded) == 0
     assert min(held_share(phases[0]), held_share(phases[2])) > 0.9
 

@@ -1,0 +1,65 @@
+"""Compares two drafters that serve different lanes of the same traffic."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from draftlane.pricing.confidence import Spread
+
+Verdict = Literal["better", "worse", "undecided"]
+
+_LEAST_GAIN = 1.01  # two drafters that get no holds differ a little, and very steadily
+_LEAST_LANES = 6  # on each side, counting short ones as fractions
+
+
+@dataclass(slots=True, eq=False)
+class LaneScore:
+    """A lane's rounds are alike, so the lane is the sample."""
+
+    plain_ms: float = 0.0  # that its tokens would have taken with no drafts
+    spent_ms: float = 0.0  # that they would have taken if every lane had its drafter
+    hits: int = 0
+    trials: int = 0
+
+
+@dataclass(frozen=True)
+class Standing:
+    lanes: int
+    acceptance: float | None  # of the drafts that came after right ones, so it does not depend on the depth
+    speed_up: float | None  # over plain decoding
+    spread: Spread | None
+
+    @classmethod
+    def of(cls, scores: Collection[LaneScore]) -> "Standing":
+        plain_ms, spent_ms = sum(each.plain_ms for each in scores), sum(each.spent_ms for each in scores)
+        if not plain_ms:
+            return cls(0, None, None, None)
+        errors = [each.plain_ms / plain_ms - each.spent_ms / spent_ms for each in scores]
+        spread = Spread.of_clusters(errors, [each.spent_ms for each in scores])
+        trials = sum(each.trials for each in scores)
+        acceptance = sum(each.hits for each in scores) / trials if trials else None
+        is_enough = spread and spread.freedom >= _LEAST_LANES - 1
+        return cls(len(scores), acceptance, plain_ms / spent_ms, spread if is_enough else None)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    current: Standing
+    canary: Standing
+
+    @property
+    def ratio(self) -> float | None:
+        """The canary's speed over the current drafter's."""
+        ours, theirs = self.canary.speed_up, self.current.speed_up
+        return ours / theirs if ours and theirs else None
+
+    @property
+    def interval(self) -> list[float] | None:
+        """99%, since it is looked at again and again."""
+        ours, theirs = self.canary.spread, self.current.spread
+        return Spread.of_sum([ours, theirs]).around(self.ratio, 99) if ours and theirs and self.ratio else None
+
+    @property
+    def verdict(self) -> Verdict:
+        low, high = self.interval or (1.0, 1.0)
+        return "better" if low > _LEAST_GAIN else "worse" if high < 1 / _LEAST_GAIN else "undecided"
