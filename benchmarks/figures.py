@@ -13,7 +13,9 @@ PAGE = Path(__file__).parents[1] / "docs/performance.md"
 _PROBED = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
 PARTS = {
     "comparison": ["benchmarks.compare --rounds 1"],
-    "gate": ["draftlane bench --drafter-kind model --drafter-kind int8 --fixed-depth 0 --gate 0.99 --rounds 2"],
+    "gate": ["benchmarks.gate"],
+    "verdicts": ["benchmarks.simulated_verdicts"],
+    "canary": ["benchmarks.canary"],
     "hard-cases": ["benchmarks.hard_cases --temperature 1 --top-p 0.95 --tokens 64"],
     "pricing": ["benchmarks.simulated_pricing"],
     "overlap": ["benchmarks.simulated_overlap"],

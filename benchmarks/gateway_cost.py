@@ -34,11 +34,13 @@ async def serving(*flags: str) -> AsyncIterator[GatewayClient]:
     try:
         while "url" not in (record := json.loads(await process.stderr.readline())):
             pass
+        rest_of_log = asyncio.create_task(process.stderr.read())  # a full pipe would stop the gateway
         async with GatewayClient.connect(record["url"], None) as gateway:
             yield gateway
     finally:
         process.terminate()
-        await process.communicate()
+        await process.wait()
+    await rest_of_log
 
 
 def events(gateway: GatewayClient, index: int, **fields: object) -> AsyncIterator[object]:

@@ -43,7 +43,7 @@ async def _cell(target: str, drafter: str, calibration: Calibration, load: Load,
     low, high = found.interval() or (0, 0)
     calls = [record["overlap"] for record in records if record["overlap"]]
     hits = sum(call["hits"] for call in calls) / max(1, sum(call["lanes"] for call in calls))
-    speeds = f"{1000 * base.tokens / base.ms:10.0f} {found.ratio:8.3f}"
+    speeds = f"{1000 * (base.tokens - base.untimed) / base.ms:10.0f} {found.ratio:8.3f}"
     return f"{speeds} ({low:.3f} to {high:.3f}) {len(calls) / len(records):7.0%} {hits:5.0%}"
 
 

@@ -37,7 +37,8 @@ def rate(world: World, policy: Policy, streams: int, tokens: int = _LEAST_TOKENS
         driver = DirectDriver(load, world.transport(), EngineOptions(policy=policy))
         async with driver.connected("target", "drafter"):
             await driver.block(0, max(_REPLY_TOKENS, tokens // streams))
-        return 1000 * driver.run.turns[0].tokens / driver.run.turns[0].ms
+        work = driver.run.turns[0].timed_at((world.machine.pass_ms(streams) + world.round_trip_ms) / streams)
+        return 1000 * work.tokens / work.ms
 
     return simulate(run())
 

@@ -90,7 +90,7 @@ class _Arm:
         while totals["tokens"] < tokens:
             seconds += self._machine.seconds_for(self._round_ms)
             made = sum(map(self._advance, range(lanes := self.load.streams)))
-            totals.update(tokens=made, accepted=made - lanes, drafted=lanes * self._depth)
+            totals.update(rounds=1, tokens=made, accepted=made - lanes, drafted=lanes * self._depth)
         totals["ms"] += 1000 * seconds
         await asyncio.sleep(seconds)
         self.run.end_turn()

@@ -13,6 +13,7 @@ from draftlane.bench.driver import Driver
 from draftlane.bench.estimate import Estimate, from_blocks, from_slices
 from draftlane.bench.run import Run
 from draftlane.bench.verdict import is_settled
+from draftlane.errors import DraftlaneError
 
 Method = Literal["slices", "blocks"]
 Turns = AsyncGenerator[None, None]
@@ -24,6 +25,7 @@ _ARRIVAL_BLOCKS, _LEAST_ARRIVALS = 6, 8  # blocks that fill the time allowed; re
 # With less than this, a narrow interval may be luck.
 _LEAST_TURNS: dict[Method, int] = {"slices": 40, "blocks": 10}
 _LEAST_REPLIES = 8
+_ROUNDS_TO_FULL_WIDTH = 3
 _LOOK_SPACING = 1.25  # looks are this many times as far into the run as the one before
 
 
@@ -91,9 +93,14 @@ async def until_known(
     async with aclosing(turns):
         async for _ in turns:
             on_progress(min(1.0, share := (clock() - started) / stopping.max_seconds))
+            rounds = len(plain.turns) if method == "blocks" else plain.produced / (load.streams * load.tokens)
+            if load.streams and not plain.totals["rounds"]:
+                if rounds >= _ROUNDS_TO_FULL_WIDTH:
+                    cause = "raise --tokens, or the target's --max-rows or cache"
+                    raise DraftlaneError(f"{load.streams} streams never all decoded at once: {cause}")
+                continue
             if share >= 1:
                 return
-            rounds = len(plain.turns) if method == "blocks" else plain.produced / (load.streams * load.tokens)
             is_last = stopping.rounds and rounds >= stopping.rounds
             if is_last and all(estimate(run, plain, method).spread for run in tested):
                 return

@@ -58,12 +58,6 @@ class DirectDriver(Driver):
             self._suspend(False)
             await self._until_turn_is_over(self._resident)
         self.run.end_turn()
-        if self._is_stuck:
-            raise self._never_at_full_width()
-
-    @property
-    def _is_stuck(self) -> bool:
-        return not self.run.totals["rounds"] and self.run.produced > 2 * self.load.streams * self.load.tokens
 
     def _suspend(self, suspended: bool) -> None:
         self._is_suspended = suspended
@@ -74,8 +68,7 @@ class DirectDriver(Driver):
         self.run.add_round(record)
         if self._trace:
             self._trace(record)
-        totals = self.run.totals
-        if self._resident and (self._is_stuck or (totals["rounds"] and totals["tokens"] >= self._slice_ends_at)):
+        if self._resident and self.run.totals["tokens"] >= self._slice_ends_at:
             if (
                 self._engine.is_retiming and not self._is_overtime
             ):  # that call must slow this arm's pass, not the next's

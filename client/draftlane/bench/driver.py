@@ -42,8 +42,6 @@ class Driver(ABC):
         async with self._streams(first_prompt, max_tokens) as tasks:
             await self._until_turn_is_over(tasks)
             run.end_turn()
-        if not run.totals["rounds"]:
-            raise self._never_at_full_width()
 
     async def arrivals(self, first_prompt: int, offsets: Sequence[float], patience: float) -> None:
         """Sends a request at each of these seconds, and gives them `patience` after the last.
@@ -108,11 +106,6 @@ class Driver(ABC):
         async with _running([self._turn_over.wait()]) as waiting:
             done, _ = await asyncio.wait([*waiting, *streams], return_when=asyncio.FIRST_COMPLETED)
             await asyncio.gather(*done)
-
-    def _never_at_full_width(self) -> DraftlaneError:
-        return DraftlaneError(
-            f"{self.load.streams} streams never all decoded at once: raise --tokens, --max-rows or the target's cache"
-        )
 
 
 @contextlib.asynccontextmanager

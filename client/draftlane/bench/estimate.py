@@ -17,10 +17,20 @@ class Work(NamedTuple):
     ms: float = 0
     lane_rounds: float = 0  # the tokens that were not accepted drafts
     drafted: float = 0
+    untimed: float = 0  # of the lane rounds, those whose time is not in `ms`, since their pass held something else
+
+    def timed_at(self, token_ms: float) -> "Work":
+        """With its untimed rounds at what a token takes in plain decoding."""
+        return self._replace(ms=self.ms + self.untimed * token_ms, untimed=0)
 
 
 def total(works: Sequence[Work]) -> Work:
     return Work(*map(sum, zip(*works, strict=True)))
+
+
+def all_timed(turns: Sequence[Work], plain: Sequence[Work]) -> list[Work]:
+    whole = total(plain)
+    return [turn.timed_at(whole.ms / (whole.tokens - whole.untimed)) for turn in turns]
 
 
 @dataclass(frozen=True)
@@ -41,10 +51,11 @@ def batches(turns: Sequence[Work], least_turns: int = 1) -> list[Work]:
 
 def from_blocks(ours: Sequence[Work], plain: Sequence[Work]) -> Estimate:
     """Each pair of blocks had prompts of its own, so the pairs' scatter holds every kind of error."""
+    sizes, ours, plain = [batch.ms for batch in batches(plain)], all_timed(ours, plain), all_timed(plain, plain)
     us, them = total(ours), total(plain)
     pairs = list(zip(batches(ours), batches(plain), strict=True))
     errors = [a.tokens / us.tokens - a.ms / us.ms - b.tokens / them.tokens + b.ms / them.ms for a, b in pairs]
-    return Estimate(_ratio(us, them), Spread.of_clusters(errors, [b.ms for _, b in pairs]))
+    return Estimate(_ratio(us, them), Spread.of_clusters(errors, sizes))
 
 
 def from_slices(ours: Sequence[Work], plain: Sequence[Work], replies: Sequence[Work]) -> Estimate:
@@ -53,6 +64,7 @@ def from_slices(ours: Sequence[Work], plain: Sequence[Work], replies: Sequence[W
     What links them is the cost of some work, in plain tokens: 1 for each round of a lane, and a price for each draft.
     Replies differ in their tokens for that cost, which no noise touches. Slices differ in their time for it.
     """
+    sizes, ours, plain = [batch.ms for batch in batches(plain, 2)], all_timed(ours, plain), all_timed(plain, plain)
     us, them, replied = total(ours), total(plain), total(replies)
     extra = us.ms / them.ms * them.tokens - us.lane_rounds
     draft_price = min(1.0, max(0.0, extra / us.drafted)) if us.drafted else 0.0  # with few drafts, `extra` is noise
@@ -62,7 +74,7 @@ def from_slices(ours: Sequence[Work], plain: Sequence[Work], replies: Sequence[W
 
     pairs = list(zip(batches(ours, 2), batches(plain, 2), strict=True))
     errors = [cost(a) / cost(us) - a.ms / us.ms - b.tokens / them.tokens + b.ms / them.ms for a, b in pairs]
-    clock = Spread.of_clusters(errors, [b.ms for _, b in pairs])
+    clock = Spread.of_clusters(errors, sizes)
     errors = [reply.tokens / replied.tokens - cost(reply) / cost(replied) for reply in replies]
     prompts = Spread.of_clusters(errors, list(map(cost, replies)))
     return Estimate(_ratio(us, them), Spread.of_sum([clock, prompts]) if clock and prompts else None)

@@ -76,7 +76,10 @@ class Run:
         """Without `work`, the turn's is what has been counted since the last one."""
         self._seconds, self._running_since = self.clock(), None
         totals, before = self.totals, self._counted
-        self._counted = Work(totals["tokens"], totals["ms"], totals["tokens"] - totals["accepted"], totals["drafted"])
+        self._counted = Work(
+            lane_rounds=totals["tokens"] - totals["accepted"],
+            **{name: totals[name] for name in ("tokens", "ms", "drafted", "untimed")},
+        )
         self.turns.append(work or Work(*(now - then for now, then in zip(self._counted, before, strict=True))))
 
     @property
@@ -95,8 +98,8 @@ class Run:
         self.produced += len(tokens)
 
     def add_round(self, record: dict[str, Any]) -> None:
-        """A round counts whole if every stream is decoding and no prompt is in the pass. Of any other, only what
-        drafting caused counts: its waits for the drafter, its drafts' share of the pass, and the tokens they won."""
+        """A round is timed whole if every stream is decoding and no prompt is in the pass. Of any other, only what
+        drafting caused is timed: its waits for the drafter, and its drafts' share of the pass."""
         totals, calls = self.totals, {name: record[name] for name in ("step", "hold") if record[name]}
         totals.update({name: record[name] for name in ("drafted", "accepted")})
         if record["lanes"] == (self.load.streams or record["lanes"]) and not record["prompt_rows"]:
@@ -108,7 +111,8 @@ class Run:
                     self.predictions[name].append((call["predicted_ms"], call["actual_ms"]))
         else:
             step_ms = record["step"]["actual_ms"]
-            totals["tokens"] += record["accepted"]
+            decoding = record["rows"] - record["prompt_rows"] - record["drafted"]
+            totals.update(tokens=decoding + record["accepted"], untimed=decoding)
             totals["ms"] += step_ms * record["drafted"] / record["rows"]
             if record["overlap"] or any(decision["kept"] for decision in record["decisions"]):
                 totals["ms"] += record["wall_ms"] - step_ms  # a hold that failed has no time of its own

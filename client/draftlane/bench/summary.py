@@ -4,7 +4,7 @@ import statistics
 from itertools import pairwise
 
 from draftlane.bench.alternation import Method, estimate
-from draftlane.bench.estimate import batches, total
+from draftlane.bench.estimate import all_timed, batches, total
 from draftlane.bench.latency import Slo, describe_latency
 from draftlane.bench.run import Run
 from draftlane.bench.verdict import Cell
@@ -26,20 +26,20 @@ def _compare_tokens(run: Run, plain: Run) -> Cell:
     return {"tokens_equal": not differences, "tokens_compared": compared, "differences": differences}
 
 
-def _rates(run: Run) -> list[float]:
-    return [1000 * batch.tokens / batch.ms for batch in batches(run.turns) if batch.tokens]
+def _rates(run: Run, plain: Run) -> list[float]:
+    return [1000 * batch.tokens / batch.ms for batch in batches(all_timed(run.turns, plain.turns)) if batch.tokens]
 
 
 def summarise(run: Run, plain: Run, method: Method, slo: Slo | None = None) -> Cell:
-    totals, work, found = run.totals, total(run.turns), estimate(run, plain, method)
-    plain_steps = [abs(later / earlier - 1) for earlier, later in pairwise(_rates(plain))]
+    totals, work, found = run.totals, total(all_timed(run.turns, plain.turns)), estimate(run, plain, method)
+    plain_steps = [abs(later / earlier - 1) for earlier, later in pairwise(_rates(plain, plain))]
     predictions = {name: run.predictions[name] for name in ("step", "hold")}
     return {
         **run.load.key,
         "method": method,
         "turns": len(run.turns),
         "tokens_per_second": 1000 * work.tokens / work.ms,
-        "tokens_per_second_by_round": _rates(run),
+        "tokens_per_second_by_round": _rates(run, plain),
         "ratio_to_plain": found.ratio,
         "ratio_interval": None if run is plain else found.interval(),
         "plain_noise": statistics.mean(plain_steps) if plain_steps else None,

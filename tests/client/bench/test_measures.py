@@ -35,12 +35,12 @@ def round_record(time, tokens, lanes=2, prompt_rows=0, hold_ms=0, decisions=()):
     return {**counts, **times, "rows": lanes + prompt_rows + 4, "overlap": None, "decisions": choices}
 
 
-def test_a_round_with_a_prompt_counts_only_for_what_drafting_did_in_it():
+def test_a_round_with_a_prompt_is_timed_only_for_what_drafting_did_in_it():
     run = Run(Load(Workload("w", []), 0.0, 10, streams=2))
     run.add_round(round_record(5.0, 3, prompt_rows=14, hold_ms=300, decisions=[(2, 2), (0, 0)]))
-    assert (run.totals["tokens"], run.totals["ms"]) == (1, 300 + 50 * 4 / 20)
+    assert [run.totals[name] for name in ("tokens", "untimed", "ms")] == [3, 2, 300 + 50 * 4 / 20]
     run.add_round(round_record(5.1, 5, hold_ms=20, decisions=[(1, 0), (3, 1)]))
-    assert (run.totals["tokens"], run.totals["ms"]) == pytest.approx((6, 410))
+    assert (run.totals["tokens"], run.totals["ms"]) == pytest.approx((8, 410))
     assert [run.totals[name] for name in ("holds_kept", "holds_offered", "budget_slots")] == [2, 3, 4]
 
 
@@ -148,6 +148,16 @@ def test_slices_cancel_a_machine_that_slows_threefold():
     assert fixed["ratio_to_plain"] == pytest.approx(2 * 100 / 125, rel=0.03)
     switches = sum(one["arm"] != other["arm"] for one, other in pairwise(rounds))
     assert switches > len(rounds) / 8
+
+
+def test_rounds_that_hold_prompts_never_flatter_drafting():
+    def ratio(tokens):
+        world = World(Machine(lambda rows: 10, lambda rows: 2), 1.0, noise=0, reply_tokens=tokens)
+        return measure(world, Policy("fixed", 1), streams=[8], tokens=400, stopping=Stopping(max_seconds=6))[1]
+
+    few, many = (ratio(tokens)["ratio_to_plain"] for tokens in (None, 30))
+    assert few == pytest.approx(2 * 10 / 12, rel=0.01)
+    assert 0.9 * few < many < few
 
 
 def test_an_arm_is_charged_for_the_drafters_reading_of_its_prompts():
