@@ -1,4 +1,4 @@
-"""Runs the load test with a gate of 0.99, prints a short table of it, and draws the docs' chart. Flags go to `bench`."""
+"""Runs the load test with a gate of 0.99, prints a short table, and draws the docs' chart. Flags go to `bench`."""
 
 import math
 import statistics

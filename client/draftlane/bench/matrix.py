@@ -101,13 +101,13 @@ class Matrix:
                 )
                 drivers.append(await stack.enter_async_context(driver.connected(services.target, arm.drafter)))
             if load.streams and await _all_fit(drivers[0], arms, services):
-                return await self._run(in_slices(drivers, random.Random()), "slices", arms, drivers, on_progress)
+                return await self._run(in_slices(drivers, _generator(load)), "slices", arms, drivers, on_progress)
             return await self.run_in_blocks(arms, drivers, on_progress)
 
     async def run_in_blocks(
         self, arms: Sequence[Arm], drivers: Sequence[Driver], on_progress: OnProgress
     ) -> list[Cell]:
-        turns = in_blocks(drivers, random.Random(), self.stopping.max_seconds)
+        turns = in_blocks(drivers, _generator(drivers[0].load), self.stopping.max_seconds)
         return await self._run(turns, "blocks", arms, drivers, on_progress)
 
     async def _run(
@@ -121,6 +121,11 @@ class Matrix:
             | summarise(run, plain, method, self.slo)
             for arm, run in runs
         ]
+
+
+def _generator(load: Load) -> random.Random:
+    """For the order of turns and the times of arrivals, which are then the same in every run of a cell."""
+    return random.Random(ascii(load.key))
 
 
 def _labelled(trace: Trace | None, labels: dict[str, Any]) -> Trace | None:

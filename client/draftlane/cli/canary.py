@@ -28,7 +28,7 @@ async def promote_if_better(gateway: "GatewayClient", names: list[str], share: f
             if canary["verdict"] == "worse":
                 raise DraftlaneError(f"the canary is worse, so the old drafter stays: {_figures(canary)}")
             if clock() >= deadline:
-                cause = "it is over three times as slow as the old one" if canary["too_slow"] else _figures(canary)
+                cause = _figures(canary)
                 raise DraftlaneError(f"the canary is undecided after {seconds:g} s, so the old drafter stays: {cause}")
             await asyncio.sleep(min(POLL_SECONDS, deadline - clock()))
             status = await gateway.status()
@@ -47,6 +47,8 @@ def describe_canary(canary: dict[str, Any], title: str = "canary") -> list[str]:
 
 
 def _figures(canary: dict[str, Any]) -> str:
+    if canary["too_slow"]:
+        return "its holds take over three times as long as the old one's, so it gets none"
     return f"{_side(canary, 'current')}; {_side(canary, 'canary')}{_ratio(canary)}"
 
 

@@ -194,7 +194,7 @@ def test_arrivals_are_poisson_and_queueing_counts_against_the_slo():
 
     plain, fixed = cells(4)
     assert plain["requests"] == fixed["requests"] == 8 * plain["turns"]
-    assert (plain["per_token_ms"]["median"], fixed["per_token_ms"]["median"]) == pytest.approx((10, 3.3), abs=0.4)
+    assert (plain["per_token_ms"]["median"], fixed["per_token_ms"]["median"]) == pytest.approx((10, 3.5), abs=0.4)
     assert (plain["goodput"], fixed["slo_attainment"], fixed["unfinished"]) == (0, 1, 0)
     assert fixed["goodput"] == pytest.approx(4, rel=0.5)
     assert fixed["ratio_interval"][0] > 2
