@@ -56,7 +56,7 @@ REDUCED = Scale(
     tests="-k=norm",
     pass_cost="--rows=2 --context=16 --rounds=1",
     oracle="--tokens=6 --streams=2 --depth=2",
-    bench="--tokens=6 --streams=1,2 --rounds=1 --temperature=1 --depth=2",
+    bench="--tokens=6 --streams=1,2 --max-seconds=1 --temperature=1 --depth=2",
 )
 
 

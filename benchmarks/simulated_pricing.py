@@ -3,6 +3,7 @@
 import statistics
 import sys
 from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -64,10 +65,11 @@ def _spread(values: Iterable[float]) -> str:
 def main() -> None:
     print("machine  acceptance  round trip  streams  to plain  to best fixed  best depth", file=sys.stderr)
     results = []
-    for machine, acceptance, round_trip_ms, streams in GRID:
-        results.append(found := compare(machine, acceptance, round_trip_ms, streams))
-        setting = f"{machine:7} {acceptance:11} {round_trip_ms:11} {streams:8}"
-        print(f"{setting} {found.to_plain:9.3f} {found.to_best_fixed:14.3f} {found.best_depth:11}", file=sys.stderr)
+    with ProcessPoolExecutor() as pool:
+        for setting, found in zip(GRID, pool.map(compare, *zip(*GRID, strict=True)), strict=True):
+            results.append(found)
+            figures = f"{found.to_plain:9.3f} {found.to_best_fixed:14.3f} {found.best_depth:11}"
+            print("{:7} {:11} {:11} {:8}".format(*setting), figures, file=sys.stderr)
     print(f"{len(results)} simulated settings. To plain: {_spread(each.to_plain for each in results)}.")
     print(f"To the best fixed depth: {_spread(each.to_best_fixed for each in results)}.")
 

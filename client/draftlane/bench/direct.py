@@ -65,7 +65,8 @@ class DirectDriver(Driver):
             job.suspend(suspended)
 
     def _on_round(self, record: dict[str, Any]) -> None:
-        self.run.add_round(record)
+        if self.run.is_in_turn:  # a block is cut off in the middle of a round
+            self.run.add_round(record)
         if self._trace:
             self._trace(record)
         if self._resident and self.run.totals["tokens"] >= self._slice_ends_at:

@@ -69,6 +69,10 @@ class Run:
         since = self._running_since
         return self._seconds + (0.0 if since is None else asyncio.get_running_loop().time() - since)
 
+    @property
+    def is_in_turn(self) -> bool:
+        return self._running_since is not None
+
     def start_turn(self) -> None:
         self._running_since = self._last_round_ended = asyncio.get_running_loop().time()
 

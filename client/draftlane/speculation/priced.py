@@ -101,7 +101,7 @@ class PricedPolicy(DraftPolicy):
         return state.copy, state.copy_chances
 
     def wants_to_plan(self, num_lanes: int) -> bool:
-        if num_lanes < 0.8 * self._planned_lanes:
+        if num_lanes <= 0.8 * self._planned_lanes:  # also while there are none, as that says nothing of drafts
             self._idle_rounds = 0
         if self._idle_rounds and self._rounds_to_skip:
             self._rounds_to_skip -= 1

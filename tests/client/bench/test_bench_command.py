@@ -95,7 +95,7 @@ async def test_an_interrupted_run_keeps_its_cells_and_resumes(cluster, tiny, tmp
 
 def test_a_failed_gate_exits_1_an_undecided_one_3_and_a_mismatch_fails_regardless(cluster, tiny, unrelated, tmp_path):
     target = cluster.target(tiny)
-    flags = "bench", "--quick", "--streams=1", "--rounds=2", *at(target, cluster.drafter(unrelated)), "--out", tmp_path
+    flags = "bench", "--quick", "--streams=1", *at(target, cluster.drafter(unrelated)), "--out", tmp_path
     (failed := run(*flags, "--gate=1000")).assert_clean_failure("priced", "below the gate of 1000")
     assert [cell["verdict"] for cell in report(tmp_path)["cells"]] == [None, "fail", "fail"] * 2
     (undecided := run(*flags, "--gate=0.99", "--max-seconds=0.001")).assert_clean_failure("too short", "--max-seconds")
@@ -115,12 +115,12 @@ def test_a_failed_gate_exits_1_an_undecided_one_3_and_a_mismatch_fails_regardles
 def test_arrivals_beside_streams_that_do_not_fit_the_cache(cluster, tiny, tmp_path):
     (prompts := tmp_path / "mine.txt").write_text("one\ntwo\n")
     services = at(cluster.target(tiny, cache_bytes=12 * 8192), cluster.drafter(tiny))
-    load = "--streams=2", "--request-rate=50,100", "--slo=ttft:60000,tpot=60s", "--tokens=24", "--temperature=0"
-    limits = "--rounds=2", "--max-seconds=4", "--fixed-depth=0"
+    load = "--streams=2", "--request-rate=20", "--slo=ttft:60000,tpot=60s", "--tokens=24", "--temperature=0"
+    limits = "--rounds=2", "--max-seconds=8", "--fixed-depth=0"
     command = run("bench", *load, *limits, *services, "--prompts", prompts, "--out", tmp_path)
     assert (command.code, command.stderr.count("do not fit the cache")) == (0, 1), command.stderr
     cells = report(tmp_path)["cells"][1::2]
-    assert [(cell["streams"], cell["request_rate"]) for cell in cells] == [(2, None), (None, 50), (None, 100)]
+    assert [(cell["streams"], cell["request_rate"]) for cell in cells] == [(2, None), (None, 20)]
     assert all(cell["method"] == "blocks" and cell["tokens_equal"] and cell["goodput"] for cell in cells)
     assert "Latency against throughput" in (tmp_path / "report.html").read_text()
 

@@ -3,14 +3,14 @@
 import pytest
 
 from benchmarks.simulated_pricing import rate
-from benchmarks.simulation import MACHINES, Machine, World
-from draftlane import Policy
+from benchmarks.simulation import MACHINES, Machine, World, simulate
+from draftlane import Policy, Request
 from draftlane.policy import PLAIN
 from draftlane.pricing.audit import Audit, Saving
 from draftlane.pricing.holds import Prospect, pay
 from draftlane.pricing.lengths import ReplyLengths
 from draftlane.pricing.prices import Prices
-from tests.support.simulated import play
+from tests.support.simulated import PROMPTS, play
 
 WIDE = Machine(lambda rows: max(90, 8 * rows), lambda rows: 7 + 0.5 * rows)  # eleven rows are free
 
@@ -99,3 +99,14 @@ def test_rounds_go_undecided_while_nothing_pays_and_not_once_the_load_falls():
     assert sum(bool(record["decisions"]) for record in rounds[100:200]) <= 8
     alone = [record for record in rounds if record["lanes"] == 1]
     assert alone[0]["hold"]
+
+
+def test_requests_that_want_no_drafts_do_not_delay_the_next_ones():
+    async def run():
+        async with World(WIDE, 0.7).connect(trace=rounds.append) as coordinator:
+            for number in range(2):
+                await coordinator.generate(Request(PROMPTS.prompt(number), max_tokens=100, draft=bool(number)))
+
+    rounds = []
+    simulate(run())
+    assert rounds[100]["hold"]

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,7 @@ from draftlane.engine.engine import Engine
 from draftlane.engine.router import EngineOptions
 from draftlane.policy import PLAIN
 from tests.support.gateway import COMPLETIONS, run_beside, serving
+from tests.support.paths import ROOT
 
 PROMPTS, GPU = workload(), MACHINES["gpu"]
 SLOW_GPU = Machine(GPU.pass_ms, lambda rows: 5 * GPU.drafter_pass_ms(rows))
@@ -143,6 +145,8 @@ async def test_the_command_over_real_sockets(cluster, tiny, unrelated):
         for name in ("draftlane_canary_acceptance_ratio", "draftlane_canary_time_saved_ratio"):
             found = {each.labels["drafter"]: each.value for each in await gateway.samples() if each.name == name}
             assert found["current"] > found["canary"]
+        names = {each.name for each in await gateway.samples() if "canary" in each.name}
+        assert names == set(re.findall(r"draftlane_canary_\w+", (ROOT / "docs/operations.md").read_text()))
         poor.kill()
         await gateway.status_until(lambda status: not status["drafters"][1]["attached"])
         assert (await gateway.call("PUT", "/admin/drafters", json={"drafters": [poor.address]}))[0] == 409
