@@ -13,6 +13,7 @@ _CHECK_DECAY, _AGREEMENT, _CHECKS = 0.4, 0.9, 8
 # In rounds: the most savings that may excuse later losses, and the limits of the loss that is put down to chance.
 _MOST_CREDIT, _LEAST_ALLOWANCE, _MOST_ALLOWANCE = 8.0, 2.0, 8.0
 _MEMORY = 0.9
+_LANE_VARIANCE = 0.5  # at least, of one lane's savings: a run of misses looks steady, and is not
 _LIGHTER_LOAD = 0.6  # of the lanes at which holds failed; with fewer, there is more to gain, and they are tried again
 
 
@@ -27,9 +28,8 @@ class Saving:
 
 class Audit:
     def __init__(self) -> None:
-        self._checks: deque[float] = deque(
-            maxlen=_CHECKS
-        )  # a pass's overrun after no hold, over the held one's before it
+        # Each is a pass's overrun after no hold, over that of the held one before it.
+        self._checks: deque[float] = deque(maxlen=_CHECKS)
         self._plain_over_held = 1.0
         self._last_overrun: float | None = None  # of the last pass over its price, if that followed a hold
         self._check_share, self._held_rounds = _FIRST_CHECK_SHARE, 0
@@ -75,7 +75,7 @@ class Audit:
         self._mean = _MEMORY * self._mean + (1 - _MEMORY) * saved
         self._balance = min(_MOST_CREDIT, self._balance + saved)
         # Holds that pay as predicted fall this far behind by chance about once in e ** 8 starts.
-        by_chance = 4 * self._variance / max(1e-3, saving.predicted_ms / saving.plain_ms)
+        by_chance = 4 * max(self._variance, _LANE_VARIANCE / lanes) / max(1e-3, saving.predicted_ms / saving.plain_ms)
         if self._balance < -min(_MOST_ALLOWANCE, max(_LEAST_ALLOWANCE, by_chance)):
             self._pause_ms, self._paused_lanes = -self._balance * saving.plain_ms / TRIAL_SHARE, lanes
             self._balance, self._check_share = 0.0, _FIRST_CHECK_SHARE

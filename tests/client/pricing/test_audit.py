@@ -40,6 +40,13 @@ def test_holds_that_pay_deliver_what_was_predicted_and_are_never_paused():
     assert held_share(rounds[:400]) > 0.95
 
 
+def test_one_lanes_run_of_misses_does_not_pause_holds():
+    audit = Audit()
+    for _ in range(12):
+        audit.observe_saving(Saving(predicted_ms=20, actual_ms=-50, plain_ms=100), 1)
+    assert audit.allows_holds(1)
+
+
 def test_a_pause_lasts_until_the_loss_is_small_beside_it_or_the_load_is_lighter():
     audit, loss = Audit(), Saving(predicted_ms=50, actual_ms=-30, plain_ms=100)
     audit.observe_saving(Saving(predicted_ms=50, actual_ms=-10_000, plain_ms=100), 8)
