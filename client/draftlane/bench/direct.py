@@ -70,9 +70,8 @@ class DirectDriver(Driver):
         if self._trace:
             self._trace(record)
         if self._resident and self.run.totals["tokens"] >= self._slice_ends_at:
-            if (
-                self._engine.is_retiming and not self._is_overtime
-            ):  # that call must slow this arm's pass, not the next's
+            # A re-timing call must slow this arm's pass, not the next arm's.
+            if self._engine.is_retiming and not self._is_overtime:
                 self._is_overtime = True
             else:
                 self._suspend(True)

@@ -87,7 +87,8 @@ async def test_bench_load_tests_a_gateway(cluster, tiny, tmp_path):
         command = await run_beside("bench", "--gateway", gateway.url, *flags, env={"DRAFTLANE_API_KEY": "k"})
     assert (command.code, command.stderr) == (0, "")
     cells = json.loads((tmp_path / "report.json").read_text())["cells"]
-    assert [(cell["arm"], (cell["acceptance"] or 0) > 0.9) for cell in cells] == [("plain", False), ("fixed", True)] * 4
+    assert [(cell["arm"], cell["acceptance"]) for cell in cells[::2]] == [("plain", None)] * 4
+    assert [(cell["arm"], cell["acceptance"] > 0.9) for cell in cells[1::2]] == [("fixed", True)] * 4
     assert all(cell["method"] == "blocks" and cell["ratio_interval"] for cell in cells[1::2])
     assert all(cell["tokens_equal"] and cell["tokens_compared"] > 40 and cell["tokens_per_second"] for cell in cells)
     assert gateway.url in (tmp_path / "report.html").read_text()

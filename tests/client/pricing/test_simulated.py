@@ -1,5 +1,7 @@
 """The real coordinator over fake services and a fake clock. The fake drafter fails unless its history is whole."""
 
+from itertools import pairwise
+
 import pytest
 
 from benchmarks.simulated_pricing import compare, rate
@@ -9,6 +11,13 @@ from draftlane.policy import PLAIN
 from draftlane.speculation import priced
 from draftlane.speculation.prompt_lookup import PromptLookup
 from tests.support.simulated import play
+
+
+def all_16_go_on(rounds):
+    """A round's hold is for the lanes of the next."""
+    return [
+        record for record, following in pairwise(rounds) if following["lanes"] == 16 and not following["prompt_rows"]
+    ]
 
 
 def held_share(rounds):
@@ -45,7 +54,7 @@ def test_zero_then_hold():
 
     lengths = [100] * 15 + [300]
     (rounds,), tokens = play(world(), lengths)
-    full = [record for record in rounds[:-1] if record["lanes"] == record["tokens"] == 16][:-1]
+    full = all_16_go_on(rounds)
     assert len(full) > 50
     assert held_share(full) == 0
     assert sum(record["accepted"] for record in rounds if record["lanes"] == 1) > 100
@@ -54,7 +63,7 @@ def test_zero_then_hold():
 
 def test_drafting_stops_at_16_streams_and_resumes_at_1():
     phases, _ = play(World(MACHINES["cpu"], 0.7), [200], [200] * 16, [200])
-    crowded = [record for record in phases[1] if record["lanes"] == record["tokens"] == 16]
+    crowded = all_16_go_on(phases[1])
     assert held_share(crowded) == 0
     assert min(held_share(phases[0]), held_share(phases[2])) > 0.9
 
