@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from draftlane.bench.workloads import Workload
 from draftlane.protocol import TokenizerFiles, hits_before_a_miss
 from draftlane.request import Message
-from draftlane_proto.messages import Chain, Entry, Guess, Hold, Leaf, Outcome, Status
+from draftlane_proto.messages import Chain, Entry, Guess, Hold, Leaf, Outcome, Status, Verdict
 
 VOCABULARY = 4096
 PROMPT_TOKENS = 32
@@ -70,6 +70,14 @@ class FakeModel:
             held.append(tokens[-1])
             tokens.append(truth[len(held)])
         return tokens
+
+    def go_on(self, key: str) -> Verdict | None:
+        """One more pass of a lane that is held, from the token that it last got."""
+        if not (held := self._held.get(key)):
+            return None
+        truth = _stream(held[0])[0]
+        held.append(truth[len(held)])
+        return Verdict(tokens=[truth[len(held)]], lane_key=key, position=len(held))
 
     def propose(
         self, holds: Sequence[Hold], acceptance: float, runners_up: Sequence[float], spread: float = 0.0

@@ -23,6 +23,8 @@ PARTS = {
     "passes": ["benchmarks.pass_cost --rounds 5"],
     "memory": ["benchmarks.peak_memory"],
     "coordinator": ["benchmarks.round_overhead"],
+    "host": ["benchmarks.host_time"],
+    "run-ahead": ["benchmarks.run_ahead"],
     "gateway": ["benchmarks.gateway_cost --rounds 4 --no-swaps"],
     "hostile-clients": ["benchmarks.bystander"],
     "drafters": [f"benchmarks.drafter_kinds {kind} --prompts 4 --tokens 32" for kind in ("int8", "suffix")],

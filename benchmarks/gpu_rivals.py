@@ -6,15 +6,15 @@ from functools import partial
 import torch
 
 from benchmarks.timing import alternate, median_ratio
-from draftlane_runtime.backend.gpu.kernels import GpuBackend, GpuProgram
+from draftlane_runtime.backend.gpu.kernels import GpuBackend
+from draftlane_runtime.backend.gpu.program import GpuProgram
 from draftlane_runtime.backend.interface import Backend, Matrix
 
 _MOST_BYTES = 2**31  # far more than any cache holds
 
 
 def _wait_for(kernels: GpuBackend, work: Callable[[], None]) -> None:
-    with kernels.device.turn():
-        work()
+    kernels.device.queue(work)()
 
 
 def gpu_readers(kernels: Backend, size: int) -> list[Callable[[], object]]:
@@ -39,12 +39,12 @@ def against_cublas(
     Ours include the gated activation, and cuBLAS's do not.
     """
     assert isinstance(kernels, GpuBackend)
-    most, count, ours, operands = max(counts), kernels.buffer(1), {}, {}
+    most, count, ours, operands = max(counts), kernels.zeros(1, dtype=torch.int32), {}, {}
     for kind, weights in matrices.items():
         outputs, inputs = weights[0].data.shape
         x = kernels.activations(most, inputs, weights[0]).normal_()
         out = kernels.activations(most, outputs // (1 + weights[0].gated))
-        ours[kind] = GpuProgram(kernels, most, count.device)
+        ours[kind] = GpuProgram(kernels.device, kernels.tilings, kernels.scratch, max_rows=most, count=count)
         for weight in weights:
             ours[kind].matmul(x, weight, out)
         ours[kind].seal()
@@ -57,8 +57,7 @@ def against_cublas(
 
     ratios = {}
     for rows in counts:
-        count.host[0] = rows
-        kernels.run([], count)
+        count.fill_(rows)
         rivals = {(kind, "ours"): partial(ours[kind].replay, rows) for kind in matrices}
         graphs = {(kind, "theirs"): kernels.device.capture(partial(theirs, kind, rows)) for kind in matrices}
         times = alternate({name: partial(_wait_for, kernels, work) for name, work in (rivals | graphs).items()}, rounds)

@@ -23,7 +23,7 @@ from draftlane.policy import PLAIN
 from draftlane.pricing.confidence import ratio_interval
 from draftlane.replicas.calibration import CostTables
 from draftlane.request import fresh_salt
-from draftlane.rpc.clients import TargetClient
+from draftlane.rpc.target import TargetClient
 from draftlane.text.tokenizer import PromptEncoder
 from draftlane_runtime.loading.checkpoint import find_checkpoint
 from draftlane_runtime.models.registry import read_family

@@ -17,6 +17,7 @@ from benchmarks.timing import alternate, median_ratio
 from draftlane.cli.services import CpuArithmetic
 from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend.interface import Matrix
+from draftlane_runtime.cache.pages import PageTable
 from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.machine import usable_threads
 from draftlane_runtime.model import Model, ModelOptions
@@ -71,7 +72,7 @@ def cpu_readers(weights: list[Matrix]) -> list[Callable[[], object]]:
 def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[str, Any]:
     """A pass includes greedy sampling, and on a GPU both copies."""
     runner, weights = model.runner, [matrix for kind in matrices(model).values() for matrix in kind]
-    pages: list[int] = []
+    pages = PageTable()
     model.pages.resize(pages, context + max(counts))
     tokens = [(37 * i) % runner.config.vocabulary_size for i in range(context + max(counts))]
     for start in range(0, context, runner.max_rows):
@@ -79,9 +80,9 @@ def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[
 
     def run_pass(rows: int) -> None:
         launches = runner.stage([Span(tokens[context : context + rows], context, pages, rows)])
-        model.sampler.sample([SampleRequest(Sampling(), tokens[: context + rows], context, rows)], launches)
+        model.sampler.sample([SampleRequest(Sampling(), context + rows, context, rows)], launches)
 
-    size, matmuls = sum(matrix.data.nbytes for matrix in weights), {}
+    size = sum(matrix.data.nbytes for matrix in weights)
     peak: dict[str, Callable[[], object]] = {}
     if model.backend.kind == "cpu":
         readers, config = cpu_readers(weights), runner.config
@@ -89,10 +90,9 @@ def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[
         mlp = sum((3 if gate_up.gated else 2) * config.mlp_size for gate_up in matrices(model)["gate_up"])
         peak["peak"] = cpu_multiplier(_PEAK_ROWS * config.hidden_size * (attention + mlp + config.vocabulary_size))
     else:
-        from benchmarks.gpu_rivals import against_cublas, gpu_readers
+        from benchmarks.gpu_rivals import gpu_readers
 
         readers = gpu_readers(model.backend, size)
-        matmuls = against_cublas(model.backend, matrices(model), [rows for rows in counts if rows <= 64], rounds)
     rivals = {f"reader {index}": reader for index, reader in enumerate(readers)}
     times = alternate(rivals | peak | {str(rows): partial(run_pass, rows) for rows in counts}, rounds)
     reading = min((times[name] for name in rivals), key=statistics.median)
@@ -106,7 +106,7 @@ def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[
         for rows in map(str, counts)
     }
     figures = {"weight_bytes": size, "reading_ms": statistics.median(reading), "passes": passes}
-    return {"hardware": model.backend.hardware, "context": context, **figures, "matmuls_over_cublas": matmuls}
+    return {"hardware": model.backend.hardware, "context": context, **figures}
 
 
 def main(
@@ -122,7 +122,12 @@ def main(
     options = ModelOptions(
         device=device, cpu_arithmetic=cpu_arithmetic, max_rows=max(256, *counts), cache_fraction=0.25
     )
-    found = measure(load_model(model, options), counts, context, rounds)
+    found = measure(loaded := load_model(model, options), counts, context, rounds)
+    found["matmuls_over_cublas"] = {}
+    if loaded.backend.kind != "cpu":
+        from benchmarks.gpu_rivals import against_cublas
+
+        found["matmuls_over_cublas"] = against_cublas(loaded.backend, matrices(loaded), counts, rounds)
     if out:
         out.write_text(json.dumps(found))
     print(f"{model} on {found['hardware']}; context {context}; {rounds} rounds")

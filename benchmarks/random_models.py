@@ -19,6 +19,8 @@ SHAPES = {
     for name, sizes in {
         "8B": (128_256, 4096, 14_336, 32, 32, 8),  # Llama 3.1 8B
         "1B": (128_256, 2048, 8192, 16, 32, 8),  # Llama 3.2 1B
+        "60M": (8192, 768, 2048, 8, 12, 4),  # a pass takes about 6 ms on one core
+        "small": (5000, 1024, 1024, 2, 8, 2),  # it has every kind of launch
         "tiny": (512, 64, 64, 1, 2, 1),
     }.items()
 }
@@ -26,14 +28,20 @@ _END_OF_TEXT = 256
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}<reply>"
 
 
-def write_model(folder: Path, shape: str, dtype: torch.dtype, device: str) -> None:
-    config: Any = LlamaConfig(**SHAPES[shape], max_position_embeddings=8192, eos_token_id=_END_OF_TEXT)  # type: ignore[arg-type]
+def write_model(
+    folder: Path, shape: str, dtype: torch.dtype, device: str, *, layers: int = 0, loud: bool = False
+) -> None:
+    """If `loud`, the layers outweigh the embedding and attention is sharp, so that a fault in either shows."""
+    sizes: Any = SHAPES[shape] | {"max_position_embeddings": {"8B": 40_960, "small": 16_384}.get(shape, 8192)}
+    config: Any = LlamaConfig(
+        **sizes | {"num_hidden_layers": layers or sizes["num_hidden_layers"]}, eos_token_id=_END_OF_TEXT
+    )
     config.save_pretrained(folder)
     _write_tokenizer(folder, config.vocab_size)
     generator = torch.Generator(device).manual_seed(0)
     index: dict[str, str] = {}
     hidden, mlp, kv = config.hidden_size, config.intermediate_size, config.num_key_value_heads * config.head_dim
-    quiet = 0.2 / config.num_hidden_layers**0.5  # the layers must not drown the embedding
+    quiet = 1 if loud else 0.2 / config.num_hidden_layers**0.5  # the layers must not drown the embedding
 
     def linear(outputs: int, inputs: int, gain: float = 1.0) -> torch.Tensor:
         return torch.randn(outputs, inputs, generator=generator, device=device).mul_(gain / inputs**0.5)
@@ -47,10 +55,12 @@ def write_model(folder: Path, shape: str, dtype: torch.dtype, device: str) -> No
     write({"lm_head": head, "model.embed_tokens": head.roll(-1, 0) * (hidden**0.5 / 2), "model.norm": ones})
     for layer in range(config.num_hidden_layers):
         inward = {"self_attn.q": hidden, "self_attn.k": kv, "self_attn.v": kv, "mlp.gate": mlp, "mlp.up": mlp}
-        tensors = {f"{name}_proj": linear(outputs, hidden) for name, outputs in inward.items()}
+        tensors = {
+            f"{name}_proj": linear(outputs, hidden, 1 + loud * name.endswith("q")) for name, outputs in inward.items()
+        }
         tensors |= {"self_attn.o_proj": linear(hidden, hidden, quiet), "mlp.down_proj": linear(hidden, mlp, quiet)}
         write(tensors | {"input_layernorm": ones, "post_attention_layernorm": ones}, f"model.layers.{layer}.")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
 
 def _write_tokenizer(folder: Path, size: int) -> None:

@@ -7,11 +7,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
+from pathlib import Path
 
 import typer
 
 from benchmarks.fake_model import workload
-from benchmarks.simulation import MACHINES, World, simulate
+from benchmarks.simulation import MACHINES, Machine, World, simulate
 from draftlane import Policy
 from draftlane.bench.direct import DirectDriver
 from draftlane.bench.run import Load
@@ -38,15 +39,19 @@ def rate(world: World, policy: Policy, streams: int, tokens: int = _LEAST_TOKENS
         driver = DirectDriver(load, world.transport(), EngineOptions(policy=policy))
         async with driver.connected("target", "drafter"):
             await driver.block(0, max(_REPLY_TOKENS, tokens // streams))
-        work = driver.run.turns[0].timed_at((world.machine.pass_ms(streams) + world.round_trip_ms) / streams)
+        waits_ms = 0 if driver.run.totals["passes_run_ahead"] else world.round_trip_ms
+        work = driver.run.turns[0].timed_at((world.machine.pass_ms(streams) + waits_ms) / streams)
         return 1000 * work.tokens / work.ms
 
     return simulate(run())
 
 
 def compare(machine: str, acceptance: float, round_trip_ms: float, streams: int) -> Ratios:
+    """`machine` is a name in MACHINES, or a calibration file."""
+    costs = MACHINES.get(machine) or Machine.calibrated(Path(machine))
+
     def run(policy: Policy) -> float:
-        return rate(World(MACHINES[machine], acceptance, round_trip_ms), policy, streams)
+        return rate(World(costs, acceptance, round_trip_ms, runs_ahead=True), policy, streams)
 
     fixed: list[float] = []
     for depth in range(Policy().max_depth + 1):
@@ -62,11 +67,13 @@ def _spread(values: Iterable[float]) -> str:
     return f"least {ordered[0]:.3f}, median {statistics.median(ordered):.3f}, most {ordered[-1]:.3f}"
 
 
-def main() -> None:
+def main(calibration: Path | None = None) -> None:
+    """With a calibration, such as the GPU kit's, its costs replace the two made-up machines."""
+    grid = [(str(calibration), *rest) for name, *rest in GRID if name == "gpu"] if calibration else GRID
     print("machine  acceptance  round trip  streams  to plain  to best fixed  best depth", file=sys.stderr)
     results = []
     with ProcessPoolExecutor() as pool:
-        for setting, found in zip(GRID, pool.map(compare, *zip(*GRID, strict=True)), strict=True):
+        for setting, found in zip(grid, pool.map(compare, *zip(*grid, strict=True)), strict=True):
             results.append(found)
             figures = f"{found.to_plain:9.3f} {found.to_best_fixed:14.3f} {found.best_depth:11}"
             print("{:7} {:11} {:11} {:8}".format(*setting), figures, file=sys.stderr)

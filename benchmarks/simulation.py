@@ -4,16 +4,22 @@ import asyncio
 import math
 import random
 import selectors
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks.fake_model import RUNNERS_UP, VOCABULARY, FakeModel, tokenizer_files
+from benchmarks.fake_run import FakeRun
 from draftlane.coordinator import Coordinator, running
 from draftlane.engine.engine import Engine
 from draftlane.engine.router import EngineOptions
+from draftlane.errors import DraftlaneError
+from draftlane.pricing.prices import interpolate
 from draftlane.protocol import ServiceInfo, Timing, TokenizerFiles
+from draftlane.replicas.calibration import Calibration
 from draftlane.rpc.clients import CallTimedOutError
 from draftlane.rpc.transport import Transport
 from draftlane_proto.messages import Chain, Hold, Outcome, Share, Status, Verdict, Window
@@ -25,6 +31,14 @@ Result = TypeVar("Result")
 class Machine:
     pass_ms: Callable[[int], float]  # by rows
     drafter_pass_ms: Callable[[int], float]
+
+    @classmethod
+    def calibrated(cls, path: Path) -> "Machine":
+        """With the costs in a file from `draftlane calibrate`, or from the GPU kit."""
+        if not (found := Calibration.load(path)).drafters:
+            raise DraftlaneError(f"{path} has no drafter")
+        passes, holds = found.target.table.compute_ms, found.drafters[0].table
+        return cls(cache(partial(interpolate, passes)), cache(lambda rows: holds.compute(rows, 1)))
 
 
 def _bucket(rows: int) -> int:
@@ -49,6 +63,7 @@ class World:
     drafter_delay_ms: float = 0.0  # on top of that
     noise: float = 0.02  # the relative deviation of each call's compute
     max_rows: int = 256
+    runs_ahead: bool = False
     drafts_ahead: bool = False
     names_runners_up: bool = False  # so that there can be leaves
     runners_up: Sequence[float] = RUNNERS_UP
@@ -132,7 +147,7 @@ class _FakeClient:
             ("instance_id", "model", "revision", "tokenizer_fingerprint", "numerics_id", "hardware"), "simulated"
         )
         sizes = {"vocabulary_size": VOCABULARY, "max_context": 4000, "page_tokens": 16, "total_pages": self.free_pages}
-        own = {name: getattr(self._world, name) for name in ("max_rows", "drafts_ahead", "device_id")}
+        own = {name: getattr(self._world, name) for name in ("max_rows", "runs_ahead", "drafts_ahead", "device_id")}
         return ServiceInfo(**names, **sizes, **own)  # type: ignore[arg-type]
 
     def release(self, keys: Sequence[str]) -> None:
@@ -149,13 +164,19 @@ class _FakeClient:
         await asyncio.sleep(min(timeout, (compute_ms + network_ms) / 1000))
         if compute_ms + network_ms > timeout * 1000:
             raise CallTimedOutError("simulated time-out")
-        return Timing(compute_ms + network_ms, 0.0, compute_ms)
+        return Timing(compute_ms + network_ms, 0.0, compute_ms, compute_ms)
 
 
 class _FakeTarget(_FakeClient):
     async def tokenizer(self) -> TokenizerFiles:
         length = self._world.reply_tokens
         return replace(tokenizer_files(), eos_token_ids=frozenset(range(VOCABULARY // length if length else 0)))
+
+    def open_run(self, timeout: float) -> FakeRun:
+        def take_pass(rows: int) -> Awaitable[Timing]:
+            return self._take(self._world.machine.pass_ms(rows), 0.0, timeout)
+
+        return FakeRun(self._model, take_pass, lambda: self._world.round_trip_ms)
 
     async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
         verdicts = [

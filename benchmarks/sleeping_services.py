@@ -15,7 +15,7 @@ from draftlane_host.server import Server
 from draftlane_host.service import Service
 from draftlane_proto.messages import Verdict
 from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2, target_pb2, target_pb2_grpc
-from draftlane_proto.wire import chain_to_wire, hold_from_wire, verdict_to_wire, window_from_wire
+from draftlane_proto.wire import chain_to_wire, hold_from_wire, step_response, window_from_wire
 from draftlane_runtime.cache.pages import PagePool
 
 PASS_MS, DRAFT_MS, ACCEPTANCE = 20, 2, 0.8
@@ -64,7 +64,7 @@ class SleepingTarget(_Sleeper):
             windows = map(window_from_wire, request.windows)
             verdicts = [Verdict(tokens=self.model.verify(w.entry, w.drafts, w.leaves, w.sample)) for w in windows]
             _sleep_until(started, PASS_MS)
-        return target_pb2.StepResponse(verdicts=map(verdict_to_wire, verdicts), report=report)
+        return step_response(verdicts, report=report)
 
     def StepStream(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
         return (self.Step(request, context) for request in self.until_stopping(requests))

@@ -17,18 +17,22 @@ from draftlane_proto.messages import Chain, Hold
 from draftlane_runtime.model import Model
 
 ACCEPTANCE = 0.7
+_EITHER_IS_RIGHT = 0.85  # a draft or its runner-up
 
 
 class SyntheticProposer(Proposer):
     def propose(self, holds: Sequence[Hold]) -> list[Chain]:
+        size = self._model.runner.config.vocabulary_size
         # The model's own chances mean nothing here, so the set ones end each chain.
         chains = super().propose([replace(hold, depth=_depth(hold), min_chance=0) for hold in holds])
         for hold, chain in zip(holds, chains, strict=True):
-            tokens = [hold.entry.tokens[-1]]
+            tokens, runners_up = [hold.entry.tokens[-1]], []
             for index in range(len(chain.tokens)):
-                right = random.Random(f"{hold.entry.sampling.seed} {hold.entry.end + index}").random() < ACCEPTANCE
-                tokens.append((tokens[-1] + (1 if right else 2)) % self._model.runner.config.vocabulary_size)
-            chain.tokens, chain.runners_up = tokens[1:], ()
+                luck = random.Random(f"{hold.entry.sampling.seed} {hold.entry.end + index}").random()
+                first, second = (1, 2) if luck < ACCEPTANCE else (2, 1) if luck < _EITHER_IS_RIGHT else (2, 3)
+                runners_up.append((tokens[-1] + second) % size)
+                tokens.append((tokens[-1] + first) % size)
+            chain.tokens, chain.runners_up = tokens[1:], runners_up
             chain.chances = [ACCEPTANCE**depth for depth in range(1, len(tokens))]
         return chains
 

@@ -8,7 +8,6 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cluster import Cluster  # noqa: E402
-from tests.support.gateway import Daemon  # noqa: E402
 from tests.support.models import save_model  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -50,6 +49,8 @@ def cluster():
 
 @pytest.fixture
 def daemon():
+    from tests.support.gateway import Daemon  # which needs packages that the GPU kit lacks
+
     started = []
     yield lambda *arguments, **options: started.append(Daemon(*arguments, **options)) or started[-1]
     for each in started:

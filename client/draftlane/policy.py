@@ -31,11 +31,13 @@ class Policy:
     """Whether the drafter works during a pass. auto is where that is priced to pay, so never for fixed or floor."""
     trees: Switch = "auto"
     """Whether the drafter's second choices are verified beside its first. auto is as for overlap."""
+    run_ahead: Switch = "auto"
+    """Whether the target goes on decoding between Steps while there are no drafts. auto is where that saves time."""
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(PolicyKind):
             raise InvalidRequestError(f"the policy must be one of {', '.join(get_args(PolicyKind))}, not {self.kind!r}")
-        for name, value in (("overlap", self.overlap), ("trees", self.trees)):
+        for name, value in (("overlap", self.overlap), ("trees", self.trees), ("run_ahead", self.run_ahead)):
             if value not in get_args(Switch):
                 raise InvalidRequestError(f"{name} must be one of {', '.join(get_args(Switch))}, not {value!r}")
         check_integer("depth", self.max_depth, 0, MAX_DEPTH)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from draftlane_proto.messages import Verdict
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceInfo:
@@ -27,6 +29,7 @@ class ServiceInfo:
     device_id: str = ""
     base_fingerprint: str = ""
     served_model_name: str = ""
+    runs_ahead: bool = False
 
     def suits(self, target: "ServiceInfo") -> bool:
         """Added tokens may differ: a drafter that misreads a few loses some drafts, and changes no reply."""
@@ -62,10 +65,22 @@ class Timing:
     total_ms: float
     queue_ms: float
     compute_ms: float
+    device_ms: float = 0.0  # of the compute, if the service says
 
     @property
     def network_ms(self) -> float:
         return max(0.0, self.total_ms - self.queue_ms - self.compute_ms)
+
+
+@dataclass(slots=True, kw_only=True)
+class RunReply:
+    """One pass of a run. See StepStream in target.proto."""
+
+    num_answered: int
+    verdicts: Sequence[Verdict]
+    ahead: Sequence[Verdict]
+    is_running: bool
+    timing: Timing  # only a run's first pass has waited for the network
 
 
 def hits_before_a_miss(drafts: Sequence[int], tokens: Sequence[int]) -> tuple[int, int]:

@@ -39,6 +39,8 @@ class Window:
     drafts: Sequence[int] = ()
     leaves: Sequence[Leaf] = ()
     want_digests: bool = False
+    max_length: int = 0
+    stops_at_eos: bool = False
 
 
 @dataclass(slots=True)
@@ -86,6 +88,8 @@ class Verdict:
     tokens: Sequence[int] = ()
     logprobs: Sequence[TokenLogprobs] = ()
     digests: Sequence[str] = ()  # in hex
+    lane_key: str = ""
+    position: int = 0
 
 
 @dataclass(slots=True, kw_only=True)

@@ -1,6 +1,8 @@
 """Conversions between the shared dataclasses and their messages."""
 
+from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 from draftlane_proto.messages import (
     Ahead,
@@ -104,6 +106,8 @@ def window_to_wire(window: Window, sampling: model_pb2.Sampling) -> target_pb2.W
         drafts=window.drafts,
         leaves=[target_pb2.Leaf(accepted=accepted, token=token) for accepted, token in window.leaves],
         want_logits_digests=window.want_digests,
+        max_length=window.max_length,
+        stops_at_eos=window.stops_at_eos,
     )
 
 
@@ -114,6 +118,8 @@ def window_from_wire(window: target_pb2.Window) -> Window:
         drafts=window.drafts,
         leaves=[Leaf(leaf.accepted, leaf.token) for leaf in window.leaves],
         want_digests=window.want_logits_digests,
+        max_length=window.max_length,
+        stops_at_eos=window.stops_at_eos,
     )
 
 
@@ -142,22 +148,41 @@ def status_from_wire(status: model_pb2.LaneStatus) -> Status:
     return Status(outcome, held_length=status.held_length, detail=status.detail, cached_tokens=status.cached_tokens)
 
 
-def verdict_to_wire(verdict: Verdict) -> target_pb2.Verdict:
-    digests = list(map(bytes.fromhex, verdict.digests))
-    message = target_pb2.Verdict(status=status_to_wire(verdict.status), tokens=verdict.tokens, logits_digests=digests)
+def _fill_verdict(verdict: Verdict, message: target_pb2.Verdict) -> None:
+    """In place, since a pass has many and each copy costs as much again."""
+    status, wire_status = verdict.status, message.status
+    if status.outcome is Outcome.OK:
+        wire_status.outcome, wire_status.cached_tokens = model_pb2.OUTCOME_OK, status.cached_tokens
+    else:
+        wire_status.CopyFrom(status_to_wire(status))
+    message.tokens.extend(verdict.tokens)
+    if verdict.lane_key:
+        message.lane_key, message.position = verdict.lane_key, verdict.position
+    for digest in verdict.digests:
+        message.logits_digests.append(bytes.fromhex(digest))
     for row in verdict.logprobs:
         tokens, logprobs = [token for token, _ in row.top], [logprob for _, logprob in row.top]
         message.logprobs.add(logprob=row.logprob, top_tokens=tokens, top_logprobs=logprobs)
-    return message
 
 
-def verdict_from_wire(verdict: target_pb2.Verdict) -> Verdict:
-    logprobs = [
-        TokenLogprobs(row.logprob, tuple(zip(row.top_tokens, row.top_logprobs, strict=True)))
-        for row in verdict.logprobs
-    ]
-    digests = [digest.hex() for digest in verdict.logits_digests]
-    return Verdict(status_from_wire(verdict.status), tokens=verdict.tokens[:], logprobs=logprobs, digests=digests)
+def step_response(verdicts: Iterable[Verdict], ahead: Iterable[Verdict] = (), **fields: Any) -> target_pb2.StepResponse:
+    response = target_pb2.StepResponse(**fields)
+    for messages, own in ((response.verdicts, verdicts), (response.ahead, ahead)):
+        for verdict in own:
+            _fill_verdict(verdict, messages.add())
+    return response
+
+
+def verdict_from_wire(message: target_pb2.Verdict) -> Verdict:
+    verdict = Verdict(status_from_wire(message.status), message.tokens[:])
+    verdict.lane_key, verdict.position = message.lane_key, message.position
+    if rows := message.logprobs:
+        verdict.logprobs = [
+            TokenLogprobs(row.logprob, tuple(zip(row.top_tokens, row.top_logprobs, strict=True))) for row in rows
+        ]
+    if digests := message.logits_digests:
+        verdict.digests = [digest.hex() for digest in digests]
+    return verdict
 
 
 def chain_to_wire(chain: Chain) -> drafter_pb2.Chain:

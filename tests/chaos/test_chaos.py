@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import signal
 from collections import defaultdict
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 
 import pytest
 
@@ -16,8 +17,12 @@ from tests.support.gateway import COMPLETIONS, Client, run_beside
 pytestmark = [pytest.mark.chaos, pytest.mark.timeout(900)]
 
 STREAMS = 16
+PASSES = "draftlane_passes_run_ahead_total", "draftlane_rounds_total"
 PENALTIES = {"frequency_penalty": 0.3, "repetition_penalty": 1.1}
-REQUESTS = requests_for(2 * STREAMS + 1, max_tokens=250, **PENALTIES)
+REQUESTS = [
+    replace(request, stop=list("aeiou")[: index % 3 * 2])  # a tiny model writes any byte, so these end most replies
+    for index, request in enumerate(requests_for(2 * STREAMS + 1, max_tokens=250, **PENALTIES))
+]
 
 
 class Link(Relay):
@@ -51,12 +56,19 @@ class Service:
 
 
 class Load:
-    """Three streams in four are streamed, and the rest are whole."""
+    """Three streams in four are streamed, and the rest are whole. One more client keeps hanging up."""
 
     def __init__(self, client):
         self.replies, self.finished = defaultdict(set), [0] * STREAMS
         self._client, self._stopping, self._turns = client, False, itertools.cycle(enumerate(REQUESTS))
         self._tasks = [asyncio.create_task(self._stream(number)) for number in range(STREAMS)]
+        self._tasks.append(asyncio.create_task(self._hang_up()))
+
+    async def _hang_up(self):
+        while not self._stopping:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.1):
+                    await self._client.events(COMPLETIONS, prompt=[1], max_tokens=500, ignore_eos=True)
 
     async def _stream(self, number):
         while not self._stopping:
@@ -66,6 +78,7 @@ class Load:
                 "temperature": request.sampling.temperature,
                 "seed": request.sampling.seed,
                 "return_token_ids": True,
+                "stop": list(request.stop),
             }
             events = (
                 await self._client.events(COMPLETIONS, **body)
@@ -88,8 +101,10 @@ class Load:
         await asyncio.gather(*self._tasks)
 
 
-@pytest.mark.parametrize(("policy", "overlap"), [("priced", "auto"), ("fixed", "off"), ("fixed", "on")])
-async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, similar, policy, overlap):
+@pytest.mark.parametrize(
+    ("policy", "overlap", "run_ahead"), [("priced", "auto", "on"), ("fixed", "off", "on"), ("fixed", "on", "off")]
+)
+async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, similar, policy, overlap, run_ahead):
     first, second = Service(daemon, "target", tiny), Service(daemon, "target", tiny)
     a, b = Service(daemon, "drafter", similar), Service(daemon, "drafter", tiny)
     await asyncio.gather(*(service.start() for service in (first, second, a, b)))
@@ -108,7 +123,7 @@ async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, simi
         for service in (first, second, a, b):
             await stack.enter_async_context(service.link.running())
         targets = f"--target={first.link.address}", f"--target={second.link.address}"
-        drafting = f"--policy={policy}", f"--overlap={overlap}", f"--trees={overlap}"
+        drafting = f"--policy={policy}", f"--overlap={overlap}", f"--trees={overlap}", f"--run-ahead={run_ahead}"
         gateway = daemon("serve", "--port=0", *drafting, *targets, f"--drafter={a.link.address}")
         client = await stack.enter_async_context(Client((await gateway.ready())["url"]))
         load, instances = Load(client), [row["instance_id"] for row in (await client.status())["targets"]]
@@ -147,11 +162,19 @@ async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, simi
         await drafts_are_accepted(a)
 
         print("kill a target")
+        if policy == "priced":  # in the middle of a run, which is where a target with no drafter spends its time
+            assert (await run_beside("swap-drafter", "none", "--gateway", client.url)).code == 0
+            before = [await client.metric(name) for name in PASSES]
+            await load.every_stream_finishes_a_reply()
+            ahead, passes = [await client.metric(name) - was for name, was in zip(PASSES, before, strict=True)]
+            assert ahead > passes / 2
         await client.status_until(lambda status: first.row(status)["lanes"] > 3)
         failovers = await client.metric("draftlane_failovers_total")
         first.daemon.kill()
         await attached(first, False)
         assert await client.metric("draftlane_failovers_total") > failovers
+        if policy == "priced":
+            assert (await run_beside("swap-drafter", a.link.address, "--gateway", client.url)).code == 0
 
         print("replace the other by one with another numerics id")
         await first.start("--kv-cache-dtype=fp32")
@@ -172,5 +195,6 @@ async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, simi
         for index, reply in enumerate(await undisturbed(node, REQUESTS)):
             expected[node.model.numerics_id, index] = {reply[:2]}
     assert load.replies == {key: expected[key] for key in load.replies}
+    assert min(len(tokens) for each in load.replies.values() for tokens, _ in each) < 250
     assert len({fingerprint for fingerprint, _ in load.replies}) == 2
     print(sum(load.finished), "replies")

@@ -9,20 +9,25 @@ from draftlane_proto.sampling import Sampling
 from draftlane_runtime.drafting import DraftInput
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import SampleRequest
-from tests.support.models import EOS, edit_weights, load, save_model, save_scripted_model, some_tokens, spelling
+from tests.support.models import EOS, edit_weights, load, save_model, save_scripted_model, some_tokens, spelling, table
 
 
 def stem(index, tokens, depth, min_chance=0.0, **sampling):
     return DraftInput(
-        tokens, 0, [9 - index, index], SampleRequest(Sampling(**sampling), tokens, len(tokens)), depth, min_chance
+        tokens,
+        0,
+        table(9 - index, index),
+        SampleRequest(Sampling(**sampling), len(tokens), len(tokens)),
+        depth,
+        min_chance,
     )
 
 
 def pass_by_pass(model, stem):
     tokens, drafts, chance, position = list(stem.tokens), [], 1.0, 0
     while len(drafts) < stem.depth:
-        launches = model.runner.stage([Span(tokens[position:], position, [20, 21], 1)])
-        (choice,) = model.sampler.sample([SampleRequest(stem.draws.sampling, tokens, len(stem.tokens))], launches)
+        launches = model.runner.stage([Span(tokens[position:], position, table(20, 21), 1)])
+        (choice,) = model.sampler.sample([SampleRequest(stem.draws.sampling, len(tokens), len(stem.tokens))], launches)
         chance *= 1 - 0.7 * math.exp(-0.55 * choice.margin)
         drafts.append((choice.token, pytest.approx(chance, rel=1e-5), choice.runner_up))
         position, tokens = len(tokens), [*tokens, choice.token]

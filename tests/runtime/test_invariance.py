@@ -16,7 +16,7 @@ from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend.cpu import kernels as cpu
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import SampleRequest
-from tests.support.models import SMOL, edit_weights, load, logits_in_chunks, same_bits, save_model, some_tokens
+from tests.support.models import SMOL, edit_weights, load, logits_in_chunks, same_bits, save_model, some_tokens, table
 
 TOKENS = some_tokens(150)
 WINDOWED = {"family": "qwen3", "use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
@@ -52,11 +52,11 @@ def test_every_chunking_of_a_prompt_gives_the_same_bits(tmp_path, settings, cach
 def test_a_row_is_the_same_at_every_place_in_a_batch_of_other_lanes(tiny):
     model = load(tiny, threads=2)
     expected = logits_in_chunks(model, TOKENS[:38], [38])[-1]
-    pages = [900, 70, 333]  # scattered, unlike the reference's
+    pages = table(900, 70, 333)  # scattered, unlike the reference's
     model.runner.forward([Span(TOKENS[:37], 0, pages, 0)])
     for rows in range(1, 65):
         for place in range(rows):
-            spans = [Span([index], 0, [index], 1) for index in range(rows - 1)]
+            spans = [Span([index], 0, table(index), 1) for index in range(rows - 1)]
             spans.insert(place, Span(TOKENS[37:38], 37, pages, 1))
             assert same_bits(model.runner.forward(spans)[place], expected), (rows, place)
 
@@ -75,7 +75,7 @@ def everything_computed(model, sizes):
     digest = hashlib.sha256(logits_in_chunks(model, TOKENS, sizes).numpy().tobytes())
     logits_in_chunks(model, TOKENS[:8], [8])
     sampling = Sampling(temperature=0.9, top_k=90, top_p=0.9, min_p=0.01, seed=5, repetition_penalty=1.2, logprobs=3)
-    digest.update(repr(model.sampler.sample([SampleRequest(sampling, TOKENS[:8], 2, 8)])).encode())
+    digest.update(repr(model.sampler.sample([SampleRequest(sampling, 8, 2, 8)])).encode())
     return digest.hexdigest()[:16]
 
 

@@ -1,4 +1,6 @@
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -14,18 +16,32 @@ from draftlane_runtime.sampler import Sampler, SampleRequest
 from tests.support.sampling import reference
 
 
+class Lane(NamedTuple):
+    """Its last row sees all of `history`."""
+
+    sampling: Sampling
+    history: Sequence[int]
+    prompt_length: int
+    rows: int = 1
+
+
 def sample(device, logits, lanes, eos=()):
     kernels, rows = open_backend(device, 0, 2, None), sum(lane.rows for lane in lanes)
     buffer = kernels.activations(rows, len(logits))
     buffer[:] = torch.as_tensor(logits)
-    before = buffer.clone()
-    choices = Sampler(InputBatch(kernels, rows, 512), buffer, eos).sample(lanes)
+    before, history = buffer.clone(), list(lanes[0].history)[:512]
+    pages = kernels.vector(
+        torch.tensor(history + [0] * (512 - len(history)), dtype=torch.int32).view(32, 16).flip(0).flatten()
+    )
+    sampler = Sampler(inputs := InputBatch(kernels, rows, 512), buffer, token_pages=pages, eos_token_ids=eos)
+    inputs.fill("lanes", [inputs.append(list(reversed(range(32))))])  # every row has the first lane's history
+    choices = sampler.sample([SampleRequest(each.sampling, len(each.history), *each[2:]) for each in lanes])
     assert torch.equal(buffer.nan_to_num(), before.nan_to_num())
     return choices
 
 
 def one(device, logits, history=(0,), prompt_length=1, eos=(), **settings):
-    return sample(device, logits, [SampleRequest(Sampling(**settings), history, prompt_length)], eos)[0]
+    return sample(device, logits, [Lane(Sampling(**settings), history, prompt_length)], eos)[0]
 
 
 @given(
@@ -52,7 +68,7 @@ def test_each_row_follows_the_specification_and_sees_only_the_tokens_before_it(
     logits = np.random.RandomState(seed % 2**32).normal(0, 2, size).astype(np.float32)
     logits = logits.round() if ties else logits
     sampling = Sampling(seed=seed, **settings)
-    choices = sample(device, logits, [SampleRequest(sampling, history, 2, rows=3)])
+    choices = sample(device, logits, [Lane(sampling, history, 2, rows=3)])
     expected = [reference(logits, sampling, history[: len(history) - back], 2) for back in (2, 1, 0)]
     assert [(choice.token, choice.kept) for choice in choices] == expected
 
@@ -61,9 +77,7 @@ def test_each_row_follows_the_specification_and_sees_only_the_tokens_before_it(
 def test_samples_follow_the_distribution(vary):
     probabilities = np.array([0.1, 0.6, 0.29, 0.01])
     lanes = [
-        SampleRequest(
-            Sampling(temperature=1, seed=index if vary == "seed" else 3), range(1 if vary == "seed" else index + 1), 1
-        )
+        Lane(Sampling(temperature=1, seed=index if vary == "seed" else 3), range(1 if vary == "seed" else index + 1), 1)
         for index in range(20_000)
     ]
     counts = np.bincount([choice.token for choice in sample("cpu", np.log(probabilities), lanes)])
@@ -97,7 +111,7 @@ def test_logits_that_are_not_finite_give_no_token(device, logits, temperature):
 
 
 def test_end_of_text_waits_for_min_tokens_whatever_its_bias(device):
-    lane = SampleRequest(Sampling(min_tokens=2, logit_bias={0: 100}), [1, 1, 1, 1, 1], prompt_length=2, rows=4)
+    lane = Lane(Sampling(min_tokens=2, logit_bias={0: 100}), [1, 1, 1, 1, 1], prompt_length=2, rows=4)
     assert [choice.token for choice in sample(device, [5.0, 1.0, 4.0], [lane], eos=[0, 2])] == [1, 1, 0, 0]
 
 
@@ -116,11 +130,20 @@ def test_a_long_history_and_many_biases_over_a_vocabulary_of_several_blocks(devi
     logits[8990:] += 40
     biases = {int(token): float(random.normal(0, 2)) for token in random.choice(9000, 300, replace=False)}
     penalties = {"repetition_penalty": 1.1, "frequency_penalty": 1, "presence_penalty": 0.5, "logit_bias": biases}
-    lanes = [
-        SampleRequest(Sampling(temperature=1.5, top_p=0.517, seed=seed, **penalties), history, 130) for seed in range(3)
-    ]
-    lanes.append(SampleRequest(Sampling(temperature=20, top_k=5000, seed=1), history, 130))
+    lanes = [Lane(Sampling(temperature=1.5, top_p=0.517, seed=seed, **penalties), history, 130) for seed in range(3)]
+    lanes.append(Lane(Sampling(temperature=20, top_k=5000, seed=1), history, 130))
     expected = [reference(logits, lane.sampling, history, 130) for lane in lanes]
     together = sample(device, logits, lanes)
     assert [(choice.token, choice.kept) for choice in together] == expected
     assert together[2:3] == sample(device, logits, lanes[2:3])
+
+
+@pytest.mark.parametrize(("spread", "ties"), [(0.01, False), (3, False), (3, True), (60, False)])
+def test_filters_and_log_probabilities_over_several_blocks_however_flat_or_tied(device, spread, ties):
+    logits = np.random.RandomState(3).normal(0, spread, 9000).astype(np.float32)
+    logits = logits.round() if ties else logits
+    filters = {"top_p": 0.517}, {"top_k": 4321}, {"top_k": 70, "top_p": 0.953}, {"top_p": 0.013, "logprobs": 20}
+    lanes = [Lane(Sampling(temperature=1.3, seed=4, **each), [0], 1) for each in filters]
+    choices = sample(device, logits, lanes)
+    assert [(each.token, each.kept) for each in choices] == [reference(logits, lane.sampling, [0], 1) for lane in lanes]
+    assert [token for token, _ in choices[-1].top] == np.argsort(-logits, kind="stable")[:20].tolist()

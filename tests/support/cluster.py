@@ -17,9 +17,13 @@ from tests.support.models import load, some_tokens
 
 
 class Node:
-    """One service. `intercept(request, context, answer)` stands between gRPC and its Step or Propose."""
+    """One service. `intercept(request, context, answer)` stands between gRPC and its Step or Propose.
 
-    def __init__(self, kind, folder, listen="127.0.0.1:0", server=None, **options):
+    That and `requests` do not see a run, so a target offers to run ahead only if the test asks for it.
+    """
+
+    def __init__(self, kind, folder, listen="127.0.0.1:0", server=None, runs_ahead=False, **options):
+        self.runs_ahead = runs_ahead
         self.kind, self.server_options, self.model = kind, server or {}, load(folder, **options)
         self.intercept = lambda request, context, answer: answer(request, context)
         self.requests = []
@@ -28,6 +32,8 @@ class Node:
     def start(self, listen=None):
         self.model.pages.__init__(self.model.pages.total, self.model.pages.copy)
         self.service = self.kind(self.model)
+        if self.kind is TargetService:
+            self.service.identity["runs_ahead"] = self.runs_ahead
         name = "Step" if self.kind is TargetService else "Propose"
         answer = getattr(self.service, name)
 
@@ -42,7 +48,7 @@ class Node:
     def kill(self):
         self.server.stop(0)
         with self.service.lock.turn(lambda: True):  # a real process would take its running pass with it
-            pass
+            self.model.backend.wait()
 
     def slow_down(self, seconds):
         self.intercept = lambda request, context, answer: time.sleep(seconds) or answer(request, context)

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from draftlane_runtime.cache.pages import PageTable
 from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.model import ModelOptions
 from draftlane_runtime.runner import ModelRunner, Span
-from draftlane_runtime.sampler import Sampler
 
 EOS, START = 256, 257
 VOCABULARY = 259
@@ -116,13 +116,17 @@ def load(folder, **options):
     return load_model(str(folder), ModelOptions(**{"device": "cpu", "threads": 1, "cache_bytes": 2**25, **options}))
 
 
+def table(*pages):
+    return PageTable(pages)
+
+
 def some_tokens(count, seed=0, vocabulary=256):
     return np.random.RandomState(seed).randint(0, vocabulary, count).tolist()
 
 
 def logits_in_chunks(model, tokens, sizes):
     """Every row's logits, from feeding one lane in chunks of these sizes, over and over."""
-    pages, rows, position = [], [], 0
+    pages, rows, position = PageTable(), [], 0
     assert model.pages.resize(pages, len(tokens))
     while position < len(tokens):
         chunk = tokens[position : position + sizes[len(rows) % len(sizes)]]
@@ -141,20 +145,23 @@ def largest_error(folder, tokens, cache_dtype="fp32", **options):
 
 def make_rows_vary(monkeypatch, when):
     """Puts one logit a bit off, in every model of this process, in the passes whose spans satisfy `when`."""
-    stage, sample, staged = ModelRunner.stage, Sampler.sample, []
+    from draftlane_runtime.backend.cpu.kernels import CpuBackend  # which the GPU kit does not build
+
+    stage, run, staged = ModelRunner.stage, CpuBackend.run, []
 
     def noted(runner, spans):
         staged[:] = runner.logits, spans
         return stage(runner, spans)
 
-    def nudged(sampler, lanes, after):
-        choices, (logits, spans) = sample(sampler, lanes, after), staged
-        if when(spans):
-            logits[:, 0] = logits[:, 0].nextafter(torch.tensor(float("inf")))
-        return choices
+    def nudged(backend, call):
+        fetched, (logits, spans) = run(backend, call), staged
+        if not when(spans):
+            return fetched
+        logits[:, 0] = logits[:, 0].nextafter(torch.tensor(float("inf")))
+        return fetched._replace(arrays=[tensor.numpy().copy() for tensor in call.fetch])
 
     monkeypatch.setattr(ModelRunner, "stage", noted)
-    monkeypatch.setattr(Sampler, "sample", nudged)
+    monkeypatch.setattr(CpuBackend, "run", nudged)
 
 
 def same_bits(first, second):

@@ -1,16 +1,21 @@
 """Runs single operations of either back end."""
 
+from array import array
+
+import torch
+
+from draftlane_runtime.backend.interface import Call
+
 
 class Recorder:
     """A program of its own, with the cell that says how many rows it runs."""
 
     def __init__(self, kernels, max_rows):
-        self.kernels, self.count = kernels, kernels.buffer(1)
-        self.program, self.sealed = kernels.program(max_rows, self.count.device), False
+        self.kernels, self.count = kernels, kernels.zeros(1, dtype=torch.int32)
+        self.program, self.sealed = kernels.program(max_rows, self.count), False
 
     def run(self, rows, bucket=None):
         if not self.sealed:
             self.program.seal()
             self.sealed = True
-        self.count.host[0] = rows
-        self.kernels.run([(self.program, bucket or rows)], self.count)
+        self.kernels.run(Call(array("i", [rows]), self.count, [(self.program, bucket or rows)]))

@@ -1,6 +1,7 @@
 """Each probe passes on a sound model, and fails on the fault that it looks for."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -64,7 +65,11 @@ def test_tree_sees_a_branch_that_lacks_its_parents_rows(monkeypatch):
 
 def test_sampler_sees_a_cut_in_the_wrong_place_and_a_hole(model, monkeypatch):
     settings = Sampler._settings
-    monkeypatch.setattr(Sampler, "_settings", lambda self, lane: (1, 0.94, *settings(self, lane)[2:]))
+    monkeypatch.setattr(
+        Sampler,
+        "_settings",
+        lambda self, lane: settings(self, replace(lane, sampling=replace(lane.sampling, top_p=0.94))),
+    )
     assert "seed 0" in run_probe("sampler", model, 1, device="cpu").failure
     logits = torch.tensor([3.0, 2, 1, -9]).numpy()
     assert sampler._against_float64(logits, logits % 2 == 1)[2] == 1

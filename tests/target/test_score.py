@@ -45,7 +45,7 @@ def test_each_branch_has_the_bits_of_a_lane_alone_and_shared_tokens_have_one_row
             send(model, lanes, trunk[:position], 0, [Branch((9,), 1)])
         scores = send(model, lanes, trunk, position, branches)
         nodes = {branch.tokens[:end] for branch in branches for end in range(1, len(branch.tokens))}
-        assert model.runner.inputs.row_count.host[0] == length - position + len(nodes)
+        assert model.runner.inputs.on_device.row_count[0] == length - position + len(nodes)
         assert count_rows(branches) == len(nodes)
         ours = model.runner.logits.to("cpu", copy=True)
         for branch, rows, logprobs in zip(branches, scores.logit_rows, scores.logprobs, strict=True):

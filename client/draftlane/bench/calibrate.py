@@ -12,7 +12,8 @@ from draftlane.protocol import ServiceInfo
 from draftlane.replicas.calibration import Calibration, CostTables, DrafterCalibration, ServiceKey, TargetCalibration
 from draftlane.replicas.drafter import require_compatible
 from draftlane.request import Request
-from draftlane.rpc.clients import DrafterClient, TargetClient
+from draftlane.rpc.clients import DrafterClient
+from draftlane.rpc.target import TargetClient
 from draftlane_proto.tls import Tls
 
 _OVERHEAD_ROUNDS = 8
@@ -48,7 +49,7 @@ async def _measure_overhead(target: str, info: ServiceInfo, tls: Tls | None) -> 
     """From real rounds of one stream, with no drafter."""
     rounds: list[dict[str, Any]] = []
     async with Coordinator.connect(
-        target, policy=Policy("floor", floor=1), trace=rounds.append, tls=tls
+        target, policy=Policy("floor", floor=1, run_ahead="off"), trace=rounds.append, tls=tls
     ) as coordinator:
         await coordinator.generate(
             Request([0], max_tokens=min(_OVERHEAD_ROUNDS, info.cache_tokens - 1), ignore_eos=True)

@@ -1,5 +1,6 @@
 """An arm with a coordinator of its own, whose lanes can stand still in the services while another arm has its turn."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
@@ -57,6 +58,8 @@ class DirectDriver(Driver):
         if self.run.totals["tokens"] < tokens:
             self._suspend(False)
             await self._until_turn_is_over(self._resident)
+            while self._engine.is_running_ahead:  # its last passes belong to this slice
+                await asyncio.sleep(0.001)
         self.run.end_turn()
 
     def _suspend(self, suspended: bool) -> None:

@@ -69,8 +69,15 @@ class Matrix:
 
     def arms(self, drafters: Sequence[tuple[str, str]]) -> list[Arm]:
         """`drafters` are (model, address). Plain comes first."""
-        baseline = [Policy("fixed", self.fixed_depth)] if self.fixed_depth and self.policy.kind != "fixed" else []
-        arms = [Arm("plain", PLAIN), *([] if drafters else [Arm(self.policy.kind, self.policy)])]
+        baseline = (
+            [Policy("fixed", self.fixed_depth, run_ahead=self.policy.run_ahead)]
+            if self.fixed_depth and self.policy.kind != "fixed"
+            else []
+        )
+        arms = [
+            Arm("plain", replace(PLAIN, run_ahead=self.policy.run_ahead)),
+            *([] if drafters else [Arm(self.policy.kind, self.policy)]),
+        ]
         for number, (model, address) in enumerate(drafters, 1):
             suffix = f" {number}: {Path(model).name}" if len(drafters) > 1 else ""
             arms += [Arm(policy.kind + suffix, policy, address) for policy in (*baseline, self.policy)]

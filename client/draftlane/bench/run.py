@@ -63,6 +63,7 @@ class Run:
         self._counted = Work()  # as of the last turn's end
         self._running_since: float | None = None
         self._seconds = self._last_round_ended = 0.0
+        self._is_first_round = False
 
     def clock(self) -> float:
         """It stands still between the arm's turns."""
@@ -75,6 +76,7 @@ class Run:
 
     def start_turn(self) -> None:
         self._running_since = self._last_round_ended = asyncio.get_running_loop().time()
+        self._is_first_round = True
 
     def end_turn(self, work: Work | None = None) -> None:
         """Without `work`, the turn's is what has been counted since the last one."""
@@ -103,10 +105,15 @@ class Run:
 
     def add_round(self, record: dict[str, Any]) -> None:
         """A round is timed whole if every stream is decoding and no prompt is in the pass. Of any other, only what
-        drafting caused is timed: its waits for the drafter, and its drafts' share of the pass."""
+        drafting caused is timed: its waits for the drafter, and its drafts' share of the pass.
+
+        Nor is a turn's first round timed if it starts a run, which only the turn before had interrupted.
+        """
         totals, calls = self.totals, {name: record[name] for name in ("step", "hold") if record[name]}
         totals.update({name: record[name] for name in ("drafted", "accepted")})
-        if record["lanes"] == (self.load.streams or record["lanes"]) and not record["prompt_rows"]:
+        is_restart, self._is_first_round = self._is_first_round and record["in_run"], False
+        totals["passes_run_ahead"] += record["ran_ahead"]
+        if record["lanes"] == (self.load.streams or record["lanes"]) and not (record["prompt_rows"] or is_restart):
             totals.update(rounds=1, tokens=record["tokens"], pricing_ms=record["pricing_ms"])
             totals["ms"] += (record["time"] - self._last_round_ended) * 1000
             for name, call in calls.items():

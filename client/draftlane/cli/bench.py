@@ -29,7 +29,6 @@ from draftlane.cli.progress import counted_progress
 from draftlane.cli.tables import print_table, printable
 from draftlane.engine.router import EngineOptions
 from draftlane.errors import DraftlaneError
-from draftlane.policy import PLAIN
 from draftlane.replicas.calibration import CostTables
 from draftlane.rpc.transport import Transport
 
@@ -138,7 +137,7 @@ async def _over_http(
     from draftlane.gateway.client import GatewayClient
 
     def run_cell(load: Load, on_progress: OnProgress) -> Awaitable[list[Cell]]:
-        drivers = [HttpDriver(load, gateway, model, draft=arm.policy is not PLAIN) for arm in arms]
+        drivers = [HttpDriver(load, gateway, model, draft=arm is not arms[0]) for arm in arms]
         return matrix.run_in_blocks(arms, drivers, on_progress)
 
     status = status | {"targets": targets_of(model, status)}

@@ -15,6 +15,8 @@ from draftlane.policy import Policy
 from draftlane.pricing.costs import HoldCosts, HoldTable, PassCosts, PassTable
 from draftlane.pricing.outlook import break_even, padding_waste, speed_up
 from draftlane.pricing.prices import Prices
+from draftlane.pricing.run_ahead import is_worthwhile
+from draftlane.protocol import ServiceInfo
 from draftlane.replicas.calibration import Calibration, CostTables
 from draftlane.stored import move_aside
 from draftlane_proto.sampling import MAX_DEPTH
@@ -33,7 +35,7 @@ def calibrate(
 ) -> None:
     """Measure what passes and holds cost, and show whether a drafter will pay."""
     widths = parse_streams(streams)
-    calibration, max_rows = asyncio.run(_measure(services, depth))
+    calibration, info = asyncio.run(_measure(services, depth))
     if out:
         move_aside(out)
         calibration.save(out)
@@ -41,24 +43,25 @@ def calibrate(
     print(f"F, a pass of {target.subject.model} on {target.subject.hardware}")
     _print_passes(target.table)
     print(f"\nO, the rest of a round: {calibration.overhead_ms:.2f} ms")
-    pass_ms = PassCosts(target.table).current(max_rows)
+    pass_ms, max_rows = (costs := PassCosts(target.table)).current(info.max_rows), info.max_rows
+    runs_ahead = info.runs_ahead and is_worthwhile(costs.call_ms + calibration.overhead_ms, pass_ms[1] - costs.call_ms)
     for drafter in calibration.drafters:
         print(f"\nH, a hold of {drafter.subject.model} on {drafter.subject.hardware}")
         _print_holds(drafter.table)
         widths = [width for width in widths if width <= max_rows] or [max_rows]
         print("\nProjected from these costs, for a drafter whose drafts are each accepted at the given rate:")
-        _print_outlook(
-            Prices(pass_ms, HoldCosts(drafter.table).current(widths[-1], depth), calibration.overhead_ms), widths, depth
-        )
+        hold_ms = HoldCosts(drafter.table).current(widths[-1], depth)
+        prices = Prices(pass_ms, hold_ms, calibration.overhead_ms, call_ms=costs.call_ms if runs_ahead else None)
+        _print_outlook(prices, widths, depth)
 
 
-async def _measure(services: DeploymentOptions, depth: int) -> tuple[Calibration, int]:
+async def _measure(services: DeploymentOptions, depth: int) -> tuple[Calibration, ServiceInfo]:
     services.require_one_target()
     async with deploy(services) as at:
         target, _ = await check_services(at.target, at.drafters, at.tls)
         with counted_progress("calibrating", None):
             tables = CostTables(depth, seconds=CALIBRATE_SECONDS)
-            return await measure_costs(at.target, at.drafters, tables, at.tls), target.max_rows
+            return await measure_costs(at.target, at.drafters, tables, at.tls), target
 
 
 def _split(compute_ms: float, table: PassTable | HoldTable) -> list[str]:

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
@@ -100,7 +100,7 @@ async def _generate(
     compare: bool,
     as_json: bool,
 ) -> None:
-    policy = drafting.as_policy() if request.draft else PLAIN
+    policy = drafting.as_policy() if request.draft else replace(PLAIN, run_ahead=drafting.run_ahead)
     async with (
         deploy(services) as at,
         Coordinator.connect(

@@ -17,7 +17,7 @@ from draftlane.cli.progress import counted_progress
 from draftlane.cli.tables import print_table
 from draftlane.coordinator import Coordinator
 from draftlane.errors import DraftlaneError
-from draftlane.policy import Policy
+from draftlane.policy import Policy, Switch
 from draftlane.stored import move_aside, write_stored
 from draftlane_proto.sampling import MAX_DEPTH
 
@@ -28,6 +28,7 @@ def oracle(
     streams: Annotated[str, Option(help="The numbers of concurrent streams to try.")] = "1,4,8,16",
     depth: Annotated[int, Option(min=1, max=MAX_DEPTH, help="Drafts a round.")] = 4,
     overlap: Annotated[Literal["on", "off"], Option(help="Draft during passes.")] = "off",
+    run_ahead: Annotated[Switch, Option(help="Let the target decode between Steps.")] = "auto",
     out: Annotated[Path, Option(parser=parse_output_file, metavar="FILE", help="The receipt.")] = Path("oracle.json"),
 ) -> None:
     """Check that drafting and batching change no token and no logit, and write a receipt."""
@@ -35,7 +36,12 @@ def oracle(
     if services.drafter_count != 1:
         raise BadParameter("the oracle needs a drafter, and only one: give --drafter or --drafter-model")
     receipt = asyncio.run(
-        _run(services, tokens, parse_streams(streams), Policy("fixed", depth, overlap=overlap, trees="on"))
+        _run(
+            services,
+            tokens,
+            parse_streams(streams),
+            Policy("fixed", depth, overlap=overlap, trees="on", run_ahead=run_ahead),
+        )
     )
     move_aside(out)
     write_stored(out, "oracle", FORMAT_VERSION, receipt)
@@ -59,7 +65,12 @@ async def _run(services: DeploymentOptions, tokens: int, streams: list[int], pol
         workloads = [replace(each, templated=target.has_chat_template) for each in built_in_workloads()]
         metadata = describe_run(target, drafters) | {"tokens": tokens, "streams": streams, "depth": policy.depth}
         metadata["overlap"] = policy.overlap == "on" and drafters[0].drafts_ahead
-        async with Coordinator.connect(at.target, at.drafter, policy=policy, tls=at.tls) as coordinator:
+        metadata["passes_run_ahead"] = 0
+
+        def count(record: dict[str, Any]) -> None:
+            metadata["passes_run_ahead"] += record["ran_ahead"]
+
+        async with Coordinator.connect(at.target, at.drafter, policy=policy, trace=count, tls=at.tls) as coordinator:
             with counted_progress("oracle", count_replies(workloads, streams)) as advance:
                 findings = await run_oracle(
                     coordinator, workloads, streams, tokens, lambda: advance(1), drafter_learns=drafters[0].learns

@@ -24,6 +24,9 @@ class DraftingOptions:
     copy_first: Annotated[bool, Option(help="Priced: skip the hold when a copy is worth more.")] = Policy.copy_first
     overlap: Annotated[Switch, Option(help="Draft during passes. auto: where it is priced to pay.")] = "auto"
     trees: Annotated[Switch, Option(help="Verify second choices too. auto: where it is priced to pay.")] = "auto"
+    run_ahead: Annotated[Switch, Option(help="Let the target decode between Steps. auto: where that saves time.")] = (
+        "auto"
+    )
     calibration: Annotated[Path | None, Option(metavar="FILE", help="From `draftlane calibrate --out`.")] = None
     trace: Annotated[
         Path | None, Option(parser=parse_output_file, metavar="FILE", help="Append a JSON line a round.")
@@ -35,7 +38,10 @@ class DraftingOptions:
         self.stored_calibration()
 
     def as_policy(self) -> Policy:
-        return Policy(self.policy, self.depth, self.slack, self.floor, self.copy_first, self.overlap, self.trees)
+        switches = {"overlap": self.overlap, "trees": self.trees, "run_ahead": self.run_ahead}
+        return Policy(
+            self.policy, self.depth, slack=self.slack, floor=self.floor, copy_first=self.copy_first, **switches
+        )
 
     def stored_calibration(self) -> Calibration | None:
         return Calibration.load(self.calibration) if self.calibration else None

@@ -36,7 +36,9 @@ class ServiceOptions:
     kv_cache_dtype: Annotated[CacheDtype, Option(help="Part of the numerics id.")] = "fp16"
     prefix_cache: Annotated[bool, Option(help="Share pages among requests that begin alike.")] = True
     max_context: Annotated[int | None, Option(min=2, help="Tokens in a lane. [default: the model's]")] = None
-    max_rows: Annotated[int, Option(min=1, max=4096, help="Rows in one pass.")] = 256
+    max_rows: Annotated[
+        int | None, Option(min=1, max=4096, help="Rows in one pass. [default: 256; on a GPU, up to 2048]")
+    ] = None
     threads: Annotated[int | None, Option(min=1, max=1024, help="[default: the cores within the CPU quota]")] = None
     lane_idle_timeout: Annotated[float, Option(min=0.1, help="Seconds after which an idle lane is freed.")] = 120
     stall_timeout: Annotated[float, Option(min=0.1, help="Seconds in one call after which health checks fail.")] = 120

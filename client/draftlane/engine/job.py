@@ -103,7 +103,7 @@ class Job(Listener):
                 await self._changed.wait()
 
     def suspend(self, suspended: bool) -> None:
-        """From the next round its lanes get no rows, and keep their pages while no other lane wants those."""
+        """Its lanes get no rows once the target hears of it, and keep their pages while no other lane wants those."""
         self._is_suspended = suspended
         self._update_paused()
 

@@ -60,6 +60,7 @@ class EngineLoop:
 
     async def close(self) -> None:
         await cancel(self._task)
+        self._abandon_calls()
         await self._health.close()
         for lane in self.scheduler.lanes:
             lane.fail(ServiceUnavailableError("the coordinator was closed"))
@@ -77,6 +78,7 @@ class EngineLoop:
                 await self._advance()
             except Exception as error:  # a bug, ours or a trace callback's, must end streams and not leave them hanging
                 log.error("round failed", error=repr(error), request_ids=_request_ids(self.scheduler.lanes))
+                self._abandon_calls()
                 for lane in self.scheduler.lanes:
                     lane.fail(error)
                 await asyncio.sleep(RETRY_SECONDS)
@@ -84,20 +86,28 @@ class EngineLoop:
     async def _advance(self) -> None:
         self._woken.clear()
         await self._arrange()
-        batch = self.scheduler.schedule()
+        batch = Batch() if (is_running_ahead := self.rounds.is_running_ahead) else self.scheduler.schedule()
         try:
-            if not batch and any(not (lane.paused or lane.done) for lane in self.scheduler.lanes):
+            if not (batch or is_running_ahead) and any(not (lane.paused or lane.done) for lane in self.scheduler.lanes):
                 await self._await_room()
                 return
             async with self._health.watching():
-                await (self.rounds.run(batch) if batch else self._await_work())
+                if is_running_ahead:
+                    await self.rounds.follow_run(self._woken)
+                else:
+                    await (self.rounds.send(batch, self._woken.set) if batch else self._await_work())
             if not self.target.client.draining:
                 self._stuck_since.clear()
         except DraftlaneError as error:
-            if batch and isinstance(error, CallFailedError):
-                self.scheduler.blame(batch, error)
+            sent = self._abandon_calls()
+            if sent and isinstance(error, CallFailedError):
+                _suspect(sent, error)
             else:
-                await self._recover(Batch() if isinstance(error, NeverSentError) else batch, error)
+                await self._recover({} if isinstance(error, NeverSentError) else sent, error)
+
+    def _abandon_calls(self) -> dict[Lane, int]:
+        self.rounds.end_run()
+        return self.scheduler.forget_sent()
 
     async def _arrange(self) -> None:
         """Admits the lanes that fit, and offers elsewhere those that would be better off there."""
@@ -105,7 +115,7 @@ class EngineLoop:
             self._move_away(self.scheduler.running)
             self._wait_or_fail(self._move_away(self.scheduler.waiting), str(self.refusal))
         else:
-            await self.scheduler.admit()
+            await self.scheduler.admit(may_preempt=not self.rounds.is_running_ahead)
             if self.scheduler.waiting:
                 self._move_away([self.scheduler.waiting[-1]])
 
@@ -132,7 +142,7 @@ class EngineLoop:
             cause = f"the target at {self.target.client.address} came back with another numerics id or smaller limits"
             lane.fail(IncompatibleServiceError(cause))
 
-    async def _recover(self, batch: Batch, error: DraftlaneError) -> None:
+    async def _recover(self, sent: Mapping[Lane, int], error: DraftlaneError) -> None:
         """Moves lanes to other replicas, and waits with the rest for this one, each for as long as patience allows."""
         log.warning("target lost", cause=str(error), request_ids=_request_ids(self.scheduler.lanes))
         instance_id, self.fault = self.target.info.instance_id, error
@@ -142,8 +152,8 @@ class EngineLoop:
             except DraftlaneError as latest:
                 self.fault = error = latest
             if self.fault or self.target.info.instance_id != instance_id:
-                self.scheduler.blame(batch, error)  # one of its lanes may have brought the target down
-                batch = Batch()
+                _suspect(sent, error)  # one of them may have brought the target down
+                sent = {}
             self._wait_or_fail(
                 self._move_away(self.scheduler.lanes) if self.fault else self.scheduler.lanes, str(error)
             )
@@ -165,6 +175,11 @@ class EngineLoop:
         for lane, since in self._stuck_since.items():
             if now - since > self._patience:
                 lane.fail(ServiceUnavailableError(cause))
+
+
+def _suspect(sent: Mapping[Lane, int], error: DraftlaneError) -> None:
+    for lane, num_tokens in sent.items():
+        lane.suspect(num_tokens, error)
 
 
 def _request_ids(lanes: Iterable[Lane]) -> list[str]:

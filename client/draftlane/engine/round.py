@@ -1,16 +1,19 @@
-"""One round, in the eight steps of docs/pricing.md."""
+"""One round, in the eight steps of docs/pricing.md, or one pass of a run."""
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from draftlane.engine.scheduler import Batch, Scheduler
+from draftlane.engine.run import Run
+from draftlane.engine.scheduler import Batch, Outputs, Scheduler
 from draftlane.engine.stats import Totals
 from draftlane.engine.trace import Trace, describe_round
+from draftlane.lanes.lane import Lane
+from draftlane.pricing.audit import Saving
 from draftlane.replicas.target import TargetReplica
-from draftlane.rpc.clients import STEP_TIMEOUT
+from draftlane.rpc.target import STEP_TIMEOUT
 from draftlane.speculation.plan import Observation, Plan
-from draftlane.speculation.speculator import Speculator
+from draftlane.speculation.speculator import PassDrafts, Speculator
 
 
 class RoundRunner:
@@ -26,8 +29,45 @@ class RoundRunner:
         self._target, self._scheduler, self._speculator = target, scheduler, speculator
         self._totals, self._trace = totals, trace
         self.last_plan = Plan()
+        self._run: Run | None = None
 
-    async def run(self, batch: Batch) -> None:
+    @property
+    def is_running_ahead(self) -> bool:
+        return self._run is not None
+
+    async def send(self, batch: Batch, wake: Callable[[], None]) -> None:
+        """Makes a round of it, or starts a run, whose replies then call `wake`."""
+        if (passes := self._speculator.passes_ahead(batch.rows)) and self._scheduler.is_complete(batch):
+            self._run = Run(self._target, self._scheduler, wake, STEP_TIMEOUT)
+            await self._run.start(batch, passes)
+        else:
+            await self._round(batch)
+
+    async def follow_run(self, woken: asyncio.Event) -> None:
+        """Says what there is to say, and waits for a reply or for news."""
+        run = self._run
+        assert run
+        await run.steer(0 if self._target.client.draining else self._speculator.passes_ahead(self._scheduler.running))
+        if not run.has_reply:
+            await woken.wait()
+        while run.has_reply:
+            seen, outputs = await run.take()
+            if seen.rows:
+                with (pricing := _Stopwatch()):
+                    self._speculator.learn(outputs.chosen)
+                    self._speculator.reconsider(self._going_on(outputs))
+                    await self._speculator.hold(seen.plan)
+                    saving = self._speculator.observe(PassDrafts(), outputs.chosen, seen)
+                self._record(seen, saving, len(outputs.chosen), outputs, pass_ms=None, pricing_ms=pricing.ms)
+        if run.is_over:
+            self.end_run()
+
+    def end_run(self) -> None:
+        if self._run:
+            self._run.close()
+            self._run = None
+
+    async def _round(self, batch: Batch) -> None:
         target, scheduler, speculator = self._target, self._scheduler, self._speculator
         clock, mandatory_rows = asyncio.get_running_loop().time, sum(batch.rows.values())
         started, pricing = clock(), _Stopwatch()
@@ -42,9 +82,7 @@ class RoundRunner:
                 speculator.learn(outputs.chosen)
             overlapped = await speculator.collect_ahead(drafts, outputs.chosen)
 
-        going_on = [
-            lane for lane in outputs.chosen if lane.request.draft and not lane.done and lane in scheduler.running
-        ]
+        going_on = self._going_on(outputs)
         with pricing:
             next_rows = scheduler.next_mandatory_rows()
             plan = speculator.plan(going_on, next_rows)  # 3 to 6
@@ -64,15 +102,30 @@ class RoundRunner:
         with pricing:
             saving = speculator.observe(drafts, outputs.chosen, seen)  # 8
 
-        self._totals[target.model].add_round(seen, saving)
         if next_rows > len(scheduler.running) and (hold := seen.hold):
             for lane in going_on:
                 lane.output.hidden_hold_ms += hold.total_ms / len(going_on)
+        self._record(seen, saving, len(batch.rows), outputs, pass_ms=drafts.pass_ms, pricing_ms=pricing.ms)
+
+    def _going_on(self, outputs: Outputs) -> list[Lane]:
+        """The lanes that may draft next."""
+        running = self._scheduler.running
+        return [lane for lane in outputs.chosen if lane.request.draft and not lane.done and lane in running]
+
+    def _record(
+        self,
+        seen: Observation,
+        saving: Saving | None,
+        lanes: int,
+        outputs: Outputs,
+        *,
+        pass_ms: float | None,
+        pricing_ms: float,
+    ) -> None:
+        self._totals[self._target.model].add_round(seen, saving)
         if self._trace:
-            counts = {"lanes": len(batch.rows), "tokens": outputs.num_emitted}
-            self._trace(
-                describe_round(seen, saving, **counts, ended=clock(), pass_ms=drafts.pass_ms, pricing_ms=pricing.ms)
-            )
+            counts, ended = {"lanes": lanes, "tokens": outputs.num_emitted}, asyncio.get_running_loop().time()
+            self._trace(describe_round(seen, saving, **counts, ended=ended, pass_ms=pass_ms, pricing_ms=pricing_ms))
 
 
 class _Stopwatch:

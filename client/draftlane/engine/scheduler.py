@@ -7,17 +7,18 @@ from dataclasses import dataclass, field
 from draftlane.engine.fairness import Fairness
 from draftlane.engine.pages import PageQueues
 from draftlane.engine.stats import Totals
-from draftlane.errors import DraftlaneError, GenerationError
+from draftlane.errors import GenerationError
+from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.lane import Lane
 from draftlane.lanes.prefix_index import Key
 from draftlane.pricing.prefill import PrefillBudget
 from draftlane.protocol import Timing
 from draftlane.replicas.target import TargetReplica
+from draftlane.rpc.clients import CallFailedError
 from draftlane.speculation.plan import Granted
 from draftlane_proto.messages import Outcome, Verdict, Window
 
 _PREFILL_QUANTUM = 16  # rows of one prompt, before the next has its turn
-_MAX_FAILED_PASSES, _MAX_FAILED_RESENDS = 2, 8
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,12 @@ class Scheduler:
         self._target, self._totals, self._fairness, self._budget = target, totals, Fairness(), PrefillBudget()
         self._queues = PageQueues(target, self._fairness)
         self.running = self._queues.running
-        self._in_flight, self._last_ran_alone = Batch(), False
+        self._in_flight: dict[Lane, int] = {}  # rows that have been sent, and not yet answered
+        self._ahead: dict[str, tuple[Lane, Window]] = {}  # by key, the lanes in a run, and how each joined it
+        self._last_ran_alone = False
         self._last_decoded: dict[Lane, int] = {}  # for the lanes of one request to take turns
         self._num_passes = 0
-        target.client.demand = lambda: self._queues.demand(self._in_flight.rows, self._num_decoding())
+        target.client.demand = lambda: self._queues.demand(self._in_flight, self._num_decoding())
 
     def __len__(self) -> int:
         return len(self.running) + len(self._queues.waiting)
@@ -74,11 +77,11 @@ class Scheduler:
     def remove_finished(self) -> None:
         self.remove(lane for lane in self.lanes if lane.done)
 
-    async def admit(self) -> None:
+    async def admit(self, *, may_preempt: bool) -> None:
         """Gives pages to the waiting lanes whose turn it is, taking them from any that hold more than their share."""
         client = self._target.client
         self._queues.admit(may_preempt=False)
-        if self._queues.blocked or client.share.pages_set_aside:
+        if may_preempt and (self._queues.blocked or client.share.pages_set_aside):
             await client.releases_done(timeout=1)
             await self._count_preemptions(self._queues.admit(may_preempt=not client.is_releasing))
 
@@ -92,8 +95,13 @@ class Scheduler:
             self._queues.lent_pages -= pages
 
     def schedule(self) -> Batch:
+        """During a run, it has only the lanes that are yet to join, and the rows that the run leaves."""
         wanted, suspects = self._wanted_rows()
         max_rows, self._num_passes = self._target.info.max_rows, self._num_passes + 1
+        if self._ahead or self._in_flight:
+            max_rows -= len(self._ahead) + sum(self._in_flight.values())
+            if suspects or not wanted or max_rows <= 0:
+                return Batch()
         # Alone, a suspect can harm no other lane, and takes no other's blame. The others get every second pass.
         self._last_ran_alone = bool(suspects) and not (wanted and self._last_ran_alone)
         if self._last_ran_alone:
@@ -111,6 +119,24 @@ class Scheduler:
             rows |= self._fairness.share_rows(prompts, room, "prefill", _PREFILL_QUANTUM)
         return Batch(rows, [lane for lane in rows if lane.output_length and lane.num_uncached(self.running[lane]) == 1])
 
+    def is_complete(self, batch: Batch) -> bool:
+        """Whether, after it, every lane needs only a row a pass, so that a run would keep none waiting."""
+        for lane, cursor in self.running.items():
+            if not (cursor.key in self._ahead or lane.paused or lane.done):
+                rows = batch.rows.get(lane) or self._in_flight.get(lane)
+                if rows != lane.num_uncached(cursor) or lane.blame.failed_passes:
+                    return False
+        return True
+
+    @property
+    def is_contended(self) -> bool:
+        """Then pages may have to change hands, which needs an exact count, and so a target that stands still."""
+        return bool(self.waiting or self._target.client.share.pages_set_aside)
+
+    @property
+    def paused_in_run(self) -> list[str]:
+        return [key for key, (lane, _) in self._ahead.items() if lane.listener.paused]
+
     def next_mandatory_rows(self) -> int:
         """About what the next batch will have."""
         uncached = [
@@ -120,7 +146,7 @@ class Scheduler:
         return max(1, min(max_rows, single + self._prefill_rows(sum(uncached) - single)))
 
     def prepare(self, batch: Batch, granted: Mapping[Lane, Granted]) -> list[Window]:
-        self._in_flight = batch
+        self._in_flight |= batch.rows
         for lane, rows in batch.rows.items():
             entry, (drafts, leaves) = lane.entry(self.running[lane], rows), granted.get(lane, Granted())
             batch.windows[lane] = Window(
@@ -129,16 +155,39 @@ class Scheduler:
                 drafts=drafts,
                 leaves=leaves,
                 want_digests=lane.request.logits_digests,
+                max_length=lane.max_length,
+                stops_at_eos=not lane.request.ignore_eos,
             )
         return list(batch.windows.values())
 
-    async def update(self, batch: Batch, verdicts: Sequence[Verdict], timing: Timing) -> Outputs:
-        self._in_flight, answers = Batch(), dict(zip(batch.windows, verdicts, strict=True))
+    async def update(
+        self,
+        batch: Batch,
+        verdicts: Sequence[Verdict],
+        timing: Timing,
+        ahead: Sequence[Verdict] = (),
+        *,
+        is_running: bool = False,
+    ) -> Outputs:
+        """`ahead` are for the lanes that were in a run already. Any lane may have been taken away since it was sent."""
+        chosen, num_emitted = self._commit_ahead(ahead)
+        answers = {}
+        for (lane, window), verdict in zip(batch.windows.items(), verdicts, strict=True):
+            self._in_flight.pop(lane, None)
+            if (cursor := self.running.get(lane)) and cursor.key == window.entry.key:
+                answers[lane] = verdict
         outcomes = {lane: verdict.status.outcome for lane, verdict in answers.items()}
-        if rows := sum(count for lane, count in batch.rows.items() if outcomes[lane] is Outcome.OK):
+        if rows := len(ahead) + sum(batch.rows[lane] for lane, outcome in outcomes.items() if outcome is Outcome.OK):
             has_prompt_rows = len(batch.decoding) < len(batch.rows)
             self._budget.observe(rows, timing.total_ms - timing.queue_ms, has_prompt_rows=has_prompt_rows)
-        num_emitted = sum([self._commit(lane, batch.windows[lane], verdict) for lane, verdict in answers.items()])
+        for lane, verdict in answers.items():
+            num_emitted += self._commit(lane, window := batch.windows[lane], verdict)
+            if verdict.tokens:
+                chosen[lane] = verdict.tokens
+                if is_running:
+                    self._ahead[window.entry.key] = lane, window
+        if not is_running:
+            self._ahead = {}
         self._queues.requeue([lane for lane, outcome in outcomes.items() if outcome is Outcome.DRAINING])
         if refused := {lane: batch.rows[lane] for lane, outcome in outcomes.items() if outcome is Outcome.NO_ROOM}:
             num_preempted = self._queues.make_room(refused)
@@ -147,32 +196,51 @@ class Scheduler:
             await self._target.client.releases_done()
         if not self._target.client.draining:
             self._queues.admit(may_preempt=False)
-        return Outputs({lane: each.tokens for lane, each in answers.items() if each.tokens}, num_emitted)
+        return Outputs(chosen, num_emitted)
 
-    def blame(self, batch: Batch, error: DraftlaneError) -> None:
-        """For a pass that failed, or took the target down."""
-        self._in_flight = Batch()
-        for lane, window in batch.windows.items():
-            lane.blame.note_failure(window.entry.end)
-            if lane.blame.failed_passes >= _MAX_FAILED_PASSES or lane.blame.failed_resends >= _MAX_FAILED_RESENDS:
-                count = max(lane.blame.failed_passes, lane.blame.failed_resends)
-                lane.fail(GenerationError(f"this request was in {count} failed passes in a row: {error}"))
+    def forget_sent(self) -> dict[Lane, int]:
+        """After a call has failed. Returns how many tokens each lane in it would have had in the cache."""
+        sent = {lane: self.running[lane].num_cached + n for lane, n in self._in_flight.items() if lane in self.running}
+        sent |= {lane: len(lane.history) for lane, _ in self._ahead.values() if lane in self.running}
+        self._in_flight, self._ahead = {}, {}
+        return sent
+
+    def _commit_ahead(self, verdicts: Sequence[Verdict]) -> tuple[dict[Lane, Sequence[int]], int]:
+        chosen, num_emitted, joined, self._ahead = {}, 0, self._ahead, {}
+        for verdict in verdicts:
+            if not (member := joined.get(verdict.lane_key)):
+                raise CallFailedError(f"the target at {self._target.client.address} ran ahead with a lane of its own")
+            lane, window = self._ahead[verdict.lane_key] = member
+            if lane.done or not (cursor := self.running.get(lane)) or cursor.key != verdict.lane_key:
+                continue
+            if verdict.position != len(lane.history.tokens):
+                raise CallFailedError(f"the target at {self._target.client.address} ran ahead from another position")
+            if self._take_tokens(lane, window, verdict):
+                chosen[lane], num_emitted, cursor.num_cached = verdict.tokens, num_emitted + 1, verdict.position
+                self._note_cached(lane, cursor)
+        return chosen, num_emitted
 
     def _commit(self, lane: Lane, window: Window, verdict: Verdict) -> int:
         """Returns how many tokens the lane emitted."""
-        cursor, count = self.running[lane], 0
-        if verdict.status.outcome is Outcome.INVALID:
-            lane.fail(GenerationError(f"the target cannot continue this request: {verdict.status.detail}"))
-        elif verdict.tokens and not lane.done:
-            accepted, count = lane.output.accepted, lane.commit(verdict, window)
+        cursor, accepted = self.running[lane], lane.output.accepted
+        if count := self._take_tokens(lane, window, verdict):
             self._totals[lane.model].add_window(
                 len(window.drafts) + len(window.leaves), lane.output.accepted - accepted
             )
         cursor.acknowledge(window.entry, verdict.status, num_accepted=max(0, count - 1))
         if verdict.status.outcome is Outcome.OK:
-            lane.blame.note_success(cursor.num_cached)
-            self._target.prefixes.note(lane, cursor)
+            self._note_cached(lane, cursor)
         return count
+
+    @staticmethod
+    def _take_tokens(lane: Lane, window: Window, verdict: Verdict) -> int:
+        if verdict.status.outcome is Outcome.INVALID:
+            lane.fail(GenerationError(f"the target cannot continue this request: {verdict.status.detail}"))
+        return lane.commit(verdict, window) if verdict.tokens and not lane.done else 0
+
+    def _note_cached(self, lane: Lane, cursor: CacheCursor) -> None:
+        lane.blame.note_success(cursor.num_cached)
+        self._target.prefixes.note(lane, cursor)
 
     async def _count_preemptions(self, count: int) -> None:
         if count:
@@ -193,14 +261,20 @@ class Scheduler:
                 if lane.output.rounds
             ]
         )
-        return self._budget.max_rows(decoding or self._target.client.share.other_decoding_lanes, limit)
+        sent = sum(self._in_flight.values())  # and may share a pass with these
+        return max(
+            0, self._budget.max_rows(decoding or self._target.client.share.other_decoding_lanes, limit + sent) - sent
+        )
 
     def _wanted_rows(self) -> tuple[dict[Lane, int], dict[Lane, int]]:
         """Of the lanes that can share a pass, and of the suspects. It skips what the target has from other lanes, and
         a lane whose next page an older one is about to compute waits for that."""
         wanted, suspects, prefixes, coming = {}, {}, self._target.prefixes, set[Key]()
         for lane, cursor in self.running.items():
-            if lane.paused or lane.done:
+            if cursor.key in self._ahead or lane.paused or lane.done:
+                continue
+            if lane in self._in_flight:
+                coming.update(filter(None, [prefixes.next_page(lane, cursor)]))
                 continue
             if lane.num_uncached(cursor) > 1:
                 cursor.assume_cached(prefixes.held_for(lane))

@@ -9,7 +9,7 @@ from draftlane.engine.scheduler import Scheduler
 from draftlane.errors import GenerationError, InvalidRequestError, PromptTooLongError, ServiceUnavailableError
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.protocol import ServiceInfo
-from draftlane.rpc.clients import STEP_TIMEOUT, TargetClient
+from draftlane.rpc.target import STEP_TIMEOUT, TargetClient
 from draftlane.tasks import RETRY_SECONDS
 from draftlane_proto.history import History, common_length
 from draftlane_proto.messages import Entry, Outcome, Window

@@ -11,6 +11,7 @@ class Totals:
     """Of one coordinator, over all its targets of one model."""
 
     rounds: int = 0
+    passes_run_ahead: int = 0
     drafted_windows: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -33,6 +34,7 @@ class Totals:
             self.predicted_saving_ms += saving.predicted_ms
             self.actual_saving_ms += saving.actual_ms
         self.rounds += 1
+        self.passes_run_ahead += seen.ran_ahead
         self.holds_offered += sum(map(bool, seen.plan.offered))
         self.holds_kept += sum(map(bool, seen.plan.kept))
         self.target_network_ms += seen.step.network_ms

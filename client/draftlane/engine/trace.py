@@ -67,6 +67,8 @@ def describe_round(
         "drafted": seen.drafted,
         "accepted": seen.accepted,
         "tokens": tokens,
+        "in_run": seen.is_in_run,
+        "ran_ahead": seen.ran_ahead,
         "wall_ms": seen.wall_ms,
         "pricing_ms": pricing_ms,
         "step": _call(seen.step, pass_ms),

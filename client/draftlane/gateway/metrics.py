@@ -89,6 +89,7 @@ class GatewayCollector(Collector):
             ("vllm:spec_decode_num_accepted_tokens", "Drafts accepted.", totals.accepted),
             ("vllm:num_preemptions", "Lanes that gave up their pages to others.", totals.preemptions),
             ("draftlane_rounds", "Target passes.", totals.rounds),
+            ("draftlane_passes_run_ahead", "Those that the target made unasked.", totals.passes_run_ahead),
             ("draftlane_holds_offered", "Holds that had rows reserved.", totals.holds_offered),
             ("draftlane_holds_kept", "Holds that were bought.", totals.holds_kept),
             ("draftlane_failovers", "Lanes moved off a target that was lost or draining.", totals.failovers),

@@ -6,11 +6,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from draftlane.errors import GenerationError
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.output import Output
 from draftlane.request import Chunk, Reply, Request, salt_of
 from draftlane_proto.history import History
 from draftlane_proto.messages import Entry, Verdict, Window
+
+_MAX_FAILED_PASSES, _MAX_FAILED_RESENDS = 2, 8
 
 
 class Listener:
@@ -105,6 +108,13 @@ class Lane:
         self.done = output.finish_reason is not None
         self.listener.on_tokens(self, count)
         return count
+
+    def suspect(self, num_tokens: int, error: BaseException) -> None:
+        """Its first `num_tokens` were to be cached by a pass that failed, or took the target down."""
+        (blame := self.blame).note_failure(num_tokens)
+        if blame.failed_passes >= _MAX_FAILED_PASSES or blame.failed_resends >= _MAX_FAILED_RESENDS:
+            count = max(blame.failed_passes, blame.failed_resends)
+            self.fail(GenerationError(f"this request was in {count} failed passes in a row: {error}"))
 
     def fail(self, error: BaseException) -> None:
         if not self.done:

@@ -37,7 +37,16 @@ class PassCosts:
         self.table = table
         self._compute_ms: list[float] = []  # for every row count, once `current` has given the limit
         self._drift = Drift[int]()
-        self._transit = Recent(table.queue_ms + table.network_ms)
+        self._queue, self._network, self._host = Recent(table.queue_ms), Recent(table.network_ms), Recent(0.0)
+
+    @property
+    def call_ms(self) -> float:
+        """The part of F that the device waits for."""
+        return self._network.value + self._host.value
+
+    @property
+    def _transit_ms(self) -> float:
+        return self._queue.value + self._network.value
 
     def _compute(self, max_rows: int) -> list[float]:
         if len(self._compute_ms) != max_rows + 1:
@@ -47,20 +56,23 @@ class PassCosts:
         return self._compute_ms
 
     def estimate(self, rows: int) -> float:
-        return interpolate(self.table.compute_ms, rows) * self._drift.level + self._transit.value
+        return interpolate(self.table.compute_ms, rows) * self._drift.level + self._transit_ms
 
     def current(self, max_rows: int) -> list[float]:
-        compute, level, transit = self._compute(max_rows), self._drift.level, self._transit.value
+        compute, level, transit = self._compute(max_rows), self._drift.level, self._transit_ms
         pass_ms = [cost * level + transit for cost in compute]
         for rows, correction in self._drift.corrections():
             if rows <= max_rows:
                 pass_ms[rows] = compute[rows] * level * correction + transit
         return pass_ms
 
-    def observe(self, rows: int, timing: Timing, *, has_prompt_rows: bool) -> None:
-        self._transit.add(timing.total_ms - timing.compute_ms)
+    def observe(self, rows: int, timing: Timing, *, has_prompt_rows: bool, ran_ahead: bool = False) -> None:
+        self._queue.add(timing.queue_ms)
+        if not ran_ahead:
+            self._network.add(timing.network_ms)
         self._drift.age()
         if not has_prompt_rows:  # those skip the vocabulary, and would make every row look cheaper
+            self._host.add(timing.compute_ms - timing.device_ms if timing.device_ms else 0.0)
             self._drift.observe(rows, timing.compute_ms / self._compute_ms[rows])
 
 

@@ -24,7 +24,7 @@ class Purchase:
     hold_ms: float  # the padded H that was charged
     rows: int  # of the next pass
     tokens_per_ms: float
-    # With no hold, the pass would have had only these drafts:
+    # With no hold, the pass would have had only these drafts, which are none if running ahead is faster:
     copy_rows: int = 0
     copy_tokens: float = 0.0  # expected
     saved_ms: float = 0.0  # expected, over that
@@ -65,7 +65,9 @@ def pay(
     copies = [each.chances[:rows] for each, rows in zip(prospects, reserved, strict=True) if rows and each.is_copy]
     base_tokens, base_rows = mandatory_rows + sum(map(sum, copies)), mandatory_rows + sum(map(len, copies))
     pass_ms, hold_ms = prices.pass_ms, prices.hold_ms
-    base_rate = base_tokens / (pass_ms[base_rows] + prices.overhead_ms)
+    copy_rate = base_tokens / (pass_ms[base_rows] + prices.overhead_ms)
+    base_rate = max(copy_rate, plain_rate := mandatory_rows / prices.plain_ms(mandatory_rows))
+    copies_pay = copy_rate > plain_rate
 
     offers = []
     for lane, depth in enumerate(offered):
@@ -94,7 +96,7 @@ def pay(
 
     kept, deepest, rows, tokens = best
     if not kept:
-        return Purchase([0] * len(prospects), 0.0, rows, base_rate)
+        return Purchase([0] * len(prospects), 0.0, rows, base_rate, copy_rows=(rows - mandatory_rows) * copies_pay)
     depths = [0] * len(prospects)
     for _, lane, depth, _, _ in offers[:kept]:
         depths[lane] = min(depth, deepest)
@@ -103,8 +105,8 @@ def pay(
         hold_ms[kept][deepest],
         rows,
         best_rate,
-        copy_rows=base_rows - mandatory_rows,
-        copy_tokens=base_tokens - mandatory_rows,
+        copy_rows=(base_rows - mandatory_rows) * copies_pay,
+        copy_tokens=(base_tokens - mandatory_rows) * copies_pay,
         saved_ms=tokens / base_rate - pass_ms[rows] - prices.overhead_ms - hold_ms[kept][deepest],
     )
 

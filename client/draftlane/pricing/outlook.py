@@ -14,7 +14,7 @@ def best_purchase(prices: Prices, lanes: int, acceptance: float, max_depth: int)
 
 
 def speed_up(prices: Prices, lanes: int, acceptance: float, max_depth: int) -> float:
-    plain = lanes / (prices.pass_ms[lanes] + prices.overhead_ms)
+    plain = lanes / prices.plain_ms(lanes)
     return best_purchase(prices, lanes, acceptance, max_depth).tokens_per_ms / plain
 
 

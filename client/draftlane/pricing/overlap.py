@@ -88,7 +88,7 @@ def rate_to_beat(inputs: OverlapInputs, margin: float) -> float | None:
         for lanes in {math.ceil(inputs.lanes / part) for part in (1, 2, 4)}
         for depth in inputs.depths
     ]
-    rate = max(inputs.rate(0, 0, 0, 0), *held) * (1 + margin)
+    rate = max(inputs.decoding_lanes / inputs.prices.plain_ms(inputs.decoding_lanes), *held) * (1 + margin)
     sure = (inputs.rate(inputs.lanes, 0, depth, inputs.exposed_ms(inputs.lanes, depth)) for depth in inputs.depths)
     return rate if max(sure) > rate else None
 

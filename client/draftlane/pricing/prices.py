@@ -10,6 +10,13 @@ class Prices:
     pass_ms: Sequence[float]  # F, by rows, up to the row limit
     hold_ms: Sequence[Sequence[float]]  # H, by lanes and then by the deepest of them
     overhead_ms: float  # O
+    call_ms: float | None = None  # the part of F that a target saves by running ahead; None if it does not
+
+    def plain_ms(self, rows: int) -> float:
+        """A round with no drafts, made in the fastest way."""
+        if self.call_ms is None:
+            return self.pass_ms[rows] + self.overhead_ms
+        return max(1e-3, self.pass_ms[rows] - self.call_ms)
 
     @property
     def row_limit(self) -> int:

@@ -10,7 +10,8 @@ from draftlane.log import log
 from draftlane.pricing.costs import HoldTable, PassTable
 from draftlane.protocol import ServiceInfo
 from draftlane.replicas.profiler import ATTACH_SECONDS, measure_drafter, measure_target
-from draftlane.rpc.clients import DrafterClient, TargetClient
+from draftlane.rpc.clients import DrafterClient
+from draftlane.rpc.target import TargetClient
 from draftlane.stored import read_stored, write_stored
 
 FORMAT_VERSION = 1

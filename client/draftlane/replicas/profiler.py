@@ -10,7 +10,8 @@ from typing import TypeVar
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.pricing.costs import HoldTable, PassTable
 from draftlane.protocol import ServiceInfo, Timing
-from draftlane.rpc.clients import HOLD_TIMEOUT, STEP_TIMEOUT, DrafterClient, TargetClient
+from draftlane.rpc.clients import HOLD_TIMEOUT, DrafterClient
+from draftlane.rpc.target import STEP_TIMEOUT, TargetClient
 from draftlane_proto.messages import Entry, Hold, Window
 from draftlane_proto.sampling import Sampling
 

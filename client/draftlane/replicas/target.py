@@ -13,7 +13,7 @@ from draftlane.log import log
 from draftlane.pricing.costs import PassCosts
 from draftlane.protocol import ServiceInfo, TokenizerFiles
 from draftlane.replicas.calibration import CostTables, ServiceKey
-from draftlane.rpc.clients import TargetClient
+from draftlane.rpc.target import TargetClient
 from draftlane.text.tokenizer import PromptEncoder
 
 

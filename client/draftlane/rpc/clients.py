@@ -13,39 +13,28 @@ import grpc
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
-from draftlane.protocol import ServiceInfo, Timing, TokenizerFiles
+from draftlane.protocol import ServiceInfo, Timing
 from draftlane.rpc.streams import CallStreams
 from draftlane_proto.messages import (
     Chain,
     Demand,
     Entry,
     Hold,
-    Outcome,
     Share,
-    Status,
-    Verdict,
-    Window,
 )
 from draftlane_proto.options import channel_options
 from draftlane_proto.tls import Tls
-from draftlane_proto.trees import Branch
-from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2, model_pb2_grpc, target_pb2, target_pb2_grpc
+from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2, model_pb2_grpc
 from draftlane_proto.wire import (
     chain_from_wire,
     demand_to_wire,
-    entry_to_wire,
     hold_to_wire,
     sampling_to_wire,
     share_from_wire,
-    status_from_wire,
-    verdict_from_wire,
-    window_to_wire,
 )
 
-STEP_TIMEOUT = 120.0
 HOLD_TIMEOUT = 10.0  # where there is no price to go by
 _INFO_TIMEOUT = 5.0
-_TOKENIZER_TIMEOUT = 60.0
 _RELEASE_TIMEOUT = 60.0  # it waits behind a pass
 _MOST_UNRELEASED = 4096
 
@@ -58,25 +47,25 @@ class CallTimedOutError(ServiceUnavailableError):
     pass
 
 
-class _ConnectionLostError(ServiceUnavailableError):
+class ConnectionLostError(ServiceUnavailableError):
     pass
 
 
-class NeverSentError(_ConnectionLostError):
+class NeverSentError(ConnectionLostError):
     """No connection could be made, so the call cannot have harmed the service."""
 
 
 _ERRORS: dict[grpc.StatusCode, type[DraftlaneError]] = {
-    grpc.StatusCode.UNAVAILABLE: _ConnectionLostError,
-    grpc.StatusCode.CANCELLED: _ConnectionLostError,
+    grpc.StatusCode.UNAVAILABLE: ConnectionLostError,
+    grpc.StatusCode.CANCELLED: ConnectionLostError,
     grpc.StatusCode.DEADLINE_EXCEEDED: CallTimedOutError,
     grpc.StatusCode.UNIMPLEMENTED: IncompatibleServiceError,
     grpc.StatusCode.FAILED_PRECONDITION: IncompatibleServiceError,
     grpc.StatusCode.INVALID_ARGUMENT: IncompatibleServiceError,  # it came back with smaller limits
 }
 
-_retry_lost_connection = retry(
-    retry=retry_if_exception_type(_ConnectionLostError),
+retry_lost_connection = retry(
+    retry=retry_if_exception_type(ConnectionLostError),
     stop=stop_after_attempt(3),
     wait=wait_exponential(multiplier=0.1),
     reraise=True,
@@ -104,20 +93,20 @@ class ServiceClient:
         self._samplings: dict[str, model_pb2.Sampling] = {}  # by lane key: many biases are slow to convert
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def errors(self) -> Iterator[None]:
         try:
             yield
         except grpc.aio.AioRpcError as error:
             kind = _ERRORS.get(error.code(), CallFailedError)
-            verb = "is unreachable" if kind is _ConnectionLostError else "failed"
-            if kind is _ConnectionLostError and "failed to connect" in (error.details() or "").lower():
+            verb = "is unreachable" if kind is ConnectionLostError else "failed"
+            if kind is ConnectionLostError and "failed to connect" in (error.details() or "").lower():
                 kind = NeverSentError
             cause = (error.details() or error.code().name).rpartition("last error: ")[2]
             raise kind(f"the {self.role} at {self.address} {verb}: {' '.join(cause.split())}") from None
 
-    @_retry_lost_connection
+    @retry_lost_connection
     async def info(self) -> ServiceInfo:
-        with self._errors():
+        with self.errors():
             reply = await self._model.Info(
                 model_pb2.InfoRequest(demand=demand_to_wire(self.demand())), timeout=_INFO_TIMEOUT
             )
@@ -170,60 +159,11 @@ class ServiceClient:
     def _account(self, report: model_pb2.CallReport, started: float, asked: int, answered: int) -> Timing:
         if asked != answered:
             raise CallFailedError(f"the {self.role} at {self.address} answered for {answered} of {asked} lanes")
+        return self.take_report(report, started)
+
+    def take_report(self, report: model_pb2.CallReport, started: float) -> Timing:
         self.free_pages, self.draining = report.free_pages, report.draining
-        return Timing((time.monotonic() - started) * 1000, report.queue_ms, report.compute_ms)
-
-
-class TargetClient(ServiceClient):
-    role = "target"
-
-    @cached_property
-    def _target(self) -> Any:
-        return target_pb2_grpc.TargetServiceStub(self._channel)
-
-    @cached_property
-    def _steps(self) -> CallStreams:
-        return CallStreams(self._target.Step, self._target.StepStream)
-
-    @_retry_lost_connection
-    async def tokenizer(self) -> TokenizerFiles:
-        with self._errors():
-            call = self._model.GetTokenizer(model_pb2.GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT)
-            pieces = [piece async for piece in call]
-        first, whole = pieces[0], b"".join(piece.tokenizer_json for piece in pieces)
-        return TokenizerFiles(
-            tokenizer_json=whole,
-            chat_template=first.chat_template,
-            special_tokens=dict(first.special_tokens),
-            eos_token_ids=frozenset(first.eos_token_ids),
-            control_tokens=tuple(first.control_tokens),
-        )
-
-    async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
-        """Not retried here: whether to repeat a Step depends on whether it may have crashed the target."""
-        started = time.monotonic()
-        request = target_pb2.StepRequest(
-            numerics_id=numerics_id,
-            windows=[window_to_wire(window, self._sampling_of(window.entry)) for window in windows],
-            demand=demand_to_wire(self.demand()),
-        )
-        with self._errors():
-            reply = await self._steps(request, timeout=timeout)
-        verdicts, self.share = list(map(verdict_from_wire, reply.verdicts)), share_from_wire(reply.share)
-        return verdicts, self._account(reply.report, started, len(windows), len(verdicts))
-
-    async def score(
-        self, numerics_id: str, entry: Entry, branches: Sequence[Branch], timeout: float
-    ) -> tuple[Status, list[list[float]]]:
-        started, lane = time.monotonic(), entry_to_wire(entry, self._sampling_of(entry))
-        request = target_pb2.ScoreRequest(numerics_id=numerics_id, lane=lane)
-        for branch in branches:
-            request.branches.add(tokens=branch.tokens, scored=branch.scored)
-        with self._errors():
-            reply = await self._target.Score(request, timeout=timeout)
-        status = status_from_wire(reply.status)
-        self._account(reply.report, started, len(branches) * (status.outcome is Outcome.OK), len(reply.scores))
-        return status, [list(each.logprobs) for each in reply.scores]
+        return Timing((time.monotonic() - started) * 1000, report.queue_ms, report.compute_ms, report.device_ms)
 
 
 class DrafterClient(ServiceClient):
@@ -242,7 +182,7 @@ class DrafterClient(ServiceClient):
         request = drafter_pb2.ProposeRequest(
             holds=[hold_to_wire(each, self._sampling_of(each.entry)) for each in holds]
         )
-        with self._errors():
+        with self.errors():
             reply = await (self._proposals if self._takes_streams else self._drafter.Propose)(request, timeout=timeout)
         if reply.report.instance_id != instance_id:
             raise IncompatibleServiceError(f"the drafter at {self.address} has been replaced")

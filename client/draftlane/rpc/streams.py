@@ -1,6 +1,8 @@
 """Sends a round's calls down a stream that stays open, which costs less than a new call each time."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
@@ -9,39 +11,43 @@ _IDLE_SECONDS = 1.0  # an open stream holds one of the service's threads, and de
 _LIFE_SECONDS = 30.0  # so that the service also gets that thread back from a coordinator that has frozen
 
 
+@asynccontextmanager
+async def deadline(seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        code, empty = grpc.StatusCode.DEADLINE_EXCEEDED, grpc.aio.Metadata()
+        raise grpc.aio.AioRpcError(code, empty, empty, "Deadline Exceeded") from None
+
+
+async def try_write(stream: Any, request: object) -> bool:
+    """A failed write does not say why, and a unary call will."""
+    try:
+        await stream.write(request)
+    except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        return False
+    return True
+
+
 class CallStreams:
     """A stream carries one call at a time, so calls side by side open one each."""
 
     def __init__(self, unary: Any, streaming: Any) -> None:
-        self._unary, self._streaming = unary, streaming
+        self.unary, self._streaming = unary, streaming
         self._idle: dict[Any, asyncio.TimerHandle] = {}
 
     async def __call__(self, request: object, timeout: float) -> Any:
         """Fails as the unary call would."""
-        stream, reply = self._take(timeout), None
+        stream, reply = self.take(timeout), None
         try:
-            async with asyncio.timeout(timeout):
-                reply = await self._exchange(stream, request)
-                return reply or await self._unary(request, timeout=timeout)
-        except TimeoutError:
-            code, empty = grpc.StatusCode.DEADLINE_EXCEEDED, grpc.aio.Metadata()
-            raise grpc.aio.AioRpcError(code, empty, empty, "Deadline Exceeded") from None
+            async with deadline(timeout):
+                reply = await try_write(stream, request) and await stream.read()
+                return reply or await self.unary(request, timeout=timeout)
         finally:
-            if reply:
-                self._idle[stream] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close, stream)
-            else:
-                stream.cancel()  # or a late reply would answer the next call
+            self.put_back(stream, is_quiet=bool(reply))
 
-    @staticmethod
-    async def _exchange(stream: Any, request: object) -> Any:
-        """None if the service never took the request. A failed write does not say why, and a unary call will."""
-        try:
-            await stream.write(request)
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            return None
-        return await stream.read() or None
-
-    def _take(self, timeout: float) -> Any:
+    def take(self, timeout: float) -> Any:
         while self._idle:
             stream, closing = self._idle.popitem()
             closing.cancel()
@@ -49,6 +55,13 @@ class CallStreams:
                 return stream
             stream.cancel()
         return self._streaming(timeout=_LIFE_SECONDS + timeout)
+
+    def put_back(self, stream: Any, *, is_quiet: bool) -> None:
+        """`is_quiet`: every reply has been read. Otherwise a late one would answer the next call."""
+        if is_quiet:
+            self._idle[stream] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close, stream)
+        else:
+            stream.cancel()
 
     def _close(self, stream: Any) -> None:
         del self._idle[stream]

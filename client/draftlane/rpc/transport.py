@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from draftlane.rpc.clients import DrafterClient, TargetClient
+from draftlane.rpc.clients import DrafterClient
 from draftlane.rpc.discovery import Resolver, look_up
+from draftlane.rpc.target import TargetClient
 from draftlane_proto.tls import Tls
 
 

@@ -32,7 +32,7 @@ class Accounts:
             saving = self._settle(seen, pass_prices, overrun, *self._unverified)
         self.audit.observe_round(
             seen.wall_ms,
-            None if seen.prompt_rows or seen.overlapped else overrun,
+            None if seen.prompt_rows or seen.overlapped or seen.is_in_run else overrun,
             followed_hold=bool(self._unverified),
             held=any(seen.plan.kept),
         )
@@ -51,6 +51,8 @@ class Accounts:
         mandatory_rows, slowest = seen.rows - seen.drafted, max(holds, key=lambda hold: hold.timing.total_ms)
         plain_price_ms = prices.pass_ms[min(prices.row_limit, mandatory_rows + purchase.copy_rows)]
         plain_ms = self.audit.plain_pass_ms(plain_price_ms, overrun) + prices.overhead_ms
+        if not purchase.copy_rows:
+            plain_ms *= prices.plain_ms(mandatory_rows) / (plain_price_ms + prices.overhead_ms)
         worth_ms = plain_ms * (mandatory_rows + seen.accepted) / (mandatory_rows + purchase.copy_tokens)
         net_ms = worth_ms - slowest.timing.total_ms - seen.step.total_ms - prices.overhead_ms
         saving = Saving(predicted_ms=purchase.saved_ms, actual_ms=net_ms + slowest.catch_up_ms, plain_ms=plain_ms)

@@ -29,6 +29,7 @@ class Plan:
     hold_ms: float | None = None  # None if unpriced
     is_paused: bool = False  # holds have lost time, whatever their prices
     prepared: Container[Lane] = ()  # have a chain already, from a right guess
+    has_drafts: bool = False  # apart from any holds, and worth a round
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,8 @@ class Observation:
     holds: Sequence[HoldResult]  # made side by side, one for each replica
     wall_ms: float
     overlapped: Overlapped | None = None
+    ran_ahead: bool = False  # the target did not wait for this pass to be asked for
+    is_in_run: bool = False  # as is the pass that starts one
 
     @property
     def hold(self) -> Timing | None:

@@ -66,6 +66,7 @@ class FixedPolicy(DraftPolicy):
             copying=[False] * len(states),
             min_chance=self._min_chance,
             prepared={state.lane for state in states if state.chain},
+            has_drafts=any(map(self._worth_verifying, states)),
         )
 
     def _worth_verifying(self, state: DraftState) -> Sequence[int]:

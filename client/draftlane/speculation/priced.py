@@ -23,6 +23,7 @@ from draftlane.pricing.holds import (
 )
 from draftlane.pricing.lengths import ReplyLengths
 from draftlane.pricing.prices import Prices, observed_overhead, side_by_side
+from draftlane.pricing.run_ahead import RunAhead
 from draftlane.replicas.drafter import DrafterReplica
 from draftlane.replicas.drafter_pool import DrafterPool
 from draftlane.replicas.target import TargetReplica
@@ -43,8 +44,10 @@ _HoldTables = Mapping[DrafterReplica, tuple[int, Sequence[Sequence[float]]]]  # 
 class PricedPolicy(DraftPolicy):
     prices: Prices
 
-    def __init__(self, options: Policy, target: TargetReplica, drafters: DrafterPool, overhead_ms: float) -> None:
-        self._options, self._target, self._drafters = options, target, drafters
+    def __init__(
+        self, options: Policy, target: TargetReplica, drafters: DrafterPool, *, run_ahead: RunAhead, overhead_ms: float
+    ) -> None:
+        self._options, self._target, self._drafters, self._run_ahead = options, target, drafters, run_ahead
         self._overhead = Recent(overhead_ms)
         self.prices = self._prices_with({})
         self._purchase = Purchase((), 0.0, 1, 0.0)  # the last round's
@@ -63,7 +66,8 @@ class PricedPolicy(DraftPolicy):
     def _prices_with(self, tables: _HoldTables) -> Prices:
         assert self._target.costs
         pass_ms = self._target.costs.current(self._target.info.max_rows)
-        return Prices(pass_ms, side_by_side(list(tables.values())), self._overhead.value)
+        call_ms = self._target.costs.call_ms if self._run_ahead.is_used and self._target.info.runs_ahead else None
+        return Prices(pass_ms, side_by_side(list(tables.values())), self._overhead.value, call_ms=call_ms)
 
     def grant(
         self, states: Sequence[DraftState], *, mandatory_rows: int, max_rows: int, has_prompt_rows: bool
@@ -127,6 +131,8 @@ class PricedPolicy(DraftPolicy):
                 if (found := self._buy(own, mandatory_rows, own_prices))[2].saved_ms > purchase.saved_ms:
                     (reserved, offered, purchase), prices = found, own_prices
         self._purchase = purchase
+        if purchase.copy_rows or any(purchase.depths):  # if that ends a run, the round after it must not go undecided
+            self._rounds_to_skip = 0
 
         weakest = self._weakest = weakest_bought(prospects, purchase)
         self._row_price = price_of_a_row(purchase, prices, weakest)
@@ -143,6 +149,7 @@ class PricedPolicy(DraftPolicy):
             hold_ms=purchase.hold_ms,
             is_paused=is_paused,
             prepared={state.lane for state in states if state.chain},
+            has_drafts=purchase.copy_rows > 0,
         )
 
     def _buy(
@@ -203,6 +210,9 @@ class PricedPolicy(DraftPolicy):
 
     def observe(self, seen: Observation) -> Saving | None:
         assert self._target.costs
+        if seen.is_in_run:
+            self._observe_run(seen)
+            return self._accounts.observe(seen, self.prices, self._purchase)
         # What drafting ahead costs a round is learnt apart, in overlap.py, and must not pass for F or O.
         if not seen.overlapped or seen.step.total_ms < _UNSLOWED * self.prices.pass_ms[seen.rows]:
             self._target.costs.observe(seen.rows, seen.step, has_prompt_rows=seen.prompt_rows > 0)
@@ -215,6 +225,13 @@ class PricedPolicy(DraftPolicy):
             if costs := hold.drafter.costs:
                 costs.observe([len(chain.tokens) for chain in hold.chains.values()], hold.catch_up_tokens, hold.timing)
         return self._accounts.observe(seen, self._pass_prices, self._purchase)
+
+    def _observe_run(self, seen: Observation) -> None:
+        assert self._target.costs
+        if self.prices.row_limit != self._target.info.max_rows:
+            self.prices = self._prices_with({})
+        self._target.costs.observe(seen.rows, seen.step, has_prompt_rows=seen.prompt_rows > 0, ran_ahead=seen.ran_ahead)
+        self._idle_rounds += 1
 
     def observe_end(self, lane: Lane) -> None:
         self._lengths.observe(lane.output_length, reached_limit=not lane.tokens_left)

@@ -2,7 +2,7 @@
 
 from draftlane.pricing.acceptance import LONGEST_MATCH
 
-_SEARCHED_TOKENS = 2**15
+_SEARCHED_TOKENS, _SPARE_TOKENS = 2**15, 2**10
 
 
 class PromptLookup:
@@ -17,11 +17,14 @@ class PromptLookup:
         """Returns a copy and the length of the match behind it, or ([], 0). `tokens` only ever grows."""
         end = len(tokens)
         new = "".join(map(chr, tokens[max(self._length, end - _SEARCHED_TOKENS) :]))
-        self._text, self._length = (self._text + new)[-_SEARCHED_TOKENS:], end
-        text, source = self._text, 0
+        text, self._text = self._text, ""
+        text += new  # in place, as nothing else refers to it
+        if len(text) > _SEARCHED_TOKENS + _SPARE_TOKENS:
+            text = text[-_SEARCHED_TOKENS:]
+        self._text, self._length, source = text, end, 0
         search_end = len(text) - 1
         for length in (1, 2, 4):  # a longer match ends no later than a shorter one does
-            if (start := text.rfind(text[-length:], 0, search_end)) < 0:
+            if (start := text.rfind(text[-length:], -_SEARCHED_TOKENS, search_end)) < 0:
                 break
             search_end = start + length
             source = end - len(text) + search_end

@@ -19,15 +19,17 @@ def score_round(
     """Prompt rows are nobody's doing, so the pass is priced without them. With no prices, its draft rows are free."""
     if not (lanes := seen.decoding_lanes):
         return
-    plain_ms, row_ms = seen.step.total_ms / lanes, 0.0
+    plain_ms = round_ms = seen.step.total_ms / lanes
+    row_ms = 0.0
     if prices:
-        plain_ms = (prices.pass_ms[lanes] + prices.overhead_ms) / lanes
+        plain_ms = prices.plain_ms(lanes) / lanes
+        round_ms = plain_ms if seen.is_in_run else (prices.pass_ms[lanes] + prices.overhead_ms) / lanes
         row_ms = max(0.0, prices.pass_ms[lanes + seen.drafted] - prices.pass_ms[lanes]) / max(1, seen.drafted)
     for lane, tokens in chosen.items():
         if (state := states.get(lane)) and (score := state.score) and lane.output.rounds > 1:
             drafts, leaves = granted.get(lane, Granted())
             score.plain_ms += plain_ms * len(tokens)
-            score.spent_ms += plain_ms + row_ms * (len(drafts) + len(leaves))
+            score.spent_ms += round_ms + row_ms * (len(drafts) + len(leaves))
             if seen.overlapped and state.drafter and (ahead := seen.overlapped.timings.get(state.drafter)):
                 score.spent_ms += max(0.0, ahead.total_ms - seen.step.total_ms) / lanes
 

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from draftlane.lanes.lane import Lane
 from draftlane.policy import Policy
 from draftlane.pricing.acceptance import CopyChances
 from draftlane.pricing.audit import Saving
+from draftlane.pricing.run_ahead import RunAhead
 from draftlane.replicas.drafter import Assignment, DrafterReplica, HoldResult
 from draftlane.replicas.drafter_pool import DrafterPool
 from draftlane.replicas.target import TargetReplica
@@ -21,24 +22,21 @@ from draftlane.speculation.scoring import score_round
 from draftlane.speculation.state import DraftState
 
 
-def _policy_for(options: Policy, target: TargetReplica, drafters: DrafterPool, overhead_ms: float) -> DraftPolicy:
-    if options.needs_prices:
-        return PricedPolicy(options, target, drafters, overhead_ms)
-    return FloorPolicy(options.floor) if options.kind == "floor" else FixedPolicy()
-
-
 @dataclass(frozen=True)
 class PassDrafts:
-    granted: Mapping[Lane, Granted]
-    num_rows: int  # for drafts and leaves
-    pass_ms: float | None  # the pass's price, if there are prices
-    ahead: OverlapPlan
+    granted: Mapping[Lane, Granted] = field(default_factory=dict)
+    num_rows: int = 0  # for drafts and leaves
+    pass_ms: float | None = None  # the pass's price, if there are prices
+    ahead: OverlapPlan = field(default_factory=OverlapPlan)
 
 
 class Speculator:
     def __init__(self, options: Policy, target: TargetReplica, drafters: DrafterPool, overhead_ms: float) -> None:
         self._options, self._target, self._drafters = options, target, drafters
-        self._policy = _policy_for(options, target, drafters, overhead_ms)
+        self._run_ahead, self._last_held = RunAhead(options.run_ahead), False
+        self._policy: DraftPolicy = FloorPolicy(options.floor) if options.kind == "floor" else FixedPolicy()
+        if options.needs_prices:
+            self._policy = PricedPolicy(options, target, drafters, run_ahead=self._run_ahead, overhead_ms=overhead_ms)
         self._overlap = Overlap(options, self._policy, target, drafters)
         self._states: dict[Lane, DraftState] = {}
         self._wants_leaves = options.trees == "on" or (options.trees == "auto" and self._policy.prices is not None)
@@ -56,6 +54,13 @@ class Speculator:
 
     def drafter_of(self, lane: Lane) -> DrafterReplica | None:
         return state.drafter if (state := self._states.get(lane)) else None
+
+    def passes_ahead(self, lanes: Iterable[Lane]) -> int:
+        """How far the target may run ahead with these: not at all while drafts are worth more."""
+        if not (self._run_ahead.is_used and self._target.info.runs_ahead):
+            return 0
+        is_drafting = self._options.max_depth and self._run_ahead.wants_drafts
+        return 0 if is_drafting and any(lane.request.draft for lane in lanes) else self._run_ahead.passes
 
     def grant(self, decoding: Sequence[Lane], mandatory_rows: int) -> PassDrafts:
         states, max_rows = [self._states[lane] for lane in decoding if lane in self._states], self._target.info.max_rows
@@ -90,7 +95,21 @@ class Speculator:
             state.look_up(max_depth, self._copy_chances[state.lane.is_sampled])
         ready = [drafter for drafter in self._drafters if drafter.ready]
         depths = [min(max_depth, s.max_depth) if s.drafter in ready and not s.chain else 0 for s in states]
-        return self._policy.plan(states, depths, mandatory_rows)
+        plan = self._policy.plan(states, depths, mandatory_rows)
+        if states:
+            self._run_ahead.observe_plan(pays=plan.has_drafts or any(plan.kept))
+        return plan
+
+    def reconsider(self, lanes: Sequence[Lane]) -> None:
+        """After a pass of a run, which nothing that is planned now could catch up with. If drafts would pay, the run
+        is ended, and they are planned afresh."""
+        run_ahead = self._run_ahead
+        if not self._options.max_depth or run_ahead.wants_drafts or (self._policy.prices and not run_ahead.may_stop):
+            self._assign(lanes if self._options.max_depth else ())
+        elif self.plan(lanes, len(lanes)).lanes:
+            pass_ms = prices.pass_ms[len(lanes)] if (prices := self._policy.prices) else None
+            if self._overlap.choose([self._states[lane] for lane in lanes], len(lanes), {}, pass_ms).aheads:
+                run_ahead.observe_plan(pays=True)
 
     async def hold(self, plan: Plan) -> list[HoldResult]:
         depths: dict[DrafterReplica, dict[Assignment, int]] = defaultdict(dict)
@@ -119,7 +138,25 @@ class Speculator:
                 self._states[lane].take_chain(chain)
             for lane in hold.wasted:
                 self._states[lane].learn_wasted_hold()
+        self._observe_overhead(seen)
         return self._policy.observe(seen)
+
+    def _observe_overhead(self, seen: Observation) -> None:
+        run_ahead, step, held = self._run_ahead, seen.step, bool(seen.holds or seen.overlapped)
+        if seen.overlapped:
+            run_ahead.observe_plan(pays=True)
+        if not seen.prompt_rows:
+            run_ahead.observe_pass(step.device_ms)
+        if seen.ran_ahead:
+            run_ahead.observe_run(seen.wall_ms)
+        elif not (seen.overlapped or (any(seen.plan.kept) and not held)):  # a hold that failed has no time of its own
+            hold_ms = hold.total_ms if (hold := seen.hold) else 0.0
+            run_ahead.observe_overhead(seen.wall_ms - hold_ms - step.queue_ms - step.device_ms)
+        prices, lanes = self._policy.prices, seen.decoding_lanes
+        if prices and run_ahead.wants_drafts and run_ahead.is_used and not (seen.is_in_run or seen.prompt_rows):
+            gain_ms = prices.plain_ms(lanes) * (1 + seen.accepted / lanes) - seen.wall_ms
+            run_ahead.observe_gain(max(0.0, gain_ms) if held or self._last_held else gain_ms)  # holds have an audit
+        self._last_held = held
 
     def _assign(self, lanes: Sequence[Lane]) -> list[DraftState]:
         """Each lane's state, with a drafter if there is one."""

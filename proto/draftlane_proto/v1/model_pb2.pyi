@@ -187,6 +187,7 @@ class InfoResponse(google.protobuf.message.Message):
     BASE_FINGERPRINT_FIELD_NUMBER: builtins.int
     SERVED_MODEL_NAME_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
+    RUNS_AHEAD_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     instance_id: builtins.str
     """Changes at every restart."""
@@ -242,6 +243,8 @@ class InfoResponse(google.protobuf.message.Message):
     """Optional. As `tokenizer_fingerprint`, but without the added tokens."""
     served_model_name: builtins.str
     """Targets only. The name that requests ask for, if it is not `model`."""
+    runs_ahead: builtins.bool
+    """Targets only. It understands `run_ahead` in a Step."""
     @property
     def share(self) -> global___Share:
         """If the request had a demand."""
@@ -277,9 +280,10 @@ class InfoResponse(google.protobuf.message.Message):
         base_fingerprint: builtins.str = ...,
         served_model_name: builtins.str = ...,
         share: global___Share | None = ...,
+        runs_ahead: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_rows", b"max_rows", "model", b"model", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_rows", b"max_rows", "model", b"model", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "runs_ahead", b"runs_ahead", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 
@@ -560,6 +564,7 @@ class CallReport(google.protobuf.message.Message):
     QUEUE_MS_FIELD_NUMBER: builtins.int
     COMPUTE_MS_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
+    DEVICE_MS_FIELD_NUMBER: builtins.int
     instance_id: builtins.str
     free_pages: builtins.int
     queue_ms: builtins.float
@@ -567,6 +572,8 @@ class CallReport(google.protobuf.message.Message):
     compute_ms: builtins.float
     draining: builtins.bool
     """As in InfoResponse."""
+    device_ms: builtins.float
+    """Of `compute_ms`, the time that the device spent. Only a Step reports it."""
     def __init__(
         self,
         *,
@@ -575,7 +582,8 @@ class CallReport(google.protobuf.message.Message):
         queue_ms: builtins.float = ...,
         compute_ms: builtins.float = ...,
         draining: builtins.bool = ...,
+        device_ms: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compute_ms", b"compute_ms", "draining", b"draining", "free_pages", b"free_pages", "instance_id", b"instance_id", "queue_ms", b"queue_ms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compute_ms", b"compute_ms", "device_ms", b"device_ms", "draining", b"draining", "free_pages", b"free_pages", "instance_id", b"instance_id", "queue_ms", b"queue_ms"]) -> None: ...
 
 global___CallReport = CallReport

@@ -20,13 +20,23 @@ class StepRequest(google.protobuf.message.Message):
     NUMERICS_ID_FIELD_NUMBER: builtins.int
     WINDOWS_FIELD_NUMBER: builtins.int
     DEMAND_FIELD_NUMBER: builtins.int
+    RUN_AHEAD_FIELD_NUMBER: builtins.int
+    LEAVING_FIELD_NUMBER: builtins.int
     numerics_id: builtins.str
     """From Info. A lane never continues under another."""
+    run_ahead: builtins.int
+    """Only on a stream, to a target with `runs_ahead`. How many passes may follow the one that takes this request, at
+    most 1,024. It replaces what the run had left. With 0 and no window, the run gets no further pass.
+    """
     @property
     def windows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Window]: ...
     @property
     def demand(self) -> draftlane_proto.v1.model_pb2.Demand:
         """Optional."""
+
+    @property
+    def leaving(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The keys of lanes that are to leave the run."""
 
     def __init__(
         self,
@@ -34,9 +44,11 @@ class StepRequest(google.protobuf.message.Message):
         numerics_id: builtins.str = ...,
         windows: collections.abc.Iterable[global___Window] | None = ...,
         demand: draftlane_proto.v1.model_pb2.Demand | None = ...,
+        run_ahead: builtins.int = ...,
+        leaving: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["demand", b"demand"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["demand", b"demand", "numerics_id", b"numerics_id", "windows", b"windows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["demand", b"demand", "leaving", b"leaving", "numerics_id", b"numerics_id", "run_ahead", b"run_ahead", "windows", b"windows"]) -> None: ...
 
 global___StepRequest = StepRequest
 
@@ -49,9 +61,15 @@ class Window(google.protobuf.message.Message):
     DRAFTS_FIELD_NUMBER: builtins.int
     WANT_LOGITS_DIGESTS_FIELD_NUMBER: builtins.int
     LEAVES_FIELD_NUMBER: builtins.int
+    MAX_LENGTH_FIELD_NUMBER: builtins.int
+    STOPS_AT_EOS_FIELD_NUMBER: builtins.int
     sample: builtins.bool
     """False for a chunk that only fills the cache."""
     want_logits_digests: builtins.bool
+    max_length: builtins.int
+    """In a run, the lane leaves once it has this many tokens. 0 is the context."""
+    stops_at_eos: builtins.bool
+    """In a run, the lane leaves after an end-of-text token."""
     @property
     def lane(self) -> draftlane_proto.v1.model_pb2.LaneEntry: ...
     @property
@@ -72,9 +90,11 @@ class Window(google.protobuf.message.Message):
         drafts: collections.abc.Iterable[builtins.int] | None = ...,
         want_logits_digests: builtins.bool = ...,
         leaves: collections.abc.Iterable[global___Leaf] | None = ...,
+        max_length: builtins.int = ...,
+        stops_at_eos: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lane", b"lane"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "lane", b"lane", "leaves", b"leaves", "sample", b"sample", "want_logits_digests", b"want_logits_digests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "lane", b"lane", "leaves", b"leaves", "max_length", b"max_length", "sample", b"sample", "stops_at_eos", b"stops_at_eos", "want_logits_digests", b"want_logits_digests"]) -> None: ...
 
 global___Window = Window
 
@@ -106,9 +126,16 @@ class StepResponse(google.protobuf.message.Message):
     VERDICTS_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
+    ANSWERED_FIELD_NUMBER: builtins.int
+    AHEAD_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    answered: builtins.int
+    """In a run: how many requests this pass took, oldest first."""
+    running: builtins.bool
+    """Another response will follow, unasked."""
     @property
     def verdicts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Verdict]:
-        """One for each window, in order."""
+        """One for each window, in order. In a run, those of all the requests that it answers."""
 
     @property
     def report(self) -> draftlane_proto.v1.model_pb2.CallReport: ...
@@ -116,15 +143,22 @@ class StepResponse(google.protobuf.message.Message):
     def share(self) -> draftlane_proto.v1.model_pb2.Share:
         """If the request had a demand."""
 
+    @property
+    def ahead(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Verdict]:
+        """In a run: a token for each lane that was in it already."""
+
     def __init__(
         self,
         *,
         verdicts: collections.abc.Iterable[global___Verdict] | None = ...,
         report: draftlane_proto.v1.model_pb2.CallReport | None = ...,
         share: draftlane_proto.v1.model_pb2.Share | None = ...,
+        answered: builtins.int = ...,
+        ahead: collections.abc.Iterable[global___Verdict] | None = ...,
+        running: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["report", b"report", "share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["report", b"report", "share", b"share", "verdicts", b"verdicts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "answered", b"answered", "report", b"report", "running", b"running", "share", b"share", "verdicts", b"verdicts"]) -> None: ...
 
 global___StepResponse = StepResponse
 
@@ -136,6 +170,11 @@ class Verdict(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
     LOGITS_DIGESTS_FIELD_NUMBER: builtins.int
+    LANE_KEY_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    lane_key: builtins.str
+    """Only in `ahead`: whose token it is, and its position."""
+    position: builtins.int
     @property
     def status(self) -> draftlane_proto.v1.model_pb2.LaneStatus: ...
     @property
@@ -159,9 +198,11 @@ class Verdict(google.protobuf.message.Message):
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         logprobs: collections.abc.Iterable[global___Logprobs] | None = ...,
         logits_digests: collections.abc.Iterable[builtins.bytes] | None = ...,
+        lane_key: builtins.str = ...,
+        position: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["logits_digests", b"logits_digests", "logprobs", b"logprobs", "status", b"status", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lane_key", b"lane_key", "logits_digests", b"logits_digests", "logprobs", b"logprobs", "position", b"position", "status", b"status", "tokens", b"tokens"]) -> None: ...
 
 global___Verdict = Verdict
 

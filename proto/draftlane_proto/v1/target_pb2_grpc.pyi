@@ -33,6 +33,14 @@ class TargetServiceStub:
     ]
     """Step, once for each request, at less cost a call. An error ends the stream. A stream that ends with no error has
     not run the request that it left unanswered.
+
+    A request with `run_ahead` starts a run. The lanes that get a token from it join the run, and the target goes on
+    decoding them, with one response for each pass, until a response has no `running`. Requests may be sent meanwhile:
+    the next pass that is not yet queued takes all that fit it, and their lanes join too. A run ignores drafts.
+
+    A lane is in the run until a response lacks it. It leaves when it is named in `leaving`, released or sent again, at
+    a limit in its window, and when the cache or the pass is full. Tokens that the caller does not want are rolled back
+    as any others are.
     """
 
     Score: grpc.UnaryUnaryMultiCallable[
@@ -58,6 +66,14 @@ class TargetServiceAsyncStub:
     ]
     """Step, once for each request, at less cost a call. An error ends the stream. A stream that ends with no error has
     not run the request that it left unanswered.
+
+    A request with `run_ahead` starts a run. The lanes that get a token from it join the run, and the target goes on
+    decoding them, with one response for each pass, until a response has no `running`. Requests may be sent meanwhile:
+    the next pass that is not yet queued takes all that fit it, and their lanes join too. A run ignores drafts.
+
+    A lane is in the run until a response lacks it. It leaves when it is named in `leaving`, released or sent again, at
+    a limit in its window, and when the cache or the pass is full. Tokens that the caller does not want are rolled back
+    as any others are.
     """
 
     Score: grpc.aio.UnaryUnaryMultiCallable[
@@ -87,6 +103,14 @@ class TargetServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[draftlane_proto.v1.target_pb2.StepResponse], collections.abc.AsyncIterator[draftlane_proto.v1.target_pb2.StepResponse]]:
         """Step, once for each request, at less cost a call. An error ends the stream. A stream that ends with no error has
         not run the request that it left unanswered.
+
+        A request with `run_ahead` starts a run. The lanes that get a token from it join the run, and the target goes on
+        decoding them, with one response for each pass, until a response has no `running`. Requests may be sent meanwhile:
+        the next pass that is not yet queued takes all that fit it, and their lanes join too. A run ignores drafts.
+
+        A lane is in the run until a response lacks it. It leaves when it is named in `leaving`, released or sent again, at
+        a limit in its window, and when the cache or the pass is full. Tokens that the caller does not want are rolled back
+        as any others are.
         """
 
     @abc.abstractmethod

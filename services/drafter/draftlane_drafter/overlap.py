@@ -8,8 +8,8 @@ from draftlane_drafter.proposer import open_lanes, readable
 from draftlane_host.lane_table import CachedLane, LaneTable
 from draftlane_proto.messages import Chain, Guess, Hold
 from draftlane_proto.sampling import MAX_DEPTH, MAX_GUESSES, MAX_LOGIT_BIASES
-from draftlane_runtime.cache.fork import fork_page
-from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
+from draftlane_runtime.cache.fork import Fork, fork_page
+from draftlane_runtime.cache.pages import PAGE_TOKENS, PageTable, pages_for
 from draftlane_runtime.drafting import DraftInput
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
@@ -26,15 +26,19 @@ class _Ending:
     chain: Chain
     lane: CachedLane
     accepted: int
-    before: list[int]  # all the lane's tokens up to there
     ruled_out: list[int]  # the draft that was rejected there, and the guesses so far
     wanted: int
 
-    def draws(self, *, after: Sequence[int] = (), ruling_out: Sequence[int] = ()) -> SampleRequest:
+    @property
+    def position(self) -> int:
+        """Of that token."""
+        return self.hold.entry.end + self.accepted
+
+    def draws(self, position: int, *, ruling_out: Sequence[int] = ()) -> SampleRequest:
         entry = self.hold.entry
         bias = dict(islice(entry.sampling.logit_bias.items(), MAX_LOGIT_BIASES - len(ruling_out)))
         sampling = replace(entry.sampling, logprobs=None, logit_bias=bias | dict.fromkeys(ruling_out, _RULED_OUT))
-        return SampleRequest(sampling, [*self.before, *after] if after else self.before, entry.prompt_length)
+        return SampleRequest(sampling, position, entry.prompt_length)
 
 
 class OverlapDrafter:
@@ -42,7 +46,7 @@ class OverlapDrafter:
         self._model, self._lanes = model, lanes
 
     def propose(self, holds: Sequence[Hold]) -> list[Chain]:
-        chains, borrowed = [Chain() for _ in holds], list[int]()
+        chains, borrowed = [Chain() for _ in holds], PageTable()
         try:
             guessed = self._guess(self._absorb(holds, chains))[: self._model.runner.max_rows]
             forks = [(ending, stem) for ending, token in guessed if (stem := self._fork(ending, token, borrowed))]
@@ -67,13 +71,9 @@ class OverlapDrafter:
                 drafts.pop()
             room -= len(drafts)
             spans.append(Span(readable(tokens, self._lanes) + drafts, len(lane.history), lane.pages, 1 + len(drafts)))
-            seen = lane.history.tokens + tokens
-            if hold.entry.sampling.has_penalties:
-                seen = readable(seen, self._lanes)
             for accepted in range(1 + len(drafts)):
-                before, wanted = seen + drafts[:accepted], hold.ahead.guesses[accepted:][:1]
-                rejected = drafts[accepted : accepted + 1]
-                endings.append(_Ending(hold, chain, lane, accepted, before, rejected, min(MAX_GUESSES, sum(wanted))))
+                wanted, rejected = hold.ahead.guesses[accepted:][:1], drafts[accepted : accepted + 1]
+                endings.append(_Ending(hold, chain, lane, accepted, rejected, min(MAX_GUESSES, sum(wanted))))
         if spans:
             runner.forward(spans)
         for (_, _, lane, tokens), span in zip(batch, spans, strict=True):
@@ -84,20 +84,22 @@ class OverlapDrafter:
         """Samples the same logits again and again, under the target's own noise, each time without the last choice."""
         guessed = []
         for rank in range(max((ending.wanted for ending in endings), default=0)):
-            choices = self._model.sampler.sample([ending.draws(ruling_out=ending.ruled_out) for ending in endings])
+            choices = self._model.sampler.sample(
+                [each.draws(each.position, ruling_out=each.ruled_out) for each in endings]
+            )
             for ending, choice in zip(endings, choices, strict=True):
                 if choice and rank < ending.wanted and choice.token not in ending.ruled_out:
                     ending.ruled_out.append(choice.token)
                     guessed.append((ending, choice.token))
         return guessed
 
-    def _fork(self, ending: _Ending, token: int, borrowed: list[int]) -> DraftInput | None:
+    def _fork(self, ending: _Ending, token: int, borrowed: PageTable) -> DraftInput | None:
         """It reads the lane's full pages, and writes only to borrowed ones. None if there is no room."""
-        position, pool, first = len(ending.before), self._model.pages, len(borrowed)
+        position, pool, first = ending.position, self._model.pages, len(borrowed)
         depth = min(ending.hold.depth, MAX_DEPTH, self._lanes.max_context - position)
         index = position // PAGE_TOKENS
         if depth < 1 or not pool.resize(borrowed, (first + pages_for(position + depth) - index) * PAGE_TOKENS):
             return None
-        fork_page(pool, ending.lane.pages, borrowed[first], position=position, num_cached=position)
-        pages = ending.lane.pages[:index] + borrowed[first:]
-        return DraftInput([token], position, pages, ending.draws(after=[token]), depth, ending.hold.min_chance)
+        fork_page(pool, lane := Fork.whole(ending.lane.pages), borrowed[first], position=position, num_cached=position)
+        pages = lane.fork(index, borrowed[first:])
+        return DraftInput([token], position, pages, ending.draws(position + 1), depth, ending.hold.min_chance)

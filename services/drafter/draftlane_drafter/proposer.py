@@ -54,8 +54,5 @@ class Proposer:
             depth -= 1
         # The target's own seed and positions, so both add the same noise and agree more often.
         sampling = entry.sampling if entry.sampling.logprobs is None else replace(entry.sampling, logprobs=None)
-        seen = lane.history.tokens + tokens
-        draws = SampleRequest(
-            sampling, readable(seen, self._lanes) if sampling.has_penalties else seen, entry.prompt_length
-        )
+        draws = SampleRequest(sampling, entry.end, entry.prompt_length)
         return DraftInput(readable(tokens, self._lanes), len(lane.history), lane.pages, draws, depth, hold.min_chance)

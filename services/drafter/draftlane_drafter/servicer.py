@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import grpc
 
-from draftlane_host.calls import answer_each, check_call
+from draftlane_host.calls import check_call, log_invalid, parse_each
 from draftlane_host.service import Service
 from draftlane_proto.messages import Chain, Hold
 from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2
@@ -27,7 +27,10 @@ class DrafterServicer(Service, drafter_pb2_grpc.DrafterServiceServicer):
     ) -> drafter_pb2.ProposeResponse:
         with self.call(context, lanes := [hold.lane for hold in request.holds]) as report:
             check_call(lanes, len(lanes), self.max_rows)
-            chains = answer_each(request.holds, hold_from_wire, self.propose, Chain)
+            holds = parse_each(request.holds, hold_from_wire)
+            made = iter(self.propose([hold for hold in holds if isinstance(hold, Hold)]))
+            chains = [next(made) if isinstance(hold, Hold) else Chain(hold) for hold in holds]
+        log_invalid(lanes, [chain.status for chain in chains])
         return drafter_pb2.ProposeResponse(chains=map(chain_to_wire, chains), report=report)
 
     def ProposeStream(

@@ -11,7 +11,7 @@ from draftlane_host.lane_log import LaneLog
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.history import History, common_length
 from draftlane_proto.messages import Entry, Outcome, Status
-from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool
+from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool, PageTable
 from draftlane_runtime.cache.prefix_cache import PrefixCache
 
 MAX_KEY_LENGTH, MAX_SALT_BYTES = 128, 64
@@ -47,17 +47,18 @@ def status_of(refusal: Refusal) -> Status:
             return Status(Outcome.INVALID, detail=str(refusal))
 
 
-@dataclass
+@dataclass(slots=True)
 class CachedLane:
     log: LaneLog
     history: History = field(default_factory=History)  # exactly what the pages hold
-    pages: list[int] = field(default_factory=list)
+    pages: PageTable = field(default_factory=PageTable)
     committed: int = 0  # how much of the history is known to be the lane's own; the rest is drafts
     sequence: int = 0
     used_at: float = 0.0
     salt: bytes = b""
     published: int = 0  # how many of its first pages are in the prefix cache
     cached_tokens: int = 0
+    version: int = 0  # rises when it is opened or dropped, which takes it from any pass that is still running
 
 
 class LaneTable:
@@ -96,28 +97,36 @@ class LaneTable:
         lane.log.calls += 1
         if entry.sequence < lane.sequence:
             raise InvalidRequestError("a later call for this lane has already arrived")
-        lane.sequence, lane.used_at = entry.sequence, self._clock()
+        lane.sequence, lane.used_at, lane.version = entry.sequence, self._clock(), lane.version + 1
         if entry.salt != lane.salt:
             self._roll_back(lane, 0)
             lane.salt = entry.salt
         reusable = entry.tokens[:-1] if needs_logits else entry.tokens
         if entry.earlier:
             self._resume(lane, 0, [*entry.earlier, *reusable])
-        if entry.position > len(lane.history) or lane.history.hash_before(entry.position) != entry.history_hash:
+        if (
+            entry.position > (kept := len(lane.history.tokens))
+            or lane.history.hash_before(entry.position) != entry.history_hash
+        ):
             raise HistoryMissingError(lane.committed if lane.committed < entry.position else 0)
 
-        self._resume(lane, entry.position, reusable)
-        index, offset = divmod(kept := len(lane.history), PAGE_TOKENS)
+        if reusable or entry.position < kept:
+            self._resume(lane, entry.position, reusable)
+            kept = len(lane.history.tokens)
+        lane.committed = kept
+        index, offset = divmod(kept, PAGE_TOKENS)
         if (offset and not self.pages.make_writable(lane.pages, index)) or not self.pages.resize(lane.pages, entry.end):
             raise NoRoomError
         return lane, list(entry.tokens[kept - entry.position :])
 
-    def commit(self, lane: CachedLane, tokens: Sequence[int], drafts: Sequence[int] = ()) -> None:
-        """Records what a pass has written, frees any pages beyond that, and offers the full ones to other lanes."""
+    def commit(self, lane: CachedLane, tokens: Sequence[int], drafts: Sequence[int] = (), *, spare: int = 0) -> None:
+        """Records what a pass has written, and offers the full pages to other lanes. Of the room beyond that, the
+        lane keeps only `spare` tokens'."""
         lane.history.extend(tokens)
-        lane.committed = len(lane.history)
-        lane.history.extend(drafts)
-        self.pages.resize(lane.pages, len(lane.history))
+        lane.committed, lane.used_at = len(lane.history.tokens), self._clock()
+        if drafts:
+            lane.history.extend(drafts)
+        self.pages.resize(lane.pages, len(lane.history.tokens) + spare)
         while self.prefixes and (start := lane.published * PAGE_TOKENS) + PAGE_TOKENS <= lane.committed:
             tokens_in_page = lane.history.tokens[start : start + PAGE_TOKENS]
             self.prefixes.publish(lane.salt, lane.pages, lane.published, tokens_in_page)
@@ -180,5 +189,6 @@ class LaneTable:
     def _drop(self, key: str, *, expired: bool) -> None:
         if lane := self._lanes.pop(key, None):
             self.pages.resize(lane.pages, 0)
+            lane.version += 1
             self._on_end(lane)
             lane.log.close(expired=expired, tokens=lane.committed, cached_tokens=lane.cached_tokens)

@@ -24,7 +24,7 @@ class _ServiceCollector(Collector):
             (GaugeMetricFamily, "draining", "1 after SIGTERM.", service.lanes.draining),
             (CounterMetricFamily, "calls", "Calls that were answered, Info aside.", totals.calls),
             (CounterMetricFamily, "failed_calls", "Calls that ended in an error.", totals.failed_calls),
-            (CounterMetricFamily, "compute_seconds", "Time inside calls.", totals.compute_ms / 1000),
+            (CounterMetricFamily, "compute_seconds", "Time that the model spent on passes.", service.busy_seconds),
             (CounterMetricFamily, "queue_seconds", "Time that calls waited for a turn.", totals.queue_ms / 1000),
         ):
             family = kind(f"draftlane_service_{name}", meaning, labels=["role", "model"])

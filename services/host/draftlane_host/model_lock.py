@@ -1,7 +1,8 @@
 """Gives calls the model one at a time.
 
 Threading: each call runs on its own gRPC thread, and touches the model and the lanes only inside `turn`. The kernels
-release the GIL, so Info and health checks are answered while a pass runs.
+release the GIL, so Info and health checks are answered while a pass runs. A target that runs ahead leaves its passes
+queued on the device between its turns.
 """
 
 import threading
@@ -26,27 +27,37 @@ class LockTiming:
 class ModelLock:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._busy_since: float | None = None
+        self._busy_since: dict[int, float] = {}  # by thread
 
     @property
     def busy_seconds(self) -> float:
-        """How long the present turn has lasted."""
-        since = self._busy_since
-        return 0.0 if since is None else time.monotonic() - since
+        """How long the present turn, or the longest wait for a pass, has lasted."""
+        now = time.monotonic()
+        return now - min(self._busy_since.copy().values(), default=now)
 
     @contextmanager
-    def turn(self, still_wanted: Callable[[], bool]) -> Iterator[LockTiming]:
+    def busy(self) -> Iterator[None]:
+        self._busy_since[threading.get_ident()] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._busy_since[threading.get_ident()]
+
+    @contextmanager
+    def turn(self, still_wanted: Callable[[], bool], wait: Callable[[], None] = lambda: None) -> Iterator[LockTiming]:
+        """`wait` is called first, and counts as time in the queue."""
         arrived = time.monotonic()
         while not self._lock.acquire(timeout=_POLL_SECONDS):
             if not still_wanted():
                 raise AbandonedError
         try:
-            if not still_wanted():
-                raise AbandonedError
-            started = self._busy_since = time.monotonic()
-            timing = LockTiming((started - arrived) * 1000)
-            yield timing
-            timing.compute_ms = (time.monotonic() - started) * 1000
+            with self.busy():
+                wait()
+                if not still_wanted():
+                    raise AbandonedError
+                started = time.monotonic()
+                timing = LockTiming((started - arrived) * 1000)
+                yield timing
+                timing.compute_ms = (time.monotonic() - started) * 1000
         finally:
-            self._busy_since = None
             self._lock.release()

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+import structlog
+
 from draftlane_host.lane_table import LaneTable
 from draftlane_host.service import Service
 from draftlane_runtime.loading.hub import Progress
@@ -29,6 +31,16 @@ class ModelService(Service):
         )
         self.model = model
 
+    @property
+    def busy_seconds(self) -> float:
+        return self.model.backend.busy_ms / 1000
+
+    def wait_for_device(self) -> None:
+        self.model.backend.wait()
+
     @classmethod
     def load(cls, model: str, options: Mapping[str, Any], progress: Progress) -> Self:
-        return cls(load_model(model, ModelOptions(**options), progress))
+        loaded = load_model(model, ModelOptions(**options), progress)
+        if refused := loaded.backend.refused_tilings:
+            structlog.get_logger().warning("large passes will be slower: these tilings change bits", tilings=refused)
+        return cls(loaded)

@@ -41,6 +41,11 @@ class CallTotals:
     queue_ms: float = 0.0
     compute_ms: float = 0.0
 
+    def add(self, report: model_pb2.CallReport, calls: int = 1) -> None:
+        self.calls += calls
+        self.queue_ms += report.queue_ms
+        self.compute_ms += report.compute_ms
+
 
 class Service(model_pb2_grpc.ModelServiceServicer):
     role: ClassVar[model_pb2.Role.ValueType]
@@ -62,26 +67,41 @@ class Service(model_pb2_grpc.ModelServiceServicer):
     def add_own_calls(self, server: grpc.Server) -> str:
         """Registers the role's own gRPC service, and returns its full name."""
 
+    @property
+    def busy_seconds(self) -> float:
+        """That the model has spent on passes."""
+        return self.totals.compute_ms / 1000
+
+    def wait_for_device(self) -> None:
+        """Until no pass is queued or running."""
+
     @contextmanager
     def call(
         self, context: grpc.ServicerContext, lanes: Sequence[model_pb2.LaneEntry] = ()
     ) -> Iterator[model_pb2.CallReport]:
-        """Runs the block in the worker's turn, then fills in the report. Errors become status codes here alone."""
-        report = model_pb2.CallReport(instance_id=self.instance_id)
+        """Runs the block in its turn, then fills in the report. With lanes, it also has the device to itself."""
+        report, wait = model_pb2.CallReport(), self.wait_for_device if lanes else lambda: None
+        with self.reporting_errors(context, lanes), self.lock.turn(context.is_active, wait) as timing:
+            yield report
+            self.describe(report)
+        report.queue_ms, report.compute_ms = timing.queue_ms, timing.compute_ms
+        self.totals.add(report)
+
+    def describe(self, report: model_pb2.CallReport) -> None:
+        report.instance_id, report.free_pages = self.instance_id, self.lanes.pages.free
+        report.draining = self.lanes.draining
+
+    @contextmanager
+    def reporting_errors(self, context: grpc.ServicerContext, lanes: Sequence[model_pb2.LaneEntry]) -> Iterator[None]:
+        """Errors become status codes here alone."""
         try:
-            with self.lock.turn(context.is_active) as timing:
-                yield report
-                report.free_pages, report.draining = self.lanes.pages.free, self.lanes.draining
+            yield
         except Exception as error:
             self.totals.failed_calls += 1
             self.device_lost |= isinstance(error, DeviceLostError)
             if type(error) not in _STATUS_CODES or self.device_lost:
                 structlog.get_logger().exception("call failed", request_ids=sorted({lane.request_id for lane in lanes}))
             context.abort(_STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error) or type(error).__name__)
-        report.queue_ms, report.compute_ms = timing.queue_ms, timing.compute_ms
-        self.totals.calls += 1
-        self.totals.queue_ms += timing.queue_ms
-        self.totals.compute_ms += timing.compute_ms
 
     def until_stopping(self, requests: Iterator[Request]) -> Iterator[Request]:
         """A stopping server refuses new calls, and would let a stream that is already open go on."""

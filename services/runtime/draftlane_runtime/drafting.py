@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
 import numpy as np
+import torch
 
 from draftlane_proto.sampling import MAX_DEPTH
 from draftlane_runtime.backend.batch import CHAIN, InputBatch
-from draftlane_runtime.cache.pages import pages_for
+from draftlane_runtime.cache.fork import Fork, count_pages
+from draftlane_runtime.cache.pages import PageTable, pages_for
 from draftlane_runtime.runner import ModelRunner, Span
 from draftlane_runtime.sampler import Sampler, SampleRequest
 
@@ -20,13 +22,13 @@ Draft = tuple[int, float, int]
 """A token, the chance that it and all before it are accepted, and the runner-up for its place."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class DraftInput:
     """A lane's new tokens, to be absorbed. Its pages must have room for all its drafts but the last."""
 
     tokens: Sequence[int]
     position: int
-    pages: Sequence[int]
+    pages: PageTable | Fork
     draws: SampleRequest
     depth: int
     min_chance: float = 0.0  # the first draft below this is the last
@@ -35,31 +37,32 @@ class DraftInput:
 class DraftLoop:
     def __init__(self, inputs: InputBatch, runner: ModelRunner, sampler: Sampler) -> None:
         self._inputs, self._runner, self._sampler = inputs, runner, sampler
-        self._drafts = inputs.backend.buffer(inputs.max_rows * (MAX_DEPTH + 1), _DRAFT.itemsize // 4)
-        self._advance = inputs.backend.program(inputs.max_rows, inputs.logit_count.device)
-        self._advance.advance(inputs.on_device, sampler.results.device, self._drafts.device, _DOUBT, _DECAY)
+        self._drafts = inputs.backend.zeros(inputs.max_rows * (MAX_DEPTH + 1), _DRAFT.itemsize // 4, dtype=torch.int32)
+        self._advance = inputs.backend.program(inputs.max_rows, inputs.on_device.draw_count)
+        self._advance.advance(inputs.on_device, self._drafts, _DOUBT, _DECAY)
         self._advance.seal()
 
     def draft(self, stems: Sequence[DraftInput]) -> list[list[Draft]]:
         """Afterwards a lane's pages hold its tokens, and all its drafts but the last."""
         for stem in stems:
             end = stem.position + len(stem.tokens) + stem.depth - 1
-            if not 0 <= stem.depth <= MAX_DEPTH or end > self._inputs.max_context or pages_for(end) > len(stem.pages):
+            fits = end <= self._inputs.max_context and pages_for(end) <= count_pages(stem.pages)
+            if not (fits and 0 <= stem.depth <= MAX_DEPTH):
                 raise ValueError(f"a chain of {stem.depth} is outside the runner's limits")
         drafting = [stem for stem in stems if stem.depth]
         slots = [0, *accumulate(stem.depth + 1 for stem in drafting)]
         launches = self._runner.stage([Span(s.tokens, s.position, s.pages, min(1, s.depth)) for s in stems])
         sample, _ = self._sampler.stage([stem.draws for stem in drafting])
-        chains = [(slot, slot + s.depth - 1, 1.0, s.min_chance) for slot, s in zip(slots, drafting, strict=False)]
-        self._inputs.fill(self._inputs.chains, chains, CHAIN)
+        chains = [CHAIN.pack(at, at + s.depth - 1, 1.0, s.min_chance) for at, s in zip(slots, drafting, strict=False)]
+        self._inputs.fill("chains", b"".join(chains))
 
         for depth in range(max((stem.depth for stem in drafting), default=0)):
             lanes = sum(stem.depth > depth for stem in drafting)
             launches += self._runner.launches(lanes, lanes) if depth else ()
             launches += (sample, lanes), (self._advance, lanes)
-        self._inputs.run(launches, fetch := self._drafts[: slots[-1]])
+        (fetched,), _ = self._inputs.backend.run(self._inputs.finish(launches, [self._drafts[: slots[-1]]]))
 
-        drafts, starts = fetch.host.numpy().reshape(-1).view(_DRAFT).tolist(), iter(slots)
+        drafts, starts = fetched.reshape(-1).view(_DRAFT).tolist(), iter(slots)
         return [self._read(drafts, next(starts), stem.depth) if stem.depth else [] for stem in stems]
 
     @staticmethod

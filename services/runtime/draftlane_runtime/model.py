@@ -17,7 +17,7 @@ class ModelOptions:
     revision: str | None = None
     device: str = "auto"
     device_rank: int = 0
-    max_rows: int = 256
+    max_rows: int | None = None  # by the device if None
     max_context: int | None = None  # the model's own if None
     cache_bytes: int | None = None
     cache_fraction: float | None = None  # of the memory left after loading, if `cache_bytes` is None

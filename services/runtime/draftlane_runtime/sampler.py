@@ -1,23 +1,28 @@
 """Keyed sampling over rows of logits. There is no generator state: see csrc/sample.c."""
 
+from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from draftlane_proto.sampling import MAX_DEPTH, Sampling
+from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend.batch import RESULT, SETTINGS, InputBatch
 from draftlane_runtime.backend.interface import Launch
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class SampleRequest:
-    """One lane's consecutive rows. The last sees all of `tokens`, the one before it all but one, and so on."""
+    """One lane's consecutive rows. The last chooses the token at `position`, the one before it the token before.
+
+    Penalties find the earlier tokens in the pages of the row that made the logits.
+    """
 
     sampling: Sampling
-    tokens: Sequence[int]
+    position: int
     prompt_length: int
     rows: int = 1
 
@@ -34,55 +39,70 @@ class Choice:
 
 class Sampler:
     def __init__(
-        self, inputs: InputBatch, logits: Tensor, eos_token_ids: Collection[int], trace: Tensor | None = None
+        self,
+        inputs: InputBatch,
+        logits: Tensor,
+        *,
+        token_pages: Tensor,
+        eos_token_ids: Collection[int] = (),
+        trace: Tensor | None = None,
     ) -> None:
-        """For `trace`, see Program.sample."""
+        """See Program.sample."""
         self._inputs, self._vocabulary_size, backend = inputs, logits.shape[1], inputs.backend
-        self.results = backend.buffer(inputs.max_rows, RESULT.itemsize // 4)
-        self._results = self.results.host.numpy().reshape(-1).view(RESULT)
+        self.results = inputs.on_device.results  # a row's first word is its token, or -1 if it is not finite
         bans = torch.tensor([token for token in eos_token_ids if token < self._vocabulary_size], dtype=torch.int32)
-        self._program = backend.program(inputs.max_rows, inputs.logit_count.device)
-        self._program.sample(logits, inputs.on_device, backend.vector(bans), self.results.device, trace)
+        self._program = backend.program(inputs.max_rows, inputs.on_device.draw_count)
+        self._program.sample(logits, inputs.on_device, token_pages, backend.vector(bans), trace)
         self._program.seal()
 
     def sample(self, lanes: Sequence[SampleRequest], after: Sequence[Launch] = ()) -> list[Choice | None]:
-        """Samples the first rows of the logits, in one call with the pass that makes them, if that is given.
-
-        A row that is not finite gives None.
-        """
+        """Samples the first rows of the logits, in one call with the pass that makes them, if that is given."""
         _, rows = launch = self.stage(lanes)
-        self._inputs.run([*after, launch], self.results[:rows])
-        alternatives = [max(0, self._top_count(lane.sampling)) for lane in lanes for _ in range(lane.rows)]
-        return [self._choice(row, count) for row, count in enumerate(alternatives)]
+        (results,), _ = self._inputs.backend.run(self._inputs.finish([*after, launch], [self.results[:rows]]))
+        samplings = [lane.sampling for lane in lanes for _ in range(lane.rows)]
+        return [self.choice(results, row, sampling) for row, sampling in enumerate(samplings)]
 
     def stage(self, lanes: Sequence[SampleRequest]) -> Launch:
-        inputs = self._inputs
-        inputs.fill(inputs.settings, [self._settings(lane) for lane in lanes], SETTINGS)
-        inputs.fill(inputs.draw_lanes, [index for index, lane in enumerate(lanes) for _ in range(lane.rows)])
-        positions = [len(lane.tokens) - back for lane in lanes for back in reversed(range(lane.rows))]
-        inputs.fill(inputs.draw_positions, positions)
-        inputs.fill(inputs.logit_count, [len(positions)])
+        indices: list[int] = []
+        positions: list[int] = []
+        for index, lane in enumerate(lanes):
+            indices += [index] * lane.rows
+            positions += range(lane.position + 1 - lane.rows, lane.position + 1)
+        self._inputs.fill("settings", b"".join(map(self._settings, lanes)))
+        self._inputs.fill("draw_lanes", indices)
+        self._inputs.fill("draw_positions", positions)
+        self._inputs.fill("draw_count", [len(positions)])
         return self._program, len(positions)
 
-    def _settings(self, lane: SampleRequest) -> tuple[float, ...]:
-        sampling, history_start, bias_start = lane.sampling, -1, 0
-        if sampling.has_penalties:
-            history_start = self._inputs.append(lane.tokens, spare=MAX_DEPTH)
-        if biases := {token: bias for token, bias in sampling.logit_bias.items() if token < self._vocabulary_size}:
-            bias_start = self._inputs.append(list(biases))
-            self._inputs.append(np.array(list(biases.values()), np.float32).view(np.int32))
-        ban_until = lane.prompt_length + sampling.min_tokens if sampling.min_tokens else 0
-        return (
-            *(sampling.temperature, sampling.top_p, sampling.min_p),
-            *(sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
-            *((sampling.seed or 0) % 2**64, sampling.top_k, lane.prompt_length, history_start),
-            *(bias_start, len(biases), ban_until, self._top_count(sampling)),
+    def choice(self, results: NDArray[Any], row: int, sampling: Sampling) -> Choice | None:
+        """From the `results` that a call has fetched. A row that is not finite gives None."""
+        token, kept, margin, logprob, top_tokens, top_logprobs, runner_up = results[row].view(RESULT).item()
+        count = max(0, self._top_count(sampling))
+        top = tuple(zip(top_tokens[:count].tolist(), top_logprobs[:count].tolist(), strict=True))
+        return None if token < 0 else Choice(token, kept, margin, logprob, top, runner_up)
+
+    def _settings(self, lane: SampleRequest) -> bytes:
+        sampling, bias_start, bias_count = lane.sampling, 0, 0
+        if sampling.logit_bias:
+            biases = {token: bias for token, bias in sampling.logit_bias.items() if token < self._vocabulary_size}
+            bias_start, bias_count = self._inputs.append(list(biases)), len(biases)
+            self._inputs.append(array("f", biases.values()).tobytes())
+        return SETTINGS.pack(
+            sampling.temperature,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.repetition_penalty,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            (sampling.seed or 0) % 2**64,
+            sampling.top_k,
+            lane.prompt_length,
+            sampling.has_penalties,
+            bias_start,
+            bias_count,
+            sampling.min_tokens and lane.prompt_length + sampling.min_tokens,
+            self._top_count(sampling),
         )
 
     def _top_count(self, sampling: Sampling) -> int:
         return -1 if sampling.logprobs is None else min(sampling.logprobs, self._vocabulary_size)
-
-    def _choice(self, row: int, alternatives: int) -> Choice | None:
-        token, kept, margin, logprob, top_tokens, top_logprobs, runner_up = self._results[row].item()
-        top = tuple(zip(top_tokens[:alternatives].tolist(), top_logprobs[:alternatives].tolist(), strict=True))
-        return None if token < 0 else Choice(token, kept, margin, logprob, top, runner_up)

@@ -9,8 +9,8 @@ import numpy as np
 from draftlane_proto.history import common_length
 from draftlane_proto.sampling import Sampling
 from draftlane_proto.trees import Branch, paths_of
-from draftlane_runtime.cache.fork import fork_page
-from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
+from draftlane_runtime.cache.fork import Fork, fork_page
+from draftlane_runtime.cache.pages import PAGE_TOKENS, PageTable, pages_for
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import SampleRequest
@@ -22,7 +22,7 @@ class _Segment:
 
     tokens: Sequence[int]
     position: int
-    pages: list[int]
+    pages: Fork
     first_row: int
     wanted: set[int] = field(default_factory=set)
     extra_pages: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
@@ -35,14 +35,14 @@ class Scores:
 
 
 def score_tree(
-    model: Model, trunk: Sequence[int], position: int, pages: Sequence[int], branches: Sequence[Branch]
+    model: Model, trunk: Sequence[int], position: int, pages: PageTable, branches: Sequence[Branch]
 ) -> Scores | None:
     """`pages` hold all before `position`, and have room for the trunk, which they get. None if the branches do not fit.
 
     Each path has a page table of its own, so it sees only the lane and itself, and its rows are bit for bit those of a
     lane that had come that way alone.
     """
-    borrowed: list[int] = []
+    borrowed = PageTable()
     try:
         paths, start = paths_of(branches), position + len(trunk)
         # The first path goes on in the lane's last page. Each other one starts a page where it leaves the one before.
@@ -58,7 +58,7 @@ def score_tree(
             if segments:
                 segments.append(_fork(model, segments[-1], along, position, start + shared, path[shared:], own))
             else:
-                segments.append(_Segment([*trunk, *path], position, [*pages, *own], 0))
+                segments.append(_Segment([*trunk, *path], position, Fork(pages, len(pages), own), 0))
             along = owners[path] = along[: segments[-1].position - position] + [segments[-1]] * len(segments[-1].tokens)
         return _run(model, segments, [_places(branch, owners, position, start) for branch in branches], branches)
     finally:
@@ -68,10 +68,9 @@ def score_tree(
 def _fork(
     model: Model, last: _Segment, along: Sequence[_Segment], first: int, at: int, tokens: Sequence[int], own: list[int]
 ) -> _Segment:
-    index = at // PAGE_TOKENS
     for position in fork_page(model.pages, last.pages, own[0], position=at, num_cached=first):
         along[position - first].extra_pages[position].append(own[0])
-    return _Segment(tokens, at, last.pages[:index] + own, last.first_row + len(last.tokens))
+    return _Segment(tokens, at, last.pages.fork(at // PAGE_TOKENS, own), last.first_row + len(last.tokens))
 
 
 def _places(
@@ -96,7 +95,7 @@ def _run(
     ]
     order = [(segment.first_row, position) for segment in segments for position in sorted(segment.wanted)]
     row_of = {place: row for row, place in enumerate(order)}
-    draws = SampleRequest(Sampling(logprobs=0), range(len(order)), 0, len(order))
+    draws = SampleRequest(Sampling(logprobs=0), len(order), 0, len(order))
     tops = model.sampler.sample([draws], after=model.runner.stage(spans))
     logits = [row.cpu().numpy() for row in model.runner.logits[: len(order)]]
 

@@ -4,31 +4,32 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from draftlane_proto.messages import Leaf
-from draftlane_runtime.cache.fork import fork_page
-from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool
+from draftlane_runtime.cache.fork import Fork, fork_page
+from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool, PageTable
 from draftlane_runtime.runner import Span
 
 
 class Leaves:
     """Of one window. Its rows start at `first_row` in the lane, and its drafts at `first_draft`."""
 
-    def __init__(self, pool: PagePool, pages: list[int], first_row: int, first_draft: int, leaves: Sequence[Leaf]):
-        self._pool, self._pages, self._own = pool, pages, list[int]()
+    def __init__(self, pool: PagePool, pages: PageTable, first_row: int, first_draft: int, leaves: Sequence[Leaf]):
+        self._pool, self._pages, self._own = pool, pages, PageTable()
         self.leaves = leaves[: pool.free]
         self.spans: list[Span] = []
         self.extra_pages: defaultdict[int, list[int]] = defaultdict(list)  # for the window's own span
         pool.resize(self._own, len(self.leaves) * PAGE_TOKENS)
         for leaf, page in zip(self.leaves, self._own, strict=True):
             index = (position := first_draft + leaf.accepted) // PAGE_TOKENS
-            for earlier in fork_page(pool, pages, page, position=position, num_cached=first_row):
+            for earlier in fork_page(pool, Fork.whole(pages), page, position=position, num_cached=first_row):
                 self.extra_pages[earlier].append(page)
-            self.spans.append(Span([leaf.token], position, [*pages[:index], page], 1))
+            self.spans.append(Span([leaf.token], position, Fork(pages, index, [page]), 1))
 
     def graft(self, leaf: Leaf) -> int:
         """Gives the lane the leaf's page in exchange for its own, and returns the leaf's place among them."""
         place = self.leaves.index(leaf)
         index = self.spans[place].position // PAGE_TOKENS
-        self._pages[index], self._own[place] = self._own[place], self._pages[index]
+        page, self._own[place] = self._own[place], self._pages[index]
+        self._pages.put(index, page)
         return place
 
     def release(self) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import grpc
 
-from draftlane_host.calls import answer_each, check_call, log_invalid
+from draftlane_host.calls import check_call, log_invalid, parse_each
 from draftlane_host.lane_table import REFUSALS, status_of
 from draftlane_host.model_service import ModelService
 from draftlane_host.service import WrongNumericsError
 from draftlane_proto.errors import InvalidRequestError
-from draftlane_proto.messages import Outcome, Status, Verdict
+from draftlane_proto.messages import Status
 from draftlane_proto.trees import MAX_BRANCHES, Branch, count_rows
 from draftlane_proto.v1 import model_pb2, target_pb2, target_pb2_grpc
 from draftlane_proto.wire import (
@@ -18,12 +18,14 @@ from draftlane_proto.wire import (
     entry_from_wire,
     share_to_wire,
     status_to_wire,
-    verdict_to_wire,
+    step_response,
     window_from_wire,
 )
 from draftlane_runtime.model import Model
 from draftlane_target.arbiter import Arbiter
+from draftlane_target.run import Run
 from draftlane_target.scorer import score
+from draftlane_target.streaming import Requests, RunServer
 from draftlane_target.verifier import Verifier
 
 _TOKENIZER_PIECE_BYTES = 2**20
@@ -37,6 +39,7 @@ class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
         self.verifier = Verifier(model, self.lanes)
         self._arbiter = Arbiter(time.monotonic)
         self.identity |= {"numerics_id": model.numerics_id, "inexact": model.inexact, "takes_leaves": True}
+        self.identity["runs_ahead"] = True
         self.identity["has_chat_template"] = bool(model.vocabulary.chat_template)
 
     def add_own_calls(self, server: grpc.Server) -> str:
@@ -82,20 +85,40 @@ class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
                 status = Status(cached_tokens=cached_tokens)
                 scores = [target_pb2.BranchScore(logprobs=logprobs) for logprobs in found.logprobs]
             except REFUSALS as refusal:
-                if (status := status_of(refusal)).outcome is Outcome.INVALID:
-                    log_invalid(request.lane, status)
+                log_invalid([request.lane], [status := status_of(refusal)])
         return target_pb2.ScoreResponse(status=status_to_wire(status), scores=scores, report=report)
+
+    def _check_step(self, request: target_pb2.StepRequest) -> int:
+        """Returns its rows."""
+        self._require_numerics(request.numerics_id)
+        rows = sum([len(each.lane.tokens) + len(each.drafts) + len(each.leaves) for each in request.windows])
+        check_call([window.lane for window in request.windows], rows, self.max_rows)
+        return rows
 
     def Step(self, request: target_pb2.StepRequest, context: grpc.ServicerContext) -> target_pb2.StepResponse:
         with self.call(context, lanes := [window.lane for window in request.windows]) as report:
-            self._require_numerics(request.numerics_id)
-            rows = sum(len(each.lane.tokens) + len(each.drafts) + len(each.leaves) for each in request.windows)
-            check_call(lanes, rows, self.max_rows)
-            verdicts = answer_each(request.windows, window_from_wire, self.verifier.step, Verdict)
-        share = self._share_for(request.demand)
-        return target_pb2.StepResponse(verdicts=map(verdict_to_wire, verdicts), report=report, share=share)
+            self._check_step(request)
+            verdicts, report.device_ms = self.verifier.step(parse_each(request.windows, window_from_wire))
+        log_invalid(lanes, [verdict.status for verdict in verdicts])
+        return step_response(verdicts, report=report, share=self._share_for(request.demand), answered=1)
 
     def StepStream(
         self, request_iterator: Iterator[target_pb2.StepRequest], context: grpc.ServicerContext
     ) -> Iterator[target_pb2.StepResponse]:
-        return (self.Step(request, context) for request in self.until_stopping(request_iterator))
+        requests = Requests(request_iterator)
+        for request in self.until_stopping(iter(requests)):
+            if request.run_ahead:
+                yield from self._run_ahead(request, requests, context)
+            else:
+                yield self.Step(request, context)
+
+    def _run_ahead(
+        self, first: target_pb2.StepRequest, requests: Requests, context: grpc.ServicerContext
+    ) -> Iterator[target_pb2.StepResponse]:
+        run = Run(self.model, self.lanes, self.verifier)
+        server = RunServer(self, run, requests, check=self._check_step, is_wanted=context.is_active)
+        with self.reporting_errors(context, [window.lane for window in first.windows]):
+            for response, answered in server.responses(first):
+                if answered:
+                    response.share.CopyFrom(self._share_for(answered[-1].demand))
+                yield response

@@ -1,125 +1,147 @@
 """Verifies windows: one pass over all of them, then each lane keeps its drafts up to the first mismatch."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 
 from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, status_of
 from draftlane_proto.messages import Leaf, Outcome, Status, TokenLogprobs, Verdict, Window
+from draftlane_runtime.backend.interface import Call, Fetched
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
-from draftlane_runtime.sampler import Choice, SampleRequest
+from draftlane_runtime.sampler import SampleRequest
 from draftlane_target.leaves import Leaves
 
 
-@dataclass
-class _Work:
+@dataclass(slots=True)
+class Work:
+    """One lane's part in a pass."""
+
     window: Window
     verdict: Verdict
     lane: CachedLane
-    tokens: list[int]  # those of the entry that are not yet cached
-    drafts: list[int] = field(default_factory=list)
+    version: int  # the lane's. If that has changed when the pass ends, the lane keeps nothing of it.
+    position: int
+    tokens: list[int]  # those that are not yet cached
+    drafts: Sequence[int] = ()
     leaves: Leaves | None = None
-
-    @property
-    def logit_rows(self) -> int:
-        return 1 + len(self.drafts) if self.window.sample else 0
-
-    @property
-    def spans(self) -> list[Span]:
-        extra_pages, others = (self.leaves.extra_pages, self.leaves.spans) if self.leaves else ({}, [])
-        lane = self.lane
-        return [
-            Span(self.tokens + self.drafts, len(lane.history), lane.pages, self.logit_rows, (), extra_pages),
-            *others,
-        ]
-
-    @property
-    def draws(self) -> list[SampleRequest]:
-        entry, seen = self.window.entry, self.lane.history.tokens + self.tokens + self.drafts
-        draws = [SampleRequest(entry.sampling, seen, entry.prompt_length, self.logit_rows)] if self.logit_rows else []
-        for span in self.leaves.spans if self.leaves else ():
-            draws.append(SampleRequest(entry.sampling, [*seen[: span.position], *span.tokens], entry.prompt_length))
-        return draws
+    rows: range = range(0)  # of logits, once it is staged: its own, and then its leaves'
+    successor: "Work | None" = None  # in the next pass, if that is queued already
 
 
 class Verifier:
     def __init__(self, model: Model, lanes: LaneTable) -> None:
         self._model, self._lanes = model, lanes
 
-    def step(self, windows: Sequence[Window]) -> list[Verdict]:
-        verdicts = [Verdict() for _ in windows]
-        batch = []
-        for window, verdict in zip(windows, verdicts, strict=True):
-            try:
-                batch.append(_Work(window, verdict, *self._lanes.open(window.entry, needs_logits=window.sample)))
-            except REFUSALS as refusal:
-                verdict.status = status_of(refusal)
+    def step(self, windows: Sequence[Window | Status]) -> tuple[list[Verdict], float]:
+        """Also returns the device's milliseconds."""
+        verdicts, batch = self.open(windows)
         # Only now, so that no draft takes the page that another lane's own token needs.
-        for work in batch:
+        drafted = [work for work in batch if work.window.drafts and work.window.sample]
+        for work in drafted:
             work.drafts = self._fit_drafts(work)
         try:
-            for work in batch:
+            for work in drafted:
                 work.leaves = self._fit_leaves(work)
-            self._verify(batch)
+            self.commit(batch, fetched := self._model.backend.run(self.stage(batch)))
         finally:
-            for work in batch:
+            for work in drafted:
                 if work.leaves:
                     work.leaves.release()
-        return verdicts
+        return verdicts, fetched.device_ms
 
-    def _verify(self, batch: Sequence[_Work]) -> None:
-        launches = self._model.runner.stage([span for work in batch for span in work.spans if span.tokens])
-        choices, first = self._model.sampler.sample([each for work in batch for each in work.draws], launches), 0
+    def open(self, windows: Sequence[Window | Status]) -> tuple[list[Verdict], list[Work]]:
+        """A verdict for each, and the work that will fill in those that are not refusals."""
+        verdicts, batch = [], []
+        for window in windows:
+            if isinstance(window, Status):
+                verdicts.append(Verdict(window))
+                continue
+            try:
+                lane, tokens = self._lanes.open(window.entry, needs_logits=window.sample)
+            except REFUSALS as refusal:
+                verdicts.append(Verdict(status_of(refusal)))
+                continue
+            verdicts.append(verdict := Verdict(Status()))
+            batch.append(Work(window, verdict, lane, lane.version, lane.committed, tokens))
+        return verdicts, batch
+
+    def stage(self, batch: Sequence[Work]) -> Call:
+        runner, sampler = self._model.runner, self._model.sampler
+        spans: list[Span] = []
+        draws: list[SampleRequest] = []
+        row, digested = 0, list[int]()
         for work in batch:
-            rows = self._commit(work, choices, first)
-            if work.window.want_digests:
-                # A row at a time, since copying several from a GPU would first allocate there.
-                logits = self._model.runner.logits
-                work.verdict.digests = [hashlib.sha256(logits[row].cpu().numpy().data).hexdigest() for row in rows]
-            first += work.logit_rows + (len(work.leaves.spans) if work.leaves else 0)
+            window, leaves, first_row = work.window, work.leaves, row
+            if not (tokens := [*work.tokens, *work.drafts]):
+                continue
+            count, entry = 1 + len(work.drafts) if window.sample else 0, window.entry
+            spans.append(
+                Span(tokens, work.position, work.lane.pages, count, (), leaves.extra_pages if leaves else None)
+            )
+            if count:
+                draws.append(SampleRequest(entry.sampling, work.position + len(tokens), entry.prompt_length, count))
+                row += count
+            if leaves:
+                spans += leaves.spans
+                draws += [
+                    SampleRequest(entry.sampling, span.position + 1, entry.prompt_length) for span in leaves.spans
+                ]
+                row += len(leaves.spans)
+            work.rows = range(first_row, row)
+            if window.want_digests:
+                digested += work.rows
+        # Logits go a row at a time, since copying several from a GPU would first allocate there.
+        fetch = [sampler.results[:row], *(runner.logits[index] for index in digested)]
+        return runner.inputs.finish([*runner.stage(spans), sampler.stage(draws)], fetch)
 
-    def _fit_drafts(self, work: _Work) -> list[int]:
-        vocabulary_size = self._model.runner.config.vocabulary_size
-        drafts = (
-            list(takewhile(lambda token: token < vocabulary_size, work.window.drafts)) if work.window.sample else []
-        )
+    def commit(self, batch: Sequence[Work], fetched: Fetched) -> None:
+        results, *logits = fetched.arrays
+        sampled, unread_logits = results[:, 0].tolist(), iter(logits)
+        for work in batch:
+            window, verdict, lane = work.window, work.verdict, work.lane
+            rows = list(_accepted_rows(work, sampled)) if work.drafts else [r for r in work.rows if sampled[r] >= 0]
+            verdict.tokens = tokens = [sampled[row] for row in rows]
+            if work.rows and not tokens:
+                verdict.status = Status(
+                    Outcome.INVALID, detail="the model's logits are not finite, or no token is allowed"
+                )
+            if (sampling := window.entry.sampling).logprobs is not None:
+                choices = (self._model.sampler.choice(results, row, sampling) for row in rows)
+                verdict.logprobs = [TokenLogprobs(choice.logprob, choice.top) for choice in choices if choice]
+            if window.want_digests:
+                by_row = dict(zip(work.rows, unread_logits, strict=False))
+                verdict.digests = [hashlib.sha256(by_row[row].data).hexdigest() for row in rows]
+            if lane.version == work.version:
+                self._lanes.commit(lane, work.tokens + tokens[:-1], spare=bool(work.successor))
+            verdict.status.cached_tokens = lane.cached_tokens
+
+    def _fit_drafts(self, work: Work) -> list[int]:
+        drafts = list(takewhile(self._model.runner.config.vocabulary_size.__gt__, work.window.drafts))
         while drafts and not self._lanes.make_room(work.lane, work.window.entry.end + len(drafts)):
             drafts.pop()
         return drafts
 
-    def _fit_leaves(self, work: _Work) -> Leaves | None:
-        size, lane = self._model.runner.config.vocabulary_size, work.lane
-        leaves = [leaf for leaf in work.window.leaves if leaf.accepted < len(work.drafts) and leaf.token < size]
-        return (
-            Leaves(self._lanes.pages, lane.pages, len(lane.history), work.window.entry.end, leaves) if leaves else None
-        )
+    def _fit_leaves(self, work: Work) -> Leaves | None:
+        size, window = self._model.runner.config.vocabulary_size, work.window
+        leaves = [leaf for leaf in window.leaves if leaf.accepted < len(work.drafts) and leaf.token < size]
+        return Leaves(self._lanes.pages, work.lane.pages, work.position, window.entry.end, leaves) if leaves else None
 
-    def _commit(self, work: _Work, choices: Sequence[Choice | None], first: int) -> list[int]:
-        """The window's rows of logits start at `first`. Returns those that its tokens came from.
 
-        A bad row after the first only ends the window: it fails the lane once it is the pending row, as it would have
-        with no drafts.
-        """
-        chosen, rows, verdict = list[Choice](), [], work.verdict
-        for row, draft in zip(range(first, first + work.logit_rows), [*work.drafts, None], strict=False):
-            if not (choice := choices[row]):
-                break
-            chosen.append(choice)
-            rows.append(row)
-            if choice.token != draft:
-                if work.leaves and (leaf := Leaf(row - first, choice.token)) in work.leaves.leaves:
-                    leaf_row = first + work.logit_rows + work.leaves.graft(leaf)
-                    if after := choices[leaf_row]:
-                        chosen.append(after)
-                        rows.append(leaf_row)
-                break
-        if work.logit_rows and not chosen:
-            verdict.status = Status(Outcome.INVALID, detail="the model's logits are not finite, or no token is allowed")
-        verdict.tokens = tokens = [choice.token for choice in chosen]
-        if work.window.entry.sampling.logprobs is not None:
-            verdict.logprobs = [TokenLogprobs(choice.logprob, choice.top) for choice in chosen]
-        self._lanes.commit(work.lane, work.tokens + tokens[:-1])
-        verdict.status.cached_tokens = work.lane.cached_tokens
-        return rows
+def _accepted_rows(work: Work, sampled: Sequence[int]) -> Iterator[int]:
+    """The rows of logits that the lane's new tokens come from. If one is a leaf's, the lane takes the leaf's page.
+
+    A bad row after the first only ends the window: it fails the lane once it is the pending row, as it would have with
+    no drafts.
+    """
+    for accepted, (row, draft) in enumerate(zip(work.rows, [*work.drafts, None], strict=False)):
+        if (token := sampled[row]) < 0:
+            return
+        yield row
+        if token != draft:
+            if work.leaves and (leaf := Leaf(accepted, token)) in work.leaves.leaves:
+                leaf_row = work.rows[1 + len(work.drafts) + work.leaves.graft(leaf)]
+                if sampled[leaf_row] >= 0:
+                    yield leaf_row
+            return

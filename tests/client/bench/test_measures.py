@@ -25,14 +25,15 @@ from draftlane.pricing.confidence import Spread, ratio_interval, t_quantile
 PROMPTS = workload()
 
 
-def round_record(time, tokens, lanes=2, prompt_rows=0, hold_ms=0, decisions=()):
+def round_record(time, tokens, lanes=2, prompt_rows=0, hold_ms=0, decisions=(), in_run=False):
     def call(ms):
         return ms and {"actual_ms": ms, "predicted_ms": None, "network_ms": 5}
 
     counts = {"tokens": tokens, "lanes": lanes, "prompt_rows": prompt_rows, "drafted": 4, "accepted": tokens - lanes}
     times = {"time": time, "wall_ms": 50 + hold_ms, "pricing_ms": 0, "step": call(50), "hold": call(hold_ms)}
+    run = {"in_run": in_run, "ran_ahead": False}
     choices = [{"offered": offered, "kept": kept} for offered, kept in decisions]
-    return {**counts, **times, "rows": lanes + prompt_rows + 4, "overlap": None, "decisions": choices}
+    return {**counts, **times, "rows": lanes + prompt_rows + 4, "overlap": None, "decisions": choices, **run}
 
 
 def test_a_round_with_a_prompt_is_timed_only_for_what_drafting_did_in_it():

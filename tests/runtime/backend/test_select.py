@@ -7,8 +7,9 @@ from draftlane.cli.deployment import DeploymentOptions
 from draftlane_runtime.backend.cpu.kernels import CpuBackend
 from draftlane_runtime.backend.select import choose_gpu
 from draftlane_runtime.errors import ModelError
+from draftlane_runtime.invariance import find_variance
 from tests.support.command import run
-from tests.support.models import load, make_rows_vary
+from tests.support.models import load, make_rows_vary, save_model
 
 
 @pytest.mark.parametrize(
@@ -83,3 +84,10 @@ def test_a_device_that_is_one_bit_off_in_small_passes_is_refused_unless_allowed(
     model = load(tiny, check_invariance=True, allow_inexact=True)
     assert model.inexact
     assert model.numerics_id != exact_id
+
+
+@pytest.mark.parametrize("crowd", [40, 260])
+def test_a_gpus_check_sees_a_fault_that_comes_only_behind_a_crowd_of_lanes(tmp_path, monkeypatch, crowd):
+    model = load(save_model(tmp_path, max_position_embeddings=1024), max_rows=1024)
+    make_rows_vary(monkeypatch, lambda spans: len(spans) > crowd)
+    assert "changed with their batch" in find_variance(model.runner, model.sampler, model.pages, 2100)

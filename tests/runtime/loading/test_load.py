@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 
+from draftlane_runtime.cache.pages import PageTable
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.runner import Span
 from tests.support.models import edit_config, edit_weights, load, save_model
@@ -93,11 +94,11 @@ def test_the_numerics_id_follows_the_arithmetic_and_nothing_else(tiny, folder, t
 @pytest.mark.parametrize(
     "span",
     [
-        Span([259], 0, [0], 1),
-        Span([1], 16, [0], 1),
-        Span([1], 0, [10**6], 1),
-        Span([1], 512, [0] * 33, 1),
-        Span([1] * 9, 0, [0], 1),
+        Span([259], 0, PageTable([0]), 1),
+        Span([1], 16, PageTable([0]), 1),
+        Span([1], 0, PageTable([10**6]), 1),
+        Span([1], 512, PageTable([0] * 33), 1),
+        Span([1] * 9, 0, PageTable([0]), 1),
     ],
 )
 def test_an_index_out_of_range_never_reaches_the_kernels(tiny, span):

@@ -8,6 +8,7 @@ from draftlane_runtime.backend.select import open_backend
 from draftlane_runtime.cache.spec import AttentionSpec
 from tests.support.models import largest_error, save_model, some_tokens
 from tests.support.paths import ROOT
+from tests.support.programs import Recorder
 
 
 def test_a_new_family_is_one_new_file(tmp_path, monkeypatch):
@@ -26,5 +27,8 @@ def test_layers_may_differ_in_what_they_cache():
     assert sum(layer[0].nbytes for layer in cache.layers) == page_bytes([wide, narrow, wide], backend, torch.float16)
     for number, layer in enumerate(cache.layers, 1):
         layer[0] = number
-    cache.copy_page(0, 1)
+    recorder = Recorder(backend, 1)
+    for group in cache.groups:
+        recorder.program.copy_pages(group, torch.tensor([0, 1], dtype=torch.int32))
+    recorder.run(1)
     assert [layer[1].unique().tolist() for layer in cache.layers] == [[1], [2], [3]]

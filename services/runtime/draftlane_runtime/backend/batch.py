@@ -1,72 +1,105 @@
-"""All that one call tells the kernels, in one buffer, so that it reaches a device in one copy."""
+"""All that a call tells the kernels. It goes up as one array, with a list of where on the device each part belongs."""
 
+from array import array
 from collections.abc import Sequence
-from dataclasses import fields
-from typing import Any
+from itertools import accumulate
+from struct import Struct
 
 import numpy as np
-from numpy.typing import ArrayLike
+import torch
+from torch import Tensor
 
-from draftlane_proto.sampling import MAX_DEPTH, MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
-from draftlane_runtime.backend.interface import Backend, BatchTensors, HostDeviceBuffer, Launch, round_up
-from draftlane_runtime.cache.pages import pages_for
+from draftlane_proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
+from draftlane_runtime.backend.interface import Backend, BatchTensors, Call, Launch, round_up
+from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
 
-# These three are mirrored, field for field, in csrc/ops.h and in the GPU kernels.
-_REALS = "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"
-_COUNTS = "top_k prompt_length history_start bias_start bias_count ban_until top_logprobs"
-SETTINGS = np.dtype([*((n, "f8") for n in _REALS.split()), ("seed", "u8"), *((n, "i8") for n in _COUNTS.split())])
-CHAIN = np.dtype([("slot", "i4"), ("last_slot", "i4"), ("chance", "f4"), ("min_chance", "f4")])
+# These three are mirrored, field for field, in csrc/ops.h and gpu/layout.py.
+SETTINGS, CHAIN = Struct("6dQ7q"), Struct("2i2f")
 RESULT = np.dtype(f"i4, i4, f4, f4, ({MAX_TOP_LOGPROBS},)i4, ({MAX_TOP_LOGPROBS},)f4, i4")
 
 _ALIGNMENT_WORDS = 4
+_COUNTS = "row_count", "logit_count", "draw_count", "copy_count"
+_WORDS_A_ROW = {
+    # For each row of the pass:
+    "tokens": 1,
+    "lanes": 1,  # where in `words` its page table starts
+    "positions": 1,
+    "extra_pages": 1,  # see CacheView
+    # For each row of logits:
+    "wanted": 1,  # its row of the pass
+    "draw_lanes": 1,  # its index in the two tables below
+    "draw_positions": 1,  # of the token to be chosen
+    # For each lane that samples:
+    "settings": SETTINGS.size // 4,
+    "chains": CHAIN.size // 4,
+    "page_copies": 2,  # source and destination
+}
+_COPIES_A_ROW = 2  # of words: a branch's page table has two parts
 
 
 class InputBatch:
-    """Tables of a fixed size, then a heap for lists of any length. Only the part of the heap in use is copied."""
+    """The device has one tensor of words: the latest upload, then tables that keep what was last put in them."""
 
     def __init__(self, backend: Backend, max_rows: int, max_context: int) -> None:
         self.backend, self.max_rows, self.max_context = backend, max_rows, max_context
-        widths = [1] * 7 + [SETTINGS.itemsize // 4, CHAIN.itemsize // 4]
-        sizes = [round_up(size, _ALIGNMENT_WORDS) for size in (1, 1, *(max_rows * width for width in widths))]
-        sizes.append(max_rows * (pages_for(max_context) + max_context + MAX_DEPTH + 2 * MAX_LOGIT_BIASES))
-        self._words = backend.buffer(sum(sizes))
-        (
-            self.row_count,
-            self.logit_count,
-            # For each row of the pass:
-            self.tokens,
-            self.lanes,  # where in the heap its page table starts
-            self.positions,
-            self.extra_pages,  # see CacheView
-            # For each row of logits:
-            self.wanted,  # its row of the pass
-            self.draw_lanes,  # its index in the two tables below
-            self.draw_positions,  # of the token to be chosen
-            # For each lane that samples:
-            self.settings,
-            self.chains,
-            self.heap,
-        ) = map(HostDeviceBuffer, self._words.host.split_with_sizes(sizes), self._words.device.split_with_sizes(sizes))
-        self._heap, self._heap_start, self._heap_used = self.heap.host.numpy(), sum(sizes[:-1]), 0
+        self.num_calls = 0
+        self.table_size = pages_for(max_context)
+        sizes = dict.fromkeys(_COUNTS, 1) | {name: max_rows * words for name, words in _WORDS_A_ROW.items()}
+        sizes["branch_tables"] = max_rows * self.table_size
+        max_copies = len(sizes) + _COPIES_A_ROW * max_rows
+        upload = 2 + 3 * max_copies + sum(sizes.values()) + max_rows * (1 + PAGE_TOKENS + 2 * MAX_LOGIT_BIASES)
+        sizes["lane_tables"] = max_rows * self.table_size
+        *starts, total = accumulate(round_up(size, _ALIGNMENT_WORDS) for size in (upload, *sizes.values()))
+        self.starts, self._sizes = dict(zip(sizes, starts, strict=True)), sizes
+        self._words = backend.zeros(total, dtype=torch.int32)
+        self.on_device = BatchTensors(
+            **{name: self.table(name) for name in sizes if name in BatchTensors.__dataclass_fields__},
+            results=backend.zeros(max_rows, RESULT.itemsize // 4, dtype=torch.int32),
+            words=self._words,
+            max_rows=max_rows,
+        )
+        self._scatter = backend.program(max_copies, self._words[:1])
+        self._scatter.copy_words(self._words)
+        self._scatter.seal()
+        self.clear()
+
+    def table(self, name: str) -> Tensor:
+        return self._words[self.starts[name] :][: self._sizes[name]]
 
     @property
-    def on_device(self) -> BatchTensors:
-        names = [field.name for field in fields(BatchTensors) if field.name != "max_rows"]
-        return BatchTensors(**{name: getattr(self, name).device for name in names}, max_rows=self.max_rows)
+    def is_empty(self) -> bool:
+        return not self._copies
 
-    @staticmethod
-    def fill(
-        table: HostDeviceBuffer, values: Sequence[Any], dtype: "np.dtype[np.void] | type[np.int32]" = np.int32
-    ) -> None:
-        table.host.numpy().view(dtype)[: len(values)] = values
+    def clear(self) -> None:
+        self._upload = array("i", (0, 0))  # how many copies there are, and where their list is
+        self._copies: list[int] = []
 
-    def append(self, words: ArrayLike, spare: int = 0) -> int:
-        """Returns where in the heap they start. The kernels may write the `spare` words after them."""
-        start, array = self._heap_used, np.asarray(words, np.int32)
-        self._heap[start : start + len(array)] = array
-        self._heap_used += len(array) + spare
+    def append(self, words: list[int] | bytes) -> int:
+        """Returns where on the device they will be, during this call."""
+        start = len(self._upload)
+        if isinstance(words, bytes):
+            self._upload.frombytes(words)
+        else:
+            self._upload.fromlist(words)
         return start
 
-    def run(self, launches: Sequence[Launch], fetch: HostDeviceBuffer | None = None) -> None:
-        used, self._heap_used = self._heap_used, 0
-        self.backend.run(launches, self._words[: self._heap_start + used], fetch)
+    def copy(self, source: int, destination: int, length: int) -> None:
+        """Words that are on the device already, and that this call does not change."""
+        if length:
+            self._copies += source, destination, length
+
+    def write(self, destination: int, words: list[int] | bytes) -> None:
+        start = self.append(words)
+        self.copy(start, destination, len(self._upload) - start)
+
+    def fill(self, table: str, words: list[int] | bytes) -> None:
+        """At most once in a call."""
+        self.write(self.starts[table], words)
+
+    def finish(self, launches: Sequence[Launch], fetch: Sequence[Tensor] = ()) -> Call:
+        """The call must be made before the next is finished."""
+        upload, count = self._upload, len(self._copies) // 3
+        upload[0], upload[1] = count, self.append(self._copies)
+        self.clear()
+        self.num_calls += 1
+        return Call(upload, self._words, [(self._scatter, count), *launches], fetch)

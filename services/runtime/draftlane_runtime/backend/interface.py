@@ -1,10 +1,13 @@
 """What a back end gives the runner and the sampler: tensors, and programs that are recorded once and replayed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 WEIGHT_DTYPES = torch.bfloat16, torch.float16, torch.float32
@@ -40,17 +43,6 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class HostDeviceBuffer:
-    """int32 words on the host, and their counterpart on the device. On a CPU the two are one tensor."""
-
-    host: Tensor
-    device: Tensor
-
-    def __getitem__(self, index: int | slice) -> "HostDeviceBuffer":
-        return HostDeviceBuffer(self.host[index], self.device[index])
-
-
-@dataclass(frozen=True)
 class CacheView:
     """One layer of the KV cache, and where each row of the pass belongs in it."""
 
@@ -67,25 +59,43 @@ class CacheView:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchTensors:
-    """On the device, the int32 tables that sampling and drafting use. InputBatch says what each holds."""
+    """On the device, the int32 tables that say what a call is to do. InputBatch says what each holds."""
 
     row_count: Tensor
     logit_count: Tensor
+    draw_count: Tensor
     tokens: Tensor
     lanes: Tensor
     positions: Tensor
+    extra_pages: Tensor
     wanted: Tensor
     draw_lanes: Tensor
     draw_positions: Tensor
     settings: Tensor
     chains: Tensor
-    heap: Tensor
+    results: Tensor
+    words: Tensor
     max_rows: int
 
 
 class Program(ABC):
     """Each method records an operation on the first rows of its tensors: as many as the program's count cell holds
     when it runs. The values in index tensors are the caller's to keep in range."""
+
+    @abstractmethod
+    def copy_words(self, words: Tensor) -> None:
+        """Its rows are (source, destination, length), in a list that starts at words[1]. None depends on another."""
+
+    @abstractmethod
+    def copy_pages(self, pages: Tensor, pairs: Tensor) -> None:
+        """In every layer of [layers, pages, ...]. Its rows are (source, destination), and take effect in order."""
+
+    @abstractmethod
+    def store_tokens(self, inputs: BatchTensors, token_pages: Tensor) -> None:
+        """Writes each row's token to its place in `token_pages`, as its keys are written to the cache.
+
+        First a token of -1 - n becomes the one that was last sampled in row n, or 0 if there was none.
+        """
 
     @abstractmethod
     def embed(self, table: Matrix, tokens: Tensor, out: Tensor, *, add: bool = False) -> None: ...
@@ -106,20 +116,23 @@ class Program(ABC):
 
     @abstractmethod
     def rotate_store(self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView) -> None:
-        """Rotates the queries in `qkv`, and writes its rotated keys and its values to the cache."""
+        """Rotates the queries in `qkv`, and writes its rotated keys and its values to the cache. Only the queries
+        can be read from `qkv` afterwards."""
 
     @abstractmethod
     def attention(self, qkv: Tensor, heads: int, cache: CacheView, window: int | None, out: Tensor) -> None: ...
 
     @abstractmethod
-    def sample(self, logits: Tensor, inputs: BatchTensors, bans: Tensor, results: Tensor, trace: Tensor | None) -> None:
-        """Leaves the logits unchanged. `bans` are the tokens that `min_tokens` holds back.
+    def sample(
+        self, logits: Tensor, inputs: BatchTensors, token_pages: Tensor, bans: Tensor, trace: Tensor | None
+    ) -> None:
+        """Leaves the logits unchanged. Penalties read `token_pages`. `bans` are what `min_tokens` holds back.
 
         `trace` is int32, shaped like the logits. Unless a row is greedy, it gets a 1 for each token that was kept.
         """
 
     @abstractmethod
-    def advance(self, inputs: BatchTensors, results: Tensor, drafts: Tensor, doubt: float, decay: float) -> None:
+    def advance(self, inputs: BatchTensors, drafts: Tensor, doubt: float, decay: float) -> None:
         """Adds each sampled row's token to its chain, and rewrites the inputs for a pass over the chains that go on.
 
         A draft's own chance is 1 - doubt * exp(-decay * margin). `drafts` holds (token, chance, runner-up), and the
@@ -135,8 +148,22 @@ Launch = tuple[Program, int]
 """A program, and the most rows that its count cell can hold by then."""
 
 
+class Call(NamedTuple):
+    """One copy to the device, the programs in order, and copies back."""
+
+    upload: "array[int]"
+    destination: Tensor  # it goes to the start of this
+    launches: Sequence[Launch]
+    fetch: Sequence[Tensor] = ()  # each is contiguous
+
+
+class Fetched(NamedTuple):
+    arrays: Sequence[NDArray[Any]]
+    device_ms: float
+
+
 class Backend(ABC):
-    """One device, for one caller at a time."""
+    """One device, for one caller at a time. Any thread may wait for a call that has been submitted."""
 
     kind: str  # devices of one kind give the same bits
     numerics: str  # the versions of all else that decides them
@@ -144,15 +171,19 @@ class Backend(ABC):
     device_id: str  # as in Info
     cache_dtypes: Sequence[str]
     proof_tokens: int  # enough to cross every tile and split of a kernel, as far as start-up can afford
+    default_rows: int  # of a pass
+    busy_ms = 0.0  # in all calls so far
+
+    @property
+    def refused_tilings(self) -> list[str]:
+        """Faster ways to compute that are not used, since on this device they gave other bits."""
+        return []
 
     @abstractmethod
     def spare_bytes(self) -> int: ...
 
     @abstractmethod
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor: ...
-
-    @abstractmethod
-    def buffer(self, *shape: int) -> HostDeviceBuffer: ...
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False) -> Matrix:
@@ -169,12 +200,15 @@ class Backend(ABC):
     def program(self, max_rows: int, count: Tensor) -> Program: ...
 
     @abstractmethod
-    def run(self, launches: Sequence[Launch], send: HostDeviceBuffer, fetch: HostDeviceBuffer | None = None) -> None:
-        """One copy to the device, the programs in order, and one copy back. Returns when all is done."""
+    def submit(self, call: Call) -> Callable[[], Fetched]:
+        """The device starts it once the calls before it are done. Returns what waits for it, to be called once."""
 
-    def copy(self, source: Tensor, destination: Tensor) -> None:
-        """Takes effect before the next run."""
-        destination.copy_(source)
+    @abstractmethod
+    def wait(self) -> None:
+        """Until every call is done."""
+
+    def run(self, call: Call) -> Fetched:
+        return self.submit(call)()
 
     def vector(self, values: Tensor) -> Tensor:
         return self.zeros(len(values), dtype=values.dtype).copy_(values)

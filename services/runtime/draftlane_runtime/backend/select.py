@@ -37,7 +37,7 @@ def open_backend(
         return CpuBackend(threads, instruction_set, cpu_arithmetic)
     try:
         from draftlane_runtime.backend.gpu.cuda import CudaDevice
-        from draftlane_runtime.backend.gpu.device import Interpreter
+        from draftlane_runtime.backend.gpu.interpreter import Interpreter
         from draftlane_runtime.backend.gpu.kernels import GpuBackend
     except ImportError as error:
         raise ModelError(f"the GPU kernels need {error.name}: install it, or give --device cpu") from error

@@ -10,6 +10,18 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+class PageTable(list[int]):
+    """A lane's pages. The device keeps a copy, so every change goes through the pool, which notes where it was."""
+
+    slot = -1  # of that copy
+    num_sent = 0  # how many of its first entries that copy has right
+
+    def put(self, index: int, page: int) -> None:
+        """In place of the one at `index`, or at the end."""
+        self[index : index + 1] = [page]
+        self.num_sent = min(self.num_sent, index)
+
+
 class PagePool:
     """A page may be in several tables. A frozen one is never written, and keeps its contents until it is needed."""
 
@@ -25,34 +37,36 @@ class PagePool:
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
-    def resize(self, table: list[int], tokens: int) -> bool:
+    def resize(self, table: PageTable, tokens: int) -> bool:
         """Makes a page table hold exactly `tokens`. If there is no room, changes nothing and returns False."""
-        wanted = pages_for(tokens)
+        if (wanted := -(-tokens // PAGE_TOKENS)) == len(table):
+            return True
         if wanted - len(table) > self.free:
             return False
         while len(table) < wanted:
             table.append(self._take())
         while len(table) > wanted:
             self._leave(table.pop())  # last first, so that no page is evicted before those that follow it
+        table.num_sent = min(table.num_sent, wanted)
         return True
 
     def freeze(self, page: int, on_eviction: Callable[[], None]) -> None:
         self._on_eviction[page] = on_eviction
 
-    def share(self, table: list[int], index: int, page: int) -> None:
+    def share(self, table: PageTable, index: int, page: int) -> None:
         """Puts a frozen page in a table, in place of the one at `index` or at its end."""
         self._users[page] += 1
         self._idle.pop(page, None)
         for old in table[index : index + 1]:
             self._leave(old)
-        table[index : index + 1] = [page]
+        table.put(index, page)
 
-    def make_writable(self, table: list[int], index: int) -> bool:
+    def make_writable(self, table: PageTable, index: int) -> bool:
         """Replaces a frozen page with a copy. Returns False if there is no room for one."""
         if (page := table[index]) in self._on_eviction:
             if not self.free:
                 return False
-            table[index] = self._take()
+            table.put(index, self._take())
             self.copy(page, table[index])
             self._leave(page)
         return True

@@ -5,7 +5,7 @@ Part of a page never matches. If it did, the length of the match would tell a ca
 
 from collections.abc import Sequence
 
-from draftlane_runtime.cache.pages import PagePool
+from draftlane_runtime.cache.pages import PagePool, PageTable
 
 _Key = tuple[int | bytes, tuple[int, ...]]  # the page before, or for a first page the salt; and the page's tokens
 
@@ -21,7 +21,7 @@ class PrefixCache:
         """The page for `index` of the table that holds exactly `tokens`."""
         return self._pages.get(_key(salt, table, index, tokens))
 
-    def publish(self, salt: bytes, table: list[int], index: int, tokens: Sequence[int]) -> None:
+    def publish(self, salt: bytes, table: PageTable, index: int, tokens: Sequence[int]) -> None:
         """Offers a full page, after all before it. If one like it is known, the table takes that, bit for bit equal."""
         if (key := _key(salt, table, index, tokens)) in self._pages:
             self._pool.share(table, index, self._pages[key])

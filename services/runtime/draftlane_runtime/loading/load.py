@@ -18,12 +18,14 @@ from draftlane_runtime.loading.numerics import numerics_id
 from draftlane_runtime.loading.reader import CheckpointReader
 from draftlane_runtime.loading.tokenizer import read_vocabulary
 from draftlane_runtime.model import Model, ModelOptions
+from draftlane_runtime.models.interface import ModelConfig
 from draftlane_runtime.models.registry import read_family
 from draftlane_runtime.runner import ModelRunner
 from draftlane_runtime.sampler import Sampler
 
 _CACHE_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _CPU_CACHE_FRACTION, _GPU_CACHE_FRACTION = 0.5, 0.8
+_ROWS_FRACTION, _LEAST_DEFAULT_ROWS = 0.1, 256
 
 
 def load_model(name: str, options: ModelOptions, progress: Progress = lambda *_: None) -> Model:
@@ -58,15 +60,16 @@ def _load(name: str, options: ModelOptions, backend: Backend, progress: Progress
     network = family.load(reader := CheckpointReader(files, backend, progress, int8=options.quantize == "int8"))
     reader.require_all_read()
 
-    inputs, cache_dtype = InputBatch(backend, options.max_rows, max_context), _CACHE_DTYPES[options.cache_dtype]
-    pages = _count_pages(options, backend, page_bytes(config.cache_specs, backend, cache_dtype), max_context)
+    inputs = InputBatch(backend, options.max_rows or _default_rows(backend, config, max_context), max_context)
+    cache_dtype = _CACHE_DTYPES[options.cache_dtype]
+    pages = _count_pages(options, inputs, page_bytes(config.cache_specs, backend, cache_dtype))
     runner = ModelRunner(config, network, inputs, pages, cache_dtype)
-    sampler = Sampler(inputs, runner.logits, vocabulary.eos_token_ids)
+    sampler = Sampler(inputs, runner.logits, token_pages=runner.cache.tokens, eos_token_ids=vocabulary.eos_token_ids)
     draft_loop = DraftLoop(inputs, runner, sampler)
     numerics = numerics_id(
         config, reader.digests, vocabulary, backend, cache_dtype=options.cache_dtype, quantization=options.quantize
     )
-    pool = PagePool(pages, runner.cache.copy_page)
+    pool = PagePool(pages, runner.copy_page)
     return Model(
         checkpoint=checkpoint,
         vocabulary=vocabulary,
@@ -92,11 +95,23 @@ def _checked(model: Model, options: ModelOptions) -> Model:
     return replace(model, inexact=True, numerics_id=f"{model.numerics_id}-inexact")
 
 
-def _count_pages(options: ModelOptions, backend: Backend, bytes_per_page: int, max_context: int) -> int:
-    spare = backend.spare_bytes()
+def _default_rows(backend: Backend, config: ModelConfig, max_context: int) -> int:
+    """Fewer than the device would like, if their buffers would take much of the memory that the cache does not."""
+    # Logits and the sampler's two copies, the activations with their partial sums, and three page tables.
+    row_bytes = 4 * (
+        3 * config.vocabulary_size + 24 * config.hidden_size + config.mlp_size + 3 * pages_for(max_context)
+    )
+    rows = backend.default_rows
+    while rows > _LEAST_DEFAULT_ROWS and rows * row_bytes > _ROWS_FRACTION * backend.spare_bytes():
+        rows //= 2
+    return rows
+
+
+def _count_pages(options: ModelOptions, inputs: InputBatch, bytes_per_page: int) -> int:
+    spare = (backend := inputs.backend).spare_bytes()
     if options.cache_bytes is None:
         fraction = options.cache_fraction or (_CPU_CACHE_FRACTION if backend.kind == "cpu" else _GPU_CACHE_FRACTION)
-        cache_bytes = min(int(spare * fraction), options.max_rows * pages_for(max_context) * bytes_per_page)
+        cache_bytes = min(int(spare * fraction), inputs.max_rows * inputs.table_size * bytes_per_page)
     elif (cache_bytes := options.cache_bytes) > spare:
         raise ModelError(f"a KV cache of {cache_bytes / 2**30:.1f} GiB does not fit the {spare / 2**30:.1f} GiB free")
     if cache_bytes < bytes_per_page:

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from draftlane_proto.errors import DraftlaneError
+from draftlane_runtime.cache.pages import PageTable
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
 from draftlane_target.probes.finding import Finding, largest_change
@@ -22,7 +23,7 @@ Batch = Sequence[Sequence[int]]
 
 def _ours(model: Model, batch: Batch) -> Tensor:
     """The logits after the last prompt of the batch."""
-    tables: list[list[int]] = [[] for _ in batch]
+    tables = [PageTable() for _ in batch]
     if not all(model.pages.resize(table, len(tokens)) for table, tokens in zip(tables, batch, strict=True)):
         raise DraftlaneError("there is too little memory for this probe's cache")
     logits = model.runner.forward([Span(tokens, 0, table, 1) for table, tokens in zip(tables, batch, strict=True)])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend.batch import InputBatch
 from draftlane_runtime.backend.interface import Backend
+from draftlane_runtime.cache.pages import PageTable
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import Sampler, SampleRequest
@@ -25,7 +26,8 @@ class _Bench:
     def __init__(self, kernels: Backend, rows: int, vocabulary: int) -> None:
         self._logits = kernels.activations(rows, vocabulary)
         self._trace = kernels.zeros(rows, vocabulary, dtype=torch.int32)
-        self._sampler = Sampler(InputBatch(kernels, rows, 2), self._logits, (), self._trace)
+        no_history = kernels.zeros(1, dtype=torch.int32)
+        self._sampler = Sampler(InputBatch(kernels, rows, 2), self._logits, token_pages=no_history, trace=self._trace)
 
     def case(self, seed: int, forced: tuple[int, float] | None = None) -> dict[str, Any]:
         rows, vocabulary = self._logits.shape
@@ -36,7 +38,7 @@ class _Bench:
             logits[:, forced[0]] = forced[1]
         self._logits.copy_(torch.from_numpy(logits))
         self._trace.zero_()
-        draws = [SampleRequest(Sampling(temperature=1, top_p=_TOP_P, seed=row), [0], 1) for row in range(rows)]
+        draws = [SampleRequest(Sampling(temperature=1, top_p=_TOP_P, seed=row), 1, 1) for row in range(rows)]
         choices, kept = self._sampler.sample(draws), self._trace.cpu().numpy().astype(bool)
         counts, masses, holes, cuts_right = zip(*map(_against_float64, logits, kept), strict=True)
         right = [
@@ -68,10 +70,10 @@ def _against_float64(logits: NDArray[np.float32], kept: NDArray[np.bool_]) -> tu
 
 def _tracing_changes_nothing(model: Model) -> bool:
     """One real pass with the service's sampler, and one with a sampler that records what it keeps."""
-    runner, tokens, pages = model.runner, Texts(model).encode(UNRELATED)[:40], list[int]()
+    runner, tokens, pages = model.runner, Texts(model).encode(UNRELATED)[:40], PageTable()
     trace = model.backend.zeros(*runner.logits.shape, dtype=torch.int32)
-    tracing = Sampler(runner.inputs, runner.logits, model.vocabulary.eos_token_ids, trace)
-    draws, outcomes = SampleRequest(Sampling(temperature=1, top_p=_TOP_P), tokens, 0, len(tokens)), []
+    tracing = Sampler(runner.inputs, runner.logits, token_pages=runner.cache.tokens, trace=trace)
+    draws, outcomes = SampleRequest(Sampling(temperature=1, top_p=_TOP_P), len(tokens), 0, len(tokens)), []
     model.pages.resize(pages, len(tokens))
     for sampler in (model.sampler, tracing):
         for group in runner.cache.groups:

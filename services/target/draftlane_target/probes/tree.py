@@ -12,7 +12,8 @@ from draftlane_host.model_service import lanes_for
 from draftlane_proto.errors import DraftlaneError
 from draftlane_proto.messages import Entry
 from draftlane_proto.trees import Branch, count_rows, paths_of
-from draftlane_runtime.cache.pages import PAGE_TOKENS
+from draftlane_runtime.cache.fork import Fork
+from draftlane_runtime.cache.pages import PAGE_TOKENS, PageTable
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import SampleRequest
@@ -34,7 +35,7 @@ def _packed(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Bra
 def _padded(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Branch]) -> Pass:
     """A lane for each path, as long as the longest. It shares the prefix too, and has no needless logits."""
     lane, first = lanes.open(entry)
-    paths, index, borrowed = [path for path, _ in paths_of(branches)], entry.position // PAGE_TOKENS, list[int]()
+    paths, index, borrowed = [path for path, _ in paths_of(branches)], entry.position // PAGE_TOKENS, PageTable()
     width = len(first) + max(map(len, paths))
     if len(paths) * width > model.runner.max_rows:
         raise DraftlaneError("this tokenizer makes the padded batch too large for one pass")
@@ -45,13 +46,13 @@ def _padded(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Bra
     ]
     order, spans = sorted({place for own in places for place in own}), []
     for path in paths:
-        if not model.pages.resize(own := list[int](), entry.position % PAGE_TOKENS + width):
+        if not model.pages.resize(own := PageTable(), entry.position % PAGE_TOKENS + width):
             raise NoRoomError
         borrowed += own
         model.pages.copy(lane.pages[index], own[0])
         tokens, wanted = [*first, *path, *[0] * width][:width], [at for home, at in order if home == path]
-        spans.append(Span(tokens, entry.position, lane.pages[:index] + own, 0, wanted))
-    model.sampler.sample([SampleRequest(entry.sampling, range(len(order)), 0, len(order))], model.runner.stage(spans))
+        spans.append(Span(tokens, entry.position, Fork(lane.pages, index, own), 0, wanted))
+    model.sampler.sample([SampleRequest(entry.sampling, len(order), 0, len(order))], model.runner.stage(spans))
     model.pages.resize(borrowed, 0)
     return [[order.index(place) for place in own] for own in places], len(paths) * width
 

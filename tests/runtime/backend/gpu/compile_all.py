@@ -4,17 +4,25 @@ It goes through Triton's own just-in-time path, so each kernel is specialised as
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from draftlane_runtime.backend.batch import InputBatch
-from draftlane_runtime.backend.gpu.device import Interpreter
+from draftlane_runtime.backend.gpu.cuda import prepare_compiler
+from draftlane_runtime.backend.gpu.interpreter import Interpreter
 from draftlane_runtime.backend.gpu.kernels import GpuBackend
 from draftlane_runtime.backend.gpu.launch import Op
+from draftlane_runtime.backend.gpu.tilings import Tilings
 from draftlane_runtime.backend.interface import Norm
 from draftlane_runtime.cache.spec import AttentionSpec
 from draftlane_runtime.drafting import DraftLoop
@@ -36,13 +44,13 @@ MODELS = {
 
 
 class Shapes(Interpreter):
-    place, dtypes = torch.device("meta"), (torch.bfloat16, torch.float16, torch.float32)
+    place, processors = torch.device("meta"), 132
 
     def capture(self, work):
         work()
 
 
-def record(sizes, dtype, cache_dtype, extras, int8=False, gpt2=False):
+def record(sizes, dtype, cache_dtype, extras, int8=False, gpt2=False, *, layers=2):
     kernels, (vocabulary, hidden, mlp, heads, kv_heads, head_dim) = GpuBackend(Shapes()), sizes
 
     def linear(outputs, inputs, **options):
@@ -63,24 +71,29 @@ def record(sizes, dtype, cache_dtype, extras, int8=False, gpt2=False):
     )
     table = linear(vocabulary, hidden)
     weights = Transformer(
-        embedding=table, positions=table if gpt2 else None, layers=(layer,), final_norm=norm, head=table
+        embedding=table,
+        positions=table if gpt2 else None,
+        layers=tuple(replace(layer) for _ in range(layers)),
+        final_norm=norm,
+        head=table,
     )
     config = ModelConfig(
         vocabulary_size=vocabulary,
         hidden_size=hidden,
         mlp_size=mlp,
         heads=heads,
-        cache_specs=(AttentionSpec(kv_heads=kv_heads, head_dim=head_dim, window=21 if extras else None),),
+        cache_specs=(AttentionSpec(kv_heads=kv_heads, head_dim=head_dim, window=21 if extras else None),) * layers,
         norm_epsilon=1e-5,
         rope=Rope((1.0,) * (head_dim // 2)),
-        max_context=8192,
+        max_context=32_768,
     )
-    runner = ModelRunner(config, weights, inputs := InputBatch(kernels, 256, 8192), 1000, cache_dtype)
-    trace = kernels.zeros(256, vocabulary, dtype=torch.int32) if extras else None
-    DraftLoop(inputs, runner, Sampler(inputs, runner.logits, [] if extras else [1, 2], trace))
+    runner = ModelRunner(config, weights, inputs := InputBatch(kernels, 2048, 32_768), 1000, cache_dtype)
+    trace = kernels.zeros(2048, vocabulary, dtype=torch.int32) if extras else None
+    sampling = {"token_pages": runner.cache.tokens, "eos_token_ids": [] if extras else [1, 2], "trace": trace}
+    DraftLoop(inputs, runner, Sampler(inputs, runner.logits, **sampling))
 
 
-def compile_all(architecture):
+def compile_all(architecture, models):
     """Yields the model, the kernel's name, and what it compiled to in each bucket."""
     target = GPUTarget("cuda", architecture, 32)
     triton.runtime.driver.set_active(
@@ -92,17 +105,39 @@ def compile_all(architecture):
         compiled = op.kernel.warmup(*op.tensors, grid=op.grid(bucket), **op.options)
         binaries.setdefault(id(op), (op, []))[1].append(compiled)
 
-    Op.launch = launch
-    for name, settings in MODELS.items():
-        record(*settings)
+    Op.launch, Tilings._allows = launch, lambda *_: True
+    Shapes.architecture = architecture
+    prepare_compiler(architecture)
+    for name in models:
+        record(*MODELS[name])
         yield from ((name, op.kernel.__name__, compiled) for op, compiled in binaries.values())
         binaries.clear()
 
 
-if __name__ == "__main__":
-    for model, kernel, by_bucket in compile_all(int(sys.argv[1])):
-        first = by_bucket[0]
-        facts = {"binaries": len({each.hash for each in by_bucket}), "shared": first.metadata.shared}
-        print(
-            json.dumps({"model": model, "kernel": kernel, "bytes": len(first.kernel), "ptx": first.asm["ptx"]} | facts)
+def spilled_bytes(compiled, architecture):
+    """Only a kernel with a stack can have spilled, and only the assembler can tell that from an array."""
+    with tempfile.TemporaryDirectory() as folder:
+        (binary := Path(folder, "kernel.cubin")).write_bytes(compiled.kernel)
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
+        if not int(re.search(r"STACK:(\d+)", usage)[1]):
+            return 0
+        (source := Path(folder, "kernel.ptx")).write_text(ptx := compiled.asm["ptx"])
+        flags = "-v", "--fmad=false", f"--gpu-name={re.search(r'[.]target (sm_[0-9a]+)', ptx)[1]}", "-o", binary
+        log = subprocess.check_output(
+            [get_ptxas(architecture).path, *flags, source], stderr=subprocess.STDOUT, text=True
         )
+        return sum(map(int, re.findall(r"(\d+) bytes spill", log)))
+
+
+if __name__ == "__main__":
+    architecture, Shapes.shared_bytes = int(sys.argv[1]), int(sys.argv[2])
+    seen = set()
+    for model, kernel, by_bucket in compile_all(architecture, sys.argv[3:] or MODELS):
+        if (hashes := frozenset(each.hash for each in by_bucket)) in seen:
+            continue
+        seen.add(hashes)
+        first = by_bucket[0]
+        buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xb?f16", first.asm["ttgir"])
+        facts = {"binaries": len(hashes), "shared": first.metadata.shared}
+        facts |= {"spilled": spilled_bytes(first, architecture), "buffers": list(map(int, buffers))}
+        print(json.dumps({"model": model, "kernel": kernel, "ptx": first.asm["ptx"]} | facts), flush=True)

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 import torch
 
@@ -13,7 +11,7 @@ def kernels():
     return open_backend("cuda", 0, None, None)
 
 
-@pytest.fixture(params=["fp16", "fp32"] if os.environ.get("TRITON_INTERPRET") == "1" else DTYPES)
+@pytest.fixture(params=DTYPES)
 def dtype_name(request):
     return request.param
 

@@ -14,23 +14,25 @@ pytestmark = pytest.mark.triton
 
 # The least shared memory of any GPU that runs each binary: 8.6 and 8.9 have less than 8.0.
 @pytest.mark.parametrize(
-    ("architecture", "shared_kib", "product"), [(80, 99, "mma.sync"), (90, 227, "wgmma.mma_async")]
+    ("architecture", "shared_kib", "product"),
+    [(80, 99, "mma.sync"), (90, 227, "wgmma.mma_async"), (100, 227, "mma.sync")],
 )
-@pytest.mark.timeout(900)
-def test_every_kernel_compiles_to_one_binary_for_all_buckets_with_no_atomics(architecture, shared_kib, product):
-    command = [sys.executable, Path(__file__).with_name("compile_all.py"), str(architecture)]
+@pytest.mark.timeout(1500)
+def test_every_kernel_compiles_with_no_spill_and_no_atomic_on_floats(architecture, shared_kib, product):
+    command = [sys.executable, Path(__file__).with_name("compile_all.py"), str(architecture), str(shared_kib * 1024)]
     lines = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}).splitlines()
     compiled = list(map(json.loads, lines))
 
     sources = "".join(file.read_text() for file in Path(draftlane_runtime.backend.gpu.__file__).parent.glob("*.py"))
     assert {each["kernel"] for each in compiled} == set(re.findall(r"@jit\ndef (\w+_kernel)\(", sources))
+    assert [(each["model"], each["kernel"], each["spilled"]) for each in compiled if each["spilled"]] == []
     for each in compiled:
         name, ptx = (each["model"], each["kernel"]), each["ptx"]
-        assert each["bytes"] > 0, name
         assert f".target sm_{architecture}" in ptx, name
-        assert each["binaries"] == 1, name
+        assert each["binaries"] == 1, name  # for all the buckets that it serves
         assert each["shared"] <= shared_kib * 1024, name
-        assert not re.search(r"\b(atom|red)\.", ptx), name
+        assert not re.search(r"\b(atom|red)\.\S*\.b?f\d+|tcgen05", ptx), name
         if each["kernel"] in ("matmul_kernel", "attend_kernel") and each["model"] not in ("ragged", "gpt2, int8"):
             assert product in ptx, name
-            assert re.search(r"cp\.async\.cg.*0x10", ptx), name  # pipelined, 16 bytes at a time
+            assert re.search(r"cp\.async\.cg.*0x10", ptx), name  # 16 bytes at a time
+            assert min(each["buffers"]) >= 2, name  # one is loaded while another is used

@@ -1,6 +1,7 @@
 """Each GPU kernel beside torch in float64, and beside itself at other row counts, places and buckets."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,6 +22,10 @@ def assert_close(ours, expected, dtype):
     """Within a few roundings of `dtype`, at the scale of the largest value."""
     error = (ours.double() - expected).abs().max() / expected.abs().max()
     assert error < max(2 * torch.finfo(dtype).eps, 2e-6)
+
+
+def kernel_names(recorder):
+    return [op.kernel.__name__ for op in recorder.program.ops]
 
 
 def same_for_every_batch(recorder, inputs, values, out):
@@ -48,14 +53,86 @@ def test_matmul(kernels, dtype, inputs, outputs, split, ending):
     matrix, recorder = kernels.pack(weight, bias, gated=gated), Recorder(kernels, ROWS)
     x, out = kernels.activations(ROWS, inputs, matrix), kernels.activations(ROWS, outputs, matrix if gated else None)
     recorder.program.matmul(x, matrix, out, add=ending == "added")
-    assert len(recorder.program.ops) == 1 + split
 
     expected = values.double() @ weight.double().T + (0 if bias is None else bias)
     if gated:
         expected = silu(expected[:, :outputs]) * expected[:, outputs:]
     ours = same_for_every_batch(recorder, x, values, out)
+    assert ("join_splits_kernel" in kernel_names(recorder)) == split
     error = (ours - expected - UNTOUCHED * (ending == "added")).abs().max() / expected.abs().max()
     assert error < max(1e-5, torch.finfo(out.dtype).eps)  # sums are in fp32, whatever the operands
+
+
+def product_of(kernels, weight, rows, **options):
+    matrix, recorder = kernels.pack(weight, **options), Recorder(kernels, rows)
+    x, out = kernels.activations(rows, weight.shape[1], matrix), kernels.activations(rows, len(weight))
+    x.copy_(uniform(1, x.shape))
+    recorder.program.matmul(x, matrix, out)
+    return recorder, x, out
+
+
+# An 8B model's depths, at a width that has the splits of its matrices or none, and tiles that overhang it.
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize(("inputs", "splits"), [(4096, 1), (4096, 2), (14_336, 4)])
+def test_matmuls_of_production_depth_give_the_same_bits_in_every_tiling(kernels, monkeypatch, dtype, inputs, splits):
+    monkeypatch.setattr("draftlane_runtime.backend.gpu.matmul._MOST_SPLITS", splits)
+    monkeypatch.setattr(kernels.device, "processors", 3 if splits > 1 else 1)
+    weight = (uniform(0, (192, inputs)) / 64).to(dtype)
+    recorder, x, out = product_of(kernels, weight, 140)
+    recorder.run(140)
+    whole, expected = out.to("cpu", copy=True), x.cpu().double() @ weight.double().T
+    assert (whole - expected).abs().max() / expected.abs().max() < 5e-5
+    for rows in (1, 70):
+        out.fill_(UNTOUCHED)
+        recorder.run(rows)
+        assert same_bits(out[:rows].cpu(), whole[:rows]), rows
+    tilings = [
+        (op.constants["COLUMNS"], op.constants["TURNS"]) for op in recorder.program.ops if "TURNS" in op.constants
+    ]
+    assert kernels.refused_tilings or tilings == [(64, 1), (128, 1), (128, splits) if splits > 1 else (256, 1)]
+
+
+def test_a_tiling_that_changes_a_bit_is_not_used(kernels, monkeypatch):
+    """Its splits are cut elsewhere, which stands for hardware that sums a large tile in another order."""
+    from draftlane_runtime.backend.gpu.matmul import Product
+
+    multiply = Product.multiply
+
+    def in_another_order(product, tiling, buckets=None):
+        op = multiply(product, tiling, buckets)
+        if tiling.rows > 64:
+            op = replace(op, grid=lambda rows: (-(-rows // 128), 1, 1))
+            op.constants.update(SPLITS=2, TURNS=2, STEPS=2048 // 2 // tiling.depth)
+        return op
+
+    monkeypatch.setattr(Product, "multiply", in_another_order)
+    recorder, _, out = product_of(kernels, torch.randn(128, 2048, generator=torch.manual_seed(0)).half(), 128)
+    recorder.run(128)
+    whole = out.to("cpu", copy=True)
+    recorder.run(3)
+    assert same_bits(out[:3].cpu(), whole[:3])
+    assert [name.split(":")[1].split(",")[0] for name in kernels.refused_tilings] == [" 128x128x64"]
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_norm_adds_up_the_splits_of_the_product_before_it(kernels, int8):
+    weight, bias, outputs = (uniform(0, (136, 1024)) / 8).bfloat16(), uniform(2, 136), []
+    for is_joined_apart in (True, False):
+        matrix, recorder = kernels.pack(weight, bias, int8=int8), Recorder(kernels, ROWS)
+        x, (hidden, out) = kernels.activations(ROWS, 1024, matrix), (kernels.activations(ROWS, 136) for _ in range(2))
+        x.copy_(uniform(1, x.shape))
+        recorder.program.matmul(x, matrix, hidden, add=True)
+        recorder.program.norm(
+            hidden[:] if is_joined_apart else hidden, Norm(kernels.vector(uniform(3, 136))), 1e-5, out
+        )
+        for rows in (ROWS, 5):
+            hidden.fill_(UNTOUCHED)
+            recorder.run(rows)
+            outputs.append(torch.cat([hidden[:5], out[:5]]).cpu())
+        assert ("join_splits_kernel" in kernel_names(recorder)) == is_joined_apart
+    assert all(same_bits(each[:5], outputs[0][:5]) for each in outputs)
+    assert same_bits(outputs[2], outputs[3])
+    assert_close(outputs[2][5:], outputs[0][5:].double(), torch.float32)
 
 
 def test_the_gated_activation_is_right_at_extremes(kernels):
@@ -95,62 +172,103 @@ def test_rotary_angles_far_into_a_context(kernels):
 
 
 class Attention:
-    """The rotary step, the cache and attention together, over one lane of 600 tokens: past one round of splits."""
+    """The rotary step, the cache and attention together, over one lane. Its 600 tokens are in three splits."""
 
-    LENGTH, MAX_ROWS = 600, 256
-
-    def __init__(self, kernels, dtype, heads, kv_heads, head_dim, window):
-        self.shape, self.window, self.dtype = (heads, kv_heads, head_dim), window, dtype
-        self.values = uniform(0, (self.LENGTH, (heads + 2 * kv_heads) * head_dim)) * 2
-        self.frequencies = uniform(1, head_dim // 2).abs()
-        self.pages = kernels.zeros(40, *kernels.page_shape(kv_heads, head_dim), dtype=dtype)
-        self.lanes, self.positions = (kernels.zeros(self.MAX_ROWS, dtype=torch.int32) for _ in range(2))
-        tables = kernels.vector(torch.tensor([39, *(7 * page % 39 for page in range(38))], dtype=torch.int32))
-        cache = CacheView(self.pages, head_dim, self.LENGTH, tables, self.lanes, self.positions)
-        self.qkv = kernels.activations(self.MAX_ROWS, self.values.shape[1])
-        self.out, self.recorder = kernels.activations(self.MAX_ROWS, heads * head_dim), Recorder(kernels, self.MAX_ROWS)
-        angles = self.recorder.program.angles(self.positions, kernels.vector(self.frequencies), 1.0)
-        self.recorder.program.rotate_store(self.qkv, angles, heads, cache)
+    def __init__(self, kernels, dtype, heads, kv_heads, head_dim, window, length=600, max_rows=512):
+        self.shape, self.window, self.length, self.max_rows = (heads, kv_heads, head_dim), window, length, max_rows
+        self.values = uniform(0, (length, (heads + 2 * kv_heads) * head_dim)) * 2
+        self.frequencies, pages = uniform(1, head_dim // 2).abs(), -(-length // 16)
+        self.pages = kernels.zeros(pages + 1, *kernels.page_shape(kv_heads, head_dim), dtype=dtype)
+        self.lanes, self.positions = (kernels.zeros(max_rows, dtype=torch.int32) for _ in range(2))
+        tables = kernels.vector(
+            torch.cat([torch.randperm(pages, generator=torch.manual_seed(0)), torch.full([200], pages)]).int()
+        )
+        cache = CacheView(self.pages, head_dim, length, tables, self.lanes, self.positions)
+        self.qkv, self.first_other = kernels.activations(max_rows, self.values.shape[1]), pages
+        self.out, self.recorder = kernels.activations(max_rows, heads * head_dim), Recorder(kernels, max_rows)
+        self.storing = Recorder(kernels, max_rows)
+        for program in (self.storing.program, self.recorder.program):
+            angles = program.angles(self.positions, kernels.vector(self.frequencies), 1.0)
+            program.rotate_store(self.qkv, angles, heads, cache)
         self.recorder.program.attention(self.qkv, heads, cache, window, self.out)
 
-    def run(self, start, end, neighbours=0, bucket=None):
+    def run(self, start, end, neighbours=0, bucket=None, only_store=False):
+        """Each neighbour is a lane of one token."""
         rows = neighbours + end - start
-        self.qkv[:rows] = torch.cat([-self.values[:neighbours], self.values[start:end]])
-        self.lanes[:rows] = torch.tensor([0] * neighbours + [1] * (end - start))
-        self.positions[:rows] = torch.tensor([*range(neighbours), *range(start, end)])
-        self.recorder.run(rows, bucket)
+        self.qkv[:rows] = torch.cat([-self.values[:1].expand(neighbours, -1), self.values[start:end]])
+        self.lanes[:rows] = torch.tensor(
+            [*range(self.first_other, self.first_other + neighbours), *[0] * (end - start)]
+        )
+        self.positions[:rows] = torch.tensor([*[0] * neighbours, *range(start, end)])
+        (self.storing if only_store else self.recorder).run(rows, bucket)
         return self.out[neighbours:rows].to("cpu", copy=True)
 
-    def whole(self):
-        return torch.cat([self.run(start, min(start + 256, self.LENGTH)) for start in range(0, self.LENGTH, 256)])
+    def whole(self, **options):
+        starts = range(0, self.length, self.max_rows)
+        return torch.cat([self.run(start, min(start + self.max_rows, self.length), **options) for start in starts])
 
-    def expected(self):
+    def expected(self, start=0):
         heads, kv_heads, head_dim = self.shape
-        position = torch.arange(self.LENGTH)
+        position = torch.arange(self.length)
         angles = (position[:, None] * self.frequencies).double().repeat(1, 2)
-        q, k, v = self.values.double().view(self.LENGTH, -1, head_dim).transpose(0, 1).split([heads, *[kv_heads] * 2])
+        q, k, v = self.values.double().view(self.length, -1, head_dim).transpose(0, 1).split([heads, *[kv_heads] * 2])
         q, k = (x * angles.cos() + torch.cat([-x.chunk(2, 2)[1], x.chunk(2, 2)[0]], 2) * angles.sin() for x in (q, k))
-        back = position[:, None] - position
-        seen = (back >= 0) & (back < (self.window or self.LENGTH))
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+        back = position[start:, None] - position
+        seen = (back >= 0) & (back < (self.window or self.length))
+        out = torch.nn.functional.scaled_dot_product_attention(q[:, start:], k, v, seen, enable_gqa=True)
         return out.transpose(0, 1).flatten(1)
 
 
-@pytest.mark.parametrize("shape", [(6, 2, 20, None), (4, 1, 128, None), (1, 1, 64, 37)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype_name", "shape"),
+    [("bf16", (4, 1, 128, None)), ("fp16", (6, 2, 20, None)), ("fp16", (1, 1, 64, 37)), ("fp32", (3, 1, 20, 300))],
+    ids=str,
+)
 def test_rotary_and_attention(kernels, dtype, shape):
     attention = Attention(kernels, dtype, *shape)
     whole = attention.whole()
     assert_close(whole, attention.expected(), dtype)
-    pieces = [(0, 1), (1, 2), (15, 18), (63, 64), (62, 67), (100, 171), (511, 512), (505, 520), (560, 561), (599, 600)]
+    pieces = [
+        (0, 1),
+        (1, 2),
+        (15, 18),
+        (63, 64),
+        (250, 261),
+        (100, 171),
+        (511, 512),
+        (505, 520),
+        (560, 561),
+        (599, 600),
+    ]
     for index, (start, end) in enumerate(pieces):
-        ours = attention.run(start, end, neighbours=index % 3 * 5, bucket=256 if index % 4 == 1 else None)
+        ours = attention.run(start, end, neighbours=index % 3 * 5, bucket=512 if index % 4 == 3 else None)
         assert same_bits(ours, whole[start:end]), (start, end)
+    assert kernels.refused_tilings or kernel_names(attention.recorder).count("attend_kernel") == 2
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_attention_where_its_splits_come_round_again_and_behind_a_crowd(kernels, window):
+    attention = Attention(kernels, torch.bfloat16, 4, 1, 16, window, length=8500)
+    attention.whole(only_store=True)
+    alone = attention.run(8480, 8500)
+    assert_close(alone, attention.expected(8480), torch.bfloat16)
+    assert same_bits(attention.run(8490, 8491, neighbours=150), alone[10:11])
+    assert same_bits(attention.run(8481, 8500, neighbours=40, bucket=512), alone[1:])
+
+
+def test_a_weight_of_zero_times_the_largest_value_leaves_a_sum_unchanged(kernels, dtype):
+    """Row invariance rests on this, and only a real tensor core can show it."""
+    attention = Attention(kernels, dtype, 4, 1, 128, None, length=48, max_rows=64)
+    attention.values[:, -128:] /= 4096
+    clean = attention.run(0, 37)
+    attention.values[37:, -128:] = torch.finfo(dtype).max * attention.values[37:, -128:].sign()
+    assert same_bits(attention.run(0, 48)[:37], clean)
 
 
 @pytest.mark.parametrize("column", [120, 160], ids=["key", "value"])
 @pytest.mark.parametrize("poison", [math.nan, math.inf, 1e30])
 def test_a_later_row_that_is_not_finite_spoils_only_the_rows_that_see_it(kernels, column, poison):
-    attention = Attention(kernels, torch.float16, 6, 2, 20, None)
+    attention = Attention(kernels, torch.float16, 6, 2, 20, None, max_rows=8)
     clean = attention.run(0, 8)
     attention.values[5, column] = poison
     spoilt = attention.run(0, 8)
@@ -159,6 +277,21 @@ def test_a_later_row_that_is_not_finite_spoils_only_the_rows_that_see_it(kernels
         assert spoilt[5:].isnan().any(1).all()
     elif math.isfinite(poison):  # the cache saturates
         assert spoilt.isfinite().all()
+
+
+def test_page_copies_take_effect_in_order_and_word_copies_go_where_they_are_sent(kernels):
+    pages, pairs = kernels.zeros(3, 5, 2, 1100, dtype=torch.bfloat16), [(0, 1), (1, 2), (4, 0), (3, 1)]
+    expected = pages.copy_(uniform(0, pages.shape)).clone()
+    words = kernels.vector(torch.tensor([0, 2, 8, 2600, 2500, 9, 5200, 1, *range(8, 5300)], dtype=torch.int32))
+    copying, sending = Recorder(kernels, 4), Recorder(kernels, 4)
+    copying.program.copy_pages(pages, kernels.vector(torch.tensor(pairs, dtype=torch.int32).flatten()))
+    sending.program.copy_words(words)
+    copying.run(4)
+    sending.run(2, 4)
+    for source, destination in pairs:
+        expected[:, destination] = expected[:, source]
+    assert torch.equal(pages, expected)
+    assert words[2599:5202].tolist() == [2599, *range(8, 2508), *range(5100, 5200), 9, 5201]
 
 
 def test_the_noise_is_right_over_the_whole_range_of_the_hash(kernels):

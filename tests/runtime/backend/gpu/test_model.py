@@ -4,8 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from draftlane_runtime.backend.interface import quantize
 from draftlane_runtime.runner import Span
-from tests.support.models import load, logits_in_chunks, same_bits, save_model, some_tokens
+from tests.support.models import load, logits_in_chunks, same_bits, save_model, some_tokens, table
 
 pytestmark = pytest.mark.triton
 
@@ -32,16 +33,22 @@ def test_a_model_agrees_with_transformers_and_every_chunking_gives_the_same_bits
 
 def test_a_row_is_the_same_at_any_place_among_other_lanes(tmp_path):
     model = load(save_model(tmp_path, dtype=torch.float16), device="cuda", max_rows=128)
-    expected, pages = logits_in_chunks(model, TOKENS[:38], [38])[-1], [900, 70, 333]
+    expected, pages = logits_in_chunks(model, TOKENS[:38], [38])[-1], table(900, 70, 333)
     model.runner.forward([Span(TOKENS[:37], 0, pages, 0)])
     for rows, place in [(1, 0), (2, 1), (9, 4), (20, 19), (66, 64)]:
-        spans = [Span([index], 0, [index], index % 2) for index in range(rows - 1)]
+        spans = [Span([index], 0, table(index), index % 2) for index in range(rows - 1)]
         spans.insert(place, Span(TOKENS[37:38], 37, pages, 1))
         assert same_bits(model.runner.forward(spans)[place // 2].cpu(), expected), (rows, place)
 
 
-def test_int8_weights_agree_with_the_cpus(tmp_path, dtype_name, dtype):
-    folder, options = save_model(tmp_path, dtype=dtype), {"quantize": "int8", "max_rows": 128}
-    ours, cpus = (logits_in_chunks(load(folder, device=each, **options), TOKENS, [90]) for each in ("cuda", "cpu"))
-    assert (ours - cpus).abs().max() < max(0.05, LARGEST_ERRORS[dtype_name])
-    assert (ours - logits_in_chunks(load(folder), TOKENS, [90])).abs().max() > 0.05
+def test_int8_weights_agree_with_transformers_on_the_same_weights(tmp_path, dtype_name, dtype):
+    folder = save_model(tmp_path, dtype=dtype)
+    ours = logits_in_chunks(load(folder, device="cuda", quantize="int8", max_rows=128), TOKENS, [90])
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
+    quantized = {name: quantize(weight) for name, weight in reference.named_parameters() if weight.dim() == 2}
+    whole = reference.float()(torch.tensor([TOKENS])).logits[0]
+    for name, (weight, scales) in quantized.items():
+        reference.get_parameter(name).copy_(weight * scales[:, None])
+    error = (ours - reference(torch.tensor([TOKENS])).logits[0]).abs()
+    assert error.max() < max(0.05, LARGEST_ERRORS[dtype_name])
+    assert error.mean() < (ours - whole).abs().mean()

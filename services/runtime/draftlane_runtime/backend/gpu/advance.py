@@ -1,6 +1,5 @@
 """Between two passes of a hold: see Program.advance in interface.py."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from draftlane_runtime.backend.interface import BatchTensors
 def advance_kernel(
     row_count: tl.tensor,
     logit_count: tl.tensor,
+    draw_count: tl.tensor,
     tokens: tl.tensor,
     lanes: tl.tensor,
     positions: tl.tensor,
@@ -20,8 +20,6 @@ def advance_kernel(
     draw_lanes: tl.tensor,
     draw_positions: tl.tensor,
     chains: tl.tensor,
-    heap: tl.tensor,
-    settings: tl.tensor,
     results: tl.tensor,
     drafts: tl.tensor,
     DOUBT: tl.constexpr,
@@ -29,10 +27,9 @@ def advance_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     row = tl.arange(0, ROWS)
-    live = row < tl.load(logit_count)
+    live = row < tl.load(draw_count)
     lane, position = tl.load(draw_lanes + row, live, 0), tl.load(draw_positions + row, live, 0)
     page_table = tl.load(lanes + tl.load(wanted + row, live, 0), live, 0)
-    history = tl.load(settings + lane * layout.SETTINGS_SIZE + layout.HISTORY_START, live, -1)
     result, chain = results + row * layout.RESULT_SIZE, chains + lane * layout.CHAIN_SIZE
     token, slot = tl.load(result + layout.TOKEN, live, -1), tl.load(chain + layout.SLOT, live, 0)
     runner_up = tl.load(result + layout.RUNNER_UP, live, 0)
@@ -51,7 +48,6 @@ def advance_kernel(
     tl.store(drafts + 3 * slot + 3, -1, live)
     tl.store(chain + layout.SLOT, slot + 1, live)
     tl.store(chain + layout.CHANCE, chance.to(tl.int32, bitcast=True), live)
-    tl.store(heap + history + position, token, going_on & (history >= 0))
     tl.store(tokens + place, token, going_on)
     tl.store(lanes + place, page_table, going_on)
     tl.store(positions + place, position, going_on)
@@ -60,16 +56,14 @@ def advance_kernel(
     tl.store(draw_positions + place, position + 1, going_on)
     tl.store(row_count, rows)
     tl.store(logit_count, rows)
+    tl.store(draw_count, rows)
 
 
-def advance(inputs: BatchTensors, results: Tensor, drafts: Tensor, doubt: float, decay: float) -> Op:
+def advance(inputs: BatchTensors, drafts: Tensor, doubt: float, decay: float) -> Op:
     tables = (
-        *(inputs.row_count, inputs.logit_count, inputs.tokens, inputs.lanes, inputs.positions, inputs.wanted),
-        *(inputs.draw_lanes, inputs.draw_positions, inputs.chains, inputs.heap),
+        *(inputs.row_count, inputs.logit_count, inputs.draw_count, inputs.tokens, inputs.lanes, inputs.positions),
+        *(inputs.wanted, inputs.draw_lanes, inputs.draw_positions, inputs.chains, inputs.results, drafts),
     )
-    return Op(
-        advance_kernel,
-        lambda _: (1,),
-        (*tables, inputs.settings.view(torch.int64), results, drafts),
-        {"DOUBT": doubt, "DECAY": decay, "ROWS": power_of_two(max(128, inputs.max_rows))},
-    )
+    rows = power_of_two(max(128, inputs.max_rows))
+    constants = {"DOUBT": doubt, "DECAY": decay, "ROWS": rows, "num_warps": min(32, max(4, rows // 128))}
+    return Op(advance_kernel, lambda _: (1,), tables, constants)

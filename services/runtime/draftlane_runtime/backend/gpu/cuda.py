@@ -1,18 +1,36 @@
-"""An NVIDIA GPU. Kept thin, since no test without one can reach it."""
+"""An NVIDIA GPU. Kept thin, since no test without one can reach most of it."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
+from triton.backends.nvidia.compiler import get_ptxas
 
 from draftlane_runtime.backend.gpu.device import Device, Work
-from draftlane_runtime.backend.interface import WEIGHT_DTYPES
 from draftlane_runtime.errors import DeviceLostError, ModelError
 
 
+def prepare_compiler(architecture: int) -> str:
+    """Returns its version, as Device.compiler."""
+    # With Blackwell's asynchronous products, Triton 3.6 and 3.7 make kernels that race (triton-lang/triton, 9871 and
+    # 10590). The older instruction is slower, and gives the same bits every time.
+    os.environ["DISABLE_MMA_V5"] = "1"
+    return f"ptxas {get_ptxas(architecture).version}"
+
+
+@dataclass(frozen=True)
+class Graph:
+    graph: torch.cuda.CUDAGraph
+    work: Work  # the graph holds only the addresses of its tensors
+
+    def __call__(self) -> None:
+        self.graph.replay()
+
+
 class CudaDevice(Device):
-    dtypes = WEIGHT_DTYPES
-    proof_tokens = 600  # attention's splits come round again at 512
+    proof_tokens, default_rows = 2100, 2048  # the check reaches the largest bucket
 
     def __init__(self, index: int) -> None:
         self.place = torch.device("cuda", index)
@@ -24,24 +42,40 @@ class CudaDevice(Device):
         self.kind, self.name, self.uuid = f"sm{gpu.major}{gpu.minor}", gpu.name, str(gpu.uuid)
         if torch.version.hip or gpu.major < 8:
             raise ModelError(f"{gpu.name} is not an NVIDIA GPU of compute capability 8.0 or later: give --device cpu")
+        self.processors = gpu.multi_processor_count
+        self.shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        self.architecture = 10 * gpu.major + gpu.minor
+        self.compiler = prepare_compiler(self.architecture)
 
     def spare_bytes(self) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.place)[0]
 
     def capture(self, work: Work) -> Work:
-        with self.turn():
-            work()  # compiles and loads the kernels, which must not happen during capture
+        self.queue(work)()  # compiles and loads the kernels, which must not happen during capture
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             work()
-        return graph.replay
+        return Graph(graph, work)
+
+    def queue(self, work: Work) -> Callable[[], float]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        with self._in_use():
+            start.record()
+            work()
+            end.record()
+
+        def wait() -> float:
+            with self._in_use():
+                end.synchronize()
+                return float(start.elapsed_time(end))
+
+        return wait
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
-        torch.cuda.set_device(self.place)  # each thread has its own
+    def _in_use(self) -> Iterator[None]:
         try:
+            torch.cuda.set_device(self.place)  # each thread has its own
             yield
-            torch.cuda.current_stream().synchronize()
         except torch.AcceleratorError as error:
             raise DeviceLostError(f"{self.name} failed: {str(error).splitlines()[0]}") from error

@@ -1,63 +1,56 @@
-"""The GPU's tensors, and programs that are replayed as one graph for each bucket of rows."""
+"""The GPU back end: its tensors, and its calls."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import triton
 from torch import Tensor
 from torch.nn.functional import pad
 
-from draftlane_runtime.backend.gpu import advance, attention, matmul, rotary, rowwise, sample
-from draftlane_runtime.backend.gpu.device import Device, Work
-from draftlane_runtime.backend.gpu.launch import Op, bucket_for, buckets
-from draftlane_runtime.backend.interface import (
-    Backend,
-    BatchTensors,
-    CacheView,
-    HostDeviceBuffer,
-    Launch,
-    Matrix,
-    Norm,
-    Program,
-    quantize,
-    round_up,
-)
+from draftlane_runtime.backend.gpu import attention, matmul
+from draftlane_runtime.backend.gpu.device import Device
+from draftlane_runtime.backend.gpu.program import GpuProgram
+from draftlane_runtime.backend.gpu.tilings import Tilings
+from draftlane_runtime.backend.interface import Backend, Call, Fetched, Matrix, Program, quantize, round_up
 from draftlane_runtime.cache.pages import PAGE_TOKENS
-from draftlane_runtime.errors import ModelError
 
-KERNEL_VERSION = 1  # raise it with any change to a kernel's bits, its tile sizes and warps included
 _ROW_ALIGNMENT = 16  # elements; Triton widens its loads only over addresses that it knows to be aligned
+
+
+def source_digest(folder: Path = Path(__file__).parent) -> str:
+    """Of the kernels and of how they are launched, which together fix the order of sums."""
+    return hashlib.sha256(b"".join(path.read_text().encode() for path in sorted(folder.glob("*.py")))).hexdigest()[:16]
 
 
 class GpuBackend(Backend):
     cache_dtypes = "fp16", "bf16", "fp32"
 
     def __init__(self, device: Device) -> None:
-        self.device = device
-        self.kind, self.hardware, self.proof_tokens = device.kind, device.name, device.proof_tokens
-        self.device_id = device.uuid
-        # Triton chooses the order within a tile, so its version decides bits too.
-        self.numerics = f"{device.kind} kernels {KERNEL_VERSION} triton {triton.__version__}"
-        self._scratch: dict[tuple[int, ...], Tensor] = {}
+        self.device, self.tilings = device, Tilings(device)
+        self.kind, self.hardware, self.device_id = device.kind, device.name, device.uuid
+        self.proof_tokens, self.default_rows = device.proof_tokens, device.default_rows
+        # The compilers choose the order within a tile. Their output is no name for it: that differs with every shape.
+        self.numerics = f"{device.kind} kernels {source_digest()} triton {triton.__version__} {device.compiler}"
+        self._scratch: dict[tuple[object, ...], Tensor] = {}
+        self._wait_for_last: Callable[[], object] = lambda: None
+
+    @property
+    def refused_tilings(self) -> list[str]:
+        return [name for name, is_same in self.tilings.same_bits.items() if not is_same]
 
     def spare_bytes(self) -> int:
         return self.device.spare_bytes()
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        if dtype.is_floating_point and dtype not in self.device.dtypes:
-            raise ModelError(f"{self.hardware} cannot compute in {dtype}")
         return torch.zeros(shape, dtype=dtype, device=self.device.place)
 
-    def scratch(self, *shape: int) -> Tensor:
-        """fp32 that holds nothing between operations, so every layer shares it."""
-        if shape not in self._scratch:
-            self._scratch[shape] = self.zeros(*shape, dtype=torch.float32)
-        return self._scratch[shape]
-
-    def buffer(self, *shape: int) -> HostDeviceBuffer:
-        host = torch.zeros(shape, dtype=torch.int32, pin_memory=self.device.place.type == "cuda")
-        return HostDeviceBuffer(host, self.zeros(*shape, dtype=torch.int32))
+    def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """It holds nothing from one operation to the next of that shape, so every layer shares it."""
+        if (key := (dtype, *shape)) not in self._scratch:
+            self._scratch[key] = self.zeros(*shape, dtype=dtype)
+        return self._scratch[key]
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False) -> Matrix:
         """As [outputs, inputs], padded with zeros to whole tiles. Each gate output is followed by its up output."""
@@ -78,74 +71,35 @@ class GpuBackend(Backend):
         return kv_heads, 2, PAGE_TOKENS, attention.padded_dim(head_dim)
 
     def program(self, max_rows: int, count: Tensor) -> Program:
-        return GpuProgram(self, max_rows, count)
+        return GpuProgram(self.device, self.tilings, self.scratch, max_rows=max_rows, count=count)
 
-    def run(self, launches: Sequence[Launch], send: HostDeviceBuffer, fetch: HostDeviceBuffer | None = None) -> None:
-        with self.device.turn():
-            send.device.copy_(send.host, non_blocking=True)
-            for program, rows in launches:
+    def submit(self, call: Call) -> Callable[[], Fetched]:
+        """Only pinned memory is copied without waiting. torch keeps a pool of it, and knows when each piece is free."""
+        upload, is_pinned = torch.frombuffer(call.upload, dtype=torch.int32), self.device.place.type == "cuda"
+        upload = upload.pin_memory() if is_pinned else upload
+        copies = [torch.empty(each.shape, dtype=each.dtype, pin_memory=is_pinned) for each in call.fetch]
+
+        def work() -> None:
+            call.destination[: len(upload)].copy_(upload, non_blocking=True)
+            for program, rows in call.launches:
                 assert isinstance(program, GpuProgram)
                 if rows:
                     program.replay(rows)
-            if fetch:
-                fetch.host.copy_(fetch.device, non_blocking=True)
+            for copy, tensor in zip(copies, call.fetch, strict=True):
+                copy.copy_(tensor, non_blocking=True)
+
+        wait = self._wait_for_last = self.device.queue(work)
+
+        def result() -> Fetched:
+            device_ms = wait()
+            self.busy_ms += device_ms
+            return Fetched([copy.numpy() for copy in copies], device_ms)
+
+        return result
+
+    def wait(self) -> None:
+        self._wait_for_last()
 
 
 def _interleave(stacked: Tensor) -> Tensor:
     return torch.stack(stacked.chunk(2), 1).flatten(0, 1)
-
-
-class GpuProgram(Program):
-    def __init__(self, kernels: GpuBackend, max_rows: int, count: Tensor) -> None:
-        self.ops: list[Op] = []
-        self._kernels, self._max_rows, self._count = kernels, max_rows, count
-        self._buckets = buckets(max_rows)
-        self._graphs: dict[int, Work] = {}
-        self._query_tiles: Tensor | None = None
-
-    def seal(self) -> None:
-        """The count is still zero on the device, so whatever capturing runs computes nothing."""
-        for bucket in self._buckets:
-            self._graphs[bucket] = self._kernels.device.capture(partial(_launch, self.ops, bucket))
-
-    def replay(self, most_rows: int) -> None:
-        self._graphs[bucket_for(most_rows, self._buckets)]()
-
-    def embed(self, table: Matrix, tokens: Tensor, out: Tensor, *, add: bool = False) -> None:
-        self.ops.append(rowwise.gather(self._count, table.data, tokens, out, table.scales, add))
-
-    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
-        self.ops.append(rowwise.gather(self._count, x, indices, out))
-
-    def matmul(self, x: Tensor, weight: Matrix, out: Tensor, *, add: bool = False, gelu: bool = False) -> None:
-        self.ops += matmul.multiply(self._count, x, weight, out, add, gelu, self._kernels.scratch)
-
-    def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor) -> None:
-        self.ops.append(rowwise.normalise(self._count, x, norm, epsilon, out))
-
-    def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        out = self._kernels.zeros(self._max_rows, 2 * len(frequencies), dtype=torch.float32)
-        self.ops.append(rotary.angles(self._count, positions, frequencies, scale, out))
-        return out
-
-    def rotate_store(self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView) -> None:
-        self.ops.append(rotary.rotate_store(self._count, qkv, angles, heads, cache))
-
-    def attention(self, qkv: Tensor, heads: int, cache: CacheView, window: int | None, out: Tensor) -> None:
-        if self._query_tiles is None:  # the same for every layer
-            self._query_tiles = self._kernels.zeros(self._max_rows + 2, dtype=torch.int32)
-            self.ops.append(attention.plan(self._count, heads, cache, self._query_tiles))
-        scratch = self._kernels.scratch
-        self.ops += attention.attend(self._count, qkv, heads, cache, window, self._query_tiles, out, scratch)
-
-    def sample(self, logits: Tensor, inputs: BatchTensors, bans: Tensor, results: Tensor, trace: Tensor | None) -> None:
-        scratch = self._kernels.scratch(2, len(logits), logits.stride(0))
-        self.ops.append(sample.sample(logits, inputs, bans, results, trace, scratch))
-
-    def advance(self, inputs: BatchTensors, results: Tensor, drafts: Tensor, doubt: float, decay: float) -> None:
-        self.ops.append(advance.advance(inputs, results, drafts, doubt, decay))
-
-
-def _launch(ops: Iterable[Op], bucket: int) -> None:
-    for op in ops:
-        op.launch(bucket)

@@ -1,11 +1,11 @@
 """A kernel bound to its arguments.
 
-Only its grid follows the bucket. How many rows are live is read on the device, so one compiled kernel serves every
-row count, and a bucket's padding is never computed.
+Its grid follows the bucket. How many rows are live is read on the device, so one compiled kernel serves many row
+counts, and a bucket's padding is never computed.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ class Op:
     grid: Callable[[int], tuple[int, ...]]  # from the bucket
     tensors: Sequence[object]
     constants: Mapping[str, object]
+    buckets: Container[int] | None = None  # those that it is launched in, if not all
 
     @property
     def options(self) -> dict[str, object]:
@@ -28,6 +29,12 @@ class Op:
 
     def launch(self, bucket: int) -> None:
         self.kernel[self.grid(bucket)](*self.tensors, **self.options)
+
+
+def launch_all(ops: Iterable[Op], bucket: int) -> None:
+    for op in ops:
+        if op.buckets is None or bucket in op.buckets:
+            op.launch(bucket)
 
 
 def tiles(count: int, size: int) -> int:

@@ -4,11 +4,14 @@ import triton.language as tl
 
 from draftlane_proto.sampling import MAX_TOP_LOGPROBS
 from draftlane_runtime.backend.batch import CHAIN, RESULT, SETTINGS
+from draftlane_runtime.cache import pages
+
+PAGE_TOKENS = tl.constexpr(pages.PAGE_TOKENS)
 
 # In 64-bit words.
 TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, SEED = map(tl.constexpr, range(7))
-TOP_K, PROMPT_LENGTH, HISTORY_START, BIAS_START, BIAS_COUNT, BAN_UNTIL, TOP_LOGPROBS = map(tl.constexpr, range(7, 14))
-SETTINGS_SIZE = tl.constexpr(SETTINGS.itemsize // 8)
+TOP_K, PROMPT_LENGTH, HAS_PENALTIES, BIAS_START, BIAS_COUNT, BAN_UNTIL, TOP_LOGPROBS = map(tl.constexpr, range(7, 14))
+SETTINGS_SIZE = tl.constexpr(SETTINGS.size // 8)
 
 # In 32-bit words.
 TOKEN, KEPT, MARGIN, LOGPROB, TOP_TOKENS = map(tl.constexpr, range(5))
@@ -16,4 +19,4 @@ TOP_VALUES = tl.constexpr(4 + MAX_TOP_LOGPROBS)
 RUNNER_UP = tl.constexpr(4 + 2 * MAX_TOP_LOGPROBS)
 RESULT_SIZE = tl.constexpr(RESULT.itemsize // 4)
 SLOT, LAST_SLOT, CHANCE, MIN_CHANCE = map(tl.constexpr, range(4))
-CHAIN_SIZE = tl.constexpr(CHAIN.itemsize // 4)
+CHAIN_SIZE = tl.constexpr(CHAIN.size // 4)

@@ -1,26 +1,40 @@
-"""Matrix products. The weight's shape alone fixes the tile and the split of k, and splits are added in order."""
+"""Matrix products. The weight's shape alone fixes the split of k. Each split is summed along k from zero, and
+the splits are added in order, so the order of an output's sums is the same in every tiling."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from draftlane_runtime.backend.gpu.launch import Op, jit, tiles
+from draftlane_runtime.backend.gpu.parts import Parts, add_parts, arguments
 from draftlane_runtime.backend.interface import Matrix, round_up
 
-# Up to 64 rows, reading the weights takes longer than multiplying a whole tile, so one tile serves them all.
-_ROWS, _COLUMNS = 64, 64
-_DEPTH_BY_ITEM_SIZE = {1: 128, 2: 128, 4: 32}
+_COLUMNS, _DEPTH_BY_ITEM_SIZE = 64, {1: 128, 2: 128, 4: 16}  # weights are padded to these
 _WANTED_PROGRAMS = 264  # two for each of an H100's processors. A constant, since it decides bits.
 _MOST_SPLITS, _LEAST_STEPS = 8, 4
 _JOINED_ROWS = 16
 
 
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    in_turn: bool = False  # one program takes all of a tile's splits
+
+    def __str__(self) -> str:
+        tile = f"{self.rows}x{self.columns}x{self.depth}"
+        return f"{tile}, {self.warps} warps, {self.stages} stages{', in turn' * self.in_turn}"
+
+
 @jit
 def _finish(
     total: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
     out: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
@@ -32,10 +46,6 @@ def _finish(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    if scales is not None:
-        total *= tl.load(scales + tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    if bias is not None:
-        total += tl.load(bias + tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
         values = gate / (1 + tl.exp(-gate)) * up
@@ -57,7 +67,8 @@ def matmul_kernel(
     count: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,  # [WIDTH, SPLITS * STEPS * DEPTH]
-    parts: tl.tensor,  # [rows, SPLITS, WIDTH]
+    parts: tl.tensor,  # None with one split
+    num_parts: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -67,6 +78,8 @@ def matmul_kernel(
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
+    TURNS: tl.constexpr,  # 1, or SPLITS
+    PART_ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     GATED: tl.constexpr,
@@ -80,32 +93,43 @@ def matmul_kernel(
         return
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    k = tl.program_id(2) * (STEPS * DEPTH) + tl.arange(0, DEPTH)
-    live = row < rows
-    xs = x + row[:, None] * X_STRIDE + k[None, :]
-    weights = weight + column.to(tl.int64)[None, :] * (SPLITS * STEPS * DEPTH) + k[:, None]
+    live, read = row < rows, column if WIDTH % COLUMNS == 0 else tl.minimum(column, WIDTH - 1)
+    xs = x + row[:, None] * X_STRIDE
+    weights = weight + read.to(tl.int64)[None, :] * (SPLITS * STEPS * DEPTH)
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    for step in range(STEPS):
-        left = tl.load(xs + step * DEPTH, live[:, None] & (k + step * DEPTH < INPUTS)[None, :], 0.0)
-        right = tl.load(weights + step * DEPTH)
-        if scales is not None:  # int8 in memory, widened in registers
-            right = right.to(left.dtype)
-        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+    for turn in range(TURNS):
+        part = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+        for step in range(STEPS):
+            k = ((tl.program_id(2) + turn) * STEPS + step) * DEPTH + tl.arange(0, DEPTH)
+            wanted = live[:, None] if INPUTS == SPLITS * STEPS * DEPTH else live[:, None] & (k < INPUTS)[None, :]
+            left, right = tl.load(xs + k[None, :], wanted, 0.0), tl.load(weights + k[:, None])
+            if scales is not None:  # int8 in memory, widened in registers
+                right = right.to(left.dtype)
+            part = tl.dot(left.to(right.dtype), right, part, input_precision="ieee")
+        total = part if TURNS == 1 else total + part
     if SPLITS == 1:
-        _finish(total, scales, bias, out, row, live, OUTPUTS, OUT_STRIDE, GATED, GELU, ADD, ROWS, COLUMNS)
+        if scales is not None:
+            total *= tl.load(scales + read)[None, :]
+        if bias is not None:
+            total += tl.load(bias + read)[None, :]
+        _finish(total, out, row, live, OUTPUTS, OUT_STRIDE, GATED, GELU, ADD, ROWS, COLUMNS)
     else:
-        tl.store(parts + (row[:, None] * SPLITS + tl.program_id(2)) * WIDTH + column[None, :], total, live[:, None])
+        places = parts + (tl.program_id(2) * PART_ROWS + row[:, None]) * WIDTH + column[None, :]
+        tl.store(places, total, live[:, None] & (column < WIDTH)[None, :])
+        tl.store(num_parts, SPLITS // TURNS)
 
 
 @jit
 def join_splits_kernel(
     count: tl.tensor,
     parts: tl.tensor,
+    num_parts: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
+    PART_ROWS: tl.constexpr,
+    PART_WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     GATED: tl.constexpr,
@@ -115,45 +139,79 @@ def join_splits_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live = row < tl.load(count)
-    places = parts + row[:, None] * (SPLITS * WIDTH) + tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    total = tl.load(places, live[:, None], 0.0)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(places + split * WIDTH, live[:, None], 0.0)
-    _finish(total, scales, bias, out, row, live, OUTPUTS, OUT_STRIDE, GATED, GELU, ADD, ROWS, COLUMNS)
+    live, column = row < tl.load(count), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = tl.broadcast_to(live[:, None], ROWS, COLUMNS)
+    total = add_parts(parts, num_parts, scales, bias, row[:, None], column, mask, SPLITS, PART_ROWS, PART_WIDTH)
+    _finish(total, out, row, live, OUTPUTS, OUT_STRIDE, GATED, GELU, ADD, ROWS, COLUMNS)
 
 
 def padded_shape(weight: Tensor) -> tuple[int, int]:
     return round_up(weight.shape[0], _COLUMNS), round_up(weight.shape[1], _DEPTH_BY_ITEM_SIZE[weight.itemsize])
 
 
-def count_splits(column_tiles: int, steps: int) -> int:
-    """A narrow matrix has too few tiles to keep the memory busy."""
-    most = min(_MOST_SPLITS, _WANTED_PROGRAMS // column_tiles, steps // _LEAST_STEPS)
-    return max((splits for splits in range(2, most + 1) if steps % splits == 0), default=1)
+@dataclass(frozen=True, kw_only=True)
+class Product:
+    count: Tensor
+    x: Tensor
+    weight: Matrix
+    out: Tensor
+    add: bool = False
+    gelu: bool = False
+    scratch: Callable[..., Tensor]
 
+    @property
+    def itemsize(self) -> int:
+        """Of what is multiplied, since int8 is widened first."""
+        return (self.weight.data if self.weight.scales is None else self.x).itemsize
 
-def multiply(
-    count: Tensor, x: Tensor, weight: Matrix, out: Tensor, add: bool, gelu: bool, scratch: Callable[..., Tensor]
-) -> list[Op]:
-    multiplied = weight.data if weight.scales is None else x  # int8 is widened, and its tile must still fit
-    (width, inputs), depth = weight.data.shape, _DEPTH_BY_ITEM_SIZE[multiplied.itemsize]
-    splits = count_splits(column_tiles := width // _COLUMNS, inputs // depth)
-    outputs = scratch(len(x), splits, width) if splits > 1 else None, weight.scales, weight.bias, out
-    finish = {"OUTPUTS": out.shape[1], "OUT_STRIDE": out.stride(0), "GATED": weight.gated, "ADD": add}
-    finish |= {"GELU": gelu, "WIDTH": width, "SPLITS": splits, "COLUMNS": _COLUMNS}
-    walk = {"INPUTS": x.shape[1], "X_STRIDE": x.stride(0), "STEPS": inputs // depth // splits, "DEPTH": depth}
-    # Rows vary fastest in the grid, so that the programs that share a tile of weights run together.
-    product = Op(
-        matmul_kernel,
-        lambda rows: (tiles(rows, _ROWS), column_tiles, splits),
-        (count, x, weight.data, *outputs),
-        finish | walk | {"ROWS": _ROWS, "num_warps": 4, "num_stages": 3},
-    )
-    join = Op(
-        join_splits_kernel,
-        lambda rows: (tiles(rows, _JOINED_ROWS), column_tiles),
-        (count, *outputs),
-        finish | {"ROWS": _JOINED_ROWS},
-    )
-    return [product, join] if splits > 1 else [product]
+    @property
+    def small_tiling(self) -> Tiling:
+        """Up to 64 rows, reading the weights takes longer than multiplying a whole tile, so one tile serves them."""
+        return Tiling(64, _COLUMNS, _DEPTH_BY_ITEM_SIZE[self.itemsize], warps=4 if self.itemsize == 2 else 8, stages=3)
+
+    @property
+    def splits(self) -> int:
+        """A narrow matrix has too few tiles to keep the memory busy."""
+        width, inputs = self.weight.data.shape
+        steps = inputs // self.small_tiling.depth
+        most = min(_MOST_SPLITS, _WANTED_PROGRAMS // (width // _COLUMNS), steps // _LEAST_STEPS)
+        return max((splits for splits in range(2, most + 1) if steps % splits == 0), default=1)
+
+    @property
+    def parts(self) -> Parts | None:
+        """If there are any, `out` is written only by whatever adds them."""
+        if self.splits == 1:
+            return None
+        sums = self.scratch(self.splits, len(self.x), len(self.weight.data))
+        return Parts(sums, self.scratch(1, dtype=torch.int32), self.weight.scales, self.weight.bias)
+
+    def multiply(self, tiling: Tiling, buckets: set[int] | None = None) -> Op:
+        (width, inputs), splits, parts = self.weight.data.shape, self.splits, arguments(self.parts)[0][:2]
+        turns = splits if tiling.in_turn else 1
+        walk = {"INPUTS": self.x.shape[1], "X_STRIDE": self.x.stride(0), "STEPS": inputs // tiling.depth // splits}
+        walk |= {"DEPTH": tiling.depth, "WIDTH": width, "SPLITS": splits, "TURNS": turns, "PART_ROWS": len(self.x)}
+        tile = {"ROWS": tiling.rows, "COLUMNS": tiling.columns, "num_warps": tiling.warps, "num_stages": tiling.stages}
+        return Op(
+            matmul_kernel,
+            # Rows vary fastest, so that the programs that share a tile of weights run together.
+            lambda rows: (tiles(rows, tiling.rows), tiles(width, tiling.columns), splits // turns),
+            (self.count, self.x, self.weight.data, *parts, self.weight.scales, self.weight.bias, self.out),
+            self._ending | walk | tile,
+            buckets,
+        )
+
+    def join(self) -> list[Op]:
+        (tensors, shape), column_tiles = arguments(self.parts), len(self.weight.data) // _COLUMNS
+        constants = self._ending | shape | {"ROWS": _JOINED_ROWS, "COLUMNS": _COLUMNS}
+        op = Op(
+            join_splits_kernel,
+            lambda rows: (tiles(rows, _JOINED_ROWS), column_tiles),
+            (self.count, *tensors, self.out),
+            constants,
+        )
+        return [op] if self.splits > 1 else []
+
+    @property
+    def _ending(self) -> dict[str, object]:
+        shape = {"OUTPUTS": self.out.shape[1], "OUT_STRIDE": self.out.stride(0)}
+        return {**shape, "GATED": self.weight.gated, "GELU": self.gelu, "ADD": self.add}

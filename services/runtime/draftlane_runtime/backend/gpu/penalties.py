@@ -1,66 +1,113 @@
-"""Biases, bans and penalties, on one row's copy of its logits. Barriers order the threads' scattered writes."""
+"""The first step of sampling: biases, bans and penalties, on a copy of the logits."""
+
+from typing import Any
 
 import triton.language as tl
 
-from draftlane_runtime.backend.gpu import layout
+from draftlane_runtime.backend.gpu import layout, sample_rows
 from draftlane_runtime.backend.gpu.launch import jit
+from draftlane_runtime.backend.gpu.sample_rows import open_row, rank_of, real
 
-_SCATTERED = tl.constexpr(128)
+_SCATTERED = tl.constexpr(1024)
 _LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
 @jit
-def add_biases(logits: tl.tensor, tokens: tl.tensor, count: tl.tensor) -> None:
-    """The biases follow the tokens, which are distinct."""
+def _clear(scratch: tl.tensor, token: tl.tensor) -> None:
+    """Barriers order the threads' scattered writes."""
+    tl.debug_barrier()
+    tl.store(scratch + token, 0)
+    tl.debug_barrier()
+
+
+@jit
+def _biases(scratch: tl.tensor, token: tl.tensor, biased: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> Any:
+    """The biases follow their tokens, which are distinct."""
+    _clear(scratch, token)
     for start in range(0, count, _SCATTERED):
         index = start + tl.arange(0, _SCATTERED)
-        places = logits + tl.load(tokens + index, index < count, 0)
-        bias = tl.load(tokens + count + index, index < count, 0).to(tl.float32, bitcast=True)
-        biased = tl.load(places, index < count, 0.0) + bias
-        tl.debug_barrier()
-        tl.store(places, biased, index < count)
+        whose = tl.load(biased + index, index < count, -BLOCK)
+        tl.store(scratch + whose, tl.load(biased + count + index, index < count, 0), whose // BLOCK == tl.program_id(1))
     tl.debug_barrier()
+    return tl.load(scratch + token, volatile=True).to(tl.float32, bitcast=True)
 
 
 @jit
-def ban(logits: tl.tensor, tokens: tl.tensor, COUNT: tl.constexpr) -> None:
-    for index in range(COUNT):
-        tl.store(logits + tl.load(tokens + index), -float("inf"))
-    tl.debug_barrier()
-
-
-@jit
-def penalise(
-    logits: tl.tensor,
-    tally: tl.tensor,  # scratch. Bit 0: seen. The rest: occurrences in the output.
-    history: tl.tensor,
-    position: tl.tensor,
+def _tally(
+    scratch: tl.tensor,
+    token: tl.tensor,
+    token_pages: tl.tensor,
+    table: tl.tensor,
+    length: tl.tensor,
     prompt_length: tl.tensor,
-    reals: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> Any:
+    """Bit 0: seen. The rest: occurrences in the output. These atomics give the same integers in any order."""
+    _clear(scratch, token)
+    for start in range(0, length, _SCATTERED):
+        index = start + tl.arange(0, _SCATTERED)
+        page = tl.load(table + index // layout.PAGE_TOKENS, index < length, 0)
+        seen = tl.load(token_pages + page * layout.PAGE_TOKENS + index % layout.PAGE_TOKENS, index < length, -BLOCK)
+        is_ours = seen // BLOCK == tl.program_id(1)
+        tl.atomic_or(scratch + seen, 1, is_ours, sem="relaxed")
+        tl.atomic_add(scratch + seen, 2, is_ours & (index >= prompt_length), sem="relaxed")
+    tl.debug_barrier()
+    return tl.load(scratch + token, volatile=True)
+
+
+@jit
+def _top_rank(logit: tl.tensor) -> Any:
+    """A NaN counts as infinity."""
+    return rank_of(tl.max(tl.where(logit == logit, logit, float("inf"))), 0)
+
+
+@jit
+def adjust_kernel(
+    count: tl.tensor,
+    draw_lanes: tl.tensor,
+    all_settings: tl.tensor,
+    all_notes: tl.tensor,
+    all_logits: tl.tensor,
+    all_scratch: tl.tensor,
+    all_raw: tl.tensor,
+    draw_positions: tl.tensor,
+    wanted: tl.tensor,
+    lanes: tl.tensor,
+    words: tl.tensor,
+    token_pages: tl.tensor,
+    bans: tl.tensor,
+    BANS: tl.constexpr,
+    RAW_STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:
-    for start in range(0, SIZE, BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        tl.store(tally + token, 0, token < SIZE)
-    tl.debug_barrier()
-    # No atomics: equal tokens in a block count each other, so they all write the same number.
-    for start in range(0, position, _SCATTERED):
-        index = start + tl.arange(0, _SCATTERED)
-        seen = tl.load(history + index, index < position, -1)
-        repeats = tl.sum(((seen[:, None] == seen[None, :]) & (index >= prompt_length)[None, :]).to(tl.int32), 1)
-        counted = (tl.load(tally + seen, seen >= 0, 0) | 1) + 2 * repeats
-        tl.debug_barrier()
-        tl.store(tally + seen, counted, seen >= 0)
-        tl.debug_barrier()
+    settings, notes, live = open_row(count, draw_lanes, all_settings, all_notes, BLOCKS)
+    if not live:
+        return
+    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    scratch, position = all_scratch + row * (BLOCKS * BLOCK), tl.load(draw_positions + row)
+    logit = tl.load(all_raw + row * RAW_STRIDE + token, token < SIZE, -float("inf"))
+    own_notes = notes + tl.program_id(1) * sample_rows.NOTES
+    tl.store(own_notes + sample_rows.RAW_TOP, _top_rank(logit))
 
-    repetition = tl.load(reals + layout.REPETITION)
-    presence, frequency = tl.load(reals + layout.PRESENCE), tl.load(reals + layout.FREQUENCY)
-    for start in range(0, SIZE, BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        marks, logit = tl.load(tally + token, token < SIZE, 0), tl.load(logits + token, token < SIZE, 0.0)
+    num_biases = tl.load(settings + layout.BIAS_COUNT).to(tl.int32)
+    if num_biases > 0:
+        logit += _biases(scratch, token, words + tl.load(settings + layout.BIAS_START), num_biases, BLOCK)
+    if position < tl.load(settings + layout.BAN_UNTIL):
+        for index in range(BANS):
+            logit = tl.where(token == tl.load(bans + index), -float("inf"), logit)
+    if tl.load(settings + layout.HAS_PENALTIES) != 0:
+        table, prompt_length = words + tl.load(lanes + tl.load(wanted + row)), tl.load(settings + layout.PROMPT_LENGTH)
+        marks, repetition = (
+            _tally(scratch, token, token_pages, table, position, prompt_length, BLOCK),
+            real(settings, layout.REPETITION),
+        )
         wide = tl.where(logit > 0, logit.to(tl.float64) / repetition, logit.to(tl.float64) * repetition)
-        wide -= frequency * (marks >> 1).to(tl.float64) + tl.where(marks > 1, presence, 0.0)
-        penalised = tl.clamp(wide.to(tl.float32), -_LARGEST, _LARGEST)
-        tl.store(logits + token, penalised, (marks > 0) & (logit > -float("inf")))
-    tl.debug_barrier()
+        presence = tl.where(marks > 1, real(settings, layout.PRESENCE), 0.0)
+        wide -= real(settings, layout.FREQUENCY) * (marks >> 1).to(tl.float64) + presence
+        logit = tl.where(
+            (marks > 0) & (logit > -float("inf")), tl.clamp(wide.to(tl.float32), -_LARGEST, _LARGEST), logit
+        )
+    tl.store(all_logits + row * (BLOCKS * BLOCK) + token, logit)
+    tl.store(own_notes + sample_rows.TOP, _top_rank(logit))

@@ -1,10 +1,13 @@
 """Rotary positions, and the write to the KV cache."""
 
+from typing import Any
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from draftlane_runtime.backend.gpu.launch import Op, jit, power_of_two, tiles
+from draftlane_runtime.backend.gpu.parts import Parts, add_parts, arguments
 from draftlane_runtime.backend.interface import CacheView
 
 _ROWS = 16
@@ -37,6 +40,27 @@ def angles(count: Tensor, positions: Tensor, frequencies: Tensor, scale: float, 
 
 
 @jit
+def _read(
+    whole: tl.tensor,
+    parts: tl.tensor,
+    num_parts: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    SPLITS: tl.constexpr,
+    PART_ROWS: tl.constexpr,
+    PART_WIDTH: tl.constexpr,
+) -> Any:
+    if parts is None:
+        values = tl.load(whole + column, mask, 0.0)
+    else:
+        values = add_parts(parts, num_parts, scales, bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
+    return tl.where(mask, values, 0.0)
+
+
+@jit
 def rotate_store_kernel(
     count: tl.tensor,
     qkv: tl.tensor,
@@ -46,6 +70,13 @@ def rotate_store_kernel(
     lanes: tl.tensor,
     positions: tl.tensor,
     extra_pages: tl.tensor,
+    parts: tl.tensor,  # if given, the product that qkv has yet to get
+    num_parts: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    SPLITS: tl.constexpr,
+    PART_ROWS: tl.constexpr,
+    PART_WIDTH: tl.constexpr,
     QKV_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -59,17 +90,20 @@ def rotate_store_kernel(
     head, dim = tl.program_id(1), tl.arange(0, PADDED)[None, :]  # a query's head, or past those a key's
     live = row < tl.load(count)
     mask, is_first = live & (dim < HEAD_DIM), dim < HEAD_DIM // 2
-    start, pair = qkv + row * QKV_STRIDE + head * HEAD_DIM, angles + row * HEAD_DIM + dim % (HEAD_DIM // 2)
-    partner = tl.load(start + (dim + HEAD_DIM // 2) % HEAD_DIM, mask, 0.0) * tl.where(is_first, -1.0, 1.0)
+    whole, pair = qkv + row * QKV_STRIDE, angles + row * HEAD_DIM + dim % (HEAD_DIM // 2)
+    column, across = head * HEAD_DIM + dim, head * HEAD_DIM + (dim + HEAD_DIM // 2) % HEAD_DIM
+    own = _read(whole, parts, num_parts, scales, bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
+    partner = _read(whole, parts, num_parts, scales, bias, row, across, mask, SPLITS, PART_ROWS, PART_WIDTH)
     cosine, sine = tl.load(pair, mask, 0.0), tl.load(pair + HEAD_DIM // 2, mask, 0.0)
-    rotated = tl.load(start + dim, mask, 0.0) * cosine + partner * sine
+    rotated = own * cosine + partner * tl.where(is_first, -1.0, 1.0) * sine
     tl.debug_barrier()  # every thread has read its partner before any overwrites it
     if head < HEADS:
-        tl.store(start + dim, tl.clamp(rotated, -LARGEST, LARGEST, tl.PropagateNan.ALL), mask)
+        tl.store(whole + column, tl.clamp(rotated, -LARGEST, LARGEST, tl.PropagateNan.ALL), mask)
     else:
         # Attention gives a later row's value the weight zero, which would not hide a NaN. Its key is masked outright,
         # so that carries the NaN instead, to the rows that do see it.
-        value = tl.load(start + KV_HEADS * HEAD_DIM + dim, mask, 0.0)
+        column += KV_HEADS * HEAD_DIM
+        value = _read(whole, parts, num_parts, scales, bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
         key = rotated + tl.sum(value * 0.0, 1)[:, None]
         key = tl.clamp(key, -LARGEST, LARGEST, tl.PropagateNan.ALL)
         value = tl.clamp(tl.where(value == value, value, 0.0), -LARGEST, LARGEST)
@@ -94,10 +128,13 @@ def cache_constants(qkv: Tensor, heads: int, cache: CacheView) -> dict[str, obje
     return {"QKV_STRIDE": qkv.stride(0), **heads_of, "PAGE_TOKENS": page_tokens, "PADDED": padded}
 
 
-def rotate_store(count: Tensor, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView) -> Op:
+def rotate_store(count: Tensor, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView, parts: Parts | None) -> Op:
+    tensors, of_parts = arguments(parts)
     return Op(
         rotate_store_kernel,
         lambda rows: (tiles(rows, _ROWS), heads + cache.pages.shape[1]),
-        (count, qkv, angles, cache.pages, cache.page_tables, cache.lanes, cache.positions, cache.extra_pages),
-        cache_constants(qkv, heads, cache) | {"LARGEST": torch.finfo(cache.pages.dtype).max, "ROWS": _ROWS},
+        (count, qkv, angles, cache.pages, cache.page_tables, cache.lanes, cache.positions, cache.extra_pages, *tensors),
+        cache_constants(qkv, heads, cache)
+        | of_parts
+        | {"LARGEST": torch.finfo(cache.pages.dtype).max, "ROWS": _ROWS, "num_warps": 8},
     )

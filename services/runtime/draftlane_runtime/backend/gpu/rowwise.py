@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from draftlane_runtime.backend.gpu.launch import Op, jit, power_of_two, tiles
+from draftlane_runtime.backend.gpu.parts import Parts, add_parts, arguments
 from draftlane_runtime.backend.interface import Norm
 
 _GATHERED_ROWS, _GATHERED_COLUMNS = 16, 256
@@ -57,6 +58,13 @@ def norm_kernel(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,  # if given, a product that is added to x first
+    num_parts: tl.tensor,
+    scales: tl.tensor,
+    parts_bias: tl.tensor,
+    SPLITS: tl.constexpr,
+    PART_ROWS: tl.constexpr,
+    PART_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
     SEGMENTS: tl.constexpr,
     X_STRIDE: tl.constexpr,
@@ -70,6 +78,10 @@ def norm_kernel(
     column = vector % SEGMENTS * WIDTH + index
     mask = (row < tl.load(count)) & (index < WIDTH)
     values = tl.load(x + row * X_STRIDE + column, mask, 0.0)
+    if parts is not None:
+        values += add_parts(parts, num_parts, scales, parts_bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
+        tl.debug_barrier()  # threads may share an element, and all must read it before one writes
+        tl.store(x + row * X_STRIDE + column, values, mask)
     if bias is not None:
         values = tl.where(mask, values - (tl.sum(values, 1) / WIDTH)[:, None], 0.0)
     scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + EPSILON)[:, None]
@@ -79,13 +91,21 @@ def norm_kernel(
     tl.store(out + row * OUT_STRIDE + column, values, mask)
 
 
-def normalise(count: Tensor, x: Tensor, norm: Norm, epsilon: float, out: Tensor) -> Op:
+def normalise(count: Tensor, x: Tensor, norm: Norm, epsilon: float, out: Tensor, parts: Parts | None) -> Op:
+    tensors, of_parts = arguments(parts)
     segments, padded = x.shape[1] // len(norm.weight), power_of_two(len(norm.weight))
     vectors = max(1, _NORMED_ELEMENTS // padded)
     shapes = {"WIDTH": len(norm.weight), "SEGMENTS": segments, "X_STRIDE": x.stride(0), "OUT_STRIDE": out.stride(0)}
     return Op(
         norm_kernel,
         lambda rows: (tiles(rows * segments, vectors),),
-        (count, x, norm.weight, norm.bias, out),
-        {**shapes, "EPSILON": epsilon, "VECTORS": vectors, "PADDED": padded, "num_warps": 8},
+        (count, x, norm.weight, norm.bias, out, *tensors),
+        {
+            **shapes,
+            **of_parts,
+            "EPSILON": epsilon,
+            "VECTORS": vectors,
+            "PADDED": padded,
+            "num_warps": 8 if padded <= 4096 else 16,
+        },
     )

@@ -26,6 +26,15 @@ static int cache(PyObject *tuple, void *pointer) {
                             &c->extra_pages);
 }
 
+static int batch(PyObject *tuple, void *pointer) {
+    Batch *b = pointer;
+    return PyArg_ParseTuple(tuple, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&", address, &b->row_count, address, &b->logit_count,
+                            address, &b->draw_count, address, &b->tokens, address, &b->lanes, address, &b->positions,
+                            address, &b->extra_pages, address, &b->wanted, address, &b->draw_lanes, address,
+                            &b->draw_positions, address, &b->settings, address, &b->chains, address, &b->results,
+                            address, &b->words);
+}
+
 static void drop_pool(PyObject *capsule) { pool_destroy(PyCapsule_GetPointer(capsule, NULL)); }
 
 static void drop_program(PyObject *capsule) {
@@ -59,7 +68,7 @@ FUNCTION(create_pool) {
 FUNCTION(create_program) {
     Program fields = {0};
     int isa;
-    PARSE("O&ii", handle, &fields.pool, &isa, &fields.max_rows);
+    PARSE("O&iiO&", handle, &fields.pool, &isa, &fields.max_rows, address, &fields.rows);
     if (!(fields.isa = supported_isa(isa))) return PyErr_Format(PyExc_ValueError, "no instruction set %d", isa);
     Program *program = malloc(sizeof *program);
     if (!program) return PyErr_NoMemory();
@@ -67,16 +76,29 @@ FUNCTION(create_program) {
     return PyCapsule_New(program, NULL, drop_program);
 }
 
+/* The GIL is released once for the whole call, so that no Python thread can come between two of its programs. */
 FUNCTION(run) {
-    Program *program;
-    int rows;
-    PARSE("O&i", handle, &program, &rows);
-    if (rows < 0 || rows > program->max_rows)
-        return PyErr_Format(PyExc_ValueError, "%d rows, in a program for at most %d", rows, program->max_rows);
+    PyObject *programs;
+    void *destination;
+    Py_buffer upload;
+    PARSE("O!O&y*", &PyTuple_Type, &programs, address, &destination, &upload);
+    memcpy(destination, upload.buf, upload.len);
+    PyBuffer_Release(&upload);
+    const Py_ssize_t count = PyTuple_GET_SIZE(programs);
+    Program *list[count + 1];
+    for (Py_ssize_t index = 0; index < count; index++)
+        if (!handle(PyTuple_GET_ITEM(programs, index), &list[index])) return NULL;
+    Py_ssize_t done = 0;
+    struct timespec start, end;
     Py_BEGIN_ALLOW_THREADS
-    program_run(program, rows);
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    while (done < count && program_run(list[done])) done++;
+    clock_gettime(CLOCK_MONOTONIC, &end);
     Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+    if (done < count)
+        return PyErr_Format(PyExc_ValueError, "%d rows, in a program for at most %d", *list[done]->rows,
+                            list[done]->max_rows);
+    return PyFloat_FromDouble((end.tv_sec - start.tv_sec) * 1e3 + (end.tv_nsec - start.tv_nsec) / 1e6);
 }
 
 FUNCTION(pack) {
@@ -130,6 +152,21 @@ static PyObject *append(Program *program, Step *step, Kernel kernel, size_t shar
     return program_add(program, step, shared_bytes, private_bytes) ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
+FUNCTION(copy_words) {
+    PARSE_OP(copy_words, "O&", address, &op->words);
+    return append(program, &step, copy_words, 0, 0);
+}
+
+FUNCTION(copy_pages) {
+    PARSE_OP(copy_pages, "O&O&iii", address, &op->data, address, &op->pairs, &op->layers, &op->pages, &op->page_bytes);
+    return append(program, &step, copy_pages, 0, 0);
+}
+
+FUNCTION(store_tokens) {
+    PARSE_OP(store_tokens, "O&O&", batch, &op->batch, address, &op->token_pages);
+    return append(program, &step, store_tokens, 0, 0);
+}
+
 FUNCTION(matmul) {
     PARSE_OP(matmul, "O&O&O&iO&ii", matrix, &op->weight, address, &op->bias, address, &op->x, &op->x_stride, address,
              &op->out, &op->out_stride, &op->epilogue);
@@ -176,17 +213,13 @@ FUNCTION(attention) {
 }
 
 FUNCTION(sample) {
-    PARSE_OP(sample, "O&iiO&O&O&O&O&O&iO&", address, &op->logits, &op->logits_stride, &op->vocabulary, address,
-             &op->draw_lanes, address, &op->draw_positions, address, &op->settings, address, &op->heap, address,
-             &op->results, address, &op->bans, &op->ban_count, address, &op->trace);
+    PARSE_OP(sample, "O&O&iiO&O&iO&", batch, &op->batch, address, &op->logits, &op->logits_stride, &op->vocabulary,
+             address, &op->token_pages, address, &op->bans, &op->ban_count, address, &op->trace);
     return append(program, &step, sample, 0, sample_scratch_bytes(op->vocabulary));
 }
 
 FUNCTION(advance) {
-    PARSE_OP(advance, "O&O&O&O&O&O&O&O&O&O&O&O&O&ff", address, &op->row_count, address, &op->logit_count, address,
-             &op->tokens, address, &op->lanes, address, &op->positions, address, &op->wanted, address, &op->draw_lanes,
-             address, &op->draw_positions, address, &op->settings, address, &op->chains, address, &op->heap, address,
-             &op->results, address, &op->drafts, &op->doubt, &op->decay);
+    PARSE_OP(advance, "O&O&ff", batch, &op->batch, address, &op->drafts, &op->doubt, &op->decay);
     return append(program, &step, advance, 0, 0);
 }
 
@@ -196,7 +229,8 @@ static PyMethodDef methods[] = {
     METHOD(instruction_sets), METHOD(create_pool), METHOD(create_program), METHOD(run),      METHOD(pack),
     METHOD(noise_bits),       METHOD(gumbel),      METHOD(matmul),         METHOD(embed),    METHOD(gather),
     METHOD(norm),             METHOD(angles),      METHOD(rotate_store),   METHOD(attention), METHOD(sample),
-    METHOD(advance),          METHOD(compress),     {0},
+    METHOD(advance),          METHOD(compress),    METHOD(copy_words),     METHOD(copy_pages),
+    METHOD(store_tokens),     {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};

@@ -141,12 +141,12 @@ typedef struct {
     float scale;
 } Attention;
 
-/* These four are mirrored, field for field, in batch.py, sampler.py and drafting.py. Starts are places in the heap. */
+/* These four are mirrored, field for field, in batch.py, sampler.py and drafting.py. Starts are places in the words. */
 typedef struct {
     double temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
     uint64_t seed;
     int64_t top_k, prompt_length;
-    int64_t history_start;          /* of the lane's tokens; -1 if no penalty needs them */
+    int64_t has_penalties;
     int64_t bias_start, bias_count; /* that many tokens, then as many floats */
     int64_t ban_until;              /* the first position at which a reply may end */
     int64_t top_logprobs;           /* -1 for no log-probabilities at all */
@@ -172,24 +172,42 @@ typedef struct {
     int32_t runner_up;
 } Draft;
 
+/* See InputBatch in batch.py. */
 typedef struct {
+    int32_t *row_count, *logit_count, *draw_count, *tokens, *lanes, *positions, *extra_pages;
+    int32_t *wanted, *draw_lanes, *draw_positions;
+    const SampleSettings *settings;
+    Chain *chains;
+    SampleResult *results;
+    const int32_t *words;
+} Batch;
+
+typedef struct {
+    int32_t *words;
+} CopyWords;
+
+typedef struct {
+    char *data; /* [layers][pages][page_bytes] */
+    const int32_t *pairs;
+    int layers, pages, page_bytes;
+} CopyPages;
+
+typedef struct {
+    Batch batch;
+    int32_t *token_pages;
+} StoreTokens;
+
+typedef struct {
+    Batch batch;
     const float *logits;
     int logits_stride, vocabulary;
-    const int32_t *draw_lanes, *draw_positions;
-    const SampleSettings *settings;
-    const int32_t *heap;
-    SampleResult *results;
-    const int32_t *bans;
+    const int32_t *token_pages, *bans;
     int ban_count;
     int32_t *trace; /* [rows][vocabulary], or NULL */
 } Sample;
 
 typedef struct {
-    int32_t *row_count, *logit_count, *tokens, *lanes, *positions, *wanted, *draw_lanes, *draw_positions;
-    const SampleSettings *settings;
-    Chain *chains;
-    int32_t *heap;
-    const SampleResult *results;
+    Batch batch;
     Draft *drafts;
     float doubt, decay;
 } Advance;
@@ -230,6 +248,9 @@ static inline int score_stride(const Attention *op) { return (op->cache.most_pag
 
 void pack_matrix(Pool *pool, const Matrix *matrix, const void *source, int columns);
 void compress(Pool *pool, const Compression *job); /* only WITH_BF16_SETS */
+void copy_words(const Run *run);
+void copy_pages(const Run *run);
+void store_tokens(const Run *run);
 void gather(const Run *run);
 void angles(const Run *run);
 void sample(const Run *run);

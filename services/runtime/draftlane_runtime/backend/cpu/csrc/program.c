@@ -58,7 +58,9 @@ bool program_add(Program *program, const Step *step, size_t shared_bytes, size_t
     return true;
 }
 
-void program_run(const Program *program, int rows) {
+bool program_run(const Program *program) {
+    const int rows = *program->rows;
+    if (rows < 0 || rows > program->max_rows) return false;
     /* Another library may have left this thread flushing denormals to zero. */
     fenv_t callers;
     fegetenv(&callers);
@@ -67,6 +69,7 @@ void program_run(const Program *program, int rows) {
         step->kernel(&(Run){&step->op, program->isa, program->pool, rows, program->scratch,
                             program->scratch + program->shared_bytes, program->private_bytes});
     fesetenv(&callers);
+    return true;
 }
 
 void program_clear(Program *program) {

@@ -8,6 +8,9 @@
 typedef struct {
     Kernel kernel;
     union {
+        CopyWords copy_words;
+        CopyPages copy_pages;
+        StoreTokens store_tokens;
         Matmul matmul;
         Embed embed;
         Gather gather;
@@ -23,6 +26,7 @@ typedef struct {
 typedef struct {
     const Isa *isa;
     Pool *pool;
+    const int32_t *rows; /* read when it runs */
     int max_rows, count;
     Step *steps;
     char *scratch;
@@ -34,5 +38,6 @@ const Isa *supported_isa(int index);
 
 /* Appends a step that needs this much scratch. Returns false if memory runs out. */
 bool program_add(Program *program, const Step *step, size_t shared_bytes, size_t private_bytes);
-void program_run(const Program *program, int rows);
+/* Returns false, and does nothing, if it is asked for more rows than it has room for. */
+bool program_run(const Program *program);
 void program_clear(Program *program);

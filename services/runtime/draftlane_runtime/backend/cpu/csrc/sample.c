@@ -133,13 +133,19 @@ static void take_top(const Row *row, float top, SampleResult *result) {
     result->runner_up = token;
 }
 
-static void penalise(const Row *row, const SampleSettings *settings, const int32_t *history) {
+static inline int token_at(const int32_t *token_pages, const int32_t *table, int position) {
+    return token_pages[(size_t)table[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS];
+}
+
+static void penalise(const Row *row, const SampleSettings *settings, const int32_t *token_pages, const int32_t *table) {
     /* Bit 0: seen and not yet penalised. The rest: occurrences in the output. */
     uint64_t *tally = memset(row->ranks, 0, (size_t)row->count * sizeof *tally);
-    for (int64_t i = 0; i < row->position; i++)
-        tally[history[i]] = (tally[history[i]] | 1) + (i >= settings->prompt_length ? 2 : 0);
-    for (int64_t i = 0; i < row->position; i++) {
-        const int token = history[i];
+    for (int i = 0; i < row->position; i++) {
+        const int token = token_at(token_pages, table, i);
+        tally[token] = (tally[token] | 1) + (i >= settings->prompt_length ? 2 : 0);
+    }
+    for (int i = 0; i < row->position; i++) {
+        const int token = token_at(token_pages, table, i);
         if (!tally[token] || row->logits[token] == -INFINITY) continue;
         double logit = row->logits[token], occurrences = (double)(tally[token] >> 1);
         logit = logit > 0 ? logit / settings->repetition_penalty : logit * settings->repetition_penalty;
@@ -163,14 +169,15 @@ static void list_top_logprobs(const Row *row, int wanted, float top, float log_s
 static void sample_row(const void *job, int index, int thread) {
     const Run *run = job;
     const Sample *op = run->op;
-    const SampleSettings *settings = &op->settings[op->draw_lanes[index]];
+    const Batch *batch = &op->batch;
+    const SampleSettings *settings = &batch->settings[batch->draw_lanes[index]];
     const float *raw = op->logits + (size_t)index * op->logits_stride;
-    SampleResult *result = &op->results[index];
+    SampleResult *result = &batch->results[index];
     const int padded = round_up(op->vocabulary, GROUP);
     uint64_t *ranks = private_scratch(run, thread);
     float *logits = (float *)(ranks + padded);
     int32_t *trace = op->trace ? op->trace + (size_t)index * op->vocabulary : NULL;
-    const int position = op->draw_positions[index];
+    const int position = batch->draw_positions[index];
     const Row row = {run->isa, op->vocabulary, padded, position, ranks, logits, logits + padded, trace};
 
     memcpy(logits, raw, (size_t)row.count * sizeof *raw);
@@ -186,12 +193,12 @@ static void sample_row(const void *job, int index, int thread) {
         wants_logprobs ? (float)logarithm(row.isa->exponentiate(logits, padded, raw_top, 1, row.weights)) : 0;
     if (settings->top_logprobs > 0) list_top_logprobs(&row, (int)settings->top_logprobs, raw_top, log_sum, result);
 
-    const int32_t *biased = op->heap + settings->bias_start;
+    const int32_t *biased = batch->words + settings->bias_start;
     const float *biases = (const float *)(biased + settings->bias_count);
-    const bool banning = row.position < settings->ban_until, penalising = settings->history_start >= 0;
+    const bool banning = row.position < settings->ban_until, penalising = settings->has_penalties;
     for (int64_t i = 0; i < settings->bias_count; i++) logits[biased[i]] += biases[i];
     for (int i = 0; banning && i < op->ban_count; i++) logits[op->bans[i]] = -INFINITY;
-    if (penalising) penalise(&row, settings, op->heap + settings->history_start);
+    if (penalising) penalise(&row, settings, op->token_pages, batch->words + batch->lanes[batch->wanted[index]]);
     const float top = settings->bias_count || banning || penalising ? row.isa->maximum(logits, padded) : raw_top;
     if (!isfinite(top)) return;
 

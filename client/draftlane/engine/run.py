@@ -1,0 +1,115 @@
+"""A run: the target decodes by itself, and the coordinator takes its tokens, and speaks only when something changes."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from draftlane.engine.scheduler import Batch, Outputs, Scheduler
+from draftlane.protocol import RunReply
+from draftlane.replicas.target import TargetReplica
+from draftlane.rpc.clients import CallFailedError
+from draftlane.speculation.plan import Observation, Plan
+
+_MOST_UNANSWERED = 8  # each request renews the allowance, so this also bounds how far behind the coordinator can fall
+_CONTENDED_PASSES = 8
+
+
+class Run:
+    def __init__(self, target: TargetReplica, scheduler: Scheduler, wake: Callable[[], None], timeout: float) -> None:
+        """`wake` is called when there is a reply to take."""
+        self._target, self._scheduler, self._wake = target, scheduler, wake
+        self._stream, self._clock = target.client.open_run(timeout), asyncio.get_running_loop().time
+        self._unanswered: deque[Batch] = deque()
+        self._replies: deque[RunReply] = deque()
+        self._reader: asyncio.Task[None] | None = None
+        self._num_unread = 0  # requests whose answer the reader has yet to see
+        self._leaving: set[str] = set()
+        self._last_ended, self._num_replies, self._since_answer = self._clock(), 0, 0
+        self._is_running = self._is_ending = False
+
+    @property
+    def is_over(self) -> bool:
+        return not (self._is_running or self._unanswered)
+
+    @property
+    def has_reply(self) -> bool:
+        """Raises what ended the stream, once the replies before that have been taken."""
+        if not self._replies and self._reader and self._reader.done():
+            self._reader.result()
+        return bool(self._replies)
+
+    async def start(self, batch: Batch, passes: int) -> None:
+        self._is_ending = self._scheduler.is_contended
+        await self._send(batch, _CONTENDED_PASSES if self._is_ending else passes)
+
+    async def steer(self, passes: int) -> None:
+        """Sends any lanes that are to join or leave, and renews the run, or with no `passes` ends it."""
+        scheduler = self._scheduler
+        if self._is_ending or len(self._unanswered) >= _MOST_UNANSWERED:
+            return
+        batch, paused = scheduler.schedule(), scheduler.paused_in_run
+        self._is_ending = (
+            not passes or scheduler.is_contended or self._stream.is_old or not scheduler.is_complete(batch)
+        )
+        is_due = not self._unanswered and 2 * self._since_answer >= passes
+        if batch or self._is_ending or is_due or not self._leaving.issuperset(paused):
+            await self._send(batch, 0 if self._is_ending else passes, paused)
+        self._leaving = set(paused)
+
+    async def take(self) -> tuple[Observation, Outputs]:
+        """Commits the next reply."""
+        reply, batch = self._replies.popleft(), Batch()
+        batches = [self._unanswered.popleft() for _ in range(min(reply.num_answered, len(self._unanswered)))]
+        if batches:
+            batch = Batch(
+                {lane: rows for each in batches for lane, rows in each.rows.items()},
+                [lane for each in batches for lane in each.decoding],
+                {lane: window for each in batches for lane, window in each.windows.items()},
+            )
+        if (len(batches), len(batch.windows)) != (reply.num_answered, len(reply.verdicts)):
+            raise CallFailedError(
+                f"the target at {self._target.client.address} answered for other lanes than were sent"
+            )
+        self._is_running, self._since_answer = reply.is_running, 0 if batches else self._since_answer + 1
+        outputs = await self._scheduler.update(
+            batch, reply.verdicts, reply.timing, reply.ahead, is_running=reply.is_running
+        )
+        started, self._last_ended, self._num_replies = self._last_ended, self._clock(), self._num_replies + 1
+        seen = Observation(
+            decoding_lanes=len(batch.decoding) + len(reply.ahead),
+            prompt_rows=sum(batch.rows.values()) - len(batch.decoding),
+            drafted=0,
+            accepted=0,
+            step=reply.timing,
+            plan=Plan(),
+            holds=(),
+            wall_ms=(self._last_ended - started) * 1000,
+            ran_ahead=self._num_replies > 1,
+            is_in_run=True,
+        )
+        return seen, outputs
+
+    def close(self) -> None:
+        if self._reader and not self._reader.cancel() and not self._reader.cancelled():
+            self._reader.exception()  # or asyncio would log it
+        self._stream.close(is_quiet=self.is_over)
+
+    async def _send(self, batch: Batch, passes: int, leaving: list[str] | None = None) -> None:
+        windows = self._scheduler.prepare(batch, {})
+        self._unanswered.append(batch)
+        self._num_unread += 1
+        await self._stream.send(self._target.info.numerics_id, windows, passes, leaving or ())
+        if self._num_unread and (not self._reader or (self._reader.done() and not self._reader.exception())):
+            self._reader = asyncio.create_task(self._read())
+
+    async def _read(self) -> None:
+        """Apart from the engine's task, so that one which has fallen behind finds several replies at once."""
+        try:
+            while True:
+                self._replies.append(reply := await self._stream.receive())
+                self._num_unread -= reply.num_answered
+                if not reply.is_running and self._num_unread <= 0:
+                    return
+                self._wake()
+        finally:
+            self._wake()

@@ -1,0 +1,64 @@
+"""Decides when the target is left to run ahead, and when drafts are worth ending that. See docs/pricing.md."""
+
+from draftlane.policy import Switch
+from draftlane.pricing.cooldown import TRIAL_SHARE
+from draftlane.pricing.drift import Recent
+
+# Of a pass. For less, it is not worth the pass that is wasted after a stop string, or that a new request waits for.
+_LEAST_SAVING = 0.03
+_UNPAID_PLANS = 3  # in a row, before a run starts: one or two are a check of the prices, or the end of a reply
+_LEAST_PASSES, _MOST_PASSES = 32, 256
+_MOST_CREDIT, _MOST_DEBT = 16, 8  # in passes; in what running ahead saves a round
+
+
+def is_worthwhile(saved_ms: float, pass_ms: float) -> bool:
+    return saved_ms >= _LEAST_SAVING * pass_ms > 0
+
+
+class RunAhead:
+    def __init__(self, switch: Switch) -> None:
+        self._switch = switch
+        self._saved: Recent | None = None  # what a round takes beyond its pass, its queue and its holds
+        self._pass_ms = 0.0
+        self._unpaid_plans = _UNPAID_PLANS * (switch == "on")
+        self._balance_ms = 0.0  # what rounds have saved over running ahead
+
+    @property
+    def is_used(self) -> bool:
+        return self._switch == "on" or (self._switch == "auto" and is_worthwhile(self._saved_ms, self._pass_ms))
+
+    @property
+    def wants_drafts(self) -> bool:
+        return self._unpaid_plans < (1 if self._switch == "on" else _UNPAID_PLANS)
+
+    @property
+    def may_stop(self) -> bool:
+        """Each stop takes some rounds without drafts. If those have not been repaid, the next has to wait."""
+        return self._balance_ms >= -_MOST_DEBT * self._saved_ms
+
+    @property
+    def passes(self) -> int:
+        """An allowance, whose second half outlasts the call that renews it."""
+        return min(_MOST_PASSES, _LEAST_PASSES + int(4 * self._saved_ms / max(0.1, self._pass_ms)))
+
+    @property
+    def _saved_ms(self) -> float:
+        return self._saved.value if self._saved else 0.0
+
+    def observe_plan(self, *, pays: bool) -> None:
+        self._unpaid_plans = 0 if pays else self._unpaid_plans + 1
+
+    def observe_pass(self, device_ms: float) -> None:
+        """One with no prompt rows."""
+        self._pass_ms = device_ms
+
+    def observe_overhead(self, ms: float) -> None:
+        self._saved = self._saved or Recent(ms, samples=3)
+        self._saved.add(ms)
+
+    def observe_gain(self, ms: float) -> None:
+        """Of a round that could have been a pass of a run."""
+        self._balance_ms = min(_MOST_CREDIT * self._pass_ms, self._balance_ms + ms)
+
+    def observe_run(self, ms: float) -> None:
+        self._balance_ms = max(self._balance_ms, min(0.0, self._balance_ms + TRIAL_SHARE * ms))

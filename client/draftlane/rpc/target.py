@@ -1,0 +1,125 @@
+"""The calls that only a target answers."""
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from draftlane.protocol import RunReply, Timing, TokenizerFiles
+from draftlane.rpc.clients import ConnectionLostError, ServiceClient, retry_lost_connection
+from draftlane.rpc.streams import CallStreams, deadline, try_write
+from draftlane_proto.messages import Entry, Outcome, Status, Verdict, Window
+from draftlane_proto.trees import Branch
+from draftlane_proto.v1 import model_pb2, target_pb2, target_pb2_grpc
+from draftlane_proto.wire import (
+    demand_to_wire,
+    entry_to_wire,
+    share_from_wire,
+    status_from_wire,
+    verdict_from_wire,
+    window_to_wire,
+)
+
+STEP_TIMEOUT = 120.0
+_TOKENIZER_TIMEOUT = 60.0
+
+
+class TargetClient(ServiceClient):
+    role = "target"
+
+    @cached_property
+    def _target(self) -> Any:
+        return target_pb2_grpc.TargetServiceStub(self._channel)
+
+    @cached_property
+    def _steps(self) -> CallStreams:
+        return CallStreams(self._target.Step, self._target.StepStream)
+
+    @retry_lost_connection
+    async def tokenizer(self) -> TokenizerFiles:
+        with self.errors():
+            call = self._model.GetTokenizer(model_pb2.GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT)
+            pieces = [piece async for piece in call]
+        first, whole = pieces[0], b"".join(piece.tokenizer_json for piece in pieces)
+        return TokenizerFiles(
+            tokenizer_json=whole,
+            chat_template=first.chat_template,
+            special_tokens=dict(first.special_tokens),
+            eos_token_ids=frozenset(first.eos_token_ids),
+            control_tokens=tuple(first.control_tokens),
+        )
+
+    def step_request(self, numerics_id: str, windows: Sequence[Window], **fields: Any) -> target_pb2.StepRequest:
+        on_wire = [window_to_wire(window, self._sampling_of(window.entry)) for window in windows]
+        demand = demand_to_wire(self.demand())
+        return target_pb2.StepRequest(numerics_id=numerics_id, windows=on_wire, demand=demand, **fields)
+
+    def open_run(self, timeout: float) -> "RunStream":
+        return RunStream(self, self._steps, timeout)
+
+    async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
+        """Not retried here: whether to repeat a Step depends on whether it may have crashed the target."""
+        started, request = time.monotonic(), self.step_request(numerics_id, windows)
+        with self.errors():
+            reply = await self._steps(request, timeout=timeout)
+        verdicts, self.share = list(map(verdict_from_wire, reply.verdicts)), share_from_wire(reply.share)
+        return verdicts, self._account(reply.report, started, len(windows), len(verdicts))
+
+    async def score(
+        self, numerics_id: str, entry: Entry, branches: Sequence[Branch], timeout: float
+    ) -> tuple[Status, list[list[float]]]:
+        started, lane = time.monotonic(), entry_to_wire(entry, self._sampling_of(entry))
+        request = target_pb2.ScoreRequest(numerics_id=numerics_id, lane=lane)
+        for branch in branches:
+            request.branches.add(tokens=branch.tokens, scored=branch.scored)
+        with self.errors():
+            reply = await self._target.Score(request, timeout=timeout)
+        status = status_from_wire(reply.status)
+        self._account(reply.report, started, len(branches) * (status.outcome is Outcome.OK), len(reply.scores))
+        return status, [list(each.logprobs) for each in reply.scores]
+
+
+class RunStream:
+    """One run's requests and replies. One task may send while another receives."""
+
+    def __init__(self, client: TargetClient, streams: CallStreams, timeout: float) -> None:
+        self._client, self._streams, self._timeout = client, streams, timeout
+        self._stream, self._started = streams.take(timeout), time.monotonic()
+        self._first: target_pb2.StepRequest | None = None  # until it is answered
+        self._num_sent, self._is_broken = 0, False
+
+    @property
+    def is_old(self) -> bool:
+        """Then the run must end, since a stream has a deadline."""
+        return bool(self._stream.time_remaining() < self._timeout)
+
+    async def send(self, numerics_id: str, windows: Sequence[Window], passes: int, leaving: Sequence[str] = ()) -> None:
+        request = self._client.step_request(numerics_id, windows, run_ahead=passes, leaving=leaving)
+        self._first, self._num_sent = self._first if self._num_sent else request, self._num_sent + 1
+        self._is_broken |= not await try_write(self._stream, request)
+
+    async def receive(self) -> RunReply:
+        """The first fails as a Step would."""
+        client, first = self._client, self._first
+        with client.errors():
+            async with deadline(self._timeout):
+                reply: Any = None if self._is_broken else await self._stream.read()
+                if not reply:
+                    if not first or self._num_sent > 1:
+                        raise ConnectionLostError(f"the target at {client.address} has closed its stream")
+                    self._is_broken, reply = True, await self._streams.unary(first, timeout=self._timeout)
+        timing, self._first = client.take_report(reply.report, self._started), None
+        if not first:
+            timing.total_ms = timing.queue_ms + timing.compute_ms
+        if reply.answered:
+            client.share = share_from_wire(reply.share)
+        return RunReply(
+            num_answered=reply.answered,
+            verdicts=list(map(verdict_from_wire, reply.verdicts)),
+            ahead=list(map(verdict_from_wire, reply.ahead)),
+            is_running=reply.running,
+            timing=timing,
+        )
+
+    def close(self, *, is_quiet: bool) -> None:
+        self._streams.put_back(self._stream, is_quiet=is_quiet and not self._is_broken)

@@ -1,0 +1,96 @@
+"""Binds the C kernels to tensors."""
+
+from dataclasses import fields
+
+import torch
+from torch import Tensor
+
+from draftlane_runtime import _kernels
+from draftlane_runtime.backend.cpu.packing import DTYPES, Packed, pointer
+from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program
+from draftlane_runtime.cache.pages import pages_for
+
+
+def _cache_fields(cache: CacheView) -> tuple[int, ...]:
+    layer = cache.pages.data_ptr(), DTYPES[cache.pages.dtype], cache.pages.shape[1], cache.head_dim
+    tables = cache.page_tables.data_ptr(), pages_for(cache.max_context)
+    return *layer, *tables, *map(pointer, (cache.lanes, cache.positions, cache.extra_pages))
+
+
+class CpuProgram(Program):
+    def __init__(self, pool: "_kernels._Pool", instruction_set: str, max_rows: int, count: Tensor) -> None:
+        self._max_rows = max_rows
+        self._kept: list[object] = [pool]  # the native side holds only addresses
+        index = _kernels.instruction_sets().index(instruction_set)
+        self.native = _kernels.create_program(pool, index, max_rows, self._address(count))
+
+    def seal(self) -> None:
+        """Recording has allocated all."""
+
+    def _address(self, tensor: Tensor | None) -> int:
+        self._kept.append(tensor)
+        return pointer(tensor)
+
+    def _rows(self, x: Tensor, width: int = 0) -> tuple[int, int]:
+        if x.dtype != torch.float32 or x.shape[0] < self._max_rows or x.stride(1) != 1 or x.stride(0) < width:
+            raise ValueError(f"{x.dtype} {tuple(x.shape)} cannot hold {self._max_rows} fp32 rows of {width}")
+        return self._address(x), x.stride(0)
+
+    def _batch(self, inputs: BatchTensors) -> tuple[int, ...]:
+        return tuple(self._address(getattr(inputs, field.name)) for field in fields(inputs) if field.type is Tensor)
+
+    def copy_words(self, words: Tensor) -> None:
+        _kernels.copy_words(self.native, self._address(words))
+
+    def copy_pages(self, pages: Tensor, pairs: Tensor) -> None:
+        _kernels.copy_pages(self.native, *map(self._address, (pages, pairs)), *pages.shape[:2], pages[0, 0].nbytes)
+
+    def store_tokens(self, inputs: BatchTensors, token_pages: Tensor) -> None:
+        _kernels.store_tokens(self.native, self._batch(inputs), self._address(token_pages))
+
+    def embed(self, table: Matrix, tokens: Tensor, out: Tensor, *, add: bool = False) -> None:
+        assert isinstance(table, Packed)
+        self._kept.append(table)
+        tensors = self._address(tokens), *self._rows(out, table.inputs)
+        _kernels.embed(self.native, table.fields, *tensors, add)
+
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        width = x.shape[1]
+        _kernels.gather(self.native, *self._rows(x), self._address(indices), *self._rows(out, width), width)
+
+    def matmul(self, x: Tensor, weight: Matrix, out: Tensor, *, add: bool = False, gelu: bool = False) -> None:
+        assert isinstance(weight, Packed)
+        self._kept.append(weight)
+        width = weight.panels * (_kernels.GROUP if weight.gated else _kernels.PANEL)
+        epilogue = (
+            _kernels.SWIGLU if weight.gated else _kernels.GELU if gelu else _kernels.ADD if add else _kernels.STORE
+        )
+        tensors = self._address(weight.bias), *self._rows(x, weight.inputs), *self._rows(out, width)
+        _kernels.matmul(self.native, weight.fields, *tensors, epilogue)
+
+    def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor) -> None:
+        tensors = *self._rows(x), self._address(norm.weight), self._address(norm.bias), *self._rows(out, x.shape[1])
+        _kernels.norm(self.native, *tensors, len(norm.weight), x.shape[1] // len(norm.weight), epsilon)
+
+    def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        out = torch.empty(self._max_rows, 2 * len(frequencies), dtype=torch.float32)
+        _kernels.angles(self.native, *map(self._address, (positions, frequencies, out)), len(frequencies), scale)
+        return out
+
+    def rotate_store(self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView) -> None:
+        self._kept.append(cache)
+        _kernels.rotate_store(self.native, _cache_fields(cache), *self._rows(qkv), self._address(angles), heads)
+
+    def attention(self, qkv: Tensor, heads: int, cache: CacheView, window: int | None, out: Tensor) -> None:
+        self._kept.append(cache)
+        tensors = *self._rows(qkv), *self._rows(out, heads * cache.head_dim)
+        _kernels.attention(self.native, _cache_fields(cache), *tensors, heads, window or 0, cache.head_dim**-0.5)
+
+    def sample(
+        self, logits: Tensor, inputs: BatchTensors, token_pages: Tensor, bans: Tensor, trace: Tensor | None
+    ) -> None:
+        others = self._address(token_pages), self._address(bans), len(bans), self._address(trace)
+        _kernels.sample(self.native, self._batch(inputs), *self._rows(logits), logits.shape[1], *others)
+
+    def advance(self, inputs: BatchTensors, drafts: Tensor, doubt: float, decay: float) -> None:
+        _kernels.advance(self.native, self._batch(inputs), self._address(drafts), doubt, decay)

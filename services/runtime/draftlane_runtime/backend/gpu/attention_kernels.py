@@ -1,0 +1,227 @@
+"""Paged, ragged attention.
+
+Absolute position decides everything about a row's sums: its place in its tile of queries, the blocks that its keys
+fall in, and the split that takes each chunk of blocks (they are dealt round in turn). Splits are merged in order. A
+block that a row cannot see leaves its sums exactly as they were, so the rows that share its tile do not matter.
+"""
+
+from typing import Any
+
+import triton.language as tl
+
+from draftlane_runtime.backend.gpu.launch import jit
+
+KEYS, CHUNK_BLOCKS, SPLITS = tl.constexpr(32), tl.constexpr(8), tl.constexpr(32)
+_NO_SCORE = tl.constexpr(-1e30)  # finite, so that subtracting it from itself gives zero
+
+
+@jit
+def _count_splits(position: tl.tensor) -> Any:
+    return tl.minimum(position // (KEYS * CHUNK_BLOCKS) + 1, SPLITS)
+
+
+@jit
+def plan_kernel(
+    count: tl.tensor,
+    lanes: tl.tensor,
+    positions: tl.tensor,
+    plan: tl.tensor,  # the number of tiles, each one's first row, then the number of rows
+    jobs: tl.tensor,  # how many there are, then tile * SPLITS + split for each split that has keys
+    TILE_ROWS: tl.constexpr,
+    SPREAD_ROWS: tl.constexpr,  # with more, no jobs are listed
+    ROWS: tl.constexpr,
+) -> None:
+    row, rows = tl.arange(0, ROWS), tl.load(count)
+    live = row < rows
+    lane, position = tl.load(lanes + row, live, 0), tl.load(positions + row, live, 0)
+    starts = live & ((lane != tl.load(lanes + row - 1, live & (row > 0), -1)) | (position % TILE_ROWS == 0))
+    ends = live & ((lane != tl.load(lanes + row + 1, row + 1 < rows, -1)) | ((position + 1) % TILE_ROWS == 0))
+    tile, tile_count = tl.cumsum(starts.to(tl.int32)) - 1, tl.sum(starts.to(tl.int32))
+    tl.store(plan, tile_count)
+    tl.store(plan + tile + 1, row, starts)
+    tl.store(plan + tile_count + 1, rows)
+    splits = tl.where(ends & (rows <= SPREAD_ROWS), _count_splits(position), 0)
+    first_job = jobs + 1 + tl.cumsum(splits) - splits
+    tl.store(jobs, tl.sum(splits))
+    for split in range(tl.max(splits)):
+        tl.store(first_job + split, tile * SPLITS + split, split < splits)
+
+
+@jit
+def _blocks_before(block: tl.tensor, split: tl.tensor) -> Any:
+    """Of those that are this split's."""
+    in_last_round = tl.minimum(tl.maximum(block % (SPLITS * CHUNK_BLOCKS) - split * CHUNK_BLOCKS, 0), CHUNK_BLOCKS)
+    return block // (SPLITS * CHUNK_BLOCKS) * CHUNK_BLOCKS + in_last_round
+
+
+@jit
+def _attend_split(
+    queries: tl.tensor,
+    position: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    split: tl.tensor,
+    table: tl.tensor,
+    pages: tl.tensor,  # from this head's keys on
+    PAGE_SIZE: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> Any:
+    """Each query's top score, the sum of its weights, and its weighted sum of values."""
+    top, mass = tl.full((QUERIES,), _NO_SCORE, tl.float32), tl.full((QUERIES,), 0.0, tl.float32)
+    total = tl.full((QUERIES, PADDED), 0.0, tl.float32)
+    unseen = _blocks_before(tl.maximum(first - WINDOW + 1, 0) // KEYS, split) if WINDOW else 0
+    for index in range(unseen, _blocks_before(last // KEYS + 1, split)):
+        chunk = index // CHUNK_BLOCKS
+        key = ((chunk * (SPLITS - 1) + split) * CHUNK_BLOCKS + index) * KEYS + tl.arange(0, KEYS)
+        held = key <= last
+        page = tl.load(table + key // PAGE_TOKENS, held, 0).to(tl.int64)
+        places = pages + (page * PAGE_SIZE + key % PAGE_TOKENS * PADDED)[:, None] + tl.arange(0, PADDED)[None, :]
+        keys = tl.load(places, held[:, None], 0.0)
+        values = tl.load(places + PAGE_TOKENS * PADDED, held[:, None], 0.0)
+        seen = key[None, :] <= position[:, None]
+        if WINDOW:
+            seen &= key[None, :] > position[:, None] - WINDOW
+        scores = tl.where(seen, tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        total = tl.dot(weights.to(values.dtype), values, total * shrink[:, None], input_precision="ieee")
+        top, mass = new_top, mass * shrink + tl.sum(weights, 1)
+    return top, mass, total
+
+
+@jit
+def _merge(top: tl.tensor, mass: tl.tensor, total: tl.tensor, split: tl.tuple) -> Any:
+    new_top = tl.maximum(top, split[0])
+    shrink, share = tl.exp(top - new_top), tl.exp(split[0] - new_top)
+    return new_top, mass * shrink + split[1] * share, total * shrink[:, None] + split[2] * share[:, None]
+
+
+@jit
+def _attended(mass: tl.tensor, total: tl.tensor) -> Any:
+    return (total + 0.0) / mass[:, None]  # merging a split with no keys changes only the sign of a zero
+
+
+@jit
+def _describe(query: tl.tensor, first: tl.tensor, last: tl.tensor, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr) -> Any:
+    """Each query's position and head, and whether the tile has a row there."""
+    position = first - first % TILE_ROWS + query // GROUP
+    return position, tl.program_id(1) * GROUP + query % GROUP, (first <= position) & (position <= last)
+
+
+@jit
+def attend_kernel(
+    plan: tl.tensor,
+    jobs: tl.tensor,  # None if a program takes all of a tile's splits in turn, and writes `out`
+    qkv: tl.tensor,
+    pages: tl.tensor,
+    page_tables: tl.tensor,
+    lanes: tl.tensor,
+    positions: tl.tensor,
+    parts: tl.tensor,  # [rows, HEADS, PARTS, PADDED]: weighted sums of values
+    norms: tl.tensor,  # [rows, HEADS, PARTS, 2]: the top score, and the sum of the weights
+    out: tl.tensor,
+    QKV_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    PADDED: tl.constexpr,
+    PARTS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> None:
+    dim, own_pages = tl.arange(0, PADDED)[None, :], pages + tl.program_id(1) * (2 * PAGE_TOKENS * PADDED)
+    PAGE_SIZE: tl.constexpr = KV_HEADS * 2 * PAGE_TOKENS * PADDED
+    for turn in tl.range(
+        tl.program_id(0), tl.load(plan if jobs is None else jobs), tl.num_programs(0), disable_licm=True
+    ):
+        job = turn * SPLITS if jobs is None else tl.load(jobs + 1 + turn)
+        first_row = tl.load(plan + job // SPLITS + 1)
+        first, table = tl.load(positions + first_row), page_tables + tl.load(lanes + first_row)
+        last = first + tl.load(plan + job // SPLITS + 2) - first_row - 1
+        position, head, live = _describe(tl.arange(0, QUERIES), first, last, HEADS // KV_HEADS, TILE_ROWS)
+        row = first_row + position - first
+        mask = live[:, None] & (dim < HEAD_DIM)
+        queries = tl.load(qkv + (row * QKV_STRIDE + head * HEAD_DIM)[:, None] + dim, mask, 0.0).to(
+            pages.dtype.element_ty
+        )
+        if jobs is None:
+            top, mass = tl.full((QUERIES,), _NO_SCORE, tl.float32), tl.full((QUERIES,), 0.0, tl.float32)
+            total = tl.full((QUERIES, PADDED), 0.0, tl.float32)
+            for split in tl.range(_count_splits(last), disable_licm=True):
+                found = _attend_split(
+                    queries,
+                    position,
+                    first,
+                    last,
+                    split,
+                    table,
+                    own_pages,
+                    PAGE_SIZE,
+                    PAGE_TOKENS,
+                    WINDOW,
+                    SCALE,
+                    QUERIES,
+                    PADDED,
+                )
+                top, mass, total = _merge(top, mass, total, found)
+            # This zero is only known now, or the places in `out` would be worked out early, and spill registers.
+            query = tl.arange(0, QUERIES) + (tl.load(plan + turn + 1, volatile=True) - first_row)
+            position, head, live = _describe(query, first, last, HEADS // KV_HEADS, TILE_ROWS)
+            places = out + ((first_row + position - first) * OUT_STRIDE + head * HEAD_DIM)[:, None] + dim
+            tl.store(places, _attended(mass, total), live[:, None] & (dim < HEAD_DIM))
+        else:
+            top, mass, total = _attend_split(
+                queries,
+                position,
+                first,
+                last,
+                job % SPLITS,
+                table,
+                own_pages,
+                PAGE_SIZE,
+                PAGE_TOKENS,
+                WINDOW,
+                SCALE,
+                QUERIES,
+                PADDED,
+            )
+            part = (row * HEADS + head) * PARTS + job % SPLITS
+            tl.store(parts + part[:, None] * PADDED + dim, total, live[:, None])
+            tl.store(norms + 2 * part, top, live)
+            tl.store(norms + 2 * part + 1, mass, live)
+
+
+@jit
+def join_attention_kernel(
+    count: tl.tensor,
+    positions: tl.tensor,
+    parts: tl.tensor,
+    norms: tl.tensor,
+    out: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    PARTS: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> None:
+    vector, dim = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS), tl.arange(0, PADDED)[None, :]
+    live = vector // HEADS < tl.load(count)
+    splits = tl.where(live, _count_splits(tl.load(positions + vector // HEADS, live, 0)), 0)
+    top, mass = tl.full((VECTORS,), _NO_SCORE, tl.float32), tl.full((VECTORS,), 0.0, tl.float32)
+    total = tl.full((VECTORS, PADDED), 0.0, tl.float32)
+    for split in tl.static_range(PARTS):  # unrolled, so that the loads need not wait for each other
+        part, used = vector * PARTS + split, split < splits
+        its_total = tl.load(parts + part[:, None] * PADDED + dim, used[:, None], 0.0)
+        found = tl.load(norms + 2 * part, used, _NO_SCORE), tl.load(norms + 2 * part + 1, used, 0.0), its_total
+        top, mass, total = _merge(top, mass, total, found)
+    places = out + (vector // HEADS * OUT_STRIDE + vector % HEADS * HEAD_DIM)[:, None] + dim
+    tl.store(places, _attended(mass, total), live[:, None] & (dim < HEAD_DIM))

@@ -1,0 +1,106 @@
+"""Programs that are replayed as one graph for each bucket of rows."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from draftlane_runtime.backend.gpu import advance, rotary, rowwise, sample
+from draftlane_runtime.backend.gpu import inputs as input_kernels
+from draftlane_runtime.backend.gpu.attention import Attention
+from draftlane_runtime.backend.gpu.device import Device, Work
+from draftlane_runtime.backend.gpu.launch import Op, bucket_for, buckets, launch_all
+from draftlane_runtime.backend.gpu.matmul import Product
+from draftlane_runtime.backend.gpu.parts import Parts
+from draftlane_runtime.backend.gpu.tilings import Tilings
+from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program
+
+
+class GpuProgram(Program):
+    def __init__(
+        self, device: Device, tilings: Tilings, scratch: Callable[..., Tensor], *, max_rows: int, count: Tensor
+    ) -> None:
+        self.ops: list[Op] = []
+        self._device, self._tilings, self._scratch, self._count = device, tilings, scratch, count
+        self._buckets = buckets(max_rows)
+        self._graphs: dict[int, Work] = {}
+        self._unjoined: Product | None = None  # the next operation may add up its splits itself
+        self._planned: object = None  # the constants of attention's last plan
+
+    def seal(self) -> None:
+        """The count is still zero on the device, so whatever capturing runs computes nothing."""
+        self._add()
+        for bucket in self._buckets:
+            self._graphs[bucket] = self._device.capture(partial(launch_all, self.ops, bucket))
+
+    def replay(self, most_rows: int) -> None:
+        self._graphs[bucket_for(most_rows, self._buckets)]()
+
+    def copy_words(self, words: Tensor) -> None:
+        self._add(input_kernels.copy_words(self._count, words))
+
+    def copy_pages(self, pages: Tensor, pairs: Tensor) -> None:
+        self._add(input_kernels.copy_pages(self._count, pages, pairs))
+
+    def store_tokens(self, inputs: BatchTensors, token_pages: Tensor) -> None:
+        self._add(input_kernels.store_tokens(self._count, inputs, token_pages))
+
+    def embed(self, table: Matrix, tokens: Tensor, out: Tensor, *, add: bool = False) -> None:
+        self._add(rowwise.gather(self._count, table.data, tokens, out, table.scales, add))
+
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        self._add(rowwise.gather(self._count, x, indices, out))
+
+    def matmul(self, x: Tensor, weight: Matrix, out: Tensor, *, add: bool = False, gelu: bool = False) -> None:
+        product = Product(count=self._count, x=x, weight=weight, out=out, add=add, gelu=gelu, scratch=self._scratch)
+        self._add(*self._tilings.multiply(product, self._buckets))
+        self._unjoined = product
+
+    def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor) -> None:
+        self._add(rowwise.normalise(self._count, x, norm, epsilon, out, self._take_parts(x, added=True)))
+
+    def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        out = torch.zeros(self._buckets[-1], 2 * len(frequencies), device=self._device.place)
+        self._add(rotary.angles(self._count, positions, frequencies, scale, out))
+        return out
+
+    def rotate_store(self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView) -> None:
+        self._add(rotary.rotate_store(self._count, qkv, angles, heads, cache, self._take_parts(qkv, added=False)))
+
+    def attention(self, qkv: Tensor, heads: int, cache: CacheView, window: int | None, out: Tensor) -> None:
+        attention = Attention(
+            count=self._count,
+            qkv=qkv,
+            heads=heads,
+            cache=cache,
+            window=window,
+            out=out,
+            spread_rows=self._buckets[-1],
+            device=self._device,
+            scratch=self._scratch,
+        )
+        plan, ops = self._tilings.attend(attention, self._buckets)
+        self._add(*[plan] * (plan.constants != self._planned), *ops)
+        self._planned = plan.constants
+
+    def sample(
+        self, logits: Tensor, inputs: BatchTensors, token_pages: Tensor, bans: Tensor, trace: Tensor | None
+    ) -> None:
+        self._add(
+            *sample.sample(logits, inputs, token_pages=token_pages, bans=bans, trace=trace, scratch=self._scratch)
+        )
+
+    def advance(self, inputs: BatchTensors, drafts: Tensor, doubt: float, decay: float) -> None:
+        self._add(advance.advance(inputs, drafts, doubt, decay))
+
+    def _add(self, *ops: Op) -> None:
+        self.ops += [*(self._unjoined.join() if self._unjoined else ()), *ops]
+        self._unjoined = None
+
+    def _take_parts(self, x: Tensor, *, added: bool) -> Parts | None:
+        product = self._unjoined
+        if not product or product.out is not x or product.add != added or product.gelu or product.weight.gated:
+            return None
+        self._unjoined = None
+        return product.parts

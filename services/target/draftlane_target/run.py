@@ -1,0 +1,84 @@
+"""A run: passes that follow each other with no word from the coordinator. See StepStream in target.proto."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+
+from draftlane_host.lane_table import LaneTable
+from draftlane_proto.messages import Status, Verdict, Window
+from draftlane_runtime.backend.interface import Fetched
+from draftlane_runtime.model import Model
+from draftlane_runtime.runner import sampled_in
+from draftlane_target.verifier import Verifier, Work
+
+_SHARING_PASSES = 16  # after another caller's pass, in which only one of ours is queued at a time
+
+
+@dataclass(slots=True)
+class Pass:
+    verdicts: list[Verdict]  # for the windows that it took
+    batch: list[Work]
+    wait: Callable[[], Fetched]
+    is_committed: bool = False
+
+    @property
+    def ahead(self) -> list[Verdict]:
+        return [work.verdict for work in self.batch if work.verdict.lane_key]
+
+
+class Run:
+    """Every method is for the model's turn. A pass is queued while the one before it runs, and the device hands each
+    lane's token from one to the other."""
+
+    def __init__(self, model: Model, lanes: LaneTable, verifier: Verifier) -> None:
+        self._model, self._lanes, self._verifier = model, lanes, verifier
+        self._last: Pass | None = None
+        self._num_calls = self._sharing_passes = 0
+
+    @property
+    def can_queue_early(self) -> bool:
+        """Before the last pass is committed. Another caller's would have taken the place of its tokens on the device,
+        and would wait for both of ours."""
+        return self._model.runner.inputs.num_calls == self._num_calls and not self._sharing_passes
+
+    def queue(self, windows: Sequence[Window | Status], *, rows: int, leaving: Container[str]) -> Pass | None:
+        """A pass over the windows, and up to `rows` of the run's lanes. None if there are neither."""
+        verdicts, batch = self._verifier.open(windows)
+        if last := self._last:
+            for work in last.batch:
+                if rows and work.window.entry.key not in leaving and (more := self._successor(work, last.is_committed)):
+                    work.successor, rows = more, rows - 1
+                    batch.append(more)
+        if not (batch or verdicts):
+            self._last = None
+            return None
+        inputs = self._model.runner.inputs
+        is_shared = last and inputs.num_calls != self._num_calls
+        self._sharing_passes = _SHARING_PASSES if is_shared else max(0, self._sharing_passes - 1)
+        self._last = Pass(verdicts, batch, self._model.backend.submit(self._verifier.stage(batch)))
+        self._num_calls = inputs.num_calls
+        return self._last
+
+    def commit(self, done: Pass, fetched: Fetched) -> None:
+        """A lane that has ended may have a row in the next pass already, and that then counts for nothing."""
+        self._verifier.commit(done.batch, fetched)
+        done.is_committed = True
+        for work in done.batch:
+            if following := work.successor:
+                following.tokens = list(work.verdict.tokens)
+                if self._has_ended(work):
+                    following.version, following.verdict.lane_key = -1, ""
+
+    def _has_ended(self, work: Work) -> bool:
+        tokens = work.verdict.tokens
+        is_eos = work.window.stops_at_eos and tokens and tokens[0] in self._model.vocabulary.eos_token_ids
+        return bool(is_eos) or not tokens or work.version != work.lane.version
+
+    def _successor(self, work: Work, is_committed: bool) -> Work | None:
+        window, lane, position = work.window, work.lane, work.position + len(work.tokens)
+        if not window.sample or work.version != lane.version or (is_committed and self._has_ended(work)):
+            return None
+        if 0 < window.max_length <= position + 1 or not self._lanes.make_room(lane, position + 1):
+            return None
+        token = work.verdict.tokens[0] if is_committed else sampled_in(work.rows.start)
+        verdict = Verdict(Status(), lane_key=window.entry.key, position=position + 1)
+        return Work(window, verdict, lane, work.version, position, [token])

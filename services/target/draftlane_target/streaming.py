@@ -1,0 +1,127 @@
+"""Serves a stream's runs: takes requests as they come, and gives a response for each pass."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from draftlane_host.calls import log_invalid, parse_each
+from draftlane_host.service import Service
+from draftlane_proto.errors import InvalidRequestError
+from draftlane_proto.sampling import MAX_RUN_AHEAD
+from draftlane_proto.v1.model_pb2 import CallReport
+from draftlane_proto.v1.target_pb2 import StepRequest, StepResponse
+from draftlane_proto.wire import step_response, window_from_wire
+from draftlane_target.run import Pass, Run
+
+_MOST_READ_AHEAD = 16
+
+
+class Requests:
+    """A stream's. gRPC can only wait for one, so during a run another thread does."""
+
+    def __init__(self, stream: Iterator[StepRequest]) -> None:
+        self._stream, self._reader = stream, ThreadPoolExecutor(1)
+        self._reads: deque[Future[StepRequest | None]] = deque()
+
+    def __iter__(self) -> Iterator[StepRequest]:
+        try:
+            while request := self._reads.popleft().result() if self._reads else next(self._stream, None):
+                yield request
+        finally:
+            self._reader.shutdown(wait=False, cancel_futures=True)
+
+    def take_if(self, fits: Callable[[StepRequest], bool]) -> StepRequest | None:
+        """The next, if it has come."""
+        while len(self._reads) < _MOST_READ_AHEAD:
+            self._reads.append(self._reader.submit(next, self._stream, None))
+        if (read := self._reads[0]).done() and not read.exception() and (request := read.result()) and fits(request):
+            self._reads.popleft()
+            return request
+        return None
+
+
+@dataclass(slots=True)
+class _Queued:
+    requests: list[StepRequest] = field(default_factory=list)
+    work: Pass | None = None  # None if the requests left nothing to do
+    queued_at: float = 0.0
+    host_ms: float = 0.0
+
+
+class RunServer:
+    """Of one run."""
+
+    def __init__(
+        self,
+        service: Service,
+        run: Run,
+        requests: Requests,
+        *,
+        check: Callable[[StepRequest], int],
+        is_wanted: Callable[[], bool],
+    ) -> None:
+        """`check` refuses a request, or says how many rows it has."""
+        self._service, self._run, self._requests, self._check, self._is_wanted = (
+            service,
+            run,
+            requests,
+            check,
+            is_wanted,
+        )
+        self._passes_left, self._device_free_at = 0, 0.0
+
+    def responses(self, first: StepRequest) -> Iterator[tuple[StepResponse, list[StepRequest]]]:
+        """Each with the requests that it answers."""
+        lock, run, arrived = self._service.lock, self._run, time.monotonic()
+        with lock.turn(self._is_wanted):
+            current = self._queue([first])
+        current.queued_at = arrived
+        while current.requests or current.work:
+            with lock.turn(self._is_wanted):
+                following = self._queue([]) if run.can_queue_early else None
+            with lock.busy():
+                fetched = current.work.wait() if current.work else None
+            report = CallReport(device_ms=fetched.device_ms if fetched else 0.0)
+            with lock.turn(self._is_wanted):
+                if current.work and fetched:
+                    run.commit(current.work, fetched)
+                following = following or self._queue([])
+                self._service.describe(report)
+            yield self._response(current, report, running=bool(following.requests or following.work)), current.requests
+            current = following
+
+    def _queue(self, taken: list[StepRequest]) -> _Queued:
+        started, max_rows = time.monotonic(), self._service.max_rows
+        rows, keys = sum(map(self._check, taken)), {each.lane.key for request in taken for each in request.windows}
+
+        def fits(request: StepRequest) -> bool:
+            return rows + self._check(request) <= max_rows and keys.isdisjoint(w.lane.key for w in request.windows)
+
+        is_stopping = self._service.stopping.is_set()
+        while not is_stopping and (request := self._requests.take_if(fits)):
+            taken.append(request)
+            rows += self._check(request)
+            keys.update(window.lane.key for window in request.windows)
+        windows = parse_each([window for request in taken for window in request.windows], window_from_wire)
+        if taken:
+            if (allowed := taken[-1].run_ahead) > MAX_RUN_AHEAD:
+                raise InvalidRequestError(f"run_ahead must be at most {MAX_RUN_AHEAD}, not {allowed}")
+            self._passes_left = allowed + bool(allowed or windows)
+        room = max(0, max_rows - rows) if self._passes_left and not is_stopping else 0
+        self._passes_left = max(0, self._passes_left - 1)
+        work = self._run.queue(windows, rows=room, leaving={key for request in taken for key in request.leaving})
+        return _Queued(taken, work, started, (time.monotonic() - started) * 1000)
+
+    def _response(self, done: _Queued, report: CallReport, *, running: bool) -> StepResponse:
+        """A pass's queue is the time that it could have had the device, and another caller did."""
+        now, verdicts = time.monotonic(), done.work.verdicts if done.work else []
+        report.compute_ms = report.device_ms + done.host_ms
+        report.queue_ms = max(0.0, (now - max(done.queued_at, self._device_free_at)) * 1000 - report.compute_ms)
+        self._device_free_at = now
+        self._service.totals.add(report, len(done.requests))
+        lanes = [window.lane for request in done.requests for window in request.windows]
+        log_invalid(lanes, [verdict.status for verdict in verdicts])
+        ahead = done.work.ahead if done.work else []
+        return step_response(verdicts, ahead, report=report, answered=len(done.requests), running=running)

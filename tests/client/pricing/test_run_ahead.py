@@ -1,0 +1,61 @@
+"""Running ahead against drafting, on a fake clock."""
+
+import pytest
+
+from benchmarks.simulated_pricing import rate
+from benchmarks.simulation import MACHINES, Machine, World
+from draftlane import Policy
+from draftlane.policy import PLAIN
+from draftlane.pricing.holds import Prospect, pay
+from draftlane.pricing.prices import Prices
+from tests.support.simulated import play
+
+SIX_MS = Machine(lambda rows: 6 + 0.01 * rows, lambda rows: 1.0)
+
+
+def world(acceptance, round_trip_ms, machine=SIX_MS, **options):
+    return World(machine, acceptance, round_trip_ms, runs_ahead=True, **options)
+
+
+@pytest.mark.parametrize(("call_ms", "depths", "copy_rows"), [(None, [1], 1), (1.0, [1], 1), (4.0, [0], 0)])
+def test_holds_and_copies_must_beat_the_faster_plain_decoding(call_ms, depths, copy_rows):
+    """A round takes 10 ms, and a hold 2 more. 1.6 tokens in 12 ms beat one in 9, and not one in 6."""
+    prices = Prices([10.0] * 3, [[0, 0], [0, 2.0]], 0.0, call_ms=call_ms)
+    assert pay([Prospect([0.6])], [1], [1], 1, prices).depths == depths
+    assert pay([Prospect([0.6], is_copy=True)], [1], [0], 1, prices).copy_rows == copy_rows
+
+
+@pytest.mark.parametrize("streams", [1, 16])
+@pytest.mark.parametrize("round_trip_ms", [2, 100])
+def test_plain_decoding_goes_at_the_pace_of_the_passes(streams, round_trip_ms):
+    found = rate(world(0, round_trip_ms), PLAIN, streams, 1024)
+    assert found / (1000 * streams / SIX_MS.pass_ms(streams)) == pytest.approx(1, abs=0.01 + round_trip_ms / 1000)
+
+
+@pytest.mark.parametrize(("acceptance", "round_trip_ms", "least"), [(0.0, 2, 0.98), (0.8, 20, 0.98), (0.9, 2, 1.5)])
+def test_priced_drafting_is_never_slower_than_running_ahead(acceptance, round_trip_ms, least):
+    priced, plain = (rate(world(acceptance, round_trip_ms), policy, 1) for policy in (Policy(), PLAIN))
+    assert priced / plain > least
+
+
+def test_without_running_ahead_a_far_drafter_would_have_been_bought():
+    for runs_ahead in (False, True):
+        (rounds,), _ = play(World(SIX_MS, 0.8, 20, runs_ahead=runs_ahead), [600])
+        assert any(each["hold"] for each in rounds[20:]) != runs_ahead
+
+
+def test_a_pass_that_dwarfs_its_round_trip_is_not_run_ahead():
+    (rounds,), _ = play(world(0, 2, MACHINES["cpu"]), [60], policy=PLAIN)
+    assert not any(each["in_run"] for each in rounds)
+
+
+def test_a_run_gives_way_when_drafting_comes_to_pay_and_no_token_changes():
+    changing = world(0.9, 2, drafter_delay_ms=200)
+
+    def recover(rounds):
+        changing.drafter_delay_ms = 200 * (len(rounds) < 200)
+
+    (rounds,), tokens = play(changing, [3000], each_round=recover)
+    assert all(each["ran_ahead"] for each in rounds[20:200])
+    assert sum(each["accepted"] > 0 for each in rounds[-100:]) > 70
+    assert tokens == play(World(SIX_MS, 0.9), [3000], policy=PLAIN)[1]
