@@ -16,7 +16,7 @@ PARALLEL := --numprocesses=3 --dist=worksteal
 REPORT := gpu-check.json
 PROMPT := Write a Python function that merges two sorted lists.
 
-.PHONY: install run test test-lowest test-slow chaos test-triton gpu-check gpu-check-reduced k8s-check lint format stubs
+.PHONY: install run test test-lowest test-slow chaos test-triton gpu-kit gpu-kit-check gpu-check gpu-check-reduced k8s-check lint format stubs
 .PHONY: compare figures proto-check proto-baseline clean
 
 install: .venv/.installed
@@ -57,9 +57,15 @@ chaos: install
 test-triton: install
 	TRITON_INTERPRET=1 $(BIN)/pytest -m triton
 
+gpu-kit: install
+	$(BIN)/python -m benchmarks.gpu_kit $(FLAGS)
+
+gpu-kit-check: install
+	$(BIN)/pytest -m kit
+
 # Installs nothing: PYTHON must have a CUDA build of torch already.
 gpu-check:
-	PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu_check --out "$(REPORT)"
+	PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu_check --out "$(REPORT)" $(FLAGS)
 
 gpu-check-reduced: install
 	TRITON_INTERPRET=1 $(MAKE) gpu-check PYTHON=$(BIN)/python

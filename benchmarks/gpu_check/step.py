@@ -1,0 +1,37 @@
+"""One step, in a process that nothing else depends on: `python -m benchmarks.gpu_check.step NAME RESULTS MODELS`."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.gpu_check.bench import Bench
+from draftlane.errors import DraftlaneError
+
+
+class Step(NamedTuple):
+    module: str
+    seconds: float  # its deadline
+    file: str = ""  # that has its findings, if it is not named after the step
+
+
+# The most informative first: nothing after `model` means much if that fails.
+STEPS = {
+    "model": Step("exactness", 180),
+    "pass_cost": Step("speed", 300),
+    "oracle": Step("services", 300),
+    "kernel_tests": Step("exactness", 300),
+    "calibration": Step("services", 180),
+    "load_test": Step("services", 420, "report"),
+    "repeats": Step("exactness", 150),
+    "tiles": Step("speed", 180),
+    "sanitizer": Step("exactness", 240),
+}
+
+if __name__ == "__main__":
+    name, results, models = sys.argv[1:]
+    module = import_module(f"benchmarks.gpu_check.{STEPS.get(name, STEPS['sanitizer']).module}")
+    try:
+        getattr(module, name)(Bench(name, Path(results), Path(models)))
+    except DraftlaneError as error:
+        sys.exit(f"error: {error}")

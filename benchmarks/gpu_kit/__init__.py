@@ -1,0 +1,1 @@
+"""The GPU check, packed for a machine with no network."""
