@@ -56,7 +56,7 @@ def compare(machine: str, acceptance: float, round_trip_ms: float, streams: int)
     fixed: list[float] = []
     for depth in range(Policy().max_depth + 1):
         fixed.append(run(Policy("fixed", depth)))
-        if fixed[-1] < 0.85 * max(fixed):  # far past the best, and deeper only gets worse
+        if depth and fixed[-1] < 0.85 * max(fixed[1:]):  # far past the best, and deeper only gets worse
             break
     priced = run(Policy())
     return Ratios(priced / fixed[0], priced / max(fixed), fixed.index(max(fixed)))

@@ -77,8 +77,12 @@ def answer(cells: Sequence[Cell], policy: str) -> list[str]:
 
 def _sentence(subject: str, cells: Sequence[Cell]) -> str:
     paying = [cell for cell in cells if cell["ratio_interval"] and cell["ratio_interval"][0] > 1]
-    others = [cell for cell in cells if cell not in paying]
-    clauses = [f"pays {_places(paying, cells)}"] if paying else []
+    # A gate may be low enough to pass these.
+    losing = [cell for cell in cells if cell["verdict"] == "pass" and cell["ratio_interval"][1] < NEVER_SLOWER]
+    others = [cell for cell in cells if cell not in paying + losing]
+    clauses = [
+        f"{words} {_places(group, cells)}" for words, group in (("pays", paying), ("is slower", losing)) if group
+    ]
     for verdict, words in (
         ("fail", "fails the gate"),
         ("pass", "is about as fast as plain decoding"),

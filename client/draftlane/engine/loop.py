@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 
+from draftlane.engine.in_flight import Batch
 from draftlane.engine.round import RoundRunner
-from draftlane.engine.scheduler import Batch, Scheduler
+from draftlane.engine.scheduler import Scheduler
 from draftlane.engine.stats import Totals
 from draftlane.engine.trace import Trace
 from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
@@ -107,7 +108,7 @@ class EngineLoop:
 
     def _abandon_calls(self) -> dict[Lane, int]:
         self.rounds.end_run()
-        return self.scheduler.forget_sent()
+        return self.scheduler.in_flight.forget()
 
     async def _arrange(self) -> None:
         """Admits the lanes that fit, and offers elsewhere those that would be better off there."""

@@ -4,8 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 
+from draftlane.engine.in_flight import Batch, Outputs
 from draftlane.engine.run import Run
-from draftlane.engine.scheduler import Batch, Outputs, Scheduler
+from draftlane.engine.scheduler import Scheduler
 from draftlane.engine.stats import Totals
 from draftlane.engine.trace import Trace, describe_round
 from draftlane.lanes.lane import Lane
@@ -75,7 +76,7 @@ class RoundRunner:
         with pricing:
             drafts = speculator.grant(batch.decoding, mandatory_rows)  # 1
         with speculator.drafting_ahead(drafts):
-            windows = scheduler.prepare(batch, drafts.granted)
+            windows = scheduler.in_flight.prepare(batch, drafts.granted)
             verdicts, step = await target.client.step(target.info.numerics_id, windows, STEP_TIMEOUT)  # 2
             outputs = await scheduler.update(batch, verdicts, step)
             with pricing:

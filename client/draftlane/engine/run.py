@@ -4,7 +4,8 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from draftlane.engine.scheduler import Batch, Outputs, Scheduler
+from draftlane.engine.in_flight import Batch, Outputs
+from draftlane.engine.scheduler import Scheduler
 from draftlane.protocol import RunReply
 from draftlane.replicas.target import TargetReplica
 from draftlane.rpc.clients import CallFailedError
@@ -47,7 +48,7 @@ class Run:
         scheduler = self._scheduler
         if self._is_ending or len(self._unanswered) >= _MOST_UNANSWERED:
             return
-        batch, paused = scheduler.schedule(), scheduler.paused_in_run
+        batch, paused = scheduler.schedule(), scheduler.in_flight.paused_keys
         self._is_ending = (
             not passes or scheduler.is_contended or self._stream.is_old or not scheduler.is_complete(batch)
         )
@@ -95,7 +96,7 @@ class Run:
         self._stream.close(is_quiet=self.is_over)
 
     async def _send(self, batch: Batch, passes: int, leaving: list[str] | None = None) -> None:
-        windows = self._scheduler.prepare(batch, {})
+        windows = self._scheduler.in_flight.prepare(batch, {})
         self._unanswered.append(batch)
         self._num_unread += 1
         await self._stream.send(self._target.info.numerics_id, windows, passes, leaving or ())

@@ -73,7 +73,7 @@ class PassCosts:
         self._drift.age()
         if not has_prompt_rows:  # those skip the vocabulary, and would make every row look cheaper
             self._host.add(timing.compute_ms - timing.device_ms if timing.device_ms else 0.0)
-            self._drift.observe(rows, timing.compute_ms / self._compute_ms[rows])
+            self._drift.observe(rows, timing.compute_ms / max(_LEAST_MS, interpolate(self.table.compute_ms, rows)))
 
 
 class HoldCosts:

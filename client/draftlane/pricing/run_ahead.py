@@ -4,8 +4,8 @@ from draftlane.policy import Switch
 from draftlane.pricing.cooldown import TRIAL_SHARE
 from draftlane.pricing.drift import Recent
 
-# Of a pass. For less, it is not worth the pass that is wasted after a stop string, or that a new request waits for.
-_LEAST_SAVING = 0.03
+# Of a pass. For less, it is not worth the pass that is wasted at the end of a reply, or that a new request waits for.
+_LEAST_SAVING = 0.05
 _UNPAID_PLANS = 3  # in a row, before a run starts: one or two are a check of the prices, or the end of a reply
 _LEAST_PASSES, _MOST_PASSES = 32, 256
 _MOST_CREDIT, _MOST_DEBT = 16, 8  # in passes; in what running ahead saves a round

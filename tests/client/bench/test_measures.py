@@ -25,13 +25,13 @@ from draftlane.pricing.confidence import Spread, ratio_interval, t_quantile
 PROMPTS = workload()
 
 
-def round_record(time, tokens, lanes=2, prompt_rows=0, hold_ms=0, decisions=(), in_run=False):
+def round_record(time, tokens, lanes=2, prompt_rows=0, hold_ms=0, decisions=()):
     def call(ms):
         return ms and {"actual_ms": ms, "predicted_ms": None, "network_ms": 5}
 
     counts = {"tokens": tokens, "lanes": lanes, "prompt_rows": prompt_rows, "drafted": 4, "accepted": tokens - lanes}
     times = {"time": time, "wall_ms": 50 + hold_ms, "pricing_ms": 0, "step": call(50), "hold": call(hold_ms)}
-    run = {"in_run": in_run, "ran_ahead": False}
+    run = {"in_run": False, "ran_ahead": False}
     choices = [{"offered": offered, "kept": kept} for offered, kept in decisions]
     return {**counts, **times, "rows": lanes + prompt_rows + 4, "overlap": None, "decisions": choices, **run}
 
@@ -120,6 +120,7 @@ def test_the_answer_is_one_sentence():
         "Drafting pays at 1 stream (2.00 to 3.00 times plain) and at 4 streams (1.20 times plain, for code, greedy); "
         "it fails the gate at 16 streams (0.90 times plain); it is about as fast as plain decoding elsewhere."
     ]
+    assert answer([judged(cell(8, 0.6), 0.5)], "priced") == ["Drafting is slower at 8 streams (0.60 times plain)."]
 
 
 def measure(world, policy, *, pages=10**6, stopping=None, tokens=64, trace=None, **load):
@@ -149,6 +150,15 @@ def test_slices_cancel_a_machine_that_slows_threefold():
     assert fixed["ratio_to_plain"] == pytest.approx(2 * 100 / 125, rel=0.03)
     switches = sum(one["arm"] != other["arm"] for one, other in pairwise(rounds))
     assert switches > len(rounds) / 8
+
+
+@pytest.mark.parametrize(("depth", "ratio"), [(0, 1.0), (1, 2 * 6 / (6 + 2 + 1 + 2))])
+def test_the_plain_arm_runs_ahead_and_is_not_charged_for_the_slices_that_stop_it(depth, ratio):
+    world = World(Machine(lambda rows: 6, lambda rows: 1), 1.0, round_trip_ms=2, noise=0, runs_ahead=True)
+    plain, other = measure(world, Policy("fixed", depth), streams=[4], tokens=301, stopping=Stopping(max_seconds=8))
+    assert plain["tokens_per_second"] == pytest.approx(4 * 1000 / 6, rel=0.01)
+    assert (other["method"], other["tokens_equal"]) == ("slices", True)
+    assert other["ratio_to_plain"] == pytest.approx(ratio, rel=0.01)
 
 
 def test_rounds_that_hold_prompts_never_flatter_drafting():

@@ -16,7 +16,9 @@ def oracle(tmp_path, target, drafter, *flags):
 
 
 def test_the_receipt_covers_16_cells_and_the_services_whole_life(tiny, similar, tmp_path):
-    command = run("oracle", "--tokens=16", "--target-model", tiny, "--drafter-model", similar, cwd=tmp_path)
+    command = run(
+        "oracle", "--tokens=16", "--run-ahead=on", "--target-model", tiny, "--drafter-model", similar, cwd=tmp_path
+    )
     assert (command.code, command.stderr, command.processes()) == (0, "", [])
     receipt = json.loads((tmp_path / "oracle.json").read_text())
     assert receipt["format_version"] == 1
@@ -24,6 +26,7 @@ def test_the_receipt_covers_16_cells_and_the_services_whole_life(tiny, similar, 
     assert receipt["summary"]["any_draft_rejected"]
     assert all(row["equal"] and row["accepted"] for row in receipt["oracles"])
     assert receipt["metadata"]["numerics_id"].startswith("cpu-")
+    assert receipt["metadata"]["passes_run_ahead"] > 100
     widest = receipt["cells"][-1]["requests"]
     assert (
         len({request["seed"] for request in widest})

@@ -7,6 +7,9 @@ from dataclasses import replace
 import pytest
 
 from draftlane import GenerationError, Policy, Request, Sampling
+from draftlane.engine.engine import Engine
+from draftlane.engine.router import EngineOptions
+from draftlane.rpc.transport import Transport
 from tests.support.cluster import connect, content, eventually, requests_for, together, undisturbed
 from tests.support.models import EOS, save_scripted_model, some_tokens, spelling
 
@@ -168,3 +171,31 @@ async def test_there_is_no_run_unless_both_ends_want_one(cluster, tiny, switch, 
         await together(coordinator, [replace(each, draft=False) for each in requests_for(2)])
     assert rounds
     assert not any(each["in_run"] for each in rounds)
+
+
+@pytest.mark.parametrize("switch", ["on", "off"])
+async def test_a_priced_coordinator_carries_on_with_a_target_that_is_replaced(cluster, tmp_path, switch):
+    """With nothing to draft, its first rounds there go undecided, so no plan has read the new costs yet."""
+    target = cluster.target(save_scripted_model(tmp_path, spelling(*range(250))), runs_ahead=True)
+    rounds = []
+    async with connect(target, policy=Policy(run_ahead=switch), trace=rounds.append) as coordinator:
+        reply = asyncio.ensure_future(coordinator.generate(Request([0], max_tokens=240)))
+        await eventually(lambda: len(rounds) > 70)
+        target.kill()
+        successor = cluster.target(tmp_path, listen=target.address, runs_ahead=True, cache_dtype="fp32")
+        assert (await reply).numerics_id == successor.model.numerics_id
+
+
+async def test_a_stream_that_is_not_read_leaves_the_run_and_rejoins_it(cluster, tiny):
+    requests, rounds = requests_for(2, max_tokens=400), []
+    expected = await undisturbed(cluster.target(tiny), requests)
+    engine = Engine(Transport(), EngineOptions(policy=Policy("fixed", 0, run_ahead="on"), trace=rounds.append))
+    await engine.start([cluster.target(tiny, runs_ahead=True).address], [], strict=True)
+    unread, read = engine.submit(requests[:1], max_backlog=10), engine.submit(requests[1:])
+    await asyncio.gather(unread.start(), read.start())
+    await read.take(whole=True)
+    assert 10 < unread.lanes[0].output_length < 150
+    while await unread.take():
+        pass
+    assert [content(job.lanes[0].reply()) for job in (unread, read)] == expected
+    await engine.close()
