@@ -8,7 +8,7 @@ from draftlane.pricing.drift import Recent
 _LEAST_SAVING = 0.05
 _UNPAID_PLANS = 3  # in a row, before a run starts: one or two are a check of the prices, or the end of a reply
 _LEAST_PASSES, _MOST_PASSES = 32, 256
-_MOST_CREDIT, _MOST_DEBT = 16, 8  # in passes; in what running ahead saves a round
+_MOST_CREDIT, _MOST_DEBT = 16, 4  # in passes; in what running ahead saves a round
 
 
 def is_worthwhile(saved_ms: float, pass_ms: float) -> bool:
@@ -20,7 +20,7 @@ class RunAhead:
         self._switch = switch
         self._saved: Recent | None = None  # what a round takes beyond its pass, its queue and its holds
         self._pass_ms = 0.0
-        self._unpaid_plans = _UNPAID_PLANS * (switch == "on")
+        self._unpaid_plans = _UNPAID_PLANS - (switch != "on")  # with no drafts yet to go by, the first plan decides
         self._balance_ms = 0.0  # what rounds have saved over running ahead
 
     @property
@@ -48,9 +48,10 @@ class RunAhead:
     def observe_plan(self, *, pays: bool) -> None:
         self._unpaid_plans = 0 if pays else self._unpaid_plans + 1
 
-    def observe_pass(self, device_ms: float) -> None:
-        """One with no prompt rows."""
-        self._pass_ms = device_ms
+    def observe_pass(self, device_ms: float, *, has_prompt_rows: bool = False) -> None:
+        """One with prompt rows is longer than any in a run, and so errs on the safe side until there is another."""
+        if not (has_prompt_rows and self._pass_ms):
+            self._pass_ms = device_ms
 
     def observe_overhead(self, ms: float) -> None:
         self._saved = self._saved or Recent(ms, samples=3)

@@ -49,6 +49,9 @@ class PricedPolicy(DraftPolicy):
     ) -> None:
         self._options, self._target, self._drafters, self._run_ahead = options, target, drafters, run_ahead
         self._overhead = Recent(overhead_ms)
+        if costs := target.costs:  # so that the first plan has to beat running ahead too
+            run_ahead.observe_pass(costs.estimate(1) - costs.call_ms)
+            run_ahead.observe_overhead(costs.call_ms + overhead_ms)
         self.prices = self._prices_with({})
         self._purchase = Purchase((), 0.0, 1, 0.0)  # the last round's
         self._row_price, self._weakest = 0.0, 1.0

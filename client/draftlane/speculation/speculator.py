@@ -145,8 +145,7 @@ class Speculator:
         run_ahead, step, held = self._run_ahead, seen.step, bool(seen.holds or seen.overlapped)
         if seen.overlapped:
             run_ahead.observe_plan(pays=True)
-        if not seen.prompt_rows:
-            run_ahead.observe_pass(step.device_ms)
+        run_ahead.observe_pass(step.device_ms, has_prompt_rows=seen.prompt_rows > 0)
         if seen.ran_ahead:
             run_ahead.observe_run(seen.wall_ms)
         elif not (seen.overlapped or (any(seen.plan.kept) and not held)):  # a hold that failed has no time of its own

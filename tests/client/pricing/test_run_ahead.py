@@ -1,14 +1,16 @@
 """Running ahead against drafting, on a fake clock."""
 
+import asyncio
+
 import pytest
 
 from benchmarks.simulated_pricing import rate
-from benchmarks.simulation import MACHINES, Machine, World
-from draftlane import Policy
+from benchmarks.simulation import MACHINES, Machine, World, simulate
+from draftlane import Policy, Request
 from draftlane.policy import PLAIN
 from draftlane.pricing.holds import Prospect, pay
 from draftlane.pricing.prices import Prices
-from tests.support.simulated import play
+from tests.support.simulated import PROMPTS, play
 
 SIX_MS = Machine(lambda rows: 6 + 0.01 * rows, lambda rows: 1.0)
 
@@ -38,6 +40,11 @@ def test_priced_drafting_is_never_slower_than_running_ahead(acceptance, round_tr
     assert priced / plain > least
 
 
+def test_a_cold_start_over_a_slow_link_loses_no_round_to_drafts_that_cannot_pay():
+    (rounds,), _ = play(world(0.8, 50), [40] * 4)
+    assert [each["in_run"] for each in rounds] == [False] + [True] * 39
+
+
 def test_without_running_ahead_a_far_drafter_would_have_been_bought():
     for runs_ahead in (False, True):
         (rounds,), _ = play(World(SIX_MS, 0.8, 20, runs_ahead=runs_ahead), [600])
@@ -59,3 +66,23 @@ def test_a_run_gives_way_when_drafting_comes_to_pay_and_no_token_changes():
     assert all(each["ran_ahead"] for each in rounds[20:200])
     assert sum(each["accepted"] > 0 for each in rounds[-100:]) > 70
     assert tokens == play(World(SIX_MS, 0.9), [3000], policy=PLAIN)[1]
+
+
+def test_a_new_request_waits_for_at_most_one_more_pass_however_soon_it_follows_another():
+    async def first_token_ms(coordinator, index, delay):
+        await asyncio.sleep(delay)
+        started = asyncio.get_running_loop().time()
+        await coordinator.generate(Request(PROMPTS.prompt(index), max_tokens=1))
+        return (asyncio.get_running_loop().time() - started) * 1000
+
+    async def run():
+        async with world(0, 2, Machine(lambda rows: 6, SIX_MS.drafter_pass_ms), noise=0).connect(policy=PLAIN) as c:
+            background = asyncio.ensure_future(c.generate(Request(PROMPTS.prompt(0), max_tokens=200)))
+            await first_token_ms(c, 1, 0.05)  # which teaches it what prompt rows cost
+            delays = [0.1 * burst + 0.0013 * (burst + place) for burst in range(1, 6) for place in range(3)]
+            waits = await asyncio.gather(*(first_token_ms(c, *each) for each in enumerate(delays, 2)))
+            await background
+            return waits
+
+    waits = simulate(run())
+    assert 2 + 6 + 6 <= min(waits) <= max(waits) <= 2 + 6 + 6 + 6  # the link, a part of a pass, one more, and its own
