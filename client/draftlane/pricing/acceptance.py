@@ -14,6 +14,7 @@ _BINS = 16
 _CONFIDENCES = tuple((index + 0.5) / _BINS for index in range(_BINS))
 _MEMORY = 0.999  # what is kept of the record with each new trial
 _POOR = 0.4
+_LEAST_TRIALS = 3  # before a record counts. Where holds are costly, one miss would end them until the next retry.
 _AVERAGE_WEIGHT = 12  # in trials, of the drafter's average in a lane's own estimate
 
 
@@ -89,7 +90,7 @@ class DrafterChances:
         self._new_trials += trials
 
     def settle(self) -> None:
-        if self._new_trials:
+        if self._new_trials and sum(self._trials) >= _LEAST_TRIALS:
             self._forget(max(0.8, _MEMORY**self._new_trials))
             self._new_trials = 0
 

@@ -45,6 +45,12 @@ def test_a_cold_start_over_a_slow_link_loses_no_round_to_drafts_that_cannot_pay(
     assert [each["in_run"] for each in rounds] == [False] + [True] * 39
 
 
+def test_one_miss_at_the_start_does_not_leave_a_good_drafter_for_a_long_run():
+    """The first draft of this workload is wrong."""
+    priced, fixed = (rate(world(0.95, 5, MACHINES["gpu"]), each, 1, 1024) for each in (Policy(), Policy("fixed", 8)))
+    assert priced > 0.95 * fixed
+
+
 def test_without_running_ahead_a_far_drafter_would_have_been_bought():
     for runs_ahead in (False, True):
         (rounds,), _ = play(World(SIX_MS, 0.8, 20, runs_ahead=runs_ahead), [600])
