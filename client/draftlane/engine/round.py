@@ -38,7 +38,7 @@ class RoundRunner:
 
     async def send(self, batch: Batch, wake: Callable[[], None]) -> None:
         """Makes a round of it, or starts a run, whose replies then call `wake`."""
-        if (passes := self._speculator.passes_ahead(batch.rows)) and self._scheduler.is_complete(batch):
+        if (passes := self._passes_ahead()) and self._scheduler.is_complete(batch):
             self._run = Run(self._target, self._scheduler, wake, STEP_TIMEOUT)
             await self._run.start(batch, passes)
         else:
@@ -48,7 +48,7 @@ class RoundRunner:
         """Says what there is to say, and waits for a reply or for news."""
         run = self._run
         assert run
-        await run.steer(0 if self._target.client.draining else self._speculator.passes_ahead(self._scheduler.running))
+        await run.steer(self._passes_ahead())
         if not run.has_reply:
             await woken.wait()
         while run.has_reply:
@@ -67,6 +67,9 @@ class RoundRunner:
         if self._run:
             self._run.close()
             self._run = None
+
+    def _passes_ahead(self) -> int:
+        return 0 if self._target.client.draining else self._speculator.passes_ahead(self._scheduler.running)
 
     async def _round(self, batch: Batch) -> None:
         target, scheduler, speculator = self._target, self._scheduler, self._speculator

@@ -26,7 +26,7 @@ class Run:
         self._num_unread = 0  # requests whose answer the reader has yet to see
         self._leaving: set[str] = set()
         self._last_ended, self._num_replies, self._since_answer = self._clock(), 0, 0
-        self._is_running = self._is_ending = False
+        self._is_running = self._is_ending = self._is_short = False
 
     @property
     def is_over(self) -> bool:
@@ -40,20 +40,23 @@ class Run:
         return bool(self._replies)
 
     async def start(self, batch: Batch, passes: int) -> None:
-        self._is_ending = self._scheduler.is_contended
-        await self._send(batch, _CONTENDED_PASSES if self._is_ending else passes)
+        self._is_short = self._scheduler.is_contended
+        await self._send(batch, _CONTENDED_PASSES if self._is_short else passes)
 
     async def steer(self, passes: int) -> None:
-        """Sends any lanes that are to join or leave, and renews the run, or with no `passes` ends it."""
+        """Sends any lanes that are to join or leave, and renews the run, or with no `passes` ends it.
+
+        A short run is left to end by itself, unless there is news.
+        """
         scheduler = self._scheduler
         if self._is_ending or len(self._unanswered) >= _MOST_UNANSWERED:
             return
         batch, paused = scheduler.schedule(), scheduler.in_flight.paused_keys
-        self._is_ending = (
-            not passes or scheduler.is_contended or self._stream.is_old or not scheduler.is_complete(batch)
-        )
-        is_due = not self._unanswered and 2 * self._since_answer >= passes
-        if batch or self._is_ending or is_due or not self._leaving.issuperset(paused):
+        has_news = bool(batch) or not self._leaving.issuperset(paused)
+        can_go_on = passes and not self._stream.is_old and scheduler.is_complete(batch)
+        self._is_ending = not can_go_on or (has_news if self._is_short else scheduler.is_contended)
+        is_due = not (self._is_short or self._unanswered) and 2 * self._since_answer >= passes
+        if has_news or self._is_ending or is_due:
             await self._send(batch, 0 if self._is_ending else passes, paused)
         self._leaving = set(paused)
 

@@ -110,7 +110,8 @@ class Scheduler:
     @property
     def is_contended(self) -> bool:
         """Then pages may have to change hands, which needs an exact count, and so a target that stands still."""
-        return bool(self.waiting or self._target.client.share.pages_set_aside)
+        client = self._target.client
+        return bool(self._queues.blocked) or client.share.pages_set_aside > client.free_pages
 
     def next_mandatory_rows(self) -> int:
         """About what the next batch will have."""

@@ -20,7 +20,7 @@ class RunAhead:
         self._switch = switch
         self._saved: Recent | None = None  # what a round takes beyond its pass, its queue and its holds
         self._pass_ms = 0.0
-        self._unpaid_plans = _UNPAID_PLANS - (switch != "on")  # with no drafts yet to go by, the first plan decides
+        self._unpaid_plans = _UNPAID_PLANS - 1  # with no drafts yet to go by, the first plan decides
         self._balance_ms = 0.0  # what rounds have saved over running ahead
 
     @property
@@ -29,7 +29,7 @@ class RunAhead:
 
     @property
     def wants_drafts(self) -> bool:
-        return self._unpaid_plans < (1 if self._switch == "on" else _UNPAID_PLANS)
+        return self._unpaid_plans < _UNPAID_PLANS
 
     @property
     def may_stop(self) -> bool:

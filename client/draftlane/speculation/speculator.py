@@ -60,7 +60,11 @@ class Speculator:
         if not (self._run_ahead.is_used and self._target.info.runs_ahead):
             return 0
         is_drafting = self._options.max_depth and self._run_ahead.wants_drafts
-        return 0 if is_drafting and any(lane.request.draft for lane in lanes) else self._run_ahead.passes
+        return (
+            0
+            if is_drafting and any(lane.request.draft and not lane.paused for lane in lanes)
+            else self._run_ahead.passes
+        )
 
     def grant(self, decoding: Sequence[Lane], mandatory_rows: int) -> PassDrafts:
         states, max_rows = [self._states[lane] for lane in decoding if lane in self._states], self._target.info.max_rows

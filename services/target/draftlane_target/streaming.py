@@ -63,13 +63,8 @@ class RunServer:
         is_wanted: Callable[[], bool],
     ) -> None:
         """`check` refuses a request, or says how many rows it has."""
-        self._service, self._run, self._requests, self._check, self._is_wanted = (
-            service,
-            run,
-            requests,
-            check,
-            is_wanted,
-        )
+        self._service, self._run, self._requests = service, run, requests
+        self._check, self._is_wanted = check, is_wanted
         self._passes_left, self._device_free_at = 0, 0.0
 
     def responses(self, first: StepRequest) -> Iterator[tuple[StepResponse, list[StepRequest]]]:

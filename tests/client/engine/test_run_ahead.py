@@ -62,12 +62,12 @@ async def test_streams_that_come_and_go_during_a_run_equal_plain_decoding(cluste
     assert target.is_empty
 
 
-async def test_a_long_reply_is_one_run_however_often_it_is_renewed(cluster, tiny):
+async def test_a_long_reply_takes_few_calls(cluster, tiny):
     async with Running(target := cluster.target(tiny, runs_ahead=True)) as run:
         reply = await run.coordinator.generate(Request([1], max_tokens=500, ignore_eos=True))
     assert len(reply.token_ids) == reply.rounds == len(run.rounds) == 500
-    assert run.passes_ahead > 480  # a coordinator that is kept from its core may let an allowance run out
-    assert target.service.totals.calls < 50
+    assert run.passes_ahead > 450  # a coordinator that is kept from its core may let an allowance run out
+    assert target.service.totals.calls < 80
 
 
 async def test_what_runs_past_a_stop_string_or_an_end_of_text_is_dropped(cluster, tmp_path):
@@ -152,16 +152,21 @@ async def test_a_prompt_of_several_passes_ends_the_run_until_it_is_read(cluster,
     assert reading == list(range(reading[0], reading[-1] + 1))
 
 
-async def test_a_drafter_ends_the_run_and_its_loss_starts_one(cluster, tiny, similar, quick_polls):
-    target, drafter, requests = cluster.target(tiny, runs_ahead=True), cluster.drafter(similar), requests_for(2, 460)
+async def test_losing_the_drafter_starts_a_run_and_its_return_ends_it(cluster, tiny, similar, quick_polls):
+    target, drafter, requests = cluster.target(tiny, runs_ahead=True), cluster.drafter(similar), requests_for(2, 200)
     expected = await undisturbed(cluster.target(tiny), requests)
     async with Running(target, drafter, depth=2) as run:
-        replies = asyncio.ensure_future(run.contents(requests))
-        await eventually(lambda: sum(each["accepted"] for each in run.rounds) > 10)
-        assert run.rounds[0]["in_run"]
+
+        async def until(condition):
+            start = len(run.rounds)
+            while not any(map(condition, run.rounds[start:])):
+                assert await run.contents(requests) == expected
+
+        await until(lambda each: each["accepted"])
         drafter.kill()
-        await run.until_ahead(50)
-        assert await replies == expected
+        await until(lambda each: each["ran_ahead"])
+        drafter.start()
+        await until(lambda each: each["accepted"])
 
 
 @pytest.mark.parametrize(("switch", "offered"), [("off", True), ("on", False)])

@@ -54,7 +54,7 @@ async def test_mutual_tls_with_health_and_metrics_beside_it_in_plaintext(daemon,
     ready = await daemon("target", "--model", tiny, *ports, *flags).ready()
     address = named(ready["address"])
     command = await run_beside(
-        "generate", "x", "--json", "--max-tokens=3", "--policy=fixed", "--target", address, *flags
+        "generate", "x", "--json", "--max-tokens=3", "--policy=fixed", "--run-ahead=off", "--target", address, *flags
     )
     assert json.loads(command.stdout)["token_ids"]
     for tls in (Tls(ca=ours["ca"]), Tls(**theirs | {"ca": ours["ca"]})):
