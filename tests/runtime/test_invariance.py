@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend.cpu import kernels as cpu
+from draftlane_runtime.backend.cpu import program
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import SampleRequest
 from tests.support.models import SMOL, edit_weights, load, logits_in_chunks, same_bits, save_model, some_tokens, table
@@ -117,11 +118,9 @@ def test_the_avx512_widths_and_tiles_give_the_pinned_bits_when_emulated(tmp_path
     sources, library = Path(cpu.__file__).with_name("csrc").glob("*.c"), tmp_path / "_kernels.so"
     flags = ["-O0", "-DEMULATE_AVX512", "-ffp-contract=off", "-w", "-shared", "-fPIC"]
     subprocess.run(["cc", *flags, "-I", sysconfig.get_path("include"), *sources, "-o", library, "-lm"], check=True)
-    monkeypatch.setattr(
-        cpu,
-        "_kernels",
-        importlib.util.module_from_spec(importlib.util.spec_from_file_location("emulated._kernels", library)),
-    )
+    emulated = importlib.util.module_from_spec(importlib.util.spec_from_file_location("emulated._kernels", library))
+    for module in (cpu, program):
+        monkeypatch.setattr(module, "_kernels", emulated)
     assert_pinned_bits(tmp_path, "avx512")
 
 

@@ -55,9 +55,7 @@ def test_tree_sees_a_branch_that_lacks_its_parents_rows(monkeypatch):
     stage = ModelRunner.stage
 
     def without_echoes(self, spans):
-        for span in spans:
-            span.extra_pages.clear()
-        return stage(self, spans)
+        return stage(self, [replace(span, extra_pages=None) for span in spans])
 
     monkeypatch.setattr(ModelRunner, "stage", without_echoes)
     assert "Largest changes" in run_probe("tree", SMOL, 1, device="cpu").failure
