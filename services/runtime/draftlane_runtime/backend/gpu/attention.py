@@ -80,29 +80,11 @@ class Attention:
             "num_warps": self._warps if is_narrow else 8,
             "num_stages": (5 if jobs is None else 7) if is_narrow else 1,
         }
-        return Op(
-            attend_kernel,
-            lambda rows: (min(rows * jobs_a_row, programs), kv_heads),
-            (
-                self._plan[0],
-                jobs,
-                self.qkv,
-                cache.pages,
-                cache.page_tables,
-                cache.lanes,
-                cache.positions,
-                *partial_sums,
-                self.out,
-            ),
-            {
-                **cache_constants(self.qkv, self.heads, cache),
-                **tile,
-                **options,
-                "OUT_STRIDE": self.out.stride(0),
-                "PARTS": self._num_parts,
-            },
-            buckets,
-        )
+        paging = cache.pages, cache.page_tables, cache.lanes, cache.positions
+        tensors = self._plan[0], jobs, self.qkv, *paging, *partial_sums, self.out
+        output = {"OUT_STRIDE": self.out.stride(0), "PARTS": self._num_parts}
+        constants = cache_constants(self.qkv, self.heads, cache) | tile | output | options
+        return Op(attend_kernel, lambda rows: (min(rows * jobs_a_row, programs), kv_heads), tensors, constants, buckets)
 
     @property
     def _warps(self) -> int:
@@ -122,9 +104,8 @@ class Attention:
     def _tile(self) -> tuple[int, int]:
         """The queries in a tile, and the rows that they are from: each brings all its heads that share a key."""
         group = self.heads // self.cache.pages.shape[1]
-        queries = max(
-            16 * self._warps if self.cache.pages.itemsize == 2 else 16, power_of_two(group)
-        )  # fp32 has no tensor cores
+        least = 16 * self._warps if self.cache.pages.itemsize == 2 else 16  # fp32 has no tensor cores
+        queries = max(least, power_of_two(group))
         return queries, queries // group
 
     @property

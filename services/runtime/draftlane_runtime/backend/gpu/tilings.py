@@ -74,10 +74,8 @@ class Tilings:
         """Where the splits come round again, if the context reaches so far."""
         cache, length = attention.cache, min(attention.cache.max_context, ROUND_KEYS + CHUNK_KEYS + PAGE_TOKENS)
         qkv, out = self._random_like(attention.qkv), self._random_like(attention.out, torch.float32)
-        rows, pages = (
-            min(length, len(qkv) // 4),
-            self._random((pages_for(length), *cache.pages.shape[1:]), cache.pages.dtype),
-        )
+        rows = min(length, len(qkv) // 4)
+        pages = self._random((pages_for(length), *cache.pages.shape[1:]), cache.pages.dtype)
         places = map(self._vector, (range(len(pages)), [0] * rows, range(length - rows, length)))
         trial = replace(attention, count=self._vector([rows]), qkv=qkv, out=out, spread_rows=len(qkv))
         trial = replace(trial, cache=CacheView(pages, cache.head_dim, cache.max_context, *places))
