@@ -16,7 +16,7 @@ PARALLEL := --numprocesses=3 --dist=worksteal
 REPORT := gpu-check.json
 PROMPT := Write a Python function that merges two sorted lists.
 
-.PHONY: install run test test-lowest test-slow chaos test-triton gpu-kit gpu-kit-check gpu-check gpu-check-reduced k8s-check lint format stubs
+.PHONY: install run test test-lowest test-slow test-references chaos test-triton gpu-kit gpu-kit-check gpu-check gpu-check-reduced k8s-check lint format stubs
 .PHONY: compare figures proto-check proto-baseline clean
 
 install: .venv/.installed
@@ -50,6 +50,16 @@ test-lowest: .venv-lowest/.installed
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# The heads' reference needs an older transformers. It goes in front of .venv, and takes only torch from there.
+.references/.installed: .venv/.installed
+	rm -rf .references
+	$(BIN)/pip install --quiet --target .references transformers==5.19.0 datasets==5.1.0 loguru pydantic-settings
+	$(BIN)/pip install --quiet --target .references --no-deps speculators==0.9.0 hs-connectors==0.9.0
+	touch $@
+
+test-references: .references/.installed
+	PYTHONPATH=.references $(BIN)/pytest -m references tests/runtime/heads
 
 chaos: install
 	$(BIN)/pytest -m chaos
@@ -119,6 +129,6 @@ proto-baseline: proto-check
 	buf build proto --exclude-source-info --output proto/baseline.binpb
 
 clean:
-	rm -rf .venv .venv-lowest .venv-stubs .venv-peers build dist *.egg-info services/runtime/draftlane_runtime/_kernels.*.so
+	rm -rf .venv .venv-lowest .venv-stubs .venv-peers .references build dist *.egg-info services/runtime/draftlane_runtime/_kernels.*.so
 
 include k8s/commands.mk

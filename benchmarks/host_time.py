@@ -94,7 +94,7 @@ def _cases(load: Callable[[], Model], lanes: int, length: int) -> dict[str, Case
             done = queued.pop(0)
             assert done
             assert len(done.batch) == lanes
-            run.commit(done, done.wait())
+            run.commit(done, [wait() for wait in done.waits])
 
         return lambda: make
 

@@ -3,8 +3,8 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 import grpc
 import typer
@@ -32,10 +32,6 @@ class _Sleeper(Service):
         super().__init__(LaneTable(PagePool(2**16), 4000, VOCABULARY), 256, **names, **identity)
         self.model = FakeModel()
 
-    @classmethod
-    def load(cls, model: str, options: Mapping[str, Any], progress: Callable[[str, int, int], None]) -> Self:
-        return cls(**options)
-
     def Release(self, request: model_pb2.ReleaseRequest, context: grpc.ServicerContext) -> model_pb2.ReleaseResponse:
         with self.call(context) as report:
             self.model.release(request.lane_keys)
@@ -57,6 +53,8 @@ class SleepingTarget(_Sleeper):
 
     def Score(self, request: target_pb2.ScoreRequest, context: grpc.ServicerContext) -> None:
         context.abort(grpc.StatusCode.UNIMPLEMENTED, "a simulated target has no log-probabilities")
+
+    PutFusion = Score  # nor any features
 
     def Step(self, request: target_pb2.StepRequest, context: grpc.ServicerContext) -> target_pb2.StepResponse:
         with self.call(context) as report:
@@ -89,6 +87,9 @@ class SleepingDrafter(_Sleeper, drafter_pb2_grpc.DrafterServiceServicer):
             chains, passes = self.model.propose(holds, ACCEPTANCE, self._runners_up)
             _sleep_until(started, DRAFT_MS * len(passes))
         return drafter_pb2.ProposeResponse(chains=map(chain_to_wire, chains), report=report)
+
+    def GetFusion(self, request: drafter_pb2.GetFusionRequest, context: grpc.ServicerContext) -> Iterator[Any]:
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "only a head has a fusion")
 
     def ProposeStream(self, request_iterator: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
         return (self.Propose(request, context) for request in self.until_stopping(request_iterator))

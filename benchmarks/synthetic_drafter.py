@@ -49,7 +49,7 @@ class SyntheticDrafterService(DrafterService):
 
 
 def main(options: ServiceOptions, model: str = "", listen: str = "127.0.0.1:50052") -> None:
-    serve("drafter", "benchmarks.synthetic_drafter:SyntheticDrafterService", model, listen, options)
+    serve("drafter", "benchmarks.synthetic_drafter:SyntheticDrafterService.load", model, listen, options)
 
 
 if __name__ == "__main__":

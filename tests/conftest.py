@@ -8,6 +8,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cluster import Cluster  # noqa: E402
+from tests.support.heads import save_head  # noqa: E402
 from tests.support.models import save_model  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -33,6 +34,13 @@ def similar(tmp_path_factory):
 @pytest.fixture(scope="session")
 def unrelated(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("unrelated"), seed=1)
+
+
+@pytest.fixture(scope="session")
+def heads(tmp_path_factory):
+    """For `tiny`, by architecture. Their taps differ, and two have a reduced vocabulary."""
+    options = {"dflash": {"taps": (1,)}, "dspark": {"reduced": True}, "eagle3": {"taps": (1, 0), "reduced": True}}
+    return {name: save_head(tmp_path_factory.mktemp(name), name, **own) for name, own in options.items()}
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.triton)])

@@ -21,7 +21,7 @@ from draftlane_runtime.sampler import SampleRequest
 
 _LARGEST_ERROR = 0.05  # of the logits' own size, in the worst row. The rehearsal's small bf16 model gives 0.006.
 _TESTS = "runtime/backend/gpu/test_kernels runtime/backend/gpu/test_model runtime/test_sampler runtime/test_drafting"
-_TESTS += " runtime/test_increments target/test_score target/test_run"
+_TESTS += " runtime/test_increments target/test_score target/test_run target/test_features drafter/test_head"
 _SAMPLING = Sampling(temperature=1, top_p=0.9, top_k=40, seed=1, frequency_penalty=0.5, logit_bias={1: 2}, logprobs=2)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from draftlane_proto.fusion import Fusion
 from draftlane_proto.messages import Verdict
 
 
@@ -30,8 +31,19 @@ class ServiceInfo:
     base_fingerprint: str = ""
     served_model_name: str = ""
     runs_ahead: bool = False
+    fusion: Fusion | None = None
+    max_depth: int = 0
+    hidden_size: int = 0
+    num_layers: int = 0
+    max_taps: int = 0
 
     def suits(self, target: "ServiceInfo") -> bool:
+        return self.shares_tokens_with(target) and not self.head_misfit(target)
+
+    def head_misfit(self, target: "ServiceInfo") -> str | None:
+        return self.fusion.misfit(target.hidden_size, target.num_layers, target.max_taps) if self.fusion else None
+
+    def shares_tokens_with(self, target: "ServiceInfo") -> bool:
         """Added tokens may differ: a drafter that misreads a few loses some drafts, and changes no reply."""
         same_base = bool(self.base_fingerprint) and self.base_fingerprint == target.base_fingerprint
         return self.any_tokenizer or same_base or self.tokenizer_fingerprint == target.tokenizer_fingerprint
@@ -66,6 +78,7 @@ class Timing:
     queue_ms: float
     compute_ms: float
     device_ms: float = 0.0  # of the compute, if the service says
+    features_ms: float = 0.0  # likewise
 
     @property
     def network_ms(self) -> float:

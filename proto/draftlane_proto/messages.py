@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from draftlane_proto.fusion import Features
 from draftlane_proto.sampling import Sampling
 
 
@@ -41,6 +42,8 @@ class Window:
     want_digests: bool = False
     max_length: int = 0
     stops_at_eos: bool = False
+    fusion_digest: str = ""
+    recompute: range = range(0)
 
 
 @dataclass(slots=True)
@@ -55,6 +58,7 @@ class Hold:
     depth: int
     min_chance: float = 0.0
     ahead: Ahead | None = None
+    features: Sequence[Features] = ()
 
 
 class Outcome(Enum):
@@ -90,6 +94,8 @@ class Verdict:
     digests: Sequence[str] = ()  # in hex
     lane_key: str = ""
     position: int = 0
+    features: Sequence[Features] = ()
+    lacks_fusion: bool = False
 
 
 @dataclass(slots=True, kw_only=True)
@@ -113,6 +119,8 @@ class Guess(Drafts):
 class Chain(Drafts):
     status: Status = field(default_factory=Status)
     guesses: list[Guess] = field(default_factory=list)
+    missing: range = range(0)
+    num_missing: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

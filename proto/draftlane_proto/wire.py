@@ -1,9 +1,11 @@
 """Conversions between the shared dataclasses and their messages."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
+from draftlane_proto.fusion import Features, Fusion
 from draftlane_proto.messages import (
     Ahead,
     Chain,
@@ -99,6 +101,24 @@ def entry_from_wire(lane: model_pb2.LaneEntry) -> Entry:
     )
 
 
+def fusion_to_wire(fusion: Fusion) -> model_pb2.Fusion:
+    return model_pb2.Fusion(**asdict(fusion))
+
+
+def fusion_from_wire(fusion: model_pb2.Fusion) -> Fusion:
+    fields = {name: getattr(fusion, name) for name in Fusion.__annotations__}
+    fields["taps"] = tuple(fusion.taps)
+    return Fusion(**fields)
+
+
+def _features_from_wire(messages: Iterable[model_pb2.Features]) -> list[Features]:
+    return [Features(each.position, each.vectors) for each in messages]
+
+
+def _positions_to_wire(positions: range) -> model_pb2.Positions | None:
+    return model_pb2.Positions(start=positions.start, end=positions.stop) if positions else None
+
+
 def window_to_wire(window: Window, sampling: model_pb2.Sampling) -> target_pb2.Window:
     return target_pb2.Window(
         lane=entry_to_wire(window.entry, sampling),
@@ -108,6 +128,8 @@ def window_to_wire(window: Window, sampling: model_pb2.Sampling) -> target_pb2.W
         want_logits_digests=window.want_digests,
         max_length=window.max_length,
         stops_at_eos=window.stops_at_eos,
+        fusion_digest=window.fusion_digest,
+        recompute=_positions_to_wire(window.recompute),
     )
 
 
@@ -120,18 +142,27 @@ def window_from_wire(window: target_pb2.Window) -> Window:
         want_digests=window.want_logits_digests,
         max_length=window.max_length,
         stops_at_eos=window.stops_at_eos,
+        fusion_digest=(digest := window.fusion_digest),
+        recompute=range(window.recompute.start, window.recompute.end) if digest else range(0),
     )
 
 
-def hold_to_wire(hold: Hold, sampling: model_pb2.Sampling) -> drafter_pb2.Hold:
-    ahead = drafter_pb2.Ahead(drafts=hold.ahead.drafts, guesses=hold.ahead.guesses) if hold.ahead else None
-    lane = entry_to_wire(hold.entry, sampling)
-    return drafter_pb2.Hold(lane=lane, depth=hold.depth, min_chance=hold.min_chance, ahead=ahead)
+def propose_request(holds: Iterable[tuple[Hold, model_pb2.Sampling]]) -> drafter_pb2.ProposeRequest:
+    """In place, since a message that is made apart is copied in, features and all."""
+    request = drafter_pb2.ProposeRequest()
+    for hold, sampling in holds:
+        ahead = drafter_pb2.Ahead(drafts=hold.ahead.drafts, guesses=hold.ahead.guesses) if hold.ahead else None
+        lane = entry_to_wire(hold.entry, sampling)
+        message = request.holds.add(lane=lane, depth=hold.depth, min_chance=hold.min_chance, ahead=ahead)
+        for position, vectors in hold.features:
+            message.features.add(position=position, vectors=vectors)
+    return request
 
 
 def hold_from_wire(hold: drafter_pb2.Hold) -> Hold:
     ahead = Ahead(hold.ahead.drafts[:], hold.ahead.guesses[:]) if hold.HasField("ahead") else None
-    return Hold(entry_from_wire(hold.lane), depth=hold.depth, min_chance=hold.min_chance, ahead=ahead)
+    entry, features = entry_from_wire(hold.lane), _features_from_wire(hold.features)
+    return Hold(entry, depth=hold.depth, min_chance=hold.min_chance, ahead=ahead, features=features)
 
 
 def status_to_wire(status: Status) -> model_pb2.LaneStatus:
@@ -158,6 +189,10 @@ def _fill_verdict(verdict: Verdict, message: target_pb2.Verdict) -> None:
     message.tokens.extend(verdict.tokens)
     if verdict.lane_key:
         message.lane_key, message.position = verdict.lane_key, verdict.position
+    if verdict.lacks_fusion:
+        message.lacks_fusion = True
+    for position, vectors in verdict.features:
+        message.features.add(position=position, vectors=vectors)
     for digest in verdict.digests:
         message.logits_digests.append(bytes.fromhex(digest))
     for row in verdict.logprobs:
@@ -176,6 +211,9 @@ def step_response(verdicts: Iterable[Verdict], ahead: Iterable[Verdict] = (), **
 def verdict_from_wire(message: target_pb2.Verdict) -> Verdict:
     verdict = Verdict(status_from_wire(message.status), message.tokens[:])
     verdict.lane_key, verdict.position = message.lane_key, message.position
+    verdict.lacks_fusion = message.lacks_fusion
+    if features := message.features:
+        verdict.features = _features_from_wire(features)
     if rows := message.logprobs:
         verdict.logprobs = [
             TokenLogprobs(row.logprob, tuple(zip(row.top_tokens, row.top_logprobs, strict=True))) for row in rows
@@ -189,6 +227,8 @@ def chain_to_wire(chain: Chain) -> drafter_pb2.Chain:
     message = drafter_pb2.Chain(
         status=status_to_wire(chain.status), tokens=chain.tokens, chances=chain.chances, runners_up=chain.runners_up
     )
+    if missing := chain.missing:
+        message.missing.start, message.missing.end, message.num_missing = missing.start, missing.stop, chain.num_missing
     for g in chain.guesses:
         message.guesses.add(
             accepted=g.accepted, token=g.token, tokens=g.tokens, chances=g.chances, runners_up=g.runners_up
@@ -202,7 +242,10 @@ def chain_from_wire(chain: drafter_pb2.Chain) -> Chain:
         for g in chain.guesses
     ]
     status = status_from_wire(chain.status)
-    return Chain(status, guesses, tokens=chain.tokens[:], chances=chain.chances[:], runners_up=chain.runners_up[:])
+    made = Chain(status, guesses, tokens=chain.tokens[:], chances=chain.chances[:], runners_up=chain.runners_up[:])
+    if chain.num_missing:
+        made.missing, made.num_missing = range(chain.missing.start, chain.missing.end), chain.num_missing
+    return made
 
 
 def demand_to_wire(demand: Demand) -> model_pb2.Demand:

@@ -40,9 +40,10 @@ class Link(Relay):
 class Service:
     """A place where a process runs, behind a link of its own."""
 
-    def __init__(self, daemon, role, folder):
+    def __init__(self, daemon, role, folder, *flags):
         self.address = unused_address()
-        self.link, self._daemon, self._arguments = Link(self.address, 0), daemon, (role, f"--model={folder}")
+        self.link, self._daemon = Link(self.address, 0), daemon
+        self._arguments = role, f"--model={folder}", *flags
 
     async def start(self, *flags):
         self.daemon = self._daemon(
@@ -99,6 +100,13 @@ class Load:
     async def stop(self):
         self._stopping = True
         await asyncio.gather(*self._tasks)
+
+    async def require_same_replies(self, *targets):
+        expected = {}
+        for node in targets:
+            for index, reply in enumerate(await undisturbed(node, REQUESTS)):
+                expected[node.model.numerics_id, index] = {reply[:2]}
+        assert self.replies == {key: expected[key] for key in self.replies}
 
 
 @pytest.mark.parametrize(
@@ -190,11 +198,68 @@ async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, simi
         assert await gateway.exit_code() == 0
         assert not [line for line in gateway.lines if '"level": "error"' in line]
 
-    expected = {}
-    for node in (cluster.target(tiny), cluster.target(tiny, cache_dtype="fp32")):
-        for index, reply in enumerate(await undisturbed(node, REQUESTS)):
-            expected[node.model.numerics_id, index] = {reply[:2]}
-    assert load.replies == {key: expected[key] for key in load.replies}
+    await load.require_same_replies(cluster.target(tiny), cluster.target(tiny, cache_dtype="fp32"))
     assert min(len(tokens) for each in load.replies.values() for tokens, _ in each) < 250
     assert len({fingerprint for fingerprint, _ in load.replies}) == 2
+    print(sum(load.finished), "replies")
+
+
+@pytest.mark.parametrize("policy", ["fixed", "priced"])
+async def test_heads_are_as_disposable_as_any_drafter(daemon, cluster, tiny, similar, heads, policy):
+    target, model = Service(daemon, "target", tiny), Service(daemon, "drafter", similar)
+    first, second = (Service(daemon, "drafter", heads[name], f"--target-model={tiny}") for name in ("dspark", "eagle3"))
+    await asyncio.gather(*(service.start() for service in (target, model, first, second)))
+
+    async def attached(service, wanted=True):
+        await client.status_until(lambda status: service.row(status)["attached"] == wanted, 90)
+
+    async def drafts_are_accepted(drafter):
+        await attached(drafter)
+        if policy == "fixed":  # priced need not buy any from a random head
+            before = drafter.row(await client.status())["drafts_accepted"]
+            await client.status_until(lambda status: drafter.row(status).get("drafts_accepted", 0) > before + 20, 90)
+        await load.every_stream_finishes_a_reply()
+
+    async def swap_to(drafter):
+        swap = await run_beside("swap-drafter", drafter.link.address, "--gateway", client.url)
+        assert swap.code == 0, swap.stderr
+        await drafts_are_accepted(drafter)
+
+    def num_uploads():
+        return sum("fusion sent" in line for line in gateway.lines)
+
+    async with AsyncExitStack() as stack:
+        for service in (target, model, first, second):
+            await stack.enter_async_context(service.link.running())
+        services = f"--target={target.link.address}", f"--drafter={model.link.address}"
+        gateway = daemon("serve", "--port=0", f"--policy={policy}", *["--depth=2"] * (policy == "fixed"), *services)
+        client = await stack.enter_async_context(Client((await gateway.ready())["url"]))
+        load, instance = Load(client), target.row(await client.status())["instance_id"]
+        await drafts_are_accepted(model)
+
+        print("swap a model for a head, that for a head with other taps, and back")
+        for drafter in (first, second, model, first):
+            await swap_to(drafter)
+
+        print("kill the head")
+        first.daemon.kill()
+        await attached(first, False)
+        await first.start()
+        await drafts_are_accepted(first)
+        assert (target.process.poll(), target.row(await client.status())["instance_id"]) == (None, instance)
+        assert num_uploads() == 2
+
+        print("kill the target")
+        target.daemon.kill()
+        await attached(target, False)
+        await target.start()
+        await attached(target)
+        await drafts_are_accepted(first)
+        await eventually(lambda: num_uploads() == 3)
+
+        await load.stop()
+        gateway.process.terminate()
+        assert await gateway.exit_code() == 0
+        assert not [line for line in gateway.lines if '"level": "error"' in line]
+    await load.require_same_replies(cluster.target(tiny))
     print(sum(load.finished), "replies")

@@ -7,13 +7,14 @@ import time
 import grpc
 
 from draftlane import Coordinator, Policy, Request, Sampling
+from draftlane_drafter.head_service import HeadService
 from draftlane_drafter.model_service import DrafterService
 from draftlane_host.server import Server
 from draftlane_proto.history import History
 from draftlane_proto.messages import Entry
 from draftlane_proto.v1 import model_pb2
 from draftlane_target.service import TargetService
-from tests.support.models import load, some_tokens
+from tests.support.models import load, load_head, some_tokens
 
 
 class Node:
@@ -24,7 +25,8 @@ class Node:
 
     def __init__(self, kind, folder, listen="127.0.0.1:0", server=None, runs_ahead=False, **options):
         self.runs_ahead = runs_ahead
-        self.kind, self.server_options, self.model = kind, server or {}, load(folder, **options)
+        self.kind, self.server_options = kind, server or {}
+        self.model = (load_head if kind is HeadService else load)(folder, **options)
         self.intercept = lambda request, context, answer: answer(request, context)
         self.requests = []
         self.start(listen)
@@ -77,11 +79,15 @@ class Cluster:
         self.nodes, self.channels = [], []
 
     def target(self, folder, **options):
-        self.nodes.append(Node(TargetService, folder, **options))
+        self.nodes.append(Node(TargetService, folder, **{"head_bytes": None, **options}))
         return self.nodes[-1]
 
     def drafter(self, folder, **options):
         self.nodes.append(Node(DrafterService, folder, **options))
+        return self.nodes[-1]
+
+    def head(self, folder, target, **options):
+        self.nodes.append(Node(HeadService, folder, target=target, **options))
         return self.nodes[-1]
 
     def channel(self, node, options=()):

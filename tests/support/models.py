@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from draftlane_runtime.cache.pages import PageTable
-from draftlane_runtime.loading.load import load_model
+from draftlane_runtime.loading.load import load_drafter, load_model
 from draftlane_runtime.model import ModelOptions
 from draftlane_runtime.runner import ModelRunner, Span
 
@@ -114,6 +114,11 @@ def edit_weights(folder, change):
 
 def load(folder, **options):
     return load_model(str(folder), ModelOptions(**{"device": "cpu", "threads": 1, "cache_bytes": 2**25, **options}))
+
+
+def load_head(folder, target, **options):
+    defaults = {"device": "cpu", "threads": 1, "cache_bytes": 2**23, "target_model": target and str(target)}
+    return load_drafter(str(folder), ModelOptions(**defaults | options))
 
 
 def table(*pages):

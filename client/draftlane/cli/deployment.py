@@ -95,6 +95,8 @@ class DeploymentOptions:
         flags, kinds = [f"--revision={self.drafter_revision}"] if self.drafter_revision else [], self.drafter_kind
         if not self.target:  # it may share the target's GPU, and be the first to size its cache
             flags.append("--kv-cache-fraction=0.1")
+            flags.append(f"--target-model={self.target_model or DEFAULT_TARGET}")  # in case it is a head
+            flags += [f"--target-revision={self.revision}"] if self.revision else []
         return [
             [f"--model={model}", *flags, *["--quantize=int8"] * (kind == "int8")]
             for model in self.drafter_model or [DEFAULT_DRAFTER]

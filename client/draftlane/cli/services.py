@@ -72,11 +72,15 @@ def target(
         CpuArithmetic, Option(help="bf16 is faster on processors that have it. Part of the numerics id.")
     ] = "fp32",
     served_model_name: Annotated[str, Option(help="The name that requests ask for. [default: --model]")] = "",
+    head_memory: Annotated[
+        int | None,
+        Option(parser=parse_size, metavar="SIZE", help="Reserved for heads' fusions. [default: enough for 16 taps]"),
+    ] = None,
 ) -> None:
     """Serve a target model, which verifies drafts and decides every token."""
-    service_class = "draftlane_target.service:TargetService"
+    loader = "draftlane_target.service:TargetService.load"
     own = {"check_invariance": True, "allow_inexact": allow_inexact, "cpu_arithmetic": cpu_arithmetic}
-    serve("target", service_class, model, listen, options, drain_timeout, served_model_name, **own)
+    serve("target", loader, model, listen, options, drain_timeout, served_model_name, head_bytes=head_memory, **own)
 
 
 def drafter(
@@ -85,21 +89,26 @@ def drafter(
     listen: _Listen = "127.0.0.1:50052",
     kind: Annotated[DrafterKind, Option(help="A suffix drafter has no model, and learns from replies.")] = "model",
     quantize: Annotated[Quantization, Option(help="Convert the model's weights as they load.")] = "none",
+    target_model: Annotated[str | None, Option(help="If --model is a head: the model that it was made for.")] = None,
+    target_revision: Annotated[str | None, Option(help="The hub revision of --target-model.")] = None,
 ) -> None:
-    """Serve a drafter, which guesses ahead. A model needs the target's tokenizer."""
+    """Serve a drafter, which guesses ahead. A model needs the target's tokenizer, and a head its shape."""
     if kind == "suffix":
-        if model or options.revision or quantize != "none":
-            raise BadParameter("a suffix drafter has no model, so it takes no --model, --revision or --quantize")
-        serve("drafter", "draftlane_drafter.suffix_service:SuffixService", "suffix", listen, options)
+        if model or options.revision or quantize != "none" or target_model:
+            flags = "--model, --revision, --quantize or --target-model"
+            raise BadParameter(f"a suffix drafter has no model, so it takes no {flags}")
+        serve("drafter", "draftlane_drafter.suffix_service:SuffixService.load", "suffix", listen, options)
     else:
         own = {
             "cache_fraction": options.kv_cache_fraction or 0.25,  # so that a target fits beside it
             "quantize": None if quantize == "none" else quantize,
             "cpu_arithmetic": "fastest",
+            "target_model": target_model,
+            "target_revision": target_revision,
         }
         serve(
             "drafter",
-            "draftlane_drafter.model_service:DrafterService",
+            "draftlane_drafter.model_service:DrafterService.load",
             model or DEFAULT_DRAFTER,
             listen,
             options,
@@ -111,7 +120,7 @@ def drafter(
 
 def serve(
     role: str,
-    service_class: str,
+    loader: str,
     model: str,
     listen: str,
     options: ServiceOptions,
@@ -139,7 +148,7 @@ def serve(
     run(
         Launch(
             role=role,
-            service_class=service_class,
+            loader=loader,
             model=model,
             model_options=model_options | of_role,
             listen=listen,

@@ -9,7 +9,8 @@ from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.lane import Lane
 from draftlane.replicas.target import TargetReplica
 from draftlane.rpc.clients import CallFailedError
-from draftlane.speculation.plan import Granted
+from draftlane.speculation.plan import Granted, Tap
+from draftlane_proto.fusion import Features
 from draftlane_proto.messages import Outcome, Verdict, Window
 
 
@@ -28,6 +29,7 @@ class Outputs:
     chosen: dict[Lane, Sequence[int]] = field(default_factory=dict)  # by the target
     num_emitted: int = 0  # of those; the others came after the end of a reply
     outcomes: dict[Lane, Outcome] = field(default_factory=dict)  # of the windows
+    features: dict[Lane, Sequence[Features]] = field(default_factory=dict)
 
 
 class InFlight:
@@ -44,7 +46,7 @@ class InFlight:
     def paused_keys(self) -> list[str]:
         return [key for key, (lane, _) in self.ahead.items() if lane.paused]
 
-    def prepare(self, batch: Batch, granted: Mapping[Lane, Granted]) -> list[Window]:
+    def prepare(self, batch: Batch, granted: Mapping[Lane, Granted], taps: Mapping[Lane, Tap]) -> list[Window]:
         self.rows |= batch.rows
         for lane, rows in batch.rows.items():
             entry, (drafts, leaves) = lane.entry(self._running[lane], rows), granted.get(lane, Granted())
@@ -57,6 +59,8 @@ class InFlight:
                 max_length=lane.max_length,
                 stops_at_eos=not lane.request.ignore_eos,
             )
+            if tap := taps.get(lane):
+                batch.windows[lane].fusion_digest, batch.windows[lane].recompute = tap
         return list(batch.windows.values())
 
     def commit(
@@ -105,6 +109,10 @@ class InFlight:
             drafted = len(window.drafts) + len(window.leaves)
             self._totals[lane.model].add_window(drafted, lane.output.accepted - accepted)
         cursor.acknowledge(window.entry, verdict.status, num_accepted=max(0, count - 1))
+        if verdict.lacks_fusion:
+            self._target.fusions.note_lack(window.fusion_digest)
+        if verdict.features:
+            outputs.features[lane] = verdict.features
         if verdict.status.outcome is Outcome.OK:
             self._note_cached(lane, cursor)
 

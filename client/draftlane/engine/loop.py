@@ -66,6 +66,7 @@ class EngineLoop:
         for lane in self.scheduler.lanes:
             lane.fail(ServiceUnavailableError("the coordinator was closed"))
         self._drop_finished()
+        await self.target.fusions.close()
         await self.target.client.close()
 
     def _drop_finished(self) -> None:

@@ -15,6 +15,7 @@ from draftlane.replicas.target import TargetReplica
 from draftlane.rpc.target import STEP_TIMEOUT
 from draftlane.speculation.plan import Observation, Plan
 from draftlane.speculation.speculator import PassDrafts, Speculator
+from draftlane.speculation.tapping import FeatureRequests
 
 
 class RoundRunner:
@@ -37,12 +38,13 @@ class RoundRunner:
         return self._run is not None
 
     async def send(self, batch: Batch, wake: Callable[[], None]) -> None:
-        """Makes a round of it, or starts a run, whose replies then call `wake`."""
-        if (passes := self._passes_ahead()) and self._scheduler.is_complete(batch):
+        """Makes a round of it, or starts a run, whose replies then call `wake`. A run makes no features."""
+        asked = self._speculator.ask_for_features(batch.rows, batch.decoding)
+        if not asked.prefilling and (passes := self._passes_ahead()) and self._scheduler.is_complete(batch):
             self._run = Run(self._target, self._scheduler, wake, STEP_TIMEOUT)
             await self._run.start(batch, passes)
         else:
-            await self._round(batch)
+            await self._round(batch, asked)
 
     async def follow_run(self, woken: asyncio.Event) -> None:
         """Says what there is to say, and waits for a reply or for news."""
@@ -71,20 +73,21 @@ class RoundRunner:
     def _passes_ahead(self) -> int:
         return 0 if self._target.client.draining else self._speculator.passes_ahead(self._scheduler.running)
 
-    async def _round(self, batch: Batch) -> None:
+    async def _round(self, batch: Batch, asked: FeatureRequests) -> None:
         target, scheduler, speculator = self._target, self._scheduler, self._speculator
         clock, mandatory_rows = asyncio.get_running_loop().time, sum(batch.rows.values())
         started, pricing = clock(), _Stopwatch()
 
         with pricing:
-            drafts = speculator.grant(batch.decoding, mandatory_rows)  # 1
+            drafts = speculator.grant(batch.decoding, mandatory_rows, asked)  # 1
         with speculator.drafting_ahead(drafts):
-            windows = scheduler.in_flight.prepare(batch, drafts.granted)
+            windows = scheduler.in_flight.prepare(batch, drafts.granted, asked.taps)
             verdicts, step = await target.client.step(target.info.numerics_id, windows, STEP_TIMEOUT)  # 2
             outputs = await scheduler.update(batch, verdicts, step)
             with pricing:
                 speculator.learn(outputs.chosen)
             overlapped = await speculator.collect_ahead(drafts, outputs.chosen)
+        speculator.take_features(drafts, outputs.features)
 
         going_on = self._going_on(outputs)
         with pricing:
@@ -94,7 +97,7 @@ class RoundRunner:
         holds = await speculator.hold(plan)  # 7
         seen = Observation(
             decoding_lanes=len(batch.decoding),
-            prompt_rows=mandatory_rows - len(batch.decoding),
+            prompt_rows=mandatory_rows - len(batch.decoding) + asked.recomputed_rows,
             drafted=drafts.num_rows,
             accepted=sum(map(len, outputs.chosen.values())) - len(outputs.chosen),
             step=step,

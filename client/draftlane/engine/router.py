@@ -19,7 +19,6 @@ from draftlane.lanes.lane import Lane
 from draftlane.lanes.workers import Workers
 from draftlane.log import log
 from draftlane.policy import Policy
-from draftlane.protocol import ServiceInfo
 from draftlane.replicas.calibration import Calibration, CostTables
 from draftlane.replicas.drafter_pool import DrafterPool
 from draftlane.replicas.target import Encoders, TargetReplica
@@ -61,7 +60,7 @@ class Router:
         self._served_name, self._encoders = options.served_name, Encoders()
         self._names_of: dict[EngineLoop, str] = {}  # the name that each was found under
         self._last_models: dict[str, str] = {}  # by name, that of the last replica to retire
-        self.drafters = DrafterPool(self._infos, self._tables, transport)
+        self.drafters = DrafterPool(self._targets, self._tables, transport)
 
     @property
     def open_loops(self) -> list[EngineLoop]:
@@ -132,8 +131,8 @@ class Router:
         await self.drafters.close()
         self.loops = {}  # last, or a drafter would find no target, and warn
 
-    def _infos(self) -> list[ServiceInfo]:
-        return [loop.target.info for loop in self.loops.values()]
+    def _targets(self) -> list[TargetReplica]:
+        return [loop.target for loop in self.loops.values()]
 
     @staticmethod
     def _no_address(name: str) -> ServiceUnavailableError:

@@ -99,7 +99,7 @@ class Run:
         self._stream.close(is_quiet=self.is_over)
 
     async def _send(self, batch: Batch, passes: int, leaving: list[str] | None = None) -> None:
-        windows = self._scheduler.in_flight.prepare(batch, {})
+        windows = self._scheduler.in_flight.prepare(batch, {}, {})
         self._unanswered.append(batch)
         self._num_unread += 1
         await self._stream.send(self._target.info.numerics_id, windows, passes, leaving or ())

@@ -108,6 +108,8 @@ def _why_unused(drafter: DrafterReplica, router: Router) -> str | None:
         return "it is over three times as slow as another replica"
     if not drafter.ready:
         return "it is being timed again, after a late answer or a while without calls"
+    if (fusion := drafter.fusion) and loops and not any(loop.target.fusions.has(fusion) for loop in loops):
+        return "no target has its fusion yet"
     if any(loop.rounds.last_plan.is_paused for loop in loops):
         return "drafting lost time though it was priced to pay, so it is paused"
     if whys:

@@ -40,6 +40,10 @@ class PassCosts:
         self._queue, self._network, self._host = Recent(table.queue_ms), Recent(table.network_ms), Recent(0.0)
 
     @property
+    def network_ms(self) -> float:
+        return self._network.value
+
+    @property
     def call_ms(self) -> float:
         """The part of F that the device waits for."""
         return self._network.value + self._host.value
@@ -105,12 +109,12 @@ class HoldCosts:
     def observe_transit(self, timing: Timing) -> None:
         self._transit.add(timing.total_ms - timing.compute_ms)
 
-    def current(self, lanes: int, max_depth: int) -> list[list[float]]:
-        """Called once a round."""
+    def current(self, lanes: int, max_depth: int, extra_ms: float = 0.0) -> list[list[float]]:
+        """Called once a round. `extra_ms` is added to every hold."""
         compute = self._compute_ms
         compute += ([self.table.compute(k, d) for d in range(max_depth + 1)] for k in range(len(compute), lanes + 1))
         self._drift.age()
-        level, transit = self._drift.level, self._transit.value
+        level, transit = self._drift.level, self._transit.value + extra_ms
         hold_ms = [[cost * level + transit for cost in by_depth] for by_depth in compute[: lanes + 1]]
         for (kept, depth), correction in self._drift.corrections():
             if kept <= lanes:

@@ -1,25 +1,29 @@
 """A disposable drafter. Whatever it does, its caller gets valid chains or none, and it is taken up again later."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
+from weakref import WeakSet
 
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 
 from draftlane.errors import DraftlaneError, IncompatibleServiceError
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.lane import Lane
-from draftlane.lanes.prefix_index import PrefixIndex
 from draftlane.log import log
 from draftlane.pricing.acceptance import DrafterChances
 from draftlane.pricing.costs import HoldCosts
-from draftlane.protocol import ServiceInfo, Timing, hits_before_a_miss
+from draftlane.protocol import ServiceInfo, Timing
+from draftlane.replicas.assignments import Assignment, Assignments
 from draftlane.replicas.backfill import Backfill
 from draftlane.replicas.calibration import CostTables
-from draftlane.replicas.profiler import dummy_entry
+from draftlane.replicas.features import FeatureStore
+from draftlane.replicas.fusions import FusionRelay
+from draftlane.replicas.profiler import dummy_hold
 from draftlane.rpc.clients import HOLD_TIMEOUT, CallTimedOutError, DrafterClient
 from draftlane.tasks import POLL_SECONDS, cancel
-from draftlane_proto.messages import Ahead, Chain, Guess, Hold, Outcome
+from draftlane_proto.fusion import Fusion
+from draftlane_proto.messages import Ahead, Chain, Hold, Outcome
 
 _LATE_FACTOR, _LATE_MS = 3, 50  # a priced hold is late after 3 times its price, plus 50 ms
 _MAX_PAUSE = 60.0
@@ -28,32 +32,15 @@ _RETIMING_SHARE, _ROUTINE_RETIMING_SHARE = 0.002, 0.0002
 
 
 def require_compatible(drafter: ServiceInfo, target: ServiceInfo) -> None:
-    if not drafter.suits(target):
+    if cause := drafter.head_misfit(target):
+        raise IncompatibleServiceError(f"the head ({drafter.model}) does not suit the target ({target.model}): {cause}")
+    if not drafter.shares_tokens_with(target):
         raise IncompatibleServiceError(
             f"the drafter's tokenizer ({drafter.model}) differs from the target's ({target.model}), "
             "so their token ids do not mean the same"
         )
     if min(drafter.max_rows, drafter.max_context, drafter.cache_tokens) < 1:
         raise IncompatibleServiceError(f"the drafter ({drafter.model}) reports no rows, no context or no cache")
-
-
-def _is_usable(chain: Chain | Guess, depth: int, vocabulary_size: int) -> bool:
-    return (
-        0 < len(chain.tokens) == len(chain.chances) <= depth
-        and len(chain.runners_up) in (0, len(chain.tokens))
-        and max(*chain.tokens, *chain.runners_up, 0) < vocabulary_size
-        and all(0 <= chance <= 1 for chance in chain.chances)
-    )
-
-
-@dataclass(eq=False, slots=True)
-class Assignment:
-    """A lane's place on one drafter replica."""
-
-    lane: Lane
-    cursor: CacheCursor | None = None  # until its first hold
-    cached_drafts: Sequence[int] = ()  # that the drafter has kept beyond the cursor
-    is_refused: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,18 +65,22 @@ class HoldResult:
 class DrafterReplica:
     """One replica. Every target's engine loop may use it, each for its own lanes."""
 
-    _prefixes: PrefixIndex  # with `info`
-
-    def __init__(self, client: DrafterClient, vet: Callable[[ServiceInfo], None], tables: CostTables | None) -> None:
+    def __init__(
+        self,
+        client: DrafterClient,
+        vet: Callable[[ServiceInfo], None],
+        tables: CostTables | None,
+        features: FeatureStore,
+    ) -> None:
         """`vet` raises if no target can use it. Without `tables` nothing is priced, so nothing is measured."""
         self.address = client.address
         self.info: ServiceInfo | None = None
         self.costs: HoldCosts | None = None
-        self.chances = DrafterChances(), DrafterChances()  # greedy, sampled
+        self.chances: Sequence[DrafterChances] = ()  # greedy and sampled; for a head, then those with gaps too
         self.fault: DraftlaneError | None = DraftlaneError("it is being checked and timed")
         self.listed = True  # in DNS
         self.too_slow = False  # beside the other replicas
-        self.assignments: set[Assignment] = set()
+        self.assignments = Assignments(client.release, features)
         self.drafts_made = self.drafts_accepted = 0
         self._client, self._vet, self._tables = client, vet, tables
         self._backfill = Backfill(client)
@@ -97,7 +88,8 @@ class DrafterReplica:
         self._background: asyncio.Task[None] | None = None
         self._health = asyncio.create_task(self._poll_health())
         self._holding: set[asyncio.Future[None]] = set()
-        self._last_call, self._longest_lane = 0.0, 0
+        self._relays: WeakSet[FusionRelay] = WeakSet()
+        self._last_call = 0.0
 
     @property
     def ready(self) -> bool:
@@ -112,22 +104,24 @@ class DrafterReplica:
     def drafts_ahead(self) -> bool:
         return bool(self.info and self.info.drafts_ahead) and self.ready
 
+    @property
+    def fusion(self) -> Fusion | None:
+        return self.info.fusion if self.info else None
+
     async def attach(self) -> None:
         try:
             info = await self._client.info()
             self._vet(info)
             if not self.info or info.instance_id != self.info.instance_id:
                 self.costs = HoldCosts(await self._tables.for_drafter(self._client, info)) if self._tables else None
-                self.chances = DrafterChances(), DrafterChances()
+                self.chances = [DrafterChances() for _ in range(4 if info.fusion else 2)]
                 self.drafts_made = self.drafts_accepted = 0
-                self._release(self.assignments)
-                self._prefixes = PrefixIndex(info)
+                self.assignments.reset(info)
         except DraftlaneError as error:
             if isinstance(error, IncompatibleServiceError) and str(error) != str(self.fault) and self._background:
                 log.warning("the drafter is refused", cause=str(error))
             self.fault = error
             raise
-        self._longest_lane = info.max_model_len
         self.info, self.fault, self._last_call = info, None, asyncio.get_running_loop().time()
         log.info("drafter attached", address=self.address, model=info.model)
 
@@ -161,35 +155,23 @@ class DrafterReplica:
             if asyncio.get_running_loop().time() - self._last_call > interval:
                 self._in_background(self._retime())
 
-    def chances_for(self, lane: Lane) -> DrafterChances:
-        return self.chances[lane.is_sampled]
-
-    def assign(self, lane: Lane) -> Assignment:
-        self.assignments.add(assignment := Assignment(lane))
-        return assignment
+    def chances_for(self, lane: Lane, *, has_gaps: bool = False) -> DrafterChances:
+        return self.chances[lane.is_sampled + 2 * has_gaps]
 
     def unassign(self, assignments: Sequence[Assignment]) -> None:
-        self.assignments.difference_update(assignments)
         if self.info and self.info.learns and not self.fault:
             for each in assignments:
                 if each.lane.done:
                     self._backfill.send(each.lane, each.cursor or CacheCursor(), self.info)
                     each.cursor = None
-        self._release(assignments)
+        self.assignments.remove(assignments)
 
-    def max_depth(self, assignment: Assignment) -> int:
-        """The deepest chain that the lane can use and this drafter can make."""
-        if not self.info or assignment.is_refused:
-            return 0
-        length = len(assignment.lane.history.tokens)
-        return max(0, min(assignment.lane.max_length - length - 1, self._longest_lane - length + 1))
-
-    def catch_up_tokens(self, assignment: Assignment) -> int:
-        """The rows that a hold would spend before its first draft: what it lacks, less its drafts that came true."""
-        lane, drafts, tokens = assignment.lane, assignment.cached_drafts, assignment.lane.history.tokens
-        held = assignment.cursor.num_cached if assignment.cursor else self._prefixes.held_for(lane)
-        cached = hits_before_a_miss(drafts, tokens[held : min(held + len(drafts), len(tokens) - 1)])[0] if drafts else 0
-        return max(0, len(tokens) - 1 - held - cached)
+    def send_fusion(self, relay: FusionRelay) -> asyncio.Task[None] | None:
+        """Of a head, unless the target has it or it has only just been tried."""
+        if not self.fusion or self.fault:
+            return None
+        self._relays.add(relay)
+        return relay.send(self.fusion, self._client)
 
     async def hold(
         self,
@@ -203,7 +185,13 @@ class DrafterReplica:
         """One Propose. A late or failed one is depth 0 for every lane."""
         if self.fault or not self.info:
             return None
-        holds, catch_up = self._fill_call(depths, 0 if self.looks_up else min_chance, aheads or {})
+
+        def floor(each: Assignment) -> float:
+            return self.chances_for(each.lane, has_gaps=each.has_gaps).raw_confidence(
+                0 if self.looks_up else min_chance
+            )
+
+        holds, catch_up = self.assignments.fill_call(depths, floor, aheads or {})
         timeout = HOLD_TIMEOUT
         if self.costs and price_ms is not None:
             price_ms += sum(catch_up.values()) * self.costs.catch_up_ms
@@ -227,42 +215,10 @@ class DrafterReplica:
         valid = {
             each.lane: chain
             for (each, hold), chain in zip(holds.items(), chains, strict=True)
-            if self._accept(each, hold, chain, vocabulary_size)
+            if self.assignments.accept(each, hold, chain, vocabulary_size)
         }
         wasted = [each.lane for each, hold in holds.items() if hold.depth and each.lane not in valid]
         return HoldResult(self, chains=valid, wasted=wasted, timing=timing, catch_up_by_lane=catch_up)
-
-    def _fill_call(
-        self, depths: Mapping[Assignment, int], min_chance: float, aheads: Mapping[Assignment, Ahead]
-    ) -> tuple[dict[Assignment, Hold], dict[Lane, int]]:
-        """Returns the holds and their catch-up. A lane whose new tokens do not fit only absorbs those that do."""
-        assert self.info
-        holds, room, floors = {}, self.info.max_rows, [chances.raw_confidence(min_chance) for chances in self.chances]
-        rows, catch_up = {each: 1 + self.catch_up_tokens(each) for each in depths}, {}
-        for each in sorted(rows, key=rows.__getitem__):
-            if room > 0:
-                if not each.cursor:
-                    each.cursor = CacheCursor()
-                    each.cursor.assume_cached(self._prefixes.held_for(each.lane))
-                lane, left_out = each.lane, max(0, rows[each] - room)
-                each.cursor.rewind(len(lane.history) - 1)  # straight after a hold, its last token goes again
-                entry = lane.entry(each.cursor, lane.num_uncached(each.cursor) - left_out)
-                depth, ahead = (0, None) if left_out else (depths[each], aheads.get(each))
-                holds[each] = Hold(entry, depth, min_chance=floors[lane.is_sampled], ahead=ahead)
-                catch_up[lane] = min(room, rows[each] + (len(ahead.drafts) if ahead else 0)) - 1
-                room -= catch_up[lane] + 1
-        return holds, catch_up
-
-    def _accept(self, assignment: Assignment, hold: Hold, chain: Chain, vocabulary_size: int) -> bool:
-        if not assignment.cursor:  # it was released meanwhile
-            return False
-        assignment.cursor.acknowledge(hold.entry, chain.status)
-        assignment.cached_drafts = hold.ahead.drafts if hold.ahead else chain.tokens[:-1]
-        assignment.is_refused |= chain.status.outcome is Outcome.INVALID
-        if chain.status.outcome is not Outcome.OK:
-            return False
-        self._prefixes.note(assignment.lane, assignment.cursor)
-        return all(_is_usable(each, hold.depth, vocabulary_size) for each in (chain.guesses if hold.ahead else [chain]))
 
     async def _propose(self, holds: list[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         assert self.info
@@ -291,7 +247,7 @@ class DrafterReplica:
             await self._back_off()
         cursor = CacheCursor()
         try:
-            (chain,), timing = await self._propose([Hold(dummy_entry(cursor), 1)], HOLD_TIMEOUT)
+            (chain,), timing = await self._propose([dummy_hold(cursor, self.fusion, 1)], HOLD_TIMEOUT)
         except DraftlaneError as error:
             self._suspend(error)
         else:
@@ -300,16 +256,6 @@ class DrafterReplica:
         finally:
             self._client.release([cursor.key])
 
-    def _release(self, assignments: Iterable[Assignment]) -> None:
-        keys = []
-        for each in assignments:
-            if each.cursor:
-                self._prefixes.note_release(each.lane, each.cursor)
-                keys.append(each.cursor.key)
-            each.cursor, each.cached_drafts, each.is_refused = None, (), False
-        if keys:
-            self._client.release(keys)
-
     async def close(self) -> None:
         """Holds in flight end first: closing the channel would cancel the rounds that wait for them."""
         await cancel(self._health, self._background)
@@ -317,6 +263,8 @@ class DrafterReplica:
         if self._holding:
             await asyncio.wait(self._holding)
         await cancel(self._background)
-        self._release(self.assignments)
+        for relay in list(self._relays):
+            await relay.forget(self._client)
+        self.assignments.release(self.assignments)
         await self._backfill.close()
         await self._client.close()

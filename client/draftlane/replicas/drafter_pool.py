@@ -11,19 +11,23 @@ from draftlane.replicas.calibration import CostTables
 from draftlane.replicas.canary import Canary
 from draftlane.replicas.drafter import DrafterReplica, require_compatible
 from draftlane.replicas.drafter_group import DrafterGroup
+from draftlane.replicas.features import FeatureStore
+from draftlane.replicas.target import TargetReplica
 from draftlane.rpc.transport import Transport
 from draftlane.tasks import POLL_SECONDS, cancel
 
 # A round waits for its slowest hold. So a replica loses its lanes at 3 times the best one's price, and gets new ones
 # again under 2 times. The allowance keeps noise from deciding among very quick ones.
 _SLOW_FACTOR, _FAIR_FACTOR, _ALLOWANCE_MS = 3, 2, 10
+_UPLOAD_WAIT_SECONDS = 10.0
 
 
 class DrafterPool:
     def __init__(
-        self, targets: Callable[[], list[ServiceInfo]], tables: CostTables | None, transport: Transport
+        self, targets: Callable[[], list[TargetReplica]], tables: CostTables | None, transport: Transport
     ) -> None:
         self._targets, self._tables, self._transport = targets, tables, transport
+        self.features = FeatureStore()
         self.current, self.swaps = self._group(()), 0
         self.canary: Canary | None = None
         self._changing = asyncio.Lock()
@@ -41,6 +45,7 @@ class DrafterPool:
         async with self._changing:
             self.current = self._group(names)
             await self.current.start(strict=strict)
+            await self._send_fusions(self.current)
 
     async def swap(self, names: Sequence[str]) -> None:
         """The new replicas are checked and timed while the old ones work. If none is usable, nothing changes.
@@ -52,6 +57,7 @@ class DrafterPool:
                 group, self.canary = self.canary.group, None
             else:
                 await (group := self._group(names)).start_or_refuse()
+                await self._send_fusions(group)
             self._end_canary()
             self.current.clear()
             self.current, self.swaps = group, self.swaps + 1
@@ -71,6 +77,7 @@ class DrafterPool:
                 if (await group.names.refresh()).keys() & {drafter.address for drafter in self.current}:
                     raise InvalidRequestError("a canary must be at another address than the drafter in use")
                 await group.start_or_refuse()
+                await self._send_fusions(group)
                 self._end_canary()
                 self.canary = Canary(group, share)
             self.canary.share, self.canary.ends_at = share, asyncio.get_running_loop().time() + seconds
@@ -82,6 +89,16 @@ class DrafterPool:
             group.clear()
         await asyncio.gather(*self._closing)
 
+    async def _send_fusions(self, group: DrafterGroup) -> None:
+        """Before a head gets lanes, so that their prompts have features. A target that misses it is sent it later."""
+        pairs = [(d, target) for d in group for target in self._targets() if d.info and d.info.suits(target.info)]
+        if uploads := [upload for drafter, target in pairs if (upload := drafter.send_fusion(target.fusions))]:
+            try:
+                await asyncio.wait(uploads, timeout=_UPLOAD_WAIT_SECONDS)
+            except asyncio.CancelledError:
+                group.clear()
+                raise
+
     def _end_canary(self) -> None:
         if self.canary:
             self.canary.group.clear()
@@ -92,7 +109,7 @@ class DrafterPool:
         return DrafterGroup(self._transport.resolver(names), self._open, self._remove)
 
     def _open(self, address: str, name: str) -> DrafterReplica:
-        return DrafterReplica(self._transport.drafter(address, name), self._vet, self._tables)
+        return DrafterReplica(self._transport.drafter(address, name), self._vet, self._tables, self.features)
 
     def _remove(self, drafter: DrafterReplica) -> None:
         self._closing.add(task := asyncio.create_task(drafter.close()))
@@ -101,7 +118,7 @@ class DrafterPool:
     def _vet(self, info: ServiceInfo) -> None:
         if not (targets := self._targets()):
             raise ServiceUnavailableError("there is no target yet to check the drafter against")
-        require_compatible(info, max(targets, key=info.suits))
+        require_compatible(info, max((target.info for target in targets), key=info.suits))
 
     async def _watch(self) -> None:
         while True:

@@ -12,6 +12,7 @@ from draftlane.pricing.costs import HoldTable, PassTable
 from draftlane.protocol import ServiceInfo, Timing
 from draftlane.rpc.clients import HOLD_TIMEOUT, DrafterClient
 from draftlane.rpc.target import STEP_TIMEOUT, TargetClient
+from draftlane_proto.fusion import Features, Fusion
 from draftlane_proto.messages import Entry, Hold, Window
 from draftlane_proto.sampling import Sampling
 
@@ -40,6 +41,13 @@ def dummy_entry(cursor: CacheCursor, tokens: int = 1) -> Entry:
         prompt_length=tokens,
         salt=salt,
     )
+
+
+def dummy_hold(cursor: CacheCursor, fusion: Fusion | None, depth: int, rows: int = 1) -> Hold:
+    """A head's rows are features, and one more token follows them."""
+    if not fusion:
+        return Hold(dummy_entry(cursor, rows), depth)
+    return Hold(dummy_entry(cursor, rows + 1), depth, features=[Features(0, bytes(rows * fusion.vector_bytes))])
 
 
 class _CallTimer:
@@ -108,16 +116,20 @@ async def measure_target(client: TargetClient, info: ServiceInfo, seconds: float
 
 
 async def measure_drafter(client: DrafterClient, info: ServiceInfo, max_depth: int, seconds: float) -> HoldTable:
-    room = info.max_model_len
-    deepest, backlog = max(1, min(max_depth, room)), min(_CATCH_UP_TOKENS, info.max_rows, room)
-    most = min(info.max_rows, max(1, client.free_pages // info.pages_for(deepest)))
+    beyond = 1 + info.max_depth if info.fusion else 0  # a head's last token, and its block
+    room, backlog_wire_ms = max(1, info.max_model_len - beyond), []
+    deepest, backlog = max(1, min(info.max_depth or room, max_depth, room)), min(_CATCH_UP_TOKENS, info.max_rows, room)
+    most = min(info.max_rows, max(1, client.free_pages // info.pages_for(deepest + beyond)))
     cursors: defaultdict[int, CacheCursor] = defaultdict(CacheCursor)
 
     async def call(point: tuple[int, int]) -> Timing:
         """Depth 0 stands for a one-draft hold with a backlog."""
         lanes, depth = point
-        holds = [Hold(dummy_entry(cursors[lane], 1 if depth else backlog), depth or 1) for lane in range(lanes)]
-        return (await client.propose(info.instance_id, holds, HOLD_TIMEOUT))[1]
+        holds = [dummy_hold(cursors[lane], info.fusion, depth or 1, 1 if depth else backlog) for lane in range(lanes)]
+        _, timing = await client.propose(info.instance_id, holds, HOLD_TIMEOUT)
+        if not depth:
+            backlog_wire_ms.append(timing.network_ms)
+        return timing
 
     def grid(widths: Iterable[int], depths: Sequence[int]) -> list[tuple[int, int]]:
         return sorted({(min(lanes, most), min(depth, deepest)) for lanes in widths for depth in depths})
@@ -135,6 +147,8 @@ async def measure_drafter(client: DrafterClient, info: ServiceInfo, max_depth: i
     finally:
         client.release([cursor.key for cursor in cursors.values()])
     with_backlog = statistics.median_low(samples.pop((1, 0)))
+    if info.fusion:  # unlike tokens, features take time on the wire
+        with_backlog += max(0.0, statistics.median_low(backlog_wire_ms) - watch.transit["network_ms"])
     widths = sorted({lanes for lanes, _ in samples})
     table = {width: _never_falling({d: times for (k, d), times in samples.items() if k == width}) for width in widths}
     catch_up_ms = max(0.0, with_backlog - table[1][1]) / max(1, backlog - 1)

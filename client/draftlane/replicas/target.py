@@ -13,6 +13,7 @@ from draftlane.log import log
 from draftlane.pricing.costs import PassCosts
 from draftlane.protocol import ServiceInfo, TokenizerFiles
 from draftlane.replicas.calibration import CostTables, ServiceKey
+from draftlane.replicas.fusions import FusionRelay
 from draftlane.rpc.target import TargetClient
 from draftlane.text.tokenizer import PromptEncoder
 
@@ -40,6 +41,7 @@ class TargetReplica:
         """Usable after the first `refresh`. Without `tables` nothing is priced, so nothing is measured."""
         self.client, self._tables, self._encoders, self._served_name = client, tables, encoders, served_name
         self.costs: PassCosts | None = None
+        self.fusions = FusionRelay(client)
         self._subject: ServiceKey | None = None
         self._instance_id: str | None = None
 
@@ -79,6 +81,7 @@ class TargetReplica:
     def _take(self, info: ServiceInfo) -> None:
         if info.instance_id != self._instance_id:
             self.prefixes = PrefixIndex(info)
+            self.fusions.note_restart()
         self.info, self._instance_id = info, info.instance_id
 
     def can_continue(self, lane: Lane) -> bool:

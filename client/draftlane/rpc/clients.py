@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -28,7 +28,8 @@ from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2, model_p
 from draftlane_proto.wire import (
     chain_from_wire,
     demand_to_wire,
-    hold_to_wire,
+    fusion_from_wire,
+    propose_request,
     sampling_to_wire,
     share_from_wire,
 )
@@ -80,6 +81,7 @@ class ServiceClient:
         self.address = address
         self.free_pages, self.draining = 0, False  # as of the latest reply
         self.share = Share()  # likewise
+        self.fusion_digests: set[str] = set()  # as of the latest Info
         self.demand: Callable[[], Demand] = Demand  # a target's scheduler says what it wants in every call
         self._takes_streams = False
         if tls:
@@ -119,7 +121,10 @@ class ServiceClient:
         if self._unreleased:
             self.release(list(self._unreleased))
             self._unreleased.clear()
-        return ServiceInfo(**{field.name: getattr(reply, field.name) for field in dataclasses.fields(ServiceInfo)})
+        self.fusion_digests = set(reply.fusion_digests)
+        fields = {field.name: getattr(reply, field.name) for field in dataclasses.fields(ServiceInfo)}
+        fields["fusion"] = fusion_from_wire(reply.fusion) if reply.HasField("fusion") else None
+        return ServiceInfo(**fields)
 
     def release(self, keys: Sequence[str]) -> None:
         """Sent in the background. If it is lost, it goes again when the service next answers Info."""
@@ -163,7 +168,8 @@ class ServiceClient:
 
     def take_report(self, report: model_pb2.CallReport, started: float) -> Timing:
         self.free_pages, self.draining = report.free_pages, report.draining
-        return Timing((time.monotonic() - started) * 1000, report.queue_ms, report.compute_ms, report.device_ms)
+        total_ms = (time.monotonic() - started) * 1000
+        return Timing(total_ms, report.queue_ms, report.compute_ms, report.device_ms, report.features_ms)
 
 
 class DrafterClient(ServiceClient):
@@ -177,11 +183,18 @@ class DrafterClient(ServiceClient):
     def _proposals(self) -> CallStreams:
         return CallStreams(self._drafter.Propose, self._drafter.ProposeStream)
 
+    async def fusion_weights(self, timeout: float) -> AsyncGenerator[bytes, None]:
+        call = self._drafter.GetFusion(drafter_pb2.GetFusionRequest(), timeout=timeout)
+        try:
+            with self.errors():
+                async for piece in call:
+                    yield piece.weights
+        finally:
+            call.cancel()
+
     async def propose(self, instance_id: str, holds: Sequence[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         started = time.monotonic()
-        request = drafter_pb2.ProposeRequest(
-            holds=[hold_to_wire(each, self._sampling_of(each.entry)) for each in holds]
-        )
+        request = propose_request((hold, self._sampling_of(hold.entry)) for hold in holds)
         with self.errors():
             reply = await (self._proposals if self._takes_streams else self._drafter.Propose)(request, timeout=timeout)
         if reply.report.instance_id != instance_id:

@@ -1,19 +1,21 @@
 """The calls that only a target answers."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from draftlane.protocol import RunReply, Timing, TokenizerFiles
 from draftlane.rpc.clients import ConnectionLostError, ServiceClient, retry_lost_connection
 from draftlane.rpc.streams import CallStreams, deadline, try_write
+from draftlane_proto.fusion import Fusion
 from draftlane_proto.messages import Entry, Outcome, Status, Verdict, Window
 from draftlane_proto.trees import Branch
 from draftlane_proto.v1 import model_pb2, target_pb2, target_pb2_grpc
 from draftlane_proto.wire import (
     demand_to_wire,
     entry_to_wire,
+    fusion_to_wire,
     share_from_wire,
     status_from_wire,
     verdict_from_wire,
@@ -48,6 +50,20 @@ class TargetClient(ServiceClient):
             eos_token_ids=frozenset(first.eos_token_ids),
             control_tokens=tuple(first.control_tokens),
         )
+
+    async def put_fusion(self, fusion: Fusion, weights: AsyncIterator[bytes], timeout: float) -> None:
+        """The target may answer before it has them all."""
+        call = self._target.PutFusion(timeout=timeout)
+        try:
+            with self.errors():
+                is_open = await try_write(call, target_pb2.PutFusionRequest(fusion=fusion_to_wire(fusion)))
+                while is_open and (piece := await anext(weights, None)) is not None:
+                    is_open = await try_write(call, target_pb2.PutFusionRequest(weights=piece))
+                if is_open:
+                    await call.done_writing()
+                await call
+        finally:
+            call.cancel()
 
     def step_request(self, numerics_id: str, windows: Sequence[Window], **fields: Any) -> target_pb2.StepRequest:
         on_wire = [window_to_wire(window, self._sampling_of(window.entry)) for window in windows]

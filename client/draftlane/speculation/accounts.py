@@ -21,6 +21,11 @@ class Accounts:
     def is_in_debt(self, drafter: DrafterReplica) -> bool:
         return drafter in self._cooldowns and self._cooldowns[drafter].in_debt
 
+    def charge(self, drafter: DrafterReplica, ms: float) -> None:
+        """For work outside its holds."""
+        if cooldown := self._cooldowns.get(drafter):
+            cooldown.charge(ms)
+
     def observe(self, seen: Observation, pass_prices: Prices, purchase: Purchase) -> Saving | None:
         """`purchase` is for the next pass. Returns what the one before it saved, now that it has been verified."""
         if self._cooldowns.keys() != (drafters := set(self._drafters)):

@@ -10,6 +10,13 @@ from draftlane.replicas.drafter import DrafterReplica, HoldResult
 from draftlane_proto.messages import Leaf
 
 
+class Tap(NamedTuple):
+    """A lane's request for features."""
+
+    digest: str = ""
+    recompute: range = range(0)
+
+
 class Granted(NamedTuple):
     drafts: Sequence[int] = ()
     leaves: Sequence[Leaf] = ()
@@ -52,7 +59,7 @@ class Overlapped:
 @dataclass(frozen=True, slots=True)
 class Observation:
     decoding_lanes: int
-    prompt_rows: int
+    prompt_rows: int  # recomputed ones too
     drafted: int  # leaves too
     accepted: int
     step: Timing

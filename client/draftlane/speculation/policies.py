@@ -10,6 +10,8 @@ from draftlane.pricing.prices import Prices
 from draftlane.speculation.plan import Granted, Observation, Plan
 from draftlane.speculation.state import DraftState
 
+RECOMPUTED_ROWS = 16  # in a pass, if it has no more to spare
+
 
 class DraftPolicy(ABC):
     """One for each target replica. No decision of its can change a token."""
@@ -30,6 +32,14 @@ class DraftPolicy(ABC):
     def catch_up_ms(self, state: DraftState, first_chance: float) -> float:
         """One round's share of sending the drafter the tokens that it lacks."""
         return 0.0
+
+    def wants_features(self, state: DraftState, num_lanes: int) -> bool:
+        """Whether a new lane's head is likely to get holds, and so needs the features of its prompt."""
+        return True
+
+    def rows_to_recompute(self, state: DraftState, num_lanes: int, rows: int) -> int:
+        """How many of the features that its head lacks are worth computing again, in a pass that has `rows` so far."""
+        return RECOMPUTED_ROWS
 
     def wants_to_plan(self, num_lanes: int) -> bool:
         """Asked once a round. If not, no lane gets a draft, and none is looked up."""

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from draftlane.lanes.lane import Lane
 from draftlane.policy import Policy
-from draftlane.pricing.acceptance import looked_up_chances
+from draftlane.pricing.acceptance import DrafterChances, looked_up_chances
 from draftlane.pricing.allocator import allocate
 from draftlane.pricing.audit import Saving
 from draftlane.pricing.drift import Recent
+from draftlane.pricing.features import FeatureCosts
 from draftlane.pricing.grants import bound, regrant, tick
 from draftlane.pricing.holds import (
     Prospect,
@@ -28,6 +29,7 @@ from draftlane.replicas.drafter import DrafterReplica
 from draftlane.replicas.drafter_pool import DrafterPool
 from draftlane.replicas.target import TargetReplica
 from draftlane.speculation.accounts import Accounts
+from draftlane.speculation.head_pricing import HeadPricing
 from draftlane.speculation.plan import Granted, Observation, Plan
 from draftlane.speculation.policies import DraftPolicy
 from draftlane.speculation.state import DraftState
@@ -56,21 +58,30 @@ class PricedPolicy(DraftPolicy):
         self._purchase = Purchase((), 0.0, 1, 0.0)  # the last round's
         self._row_price, self._weakest = 0.0, 1.0
         self._accounts, self._lengths = Accounts(drafters), ReplyLengths()
+        self._features, self._heads = FeatureCosts(), HeadPricing(options.max_depth, self._accounts, self._prices_for)
         self._pass_prices = self.prices  # as they stood when the last pass was sent
         self._idle_rounds = self._rounds_to_skip = self._planned_lanes = 0
 
     def _hold_tables(self, states: Sequence[DraftState]) -> _HoldTables:
         return {
-            drafter: (lanes, drafter.costs.current(len(states), self._options.max_depth))
+            drafter: (lanes, self._hold_table(drafter, len(states)))
             for drafter, lanes in Counter([state.drafter for state in states]).items()
             if drafter and drafter.costs and drafter.ready
         }
+
+    def _hold_table(self, drafter: DrafterReplica, lanes: int) -> Sequence[Sequence[float]]:
+        assert drafter.costs
+        pass_ms = self.prices.pass_ms[min(lanes, self.prices.row_limit)] if drafter.fusion else 0.0
+        return drafter.costs.current(lanes, self._options.max_depth, extra_ms=self._features.share * pass_ms)
 
     def _prices_with(self, tables: _HoldTables) -> Prices:
         assert self._target.costs
         pass_ms = self._target.costs.current(self._target.info.max_rows)
         call_ms = self._target.costs.call_ms if self._run_ahead.is_used and self._target.info.runs_ahead else None
         return Prices(pass_ms, side_by_side(list(tables.values())), self._overhead.value, call_ms=call_ms)
+
+    def _prices_for(self, drafter: DrafterReplica, lanes: int) -> Prices:
+        return self._prices_with({drafter: (lanes, self._hold_table(drafter, lanes))})
 
     def grant(
         self, states: Sequence[DraftState], *, mandatory_rows: int, max_rows: int, has_prompt_rows: bool
@@ -178,7 +189,7 @@ class PricedPolicy(DraftPolicy):
                 drafts, own_chances = self._better_draft(state)
                 prospects.append(Prospect(own_chances, bool(drafts), 0.0, deferred_ms))
                 continue
-            record = drafter.chances_for(state.lane)
+            record = state.drafter_chances
             chances = (looked_up_chances if drafter.looks_up else record.for_lane)(state.record, depth)
             if (
                 state.copy
@@ -191,15 +202,27 @@ class PricedPolicy(DraftPolicy):
         return prospects
 
     def catch_up_ms(self, state: DraftState, first_chance: float) -> float:
-        lane, drafter = state.lane, state.drafter
+        drafter = state.drafter
         if not (drafter and drafter.info and drafter.costs and (backlog := state.catch_up_tokens)):
             return 0.0
-        is_doubted = drafter.chances_for(lane).on_probation or self._accounts.is_in_debt(drafter)
-        tokens_left = self._lengths.tokens_to_come(lane.output_length, lane.tokens_left)
-        tokens_left *= _DOUBTED_TRUST if is_doubted else 1.0
+        tokens_left = self._tokens_to_gain_on(state.lane, drafter, state.drafter_chances)
         # Each full pass of backlog takes a hold of its own, which brings no drafts.
         token_ms = drafter.costs.catch_up_ms + self.prices.hold_ms[1][1] / drafter.info.max_rows
         return backlog * token_ms * min(1.0, (1 + first_chance) / tokens_left)
+
+    def _tokens_to_gain_on(self, lane: Lane, drafter: DrafterReplica, record: DrafterChances) -> float:
+        is_doubted = record.on_probation or self._accounts.is_in_debt(drafter)
+        return self._lengths.tokens_to_come(lane.output_length, lane.tokens_left) * (
+            _DOUBTED_TRUST if is_doubted else 1
+        )
+
+    def wants_features(self, state: DraftState, num_lanes: int) -> bool:
+        return self._heads.wants_features(state, num_lanes)
+
+    def rows_to_recompute(self, state: DraftState, num_lanes: int, rows: int) -> int:
+        assert state.drafter
+        left = self._tokens_to_gain_on(state.lane, state.drafter, state.drafter.chances_for(state.lane))
+        return self._heads.rows_to_recompute(state, num_lanes, rows=rows, pass_ms=self.prices.pass_ms, tokens_left=left)
 
     def _hold_worth(self, chances: Sequence[float], lanes: int) -> float:
         """At its best depth, less the lane's share of a hold for all lanes."""
@@ -216,13 +239,15 @@ class PricedPolicy(DraftPolicy):
         if seen.is_in_run:
             self._observe_run(seen)
             return self._accounts.observe(seen, self.prices, self._purchase)
+        self._heads.age()
+        step = self._features.take_out(seen.step, self._target.costs.network_ms, has_prompt_rows=seen.prompt_rows > 0)
         # What drafting ahead costs a round is learnt apart, in overlap.py, and must not pass for F or O.
         if not seen.overlapped or seen.step.total_ms < _UNSLOWED * self.prices.pass_ms[seen.rows]:
-            self._target.costs.observe(seen.rows, seen.step, has_prompt_rows=seen.prompt_rows > 0)
+            self._target.costs.observe(seen.rows, step, has_prompt_rows=seen.prompt_rows > 0)
         held = any(seen.plan.kept)
         h_is_whole = not held or (seen.holds and seen.catch_up_tokens <= len(seen.plan.lanes))
         if h_is_whole and not seen.overlapped:
-            self._overhead.add(observed_overhead(seen.wall_ms, seen.step.total_ms, seen.plan.hold_ms or 0.0))
+            self._overhead.add(observed_overhead(seen.wall_ms, step.total_ms, seen.plan.hold_ms or 0.0))
         self._idle_rounds = 0 if held or seen.drafted or seen.overlapped else self._idle_rounds + 1
         for hold in seen.holds:
             if costs := hold.drafter.costs:
@@ -235,6 +260,7 @@ class PricedPolicy(DraftPolicy):
             self.prices = self._prices_with({})
         self._target.costs.observe(seen.rows, seen.step, has_prompt_rows=seen.prompt_rows > 0, ran_ahead=seen.ran_ahead)
         self._idle_rounds += 1
+        self._heads.age()
 
     def observe_end(self, lane: Lane) -> None:
         self._lengths.observe(lane.output_length, reached_limit=not lane.tokens_left)

@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from draftlane.lanes.lane import Lane
@@ -11,7 +11,8 @@ from draftlane.policy import Policy
 from draftlane.pricing.acceptance import CopyChances
 from draftlane.pricing.audit import Saving
 from draftlane.pricing.run_ahead import RunAhead
-from draftlane.replicas.drafter import Assignment, DrafterReplica, HoldResult
+from draftlane.replicas.assignments import Assignment
+from draftlane.replicas.drafter import DrafterReplica, HoldResult
 from draftlane.replicas.drafter_pool import DrafterPool
 from draftlane.replicas.target import TargetReplica
 from draftlane.speculation.overlap import Overlap, OverlapPlan
@@ -20,6 +21,8 @@ from draftlane.speculation.policies import DraftPolicy, FixedPolicy, FloorPolicy
 from draftlane.speculation.priced import PricedPolicy
 from draftlane.speculation.scoring import score_round
 from draftlane.speculation.state import DraftState
+from draftlane.speculation.tapping import FeatureRequests, Tapping
+from draftlane_proto.fusion import Features
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class PassDrafts:
     num_rows: int = 0  # for drafts and leaves
     pass_ms: float | None = None  # the pass's price, if there are prices
     ahead: OverlapPlan = field(default_factory=OverlapPlan)
+    asked: FeatureRequests = field(default_factory=FeatureRequests)
 
 
 class Speculator:
@@ -38,6 +42,7 @@ class Speculator:
         if options.needs_prices:
             self._policy = PricedPolicy(options, target, drafters, run_ahead=self._run_ahead, overhead_ms=overhead_ms)
         self._overlap = Overlap(options, self._policy, target, drafters)
+        self._tapping = Tapping(self._policy, target)
         self._states: dict[Lane, DraftState] = {}
         self._wants_leaves = options.trees == "on" or (options.trees == "auto" and self._policy.prices is not None)
         self._copy_chances = CopyChances(), CopyChances()  # greedy, sampled
@@ -66,7 +71,15 @@ class Speculator:
             else self._run_ahead.passes
         )
 
-    def grant(self, decoding: Sequence[Lane], mandatory_rows: int) -> PassDrafts:
+    def ask_for_features(self, lanes: Collection[Lane], decoding: Sequence[Lane]) -> FeatureRequests:
+        """Of the next pass. A head needs a prompt's too, so lanes get their drafter now, before their first token."""
+        if not (self._options.max_depth and any(drafter.fusion for drafter in self._drafters)):
+            return FeatureRequests()
+        return self._tapping.ask(
+            self._assign([lane for lane in lanes if lane.request.draft]), set(decoding), len(lanes)
+        )
+
+    def grant(self, decoding: Sequence[Lane], mandatory_rows: int, asked: FeatureRequests) -> PassDrafts:
         states, max_rows = [self._states[lane] for lane in decoding if lane in self._states], self._target.info.max_rows
         granted = self._policy.grant(
             states, mandatory_rows=mandatory_rows, max_rows=max_rows, has_prompt_rows=mandatory_rows > len(decoding)
@@ -77,14 +90,31 @@ class Speculator:
                 granted[lane] = Granted(drafts, leaves := self._states[lane].leaves_beside(drafts)[:spare])
                 spare -= len(leaves)
         num_rows = sum([len(each.drafts) + len(each.leaves) for each in granted.values()])
-        pass_ms = prices.pass_ms[mandatory_rows + num_rows] if (prices := self._policy.prices) else None
-        return PassDrafts(granted, num_rows, pass_ms, self._overlap.choose(states, len(decoding), granted, pass_ms))
+        if asked.taps:
+            self._tapping.fill_gaps(asked, states, mandatory_rows + num_rows)
+        rows = mandatory_rows + num_rows + asked.recomputed_rows
+        pass_ms = prices.pass_ms[rows] if (prices := self._policy.prices) else None
+        ahead = self._overlap.choose(states, len(decoding), granted, pass_ms)
+        return PassDrafts(granted, num_rows, pass_ms, ahead, asked)
 
-    def drafting_ahead(self, drafts: PassDrafts) -> AbstractContextManager[None]:
-        return self._overlap.sending(drafts.ahead)
+    @contextmanager
+    def drafting_ahead(self, drafts: PassDrafts) -> Iterator[None]:
+        with self._overlap.sending(drafts.ahead), self._tapping.absorbing(drafts.asked.prefilling, drafts.pass_ms):
+            yield
 
     async def collect_ahead(self, drafts: PassDrafts, chosen: Mapping[Lane, Sequence[int]]) -> Overlapped | None:
+        await self._tapping.wait_for_heads()
         return await self._overlap.collect(drafts.ahead, chosen)
+
+    def take_features(self, drafts: PassDrafts, features: Mapping[Lane, Sequence[Features]]) -> None:
+        for lane, own in features.items():
+            if (
+                (tap := drafts.asked.taps.get(lane))
+                and (state := self._states.get(lane))
+                and state.drafter
+                and state.assignment
+            ):
+                state.drafter.assignments.add_features(state.assignment, tap.digest, own)
 
     def learn(self, chosen: Mapping[Lane, Sequence[int]]) -> None:
         for lane, tokens in chosen.items():
@@ -97,9 +127,13 @@ class Speculator:
             return Plan()
         for state in states if self._policy.uses_prompt_lookup else ():
             state.look_up(max_depth, self._copy_chances[state.lane.is_sampled])
-        ready = [drafter for drafter in self._drafters if drafter.ready]
+        ready = [drafter for drafter in self._drafters if drafter.ready and self._tapping.can_feed(drafter)]
         depths = [min(max_depth, s.max_depth) if s.drafter in ready and not s.chain else 0 for s in states]
         plan = self._policy.plan(states, depths, mandatory_rows)
+        for drafter in {
+            state.drafter for state, depth in zip(states, plan.kept, strict=True) if depth and state.drafter
+        }:
+            self._tapping.note_hold(drafter)
         if states:
             self._run_ahead.observe_plan(pays=plan.has_drafts or any(plan.kept))
         return plan
@@ -119,6 +153,8 @@ class Speculator:
         depths: dict[DrafterReplica, dict[Assignment, int]] = defaultdict(dict)
         for lane, depth in zip(plan.lanes, plan.kept, strict=True):
             if depth and (drafter := (state := self._states[lane]).drafter) and state.assignment:
+                if not drafter.assignments.can_draft(state.assignment):  # from the next pass on, it asks
+                    continue
                 # A look-up costs the same at any depth, and only the chain itself says whether this text was seen.
                 deepest = drafter.looks_up and min(self._options.max_depth, state.max_depth)
                 depths[drafter][state.assignment] = deepest or depth

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from draftlane.lanes.lane import Lane
-from draftlane.pricing.acceptance import CopyChances, Tally, confidence_bins
+from draftlane.pricing.acceptance import CopyChances, DrafterChances, Tally, confidence_bins
 from draftlane.pricing.comparison import LaneScore
 from draftlane.pricing.grants import Grant
 from draftlane.protocol import hits_before_a_miss
+from draftlane.replicas.assignments import Assignment
 from draftlane.replicas.canary import Entrant
-from draftlane.replicas.drafter import Assignment, DrafterReplica
+from draftlane.replicas.drafter import DrafterReplica
 from draftlane.speculation.prompt_lookup import PromptLookup
 from draftlane_proto.history import common_length
 from draftlane_proto.messages import Drafts, Leaf
@@ -42,7 +43,7 @@ class DraftState:
         """All that was learnt of the lane under its old drafter goes with that."""
         if self.drafter and self.assignment:
             self.drafter.unassign([self.assignment])
-        self.drafter, self.assignment = drafter, drafter.assign(self.lane) if drafter else None
+        self.drafter, self.assignment = drafter, drafter.assignments.add(self.lane) if drafter else None
         self.grant, self.record = Grant(), Tally()
         self.chain = self.chain_chances = self.leaves = ()
 
@@ -52,11 +53,18 @@ class DraftState:
 
     @property
     def max_depth(self) -> int:
-        return self.drafter.max_depth(self.assignment) if self.drafter and self.assignment else 0
+        return self.drafter.assignments.max_depth(self.assignment) if self.drafter and self.assignment else 0
 
     @property
     def catch_up_tokens(self) -> int:
-        return self.drafter.catch_up_tokens(self.assignment) if self.drafter and self.assignment else 0
+        return self.drafter.assignments.catch_up_tokens(self.assignment) if self.drafter and self.assignment else 0
+
+    @property
+    def drafter_chances(self) -> DrafterChances:
+        """Its drafter's record, over lanes like this one."""
+        assert self.drafter
+        assert self.assignment
+        return self.drafter.chances_for(self.lane, has_gaps=self.assignment.has_gaps)
 
     def leaves_beside(self, drafts: Sequence[int], among: int | None = None) -> list[Leaf]:
         """Of its likeliest leaves, those whose own draft is among these."""
@@ -73,8 +81,7 @@ class DraftState:
 
     def take_chain(self, chain: Drafts, part: slice = slice(None)) -> None:
         """From its drafter. A later `part` is for when the drafts before it have come true."""
-        assert self.drafter
-        record = self.drafter.chances_for(self.lane)
+        record = self.drafter_chances
         self.chain, self.confidences = chain.tokens[part], confidence_bins(chain.chances)[part]
         self.chain_chances = record.calibrate(self.confidences)
         if chain.runners_up and self.wants_leaves:
@@ -87,7 +94,7 @@ class DraftState:
         """Scores both its drafts against what the target chose, and drops them."""
         hits = trials = 0
         if self.chain and (drafter := self.drafter):
-            (hits, trials), record = hits_before_a_miss(self.chain, tokens), drafter.chances_for(self.lane)
+            (hits, trials), record = hits_before_a_miss(self.chain, tokens), self.drafter_chances
             record.learn(self.record, self.confidences, hits, trials)
             if hits < trials and self.leaves:
                 record.learn_runner_up(right=any(leaf == (hits, tokens[hits]) for _, leaf in self.leaves))
@@ -103,5 +110,5 @@ class DraftState:
     def learn_wasted_hold(self) -> None:
         """A bad answer, or no room, counts as a miss. Otherwise that hold would be bought again every round."""
         if self.drafter:
-            self.drafter.chances_for(self.lane).learn(self.record, confidence_bins([0.5]), 0, 1)
+            self.drafter_chances.learn(self.record, confidence_bins([0.5]), 0, 1)
             self.record.add(0, 1, 1)

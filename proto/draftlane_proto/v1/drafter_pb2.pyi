@@ -14,6 +14,31 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class GetFusionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetFusionRequest = GetFusionRequest
+
+@typing.final
+class GetFusionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    weights: builtins.bytes
+    def __init__(
+        self,
+        *,
+        weights: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["weights", b"weights"]) -> None: ...
+
+global___GetFusionResponse = GetFusionResponse
+
+@typing.final
 class ProposeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -37,6 +62,7 @@ class Hold(google.protobuf.message.Message):
     DEPTH_FIELD_NUMBER: builtins.int
     MIN_CHANCE_FIELD_NUMBER: builtins.int
     AHEAD_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     depth: builtins.int
     """The most drafts wanted, up to 64. 0 only absorbs."""
     min_chance: builtins.float
@@ -49,6 +75,12 @@ class Hold(google.protobuf.message.Message):
     def ahead(self) -> global___Ahead:
         """Only for a drafter with `drafts_ahead`. The chain then has guesses, each with up to `depth` tokens, and none itself."""
 
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[draftlane_proto.v1.model_pb2.Features]:
+        """Only for a head: features of positions before the lane's last token, in any order. It drafts from those that it has
+        been given so far, provided that this hold brings the one just before that token.
+        """
+
     def __init__(
         self,
         *,
@@ -56,9 +88,10 @@ class Hold(google.protobuf.message.Message):
         depth: builtins.int = ...,
         min_chance: builtins.float = ...,
         ahead: global___Ahead | None = ...,
+        features: collections.abc.Iterable[draftlane_proto.v1.model_pb2.Features] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ahead", b"ahead", "lane", b"lane"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "depth", b"depth", "lane", b"lane", "min_chance", b"min_chance"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "depth", b"depth", "features", b"features", "lane", b"lane", "min_chance", b"min_chance"]) -> None: ...
 
 global___Hold = Hold
 
@@ -122,6 +155,9 @@ class Chain(google.protobuf.message.Message):
     CHANCES_FIELD_NUMBER: builtins.int
     GUESSES_FIELD_NUMBER: builtins.int
     RUNNERS_UP_FIELD_NUMBER: builtins.int
+    MISSING_FIELD_NUMBER: builtins.int
+    NUM_MISSING_FIELD_NUMBER: builtins.int
+    num_missing: builtins.int
     @property
     def status(self) -> draftlane_proto.v1.model_pb2.LaneStatus: ...
     @property
@@ -140,6 +176,10 @@ class Chain(google.protobuf.message.Message):
     def runners_up(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Optional. For each token, the drafter's second choice, or the token again if it has none."""
 
+    @property
+    def missing(self) -> draftlane_proto.v1.model_pb2.Positions:
+        """Only from a head: the latest stretch of positions whose features it lacks and could use, and how many it lacks in all."""
+
     def __init__(
         self,
         *,
@@ -148,9 +188,11 @@ class Chain(google.protobuf.message.Message):
         chances: collections.abc.Iterable[builtins.float] | None = ...,
         guesses: collections.abc.Iterable[global___Guess] | None = ...,
         runners_up: collections.abc.Iterable[builtins.int] | None = ...,
+        missing: draftlane_proto.v1.model_pb2.Positions | None = ...,
+        num_missing: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chances", b"chances", "guesses", b"guesses", "runners_up", b"runners_up", "status", b"status", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["missing", b"missing", "status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chances", b"chances", "guesses", b"guesses", "missing", b"missing", "num_missing", b"num_missing", "runners_up", b"runners_up", "status", b"status", "tokens", b"tokens"]) -> None: ...
 
 global___Chain = Chain
 

@@ -44,6 +44,11 @@ class DrafterServiceStub(object):
                 request_serializer=draftlane__proto_dot_v1_dot_drafter__pb2.ProposeRequest.SerializeToString,
                 response_deserializer=draftlane__proto_dot_v1_dot_drafter__pb2.ProposeResponse.FromString,
                 _registered_method=True)
+        self.GetFusion = channel.unary_stream(
+                '/draftlane.v1.DrafterService/GetFusion',
+                request_serializer=draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionRequest.SerializeToString,
+                response_deserializer=draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionResponse.FromString,
+                _registered_method=True)
 
 
 class DrafterServiceServicer(object):
@@ -66,6 +71,13 @@ class DrafterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetFusion(self, request, context):
+        """Only for a head: the weights of the fusion in its Info, in pieces of about 1 MiB.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DrafterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +90,11 @@ def add_DrafterServiceServicer_to_server(servicer, server):
                     servicer.ProposeStream,
                     request_deserializer=draftlane__proto_dot_v1_dot_drafter__pb2.ProposeRequest.FromString,
                     response_serializer=draftlane__proto_dot_v1_dot_drafter__pb2.ProposeResponse.SerializeToString,
+            ),
+            'GetFusion': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetFusion,
+                    request_deserializer=draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionRequest.FromString,
+                    response_serializer=draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class DrafterService(object):
             '/draftlane.v1.DrafterService/ProposeStream',
             draftlane__proto_dot_v1_dot_drafter__pb2.ProposeRequest.SerializeToString,
             draftlane__proto_dot_v1_dot_drafter__pb2.ProposeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetFusion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/draftlane.v1.DrafterService/GetFusion',
+            draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionRequest.SerializeToString,
+            draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,12 @@ class DrafterServiceStub:
     ]
     """Optional: see `takes_streams` in Info. It is to Propose as StepStream is to Step."""
 
+    GetFusion: grpc.UnaryStreamMultiCallable[
+        draftlane_proto.v1.drafter_pb2.GetFusionRequest,
+        draftlane_proto.v1.drafter_pb2.GetFusionResponse,
+    ]
+    """Only for a head: the weights of the fusion in its Info, in pieces of about 1 MiB."""
+
 class DrafterServiceAsyncStub:
     Propose: grpc.aio.UnaryUnaryMultiCallable[
         draftlane_proto.v1.drafter_pb2.ProposeRequest,
@@ -51,6 +57,12 @@ class DrafterServiceAsyncStub:
         draftlane_proto.v1.drafter_pb2.ProposeResponse,
     ]
     """Optional: see `takes_streams` in Info. It is to Propose as StepStream is to Step."""
+
+    GetFusion: grpc.aio.UnaryStreamMultiCallable[
+        draftlane_proto.v1.drafter_pb2.GetFusionRequest,
+        draftlane_proto.v1.drafter_pb2.GetFusionResponse,
+    ]
+    """Only for a head: the weights of the fusion in its Info, in pieces of about 1 MiB."""
 
 class DrafterServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -72,5 +84,13 @@ class DrafterServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[draftlane_proto.v1.drafter_pb2.ProposeResponse], collections.abc.AsyncIterator[draftlane_proto.v1.drafter_pb2.ProposeResponse]]:
         """Optional: see `takes_streams` in Info. It is to Propose as StepStream is to Step."""
+
+    @abc.abstractmethod
+    def GetFusion(
+        self,
+        request: draftlane_proto.v1.drafter_pb2.GetFusionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[draftlane_proto.v1.drafter_pb2.GetFusionResponse], collections.abc.AsyncIterator[draftlane_proto.v1.drafter_pb2.GetFusionResponse]]:
+        """Only for a head: the weights of the fusion in its Info, in pieces of about 1 MiB."""
 
 def add_DrafterServiceServicer_to_server(servicer: DrafterServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -40,6 +40,27 @@ ROLE_TARGET: Role.ValueType  # 1
 ROLE_DRAFTER: Role.ValueType  # 2
 global___Role = Role
 
+class _TapNorm:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _TapNormEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_TapNorm.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TAP_NORM_UNSPECIFIED: _TapNorm.ValueType  # 0
+    """None."""
+    TAP_NORM_EACH: _TapNorm.ValueType  # 1
+    TAP_NORM_TOGETHER: _TapNorm.ValueType  # 2
+    """Of all taps as one vector."""
+
+class TapNorm(_TapNorm, metaclass=_TapNormEnumTypeWrapper): ...
+
+TAP_NORM_UNSPECIFIED: TapNorm.ValueType  # 0
+"""None."""
+TAP_NORM_EACH: TapNorm.ValueType  # 1
+TAP_NORM_TOGETHER: TapNorm.ValueType  # 2
+"""Of all taps as one vector."""
+global___TapNorm = TapNorm
+
 class _Outcome:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -188,6 +209,12 @@ class InfoResponse(google.protobuf.message.Message):
     SERVED_MODEL_NAME_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
     RUNS_AHEAD_FIELD_NUMBER: builtins.int
+    FUSION_FIELD_NUMBER: builtins.int
+    MAX_DEPTH_FIELD_NUMBER: builtins.int
+    HIDDEN_SIZE_FIELD_NUMBER: builtins.int
+    NUM_LAYERS_FIELD_NUMBER: builtins.int
+    MAX_TAPS_FIELD_NUMBER: builtins.int
+    FUSION_DIGESTS_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     instance_id: builtins.str
     """Changes at every restart."""
@@ -245,9 +272,24 @@ class InfoResponse(google.protobuf.message.Message):
     """Targets only. The name that requests ask for, if it is not `model`."""
     runs_ahead: builtins.bool
     """Targets only. It understands `run_ahead` in a Step."""
+    max_depth: builtins.int
+    """Drafters only. The most drafts in a chain, if that is fewer than 64."""
+    hidden_size: builtins.int
+    """Targets only: the width of the residual stream, and how many layers it passes through."""
+    num_layers: builtins.int
+    max_taps: builtins.int
+    """Targets only. The taps that its fusions may have, all together. With any, it implements PutFusion."""
     @property
     def share(self) -> global___Share:
         """If the request had a demand."""
+
+    @property
+    def fusion(self) -> global___Fusion:
+        """Drafters only. Present for a head, which drafts from the target's features and implements GetFusion."""
+
+    @property
+    def fusion_digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Targets only. The fusions that it has now."""
 
     def __init__(
         self,
@@ -281,11 +323,98 @@ class InfoResponse(google.protobuf.message.Message):
         served_model_name: builtins.str = ...,
         share: global___Share | None = ...,
         runs_ahead: builtins.bool = ...,
+        fusion: global___Fusion | None = ...,
+        max_depth: builtins.int = ...,
+        hidden_size: builtins.int = ...,
+        num_layers: builtins.int = ...,
+        max_taps: builtins.int = ...,
+        fusion_digests: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_rows", b"max_rows", "model", b"model", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "runs_ahead", b"runs_ahead", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["fusion", b"fusion", "share", b"share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "fusion", b"fusion", "fusion_digests", b"fusion_digests", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "hidden_size", b"hidden_size", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_depth", b"max_depth", "max_rows", b"max_rows", "max_taps", b"max_taps", "model", b"model", "num_layers", b"num_layers", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "runs_ahead", b"runs_ahead", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
+
+@typing.final
+class Fusion(google.protobuf.message.Message):
+    """How a target makes a feature for a head: it takes the residual stream at some layers, and sums a product of each.
+    The weights are a [hidden_size outputs][hidden_size inputs] matrix of little-endian bf16 for each tap, in turn.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    HIDDEN_SIZE_FIELD_NUMBER: builtins.int
+    NUM_LAYERS_FIELD_NUMBER: builtins.int
+    NORM_FIELD_NUMBER: builtins.int
+    EPSILON_FIELD_NUMBER: builtins.int
+    TAPS_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    """SHA-256, in hex, of the weights and then of the other fields in their order, each number as a little-endian double."""
+    hidden_size: builtins.int
+    """Of the target that it was made for."""
+    num_layers: builtins.int
+    norm: global___TapNorm.ValueType
+    """An RMS norm before the products. Any weights of its own have been multiplied into the matrices."""
+    epsilon: builtins.float
+    @property
+    def taps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each is the layer whose input is taken, from 0. No two are equal."""
+
+    def __init__(
+        self,
+        *,
+        digest: builtins.str = ...,
+        hidden_size: builtins.int = ...,
+        num_layers: builtins.int = ...,
+        norm: global___TapNorm.ValueType = ...,
+        epsilon: builtins.float = ...,
+        taps: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "epsilon", b"epsilon", "hidden_size", b"hidden_size", "norm", b"norm", "num_layers", b"num_layers", "taps", b"taps"]) -> None: ...
+
+global___Fusion = Fusion
+
+@typing.final
+class Features(google.protobuf.message.Message):
+    """A lane's features at consecutive positions. One message has at most 32 MiB of them, over all its lanes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: builtins.int
+    VECTORS_FIELD_NUMBER: builtins.int
+    position: builtins.int
+    vectors: builtins.bytes
+    """For each position, `hidden_size` little-endian bf16."""
+    def __init__(
+        self,
+        *,
+        position: builtins.int = ...,
+        vectors: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["position", b"position", "vectors", b"vectors"]) -> None: ...
+
+global___Features = Features
+
+@typing.final
+class Positions(google.protobuf.message.Message):
+    """From `start`, up to and not including `end`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    start: builtins.int
+    end: builtins.int
+    def __init__(
+        self,
+        *,
+        start: builtins.int = ...,
+        end: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "start", b"start"]) -> None: ...
+
+global___Positions = Positions
 
 @typing.final
 class GetTokenizerRequest(google.protobuf.message.Message):
@@ -565,6 +694,7 @@ class CallReport(google.protobuf.message.Message):
     COMPUTE_MS_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     DEVICE_MS_FIELD_NUMBER: builtins.int
+    FEATURES_MS_FIELD_NUMBER: builtins.int
     instance_id: builtins.str
     free_pages: builtins.int
     queue_ms: builtins.float
@@ -574,6 +704,8 @@ class CallReport(google.protobuf.message.Message):
     """As in InfoResponse."""
     device_ms: builtins.float
     """Of `compute_ms`, the time that the device spent. Only a Step reports it."""
+    features_ms: builtins.float
+    """Of `compute_ms`, the time that features took. Only a Step reports it, and none of it is in `device_ms`."""
     def __init__(
         self,
         *,
@@ -583,7 +715,8 @@ class CallReport(google.protobuf.message.Message):
         compute_ms: builtins.float = ...,
         draining: builtins.bool = ...,
         device_ms: builtins.float = ...,
+        features_ms: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compute_ms", b"compute_ms", "device_ms", b"device_ms", "draining", b"draining", "free_pages", b"free_pages", "instance_id", b"instance_id", "queue_ms", b"queue_ms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compute_ms", b"compute_ms", "device_ms", b"device_ms", "draining", b"draining", "features_ms", b"features_ms", "free_pages", b"free_pages", "instance_id", b"instance_id", "queue_ms", b"queue_ms"]) -> None: ...
 
 global___CallReport = CallReport

@@ -14,6 +14,39 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class PutFusionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FUSION_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    weights: builtins.bytes
+    """The next piece."""
+    @property
+    def fusion(self) -> draftlane_proto.v1.model_pb2.Fusion:
+        """In the first message."""
+
+    def __init__(
+        self,
+        *,
+        fusion: draftlane_proto.v1.model_pb2.Fusion | None = ...,
+        weights: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["fusion", b"fusion"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fusion", b"fusion", "weights", b"weights"]) -> None: ...
+
+global___PutFusionRequest = PutFusionRequest
+
+@typing.final
+class PutFusionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PutFusionResponse = PutFusionResponse
+
+@typing.final
 class StepRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -63,6 +96,8 @@ class Window(google.protobuf.message.Message):
     LEAVES_FIELD_NUMBER: builtins.int
     MAX_LENGTH_FIELD_NUMBER: builtins.int
     STOPS_AT_EOS_FIELD_NUMBER: builtins.int
+    FUSION_DIGEST_FIELD_NUMBER: builtins.int
+    RECOMPUTE_FIELD_NUMBER: builtins.int
     sample: builtins.bool
     """False for a chunk that only fills the cache."""
     want_logits_digests: builtins.bool
@@ -70,6 +105,8 @@ class Window(google.protobuf.message.Message):
     """In a run, the lane leaves once it has this many tokens. 0 is the context."""
     stops_at_eos: builtins.bool
     """In a run, the lane leaves after an end-of-text token."""
+    fusion_digest: builtins.str
+    """Asks for this fusion's features of the rows that the window computes and commits. A run's later passes give none."""
     @property
     def lane(self) -> draftlane_proto.v1.model_pb2.LaneEntry: ...
     @property
@@ -82,6 +119,12 @@ class Window(google.protobuf.message.Message):
     def leaves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Leaf]:
         """Only for a target with `takes_leaves`. Each is a row. Ignored where its draft is, or it does not fit."""
 
+    @property
+    def recompute(self) -> draftlane_proto.v1.model_pb2.Positions:
+        """With a fusion: positions before `lane.position` whose features are wanted too. Each is a row. An inexact target
+        ignores them, since those rows write their keys and values again.
+        """
+
     def __init__(
         self,
         *,
@@ -92,9 +135,11 @@ class Window(google.protobuf.message.Message):
         leaves: collections.abc.Iterable[global___Leaf] | None = ...,
         max_length: builtins.int = ...,
         stops_at_eos: builtins.bool = ...,
+        fusion_digest: builtins.str = ...,
+        recompute: draftlane_proto.v1.model_pb2.Positions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["lane", b"lane"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "lane", b"lane", "leaves", b"leaves", "max_length", b"max_length", "sample", b"sample", "stops_at_eos", b"stops_at_eos", "want_logits_digests", b"want_logits_digests"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["lane", b"lane", "recompute", b"recompute"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "fusion_digest", b"fusion_digest", "lane", b"lane", "leaves", b"leaves", "max_length", b"max_length", "recompute", b"recompute", "sample", b"sample", "stops_at_eos", b"stops_at_eos", "want_logits_digests", b"want_logits_digests"]) -> None: ...
 
 global___Window = Window
 
@@ -172,9 +217,13 @@ class Verdict(google.protobuf.message.Message):
     LOGITS_DIGESTS_FIELD_NUMBER: builtins.int
     LANE_KEY_FIELD_NUMBER: builtins.int
     POSITION_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
+    LACKS_FUSION_FIELD_NUMBER: builtins.int
     lane_key: builtins.str
     """Only in `ahead`: whose token it is, and its position."""
     position: builtins.int
+    lacks_fusion: builtins.bool
+    """The window named a fusion that the target does not have. It was served all the same."""
     @property
     def status(self) -> draftlane_proto.v1.model_pb2.LaneStatus: ...
     @property
@@ -191,6 +240,8 @@ class Verdict(google.protobuf.message.Message):
     def logits_digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """For each token, if asked for, the SHA-256 of its row of little-endian fp32 logits."""
 
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[draftlane_proto.v1.model_pb2.Features]: ...
     def __init__(
         self,
         *,
@@ -200,9 +251,11 @@ class Verdict(google.protobuf.message.Message):
         logits_digests: collections.abc.Iterable[builtins.bytes] | None = ...,
         lane_key: builtins.str = ...,
         position: builtins.int = ...,
+        features: collections.abc.Iterable[draftlane_proto.v1.model_pb2.Features] | None = ...,
+        lacks_fusion: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["lane_key", b"lane_key", "logits_digests", b"logits_digests", "logprobs", b"logprobs", "position", b"position", "status", b"status", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["features", b"features", "lacks_fusion", b"lacks_fusion", "lane_key", b"lane_key", "logits_digests", b"logits_digests", "logprobs", b"logprobs", "position", b"position", "status", b"status", "tokens", b"tokens"]) -> None: ...
 
 global___Verdict = Verdict
 

@@ -49,6 +49,11 @@ class TargetServiceStub(object):
                 request_serializer=draftlane__proto_dot_v1_dot_target__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=draftlane__proto_dot_v1_dot_target__pb2.ScoreResponse.FromString,
                 _registered_method=True)
+        self.PutFusion = channel.stream_unary(
+                '/draftlane.v1.TargetService/PutFusion',
+                request_serializer=draftlane__proto_dot_v1_dot_target__pb2.PutFusionRequest.SerializeToString,
+                response_deserializer=draftlane__proto_dot_v1_dot_target__pb2.PutFusionResponse.FromString,
+                _registered_method=True)
 
 
 class TargetServiceServicer(object):
@@ -86,6 +91,15 @@ class TargetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutFusion(self, request_iterator, context):
+        """Gives the target a fusion, while its passes go on. It may drop any that no window has named for a few seconds.
+        INVALID_ARGUMENT: another shape, or weights that are not finite or do not match the digest.
+        RESOURCE_EXHAUSTED: no room for now, or another call is bringing the same one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TargetServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -103,6 +117,11 @@ def add_TargetServiceServicer_to_server(servicer, server):
                     servicer.Score,
                     request_deserializer=draftlane__proto_dot_v1_dot_target__pb2.ScoreRequest.FromString,
                     response_serializer=draftlane__proto_dot_v1_dot_target__pb2.ScoreResponse.SerializeToString,
+            ),
+            'PutFusion': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutFusion,
+                    request_deserializer=draftlane__proto_dot_v1_dot_target__pb2.PutFusionRequest.FromString,
+                    response_serializer=draftlane__proto_dot_v1_dot_target__pb2.PutFusionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -186,6 +205,33 @@ class TargetService(object):
             '/draftlane.v1.TargetService/Score',
             draftlane__proto_dot_v1_dot_target__pb2.ScoreRequest.SerializeToString,
             draftlane__proto_dot_v1_dot_target__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutFusion(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/draftlane.v1.TargetService/PutFusion',
+            draftlane__proto_dot_v1_dot_target__pb2.PutFusionRequest.SerializeToString,
+            draftlane__proto_dot_v1_dot_target__pb2.PutFusionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -51,6 +51,15 @@ class TargetServiceStub:
     The lane keeps its own tokens, and nothing of the branches. The errors are those of Step.
     """
 
+    PutFusion: grpc.StreamUnaryMultiCallable[
+        draftlane_proto.v1.target_pb2.PutFusionRequest,
+        draftlane_proto.v1.target_pb2.PutFusionResponse,
+    ]
+    """Gives the target a fusion, while its passes go on. It may drop any that no window has named for a few seconds.
+    INVALID_ARGUMENT: another shape, or weights that are not finite or do not match the digest.
+    RESOURCE_EXHAUSTED: no room for now, or another call is bringing the same one.
+    """
+
 class TargetServiceAsyncStub:
     Step: grpc.aio.UnaryUnaryMultiCallable[
         draftlane_proto.v1.target_pb2.StepRequest,
@@ -82,6 +91,15 @@ class TargetServiceAsyncStub:
     ]
     """One pass over a lane's tokens and a tree of continuations, each of which sees only the lane and itself.
     The lane keeps its own tokens, and nothing of the branches. The errors are those of Step.
+    """
+
+    PutFusion: grpc.aio.StreamUnaryMultiCallable[
+        draftlane_proto.v1.target_pb2.PutFusionRequest,
+        draftlane_proto.v1.target_pb2.PutFusionResponse,
+    ]
+    """Gives the target a fusion, while its passes go on. It may drop any that no window has named for a few seconds.
+    INVALID_ARGUMENT: another shape, or weights that are not finite or do not match the digest.
+    RESOURCE_EXHAUSTED: no room for now, or another call is bringing the same one.
     """
 
 class TargetServiceServicer(metaclass=abc.ABCMeta):
@@ -121,6 +139,17 @@ class TargetServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[draftlane_proto.v1.target_pb2.ScoreResponse, collections.abc.Awaitable[draftlane_proto.v1.target_pb2.ScoreResponse]]:
         """One pass over a lane's tokens and a tree of continuations, each of which sees only the lane and itself.
         The lane keeps its own tokens, and nothing of the branches. The errors are those of Step.
+        """
+
+    @abc.abstractmethod
+    def PutFusion(
+        self,
+        request_iterator: _MaybeAsyncIterator[draftlane_proto.v1.target_pb2.PutFusionRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[draftlane_proto.v1.target_pb2.PutFusionResponse, collections.abc.Awaitable[draftlane_proto.v1.target_pb2.PutFusionResponse]]:
+        """Gives the target a fusion, while its passes go on. It may drop any that no window has named for a few seconds.
+        INVALID_ARGUMENT: another shape, or weights that are not finite or do not match the digest.
+        RESOURCE_EXHAUSTED: no room for now, or another call is bringing the same one.
         """
 
 def add_TargetServiceServicer_to_server(servicer: TargetServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

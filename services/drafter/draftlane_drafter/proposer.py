@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, NoRoomError, status_of
-from draftlane_proto.messages import Chain, Hold
+from draftlane_proto.messages import Chain, Entry, Hold
 from draftlane_proto.sampling import MAX_DEPTH
 from draftlane_runtime.drafting import DraftInput
 from draftlane_runtime.model import Model
@@ -34,6 +34,12 @@ def readable(tokens: list[int], lanes: LaneTable) -> list[int]:
     return tokens if max(tokens, default=0) < size else [token if token < size else 0 for token in tokens]
 
 
+def first_draw(entry: Entry) -> SampleRequest:
+    """With the target's own seed and positions, so both add the same noise and agree more often."""
+    sampling = entry.sampling if entry.sampling.logprobs is None else replace(entry.sampling, logprobs=None)
+    return SampleRequest(sampling, entry.end, entry.prompt_length)
+
+
 class Proposer:
     def __init__(self, model: Model, lanes: LaneTable) -> None:
         self._model, self._lanes = model, lanes
@@ -52,7 +58,5 @@ class Proposer:
         entry, depth = hold.entry, min(hold.depth, MAX_DEPTH)
         while depth > 1 and not self._lanes.make_room(lane, entry.end + depth - 1):
             depth -= 1
-        # The target's own seed and positions, so both add the same noise and agree more often.
-        sampling = entry.sampling if entry.sampling.logprobs is None else replace(entry.sampling, logprobs=None)
-        draws = SampleRequest(sampling, entry.end, entry.prompt_length)
+        draws = first_draw(entry)
         return DraftInput(readable(tokens, self._lanes), len(lane.history), lane.pages, draws, depth, hold.min_chance)

@@ -33,6 +33,11 @@ class DrafterServicer(Service, drafter_pb2_grpc.DrafterServiceServicer):
         log_invalid(lanes, [chain.status for chain in chains])
         return drafter_pb2.ProposeResponse(chains=map(chain_to_wire, chains), report=report)
 
+    def GetFusion(
+        self, request: drafter_pb2.GetFusionRequest, context: grpc.ServicerContext
+    ) -> Iterator[drafter_pb2.GetFusionResponse]:
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "only a head has a fusion")
+
     def ProposeStream(
         self, request_iterator: Iterator[drafter_pb2.ProposeRequest], context: grpc.ServicerContext
     ) -> Iterator[drafter_pb2.ProposeResponse]:

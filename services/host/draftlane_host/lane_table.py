@@ -59,6 +59,9 @@ class CachedLane:
     published: int = 0  # how many of its first pages are in the prefix cache
     cached_tokens: int = 0
     version: int = 0  # rises when it is opened or dropped, which takes it from any pass that is still running
+    features: bytearray = field(
+        default_factory=bytearray
+    )  # a head's record of each position: see draftlane_drafter.head_context
 
 
 class LaneTable:
@@ -119,15 +122,31 @@ class LaneTable:
             raise NoRoomError
         return lane, list(entry.tokens[kept - entry.position :])
 
-    def commit(self, lane: CachedLane, tokens: Sequence[int], drafts: Sequence[int] = (), *, spare: int = 0) -> None:
-        """Records what a pass has written, and offers the full pages to other lanes. Of the room beyond that, the
-        lane keeps only `spare` tokens'."""
+    def reopen(self, lane: CachedLane, position: int) -> None:
+        """Lets a lane that has just been opened write to the position before those that it was opened for."""
+        if (index := position // PAGE_TOKENS) < lane.published:
+            if not self.pages.make_writable(lane.pages, index):
+                raise NoRoomError
+            lane.published = index
+
+    def commit(
+        self,
+        lane: CachedLane,
+        tokens: Sequence[int],
+        drafts: Sequence[int] = (),
+        *,
+        spare: int = 0,
+        shareable: int | None = None,
+    ) -> None:
+        """Records what a pass has written, and offers the full pages to other lanes, up to `shareable` tokens. Of the
+        room beyond that, the lane keeps only `spare` tokens'."""
         lane.history.extend(tokens)
         lane.committed, lane.used_at = len(lane.history.tokens), self._clock()
         if drafts:
             lane.history.extend(drafts)
         self.pages.resize(lane.pages, len(lane.history.tokens) + spare)
-        while self.prefixes and (start := lane.published * PAGE_TOKENS) + PAGE_TOKENS <= lane.committed:
+        shareable = lane.committed if shareable is None else shareable
+        while self.prefixes and (start := lane.published * PAGE_TOKENS) + PAGE_TOKENS <= shareable:
             tokens_in_page = lane.history.tokens[start : start + PAGE_TOKENS]
             self.prefixes.publish(lane.salt, lane.pages, lane.published, tokens_in_page)
             lane.published += 1

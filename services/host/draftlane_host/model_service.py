@@ -1,24 +1,23 @@
 """A service that runs a model."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Generic, TypeVar
 
 import structlog
 
 from draftlane_host.lane_table import LaneTable
 from draftlane_host.service import Service
-from draftlane_runtime.loading.hub import Progress
-from draftlane_runtime.loading.load import load_model
-from draftlane_runtime.model import Model, ModelOptions
+from draftlane_runtime.model import Loaded
+
+LoadedModel = TypeVar("LoadedModel", bound=Loaded)
 
 
-def lanes_for(model: Model) -> LaneTable:
+def lanes_for(model: Loaded) -> LaneTable:
     limits = model.runner.max_context, model.runner.config.vocabulary_size
     return LaneTable(model.pages, *limits, share_prefixes=model.options.prefix_cache)
 
 
-class ModelService(Service):
-    def __init__(self, model: Model) -> None:
+class ModelService(Service, Generic[LoadedModel]):
+    def __init__(self, model: LoadedModel) -> None:
         super().__init__(
             lanes_for(model),
             model.runner.max_rows,
@@ -30,6 +29,8 @@ class ModelService(Service):
             device_id=model.backend.device_id,
         )
         self.model = model
+        if refused := model.backend.refused_tilings:
+            structlog.get_logger().warning("large passes will be slower: these tilings change bits", tilings=refused)
 
     @property
     def busy_seconds(self) -> float:
@@ -37,10 +38,3 @@ class ModelService(Service):
 
     def wait_for_device(self) -> None:
         self.model.backend.wait()
-
-    @classmethod
-    def load(cls, model: str, options: Mapping[str, Any], progress: Progress) -> Self:
-        loaded = load_model(model, ModelOptions(**options), progress)
-        if refused := loaded.backend.refused_tilings:
-            structlog.get_logger().warning("large passes will be slower: these tilings change bits", tilings=refused)
-        return cls(loaded)

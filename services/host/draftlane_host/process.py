@@ -9,7 +9,7 @@ import threading
 import time
 import warnings
 from dataclasses import dataclass
-from importlib import import_module
+from pkgutil import resolve_name
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -21,7 +21,7 @@ from draftlane_proto.tls import Tls
 
 if TYPE_CHECKING:
     from draftlane_host.server import Server
-    from draftlane_host.service import Service
+    from draftlane_host.service import Loader
 
 _GRACE_SECONDS = 20
 _PROGRESS_SECONDS = 1.0
@@ -30,7 +30,7 @@ _PROGRESS_SECONDS = 1.0
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     role: str
-    service_class: str  # "module:name"
+    loader: str  # "module:name" of a Loader
     model: str
     model_options: dict[str, Any]  # the fields of ModelOptions
     listen: str
@@ -90,8 +90,7 @@ def _start(launch: Launch, log: Any, telemetry: Telemetry) -> "Server":
         from draftlane_host.metrics import serve_metrics
         from draftlane_host.server import Server
 
-        module, name = launch.service_class.split(":")
-        kind: type[Service] = getattr(import_module(module), name)
+        load: Loader = resolve_name(launch.loader)
     except ImportError as error:
         fix = "install draftlane[services]"
         raise DraftlaneError(f"the services are not installed ({error.name} is missing): {fix}") from error
@@ -106,7 +105,7 @@ def _start(launch: Launch, log: Any, telemetry: Telemetry) -> "Server":
             reported_at = time.monotonic()
             log.info(stage, model=launch.model, done_bytes=done, total_bytes=total)
 
-    service = kind.load(launch.model, launch.model_options, progress)
+    service = load(launch.model, launch.model_options, progress)
     service.lanes.tracer = telemetry.tracer
     if launch.served_model_name:
         service.identity["served_model_name"] = launch.served_model_name

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import grpc
 import structlog
@@ -26,11 +26,17 @@ class WrongNumericsError(Exception):
     pass
 
 
+class NotNowError(Exception):
+    """The same call may succeed later."""
+
+
 _STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
     AbandonedError: grpc.StatusCode.DEADLINE_EXCEEDED,
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     WrongNumericsError: grpc.StatusCode.FAILED_PRECONDITION,
+    NotNowError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     DeviceLostError: grpc.StatusCode.UNAVAILABLE,
+    grpc.RpcError: grpc.StatusCode.CANCELLED,  # from a stream whose caller has gone
 }
 
 
@@ -47,6 +53,10 @@ class CallTotals:
         self.compute_ms += report.compute_ms
 
 
+Loader = Callable[[str, Mapping[str, Any], Callable[[str, int, int], None]], "Service"]
+"""Makes a service from a model's name, the fields of ModelOptions, and what is told of progress."""
+
+
 class Service(model_pb2_grpc.ModelServiceServicer):
     role: ClassVar[model_pb2.Role.ValueType]
 
@@ -57,11 +67,6 @@ class Service(model_pb2_grpc.ModelServiceServicer):
         self.lock, self.totals = ModelLock(), CallTotals()
         self.stalled, self.stopping = False, threading.Event()  # the server's to set
         self.device_lost = False
-
-    @classmethod
-    @abstractmethod
-    def load(cls, model: str, options: Mapping[str, Any], progress: Callable[[str, int, int], None]) -> Self:
-        """`options` are the fields of ModelOptions."""
 
     @abstractmethod
     def add_own_calls(self, server: grpc.Server) -> str:

@@ -1,13 +1,16 @@
-"""A loaded model, with all that runs it."""
+"""A loaded model or head, with all that runs it."""
 
 from dataclasses import dataclass
 
+from draftlane_proto.fusion import Fusion
 from draftlane_runtime.backend.interface import Backend
 from draftlane_runtime.cache.pages import PagePool
 from draftlane_runtime.drafting import DraftLoop
+from draftlane_runtime.heads.runner import HeadRunner
 from draftlane_runtime.loading.checkpoint import Checkpoint
 from draftlane_runtime.loading.tokenizer import Vocabulary
 from draftlane_runtime.models.interface import Network
+from draftlane_runtime.paged_runner import PagedRunner
 from draftlane_runtime.runner import ModelRunner
 from draftlane_runtime.sampler import Sampler
 
@@ -29,18 +32,33 @@ class ModelOptions:
     cpu_arithmetic: str = "fp32"  # see CpuBackend
     check_invariance: bool = False
     allow_inexact: bool = False
+    head_bytes: int | None = 0  # that a target reserves for fusions; by the model if None
+    target_model: str | None = None  # that a head was made for, like the next
+    target_revision: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class Loaded:
     checkpoint: Checkpoint
     vocabulary: Vocabulary
     backend: Backend
+    runner: PagedRunner
+    pages: PagePool
+    options: ModelOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Loaded):
     network: Network
     runner: ModelRunner
     sampler: Sampler
     draft_loop: DraftLoop
-    pages: PagePool
-    options: ModelOptions
     numerics_id: str
     inexact: bool = False  # it failed its check of row invariance
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head(Loaded):
+    runner: HeadRunner
+    fusion: Fusion
+    fusion_weights: bytes

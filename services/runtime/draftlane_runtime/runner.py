@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from draftlane_runtime.backend.batch import InputBatch
-from draftlane_runtime.backend.interface import CacheView, Launch
-from draftlane_runtime.backend.kv_cache import KVCache
-from draftlane_runtime.backend.page_tables import DevicePageTables
+from draftlane_runtime.backend.interface import Launch
 from draftlane_runtime.cache.fork import Fork, count_pages
 from draftlane_runtime.cache.pages import PAGE_TOKENS, PageTable
 from draftlane_runtime.models.interface import ModelConfig, Network, Recording
+from draftlane_runtime.paged_runner import PagedRunner
+from draftlane_runtime.taps import PlacedFusion, Taps
 
 
 def sampled_in(row: int) -> int:
@@ -31,28 +31,27 @@ class Span:
     # For trees, both by position:
     wanted: Sequence[int] = ()  # earlier rows that need logits too, in order
     extra_pages: Mapping[int, Sequence[int]] | None = None  # more pages to write a row to
+    fusion: PlacedFusion | None = None  # that its rows want features from
 
 
-class ModelRunner:
+class ModelRunner(PagedRunner):
     """A row's logits depend on its own lane's tokens alone, bit for bit, however a pass is made up."""
 
     def __init__(
-        self, config: ModelConfig, network: Network, inputs: InputBatch, num_pages: int, cache_dtype: torch.dtype
+        self,
+        config: ModelConfig,
+        network: Network,
+        inputs: InputBatch,
+        num_pages: int,
+        cache_dtype: torch.dtype,
+        taps: Taps | None = None,
     ) -> None:
-        self.config, self.max_rows, self.max_context = config, inputs.max_rows, inputs.max_context
-        self.inputs, backend, tensors = inputs, inputs.backend, inputs.on_device
-        self.cache = KVCache(config.cache_specs, backend, num_pages, cache_dtype)
+        super().__init__(config, inputs, num_pages, cache_dtype)
+        self.taps, backend, tensors = taps, inputs.backend, inputs.on_device
         self.logits = backend.activations(self.max_rows, config.vocabulary_size)  # on the device
-        self._tables = DevicePageTables(inputs, num_pages)
-        self._page_copies: list[int] = []  # sources and destinations, for the next call
-        self._copy_pages = backend.program(self.max_rows, inputs.table("copy_count"))
-        for group in self.cache.groups:
-            self._copy_pages.copy_pages(group, inputs.table("page_copies"))
         self._all_rows = backend.program(self.max_rows, tensors.row_count)
         self._all_rows.store_tokens(tensors, self.cache.tokens)
         self._logit_rows = backend.program(self.max_rows, tensors.logit_count)
-        places = tensors.words, tensors.lanes, tensors.positions, tensors.extra_pages
-        layers = zip(self.cache.layers, config.cache_specs, strict=True)
         recording = Recording(
             backend=backend,
             max_rows=self.max_rows,
@@ -61,19 +60,13 @@ class ModelRunner:
             tokens=tensors.tokens,
             positions=tensors.positions,
             wanted=tensors.wanted,
-            caches=[CacheView(pages, spec.head_dim, self.max_context, *places) for pages, spec in layers],
+            caches=self._views(tensors.lanes, tensors.positions, tensors.extra_pages),
             logits=self.logits,
+            taps=taps.tensors if taps else None,
         )
         network.record(config, recording)
-        for program in (self._copy_pages, self._all_rows, self._logit_rows):
-            program.seal()
-
-    def copy_page(self, source: int, destination: int) -> None:
-        """It is done at the start of the next pass. Not to be called between `stage` and the call."""
-        self._tables.check((source, destination))
-        if len(self._page_copies) == 2 * self.max_rows:
-            self.forward([])
-        self._page_copies += source, destination
+        self._all_rows.seal()
+        self._logit_rows.seal()
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """Writes the spans to the cache. Returns a view of their logit rows, in order, good until the next pass."""
@@ -83,13 +76,7 @@ class ModelRunner:
     def stage(self, spans: Sequence[Span]) -> list[Launch]:
         """Begins a call with these spans, and returns what it must run for their pass."""
         inputs, place = self.inputs, self._tables.place
-        if (
-            not inputs.is_empty
-        ):  # the last call failed before it was made, so the device lacks what that would have sent
-            inputs.clear()
-            self._tables.forget()
-        self._tables.begin_call()
-        inputs.fill("copy_count", [num_copies := len(self._page_copies) // 2])
+        self._begin_call()
         tokens: list[int] = []
         lanes: list[int] = []
         positions: list[int] = []
@@ -123,9 +110,12 @@ class ModelRunner:
         inputs.fill("wanted", wanted)
         inputs.fill("row_count", [len(tokens)])
         inputs.fill("logit_count", [len(wanted)])
-        inputs.fill("page_copies", self._page_copies)
-        self._page_copies = []
-        return [(self._copy_pages, num_copies), *self.launches(len(tokens), len(wanted))]
+        all_rows = self._all_rows
+        if self.taps:
+            is_tapped = any(span.fusion for span in spans)
+            self.taps.stage([(span.fusion, len(span.tokens)) for span in spans] if is_tapped else ())
+            all_rows = all_rows.with_taps() if is_tapped else all_rows
+        return [self._stage_copies(), (all_rows, len(tokens)), (self._logit_rows, len(wanted))]
 
     def launches(self, rows: int, logit_rows: int) -> list[Launch]:
         return [(self._all_rows, rows), (self._logit_rows, logit_rows)]

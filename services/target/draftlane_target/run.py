@@ -8,7 +8,7 @@ from draftlane_proto.messages import Status, Verdict, Window
 from draftlane_runtime.backend.interface import Fetched
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import sampled_in
-from draftlane_target.verifier import Verifier, Work
+from draftlane_target.verifier import PassTiming, Verifier, Work
 
 _SHARING_PASSES = 16  # after another caller's pass, in which only one of ours is queued at a time
 
@@ -17,7 +17,7 @@ _SHARING_PASSES = 16  # after another caller's pass, in which only one of ours i
 class Pass:
     verdicts: list[Verdict]  # for the windows that it took
     batch: list[Work]
-    wait: Callable[[], Fetched]
+    waits: list[Callable[[], Fetched]]
     is_committed: bool = False
 
     @property
@@ -54,19 +54,20 @@ class Run:
         inputs = self._model.runner.inputs
         is_shared = last and inputs.num_calls != self._num_calls
         self._sharing_passes = _SHARING_PASSES if is_shared else max(0, self._sharing_passes - 1)
-        self._last = Pass(verdicts, batch, self._model.backend.submit(self._verifier.stage(batch)))
+        self._last = Pass(verdicts, batch, list(map(self._model.backend.submit, self._verifier.stage(batch))))
         self._num_calls = inputs.num_calls
         return self._last
 
-    def commit(self, done: Pass, fetched: Fetched) -> None:
+    def commit(self, done: Pass, fetched: Sequence[Fetched]) -> PassTiming:
         """A lane that has ended may have a row in the next pass already, and that then counts for nothing."""
-        self._verifier.commit(done.batch, fetched)
+        timing = self._verifier.commit(done.batch, *fetched)
         done.is_committed = True
         for work in done.batch:
             if following := work.successor:
                 following.tokens = list(work.verdict.tokens)
                 if self._has_ended(work):
                     following.version, following.verdict.lane_key = -1, ""
+        return timing
 
     def _has_ended(self, work: Work) -> bool:
         tokens = work.verdict.tokens

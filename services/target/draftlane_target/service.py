@@ -1,7 +1,9 @@
 """The target's gRPC edge: convert, verify, convert back."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any, Self
 
 import grpc
 
@@ -16,12 +18,15 @@ from draftlane_proto.v1 import model_pb2, target_pb2, target_pb2_grpc
 from draftlane_proto.wire import (
     demand_from_wire,
     entry_from_wire,
+    fusion_from_wire,
     share_to_wire,
     status_to_wire,
     step_response,
     window_from_wire,
 )
-from draftlane_runtime.model import Model
+from draftlane_runtime.loading.hub import Progress
+from draftlane_runtime.loading.load import load_model
+from draftlane_runtime.model import Model, ModelOptions
 from draftlane_target.arbiter import Arbiter
 from draftlane_target.run import Run
 from draftlane_target.scorer import score
@@ -31,7 +36,7 @@ from draftlane_target.verifier import Verifier
 _TOKENIZER_PIECE_BYTES = 2**20
 
 
-class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
+class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
     role = model_pb2.ROLE_TARGET
 
     def __init__(self, model: Model) -> None:
@@ -41,6 +46,13 @@ class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
         self.identity |= {"numerics_id": model.numerics_id, "inexact": model.inexact, "takes_leaves": True}
         self.identity["runs_ahead"] = True
         self.identity["has_chat_template"] = bool(model.vocabulary.chat_template)
+        config = model.runner.config
+        self.identity |= {"hidden_size": config.hidden_size, "num_layers": len(config.cache_specs)}
+        self.identity["max_taps"] = self.verifier.fusions.max_taps
+
+    @classmethod
+    def load(cls, model: str, options: Mapping[str, Any], progress: Progress) -> Self:
+        return cls(load_model(model, ModelOptions(**options), progress))
 
     def add_own_calls(self, server: grpc.Server) -> str:
         target_pb2_grpc.add_TargetServiceServicer_to_server(self, server)
@@ -49,7 +61,17 @@ class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
     def Info(self, request: model_pb2.InfoRequest, context: grpc.ServicerContext) -> model_pb2.InfoResponse:
         reply = super().Info(request, context)
         reply.share.CopyFrom(self._share_for(request.demand))
+        reply.fusion_digests.extend(self.verifier.fusions.digests)
         return reply
+
+    def PutFusion(
+        self, request_iterator: Iterator[target_pb2.PutFusionRequest], context: grpc.ServicerContext
+    ) -> target_pb2.PutFusionResponse:
+        first = next(request_iterator, target_pb2.PutFusionRequest())
+        pieces = (request.weights for request in self.until_stopping(chain([first], request_iterator)))
+        with self.reporting_errors(context, ()):
+            self.verifier.fusions.put(fusion_from_wire(first.fusion), pieces)
+        return target_pb2.PutFusionResponse()
 
     def _share_for(self, demand: model_pb2.Demand) -> model_pb2.Share:
         return share_to_wire(self._arbiter.share_for(demand_from_wire(demand)))
@@ -92,13 +114,17 @@ class TargetService(ModelService, target_pb2_grpc.TargetServiceServicer):
         """Returns its rows."""
         self._require_numerics(request.numerics_id)
         rows = sum([len(each.lane.tokens) + len(each.drafts) + len(each.leaves) for each in request.windows])
+        rows += sum(
+            [max(0, each.recompute.end - each.recompute.start) for each in request.windows if each.fusion_digest]
+        )
         check_call([window.lane for window in request.windows], rows, self.max_rows)
         return rows
 
     def Step(self, request: target_pb2.StepRequest, context: grpc.ServicerContext) -> target_pb2.StepResponse:
         with self.call(context, lanes := [window.lane for window in request.windows]) as report:
             self._check_step(request)
-            verdicts, report.device_ms = self.verifier.step(parse_each(request.windows, window_from_wire))
+            verdicts, timing = self.verifier.step(parse_each(request.windows, window_from_wire))
+            report.device_ms, report.features_ms = timing
         log_invalid(lanes, [verdict.status for verdict in verdicts])
         return step_response(verdicts, report=report, share=self._share_for(request.demand), answered=1)
 

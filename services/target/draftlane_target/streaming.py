@@ -77,11 +77,11 @@ class RunServer:
             with lock.turn(self._is_wanted):
                 following = self._queue([]) if run.can_queue_early else None
             with lock.busy():
-                fetched = current.work.wait() if current.work else None
-            report = CallReport(device_ms=fetched.device_ms if fetched else 0.0)
+                fetched = [wait() for wait in current.work.waits] if current.work else []
+            report = CallReport()
             with lock.turn(self._is_wanted):
-                if current.work and fetched:
-                    run.commit(current.work, fetched)
+                if current.work:
+                    report.device_ms, report.features_ms = run.commit(current.work, fetched)
                 following = following or self._queue([])
                 self._service.describe(report)
             yield self._response(current, report, running=bool(following.requests or following.work)), current.requests
@@ -112,7 +112,7 @@ class RunServer:
     def _response(self, done: _Queued, report: CallReport, *, running: bool) -> StepResponse:
         """A pass's queue is the time that it could have had the device, and another caller did."""
         now, verdicts = time.monotonic(), done.work.verdicts if done.work else []
-        report.compute_ms = report.device_ms + done.host_ms
+        report.compute_ms = report.device_ms + report.features_ms + done.host_ms
         report.queue_ms = max(0.0, (now - max(done.queued_at, self._device_free_at)) * 1000 - report.compute_ms)
         self._device_free_at = now
         self._service.totals.add(report, len(done.requests))

@@ -1,7 +1,7 @@
 """All that a call tells the kernels. It goes up as one array, with a list of where on the device each part belongs."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from struct import Struct
 
@@ -13,8 +13,8 @@ from draftlane_proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
 from draftlane_runtime.backend.interface import Backend, BatchTensors, Call, Launch, round_up
 from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
 
-# These three are mirrored, field for field, in csrc/ops.h and gpu/layout.py.
-SETTINGS, CHAIN = Struct("6dQ7q"), Struct("2i2f")
+# These four are mirrored, field for field, in csrc/ops.h and gpu/layout.py.
+SETTINGS, CHAIN, TAP_SLOT = Struct("6dQ7q"), Struct("2i2f"), Struct("3ifi")
 RESULT = np.dtype(f"i4, i4, f4, f4, ({MAX_TOP_LOGPROBS},)i4, ({MAX_TOP_LOGPROBS},)f4, i4")
 
 _ALIGNMENT_WORDS = 4
@@ -40,14 +40,24 @@ _COPIES_A_ROW = 2  # of words: a branch's page table has two parts
 class InputBatch:
     """The device has one tensor of words: the latest upload, then tables that keep what was last put in them."""
 
-    def __init__(self, backend: Backend, max_rows: int, max_context: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        max_rows: int,
+        max_context: int,
+        more_tables: Mapping[str, int] | None = None,
+        more_upload: int = 0,
+    ) -> None:
+        """The last two are in words."""
         self.backend, self.max_rows, self.max_context = backend, max_rows, max_context
         self.num_calls = 0
         self.table_size = pages_for(max_context)
         sizes = dict.fromkeys(_COUNTS, 1) | {name: max_rows * words for name, words in _WORDS_A_ROW.items()}
+        sizes |= more_tables or {}
         sizes["branch_tables"] = max_rows * self.table_size
         max_copies = len(sizes) + _COPIES_A_ROW * max_rows
         upload = 2 + 3 * max_copies + sum(sizes.values()) + max_rows * (1 + PAGE_TOKENS + 2 * MAX_LOGIT_BIASES)
+        upload += more_upload
         sizes["lane_tables"] = max_rows * self.table_size
         *starts, total = accumulate(round_up(size, _ALIGNMENT_WORDS) for size in (upload, *sizes.values()))
         self.starts, self._sizes = dict(zip(sizes, starts, strict=True)), sizes
@@ -97,7 +107,7 @@ class InputBatch:
         self.write(self.starts[table], words)
 
     def finish(self, launches: Sequence[Launch], fetch: Sequence[Tensor] = ()) -> Call:
-        """The call must be made before the next is finished."""
+        """Calls must be made in the order in which they were finished."""
         upload, count = self._upload, len(self._copies) // 3
         upload[0], upload[1] = count, self.append(self._copies)
         self.clear()

@@ -78,6 +78,18 @@ class BatchTensors:
     max_rows: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class TapTensors:
+    """Where a pass leaves the residual stream for fusions. Each of a fusion's taps has a slot, and a matrix with it."""
+
+    count: Tensor  # the pass's rows, or 0 if none has a fusion
+    row_fusions: Tensor  # [rows]: the first slot of the row's fusion, or -1
+    slots: Tensor  # int32 [slots * 5]: the layer or -1, and its fusion's first slot, TapNorm, epsilon and taps
+    inputs: Tensor  # [slots * rows, width]
+    sums: Tensor  # [rows, width]: of the slots' products
+    mean_squares: Tensor  # [rows, 1]: summed over the row's taps
+
+
 class Program(ABC):
     """Each method records an operation on the first rows of its tensors: as many as the program's count cell holds
     when it runs. The values in index tensors are the caller's to keep in range."""
@@ -120,7 +132,34 @@ class Program(ABC):
         can be read from `qkv` afterwards."""
 
     @abstractmethod
-    def attention(self, qkv: Tensor, heads: int, cache: CacheView, window: int | None, out: Tensor) -> None: ...
+    def attention(
+        self,
+        qkv: Tensor,
+        heads: int,
+        cache: CacheView,
+        window: int | None,
+        out: Tensor,
+        last_keys: Tensor | None = None,
+    ) -> None:
+        """`last_keys` gives each row, in place of its own position, the one that it sees up to, and that the window
+        counts back from. It is the same for all of a lane's rows."""
+
+    @abstractmethod
+    def tap(self, x: Tensor, layer: int, taps: TapTensors) -> None:
+        """Only in `with_taps`. Copies `x` to the inputs of this layer's slots, with zeros for rows of other fusions,
+        so that every slot's product can go into the same sums. Layer 0 clears those."""
+
+    @abstractmethod
+    def narrow(self, taps: TapTensors, out: Tensor) -> None:
+        """The finished features, as the bits of bf16 in a contiguous int16 [rows, width]."""
+
+    @abstractmethod
+    def widen(self, words: Tensor, start: Tensor, out: Tensor) -> None:
+        """From rows of bf16 that lie end to end, from words[start[0]] on."""
+
+    @abstractmethod
+    def expand(self, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        """out[row, i] is x[row, columns[i]], or minus infinity where that column is -1."""
 
     @abstractmethod
     def sample(
@@ -132,16 +171,30 @@ class Program(ABC):
         """
 
     @abstractmethod
-    def advance(self, inputs: BatchTensors, drafts: Tensor, doubt: float, decay: float) -> None:
+    def advance(
+        self,
+        inputs: BatchTensors,
+        drafts: Tensor,
+        doubt: float,
+        decay: float,
+        *,
+        confidences: Tensor | None = None,
+        carried: Tensor | None = None,
+    ) -> None:
         """Adds each sampled row's token to its chain, and rewrites the inputs for a pass over the chains that go on.
 
-        A draft's own chance is 1 - doubt * exp(-decay * margin). `drafts` holds (token, chance, runner-up), and the
-        token after a chain's last is -1.
+        A draft's own chance is the sigmoid of its row of `confidences`, or else 1 - doubt * exp(-decay * margin).
+        `drafts` holds (token, chance, runner-up), and the token after a chain's last is -1. `carried` is three more
+        int32 tables of max_rows: a chain's last row, a value that it keeps, and one that rises with each draft.
         """
 
     @abstractmethod
     def seal(self) -> None:
         """Ends the recording. After it, running the program allocates nothing."""
+
+    @abstractmethod
+    def with_taps(self) -> "Program":
+        """Once it is sealed: what to run in its place while the taps' count is not 0."""
 
 
 Launch = tuple[Program, int]
@@ -188,6 +241,14 @@ class Backend(ABC):
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False) -> Matrix:
         """`weight` is [outputs, inputs]. If gated, the gate's outputs come first, then as many for up."""
+
+    @abstractmethod
+    def blank_matrix(self, outputs: int, inputs: int) -> Matrix:
+        """Of bf16 zeros, for `write_outputs`."""
+
+    @abstractmethod
+    def write_outputs(self, matrix: Matrix, first: int, weights: NDArray[Any]) -> None:
+        """`weights` is the bits of bf16 [outputs, inputs]. It allocates nothing on the device. For any thread."""
 
     @abstractmethod
     def activations(self, rows: int, width: int, feeding: Matrix | None = None) -> Tensor:

@@ -3,9 +3,11 @@
 import json
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import structlog
 from transformers import PreTrainedConfig
@@ -41,13 +43,22 @@ class Checkpoint:
     revision: str = ""  # the hub commit; empty for a local folder
     downloads: bool = False  # whether a file that the folder lacks is asked of the hub
 
-    def fetch_weights(self, progress: Progress = lambda *_: None) -> list[Path]:
-        named = PreTrainedConfig.get_config_dict(self.folder)[0].get("transformers_weights")
+    @property
+    def raw_config(self) -> dict[str, Any]:
+        return PreTrainedConfig.get_config_dict(self.folder)[0]
+
+    def fetch_weights(
+        self, progress: Progress = lambda *_: None, wanted: Callable[[str], bool] = lambda name: True
+    ) -> list[Path]:
+        """The files that hold the wanted tensors."""
+        named = self.raw_config.get("transformers_weights")
         candidates = [named] if named else [_SINGLE_FILE, _SINGLE_FILE + _INDEX_SUFFIX]
         found = next((name for name in candidates if self.fetch(name, progress)), candidates[0])
         shards = [found]
         if found.endswith(_INDEX_SUFFIX) and (index := self.fetch(found)):
-            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            shards = sorted(
+                {file for name, file in json.loads(index.read_bytes())["weight_map"].items() if wanted(name)}
+            )
         for shard in shards:
             if not self.fetch(shard, progress):
                 raise ModelError(f"it has no {shard}; only safetensors weights are read")
@@ -62,8 +73,17 @@ class Checkpoint:
         return path if (path := self.folder / file).exists() else None
 
 
-def find_checkpoint(name: str, revision: str | None) -> Checkpoint:
-    """Fetches all but the weights, so that an unsupported model is refused before the long download."""
+def fetch_model(checkpoint: Checkpoint, wanted: Callable[[str], bool] = lambda name: True) -> None:
+    checkpoint.fetch_weights(wanted=wanted)
+    if not any(map(checkpoint.fetch, TOKENIZER_FILES)):
+        raise ModelError("it has no tokenizer.json")
+
+
+def find_checkpoint(name: str, revision: str | None, fetch: Callable[[Checkpoint], object] = fetch_model) -> Checkpoint:
+    """Fetches all but the weights, so that an unsupported model is refused before the long download.
+
+    `fetch` raises ModelError for a cached copy that lacks something which is needed.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision:
@@ -71,7 +91,7 @@ def find_checkpoint(name: str, revision: str | None) -> Checkpoint:
         if not (folder / _CONFIG_FILE).exists():
             raise ModelError(f"it has no {_CONFIG_FILE}")
         return Checkpoint(name, folder)
-    if not (cached := _find_cached(name, revision)):
+    if not (cached := _find_cached(name, revision, fetch)):
         return _find_on_hub(name, revision)
     try:
         latest = _in_background(name, revision).result(HUB_SECONDS)
@@ -82,16 +102,16 @@ def find_checkpoint(name: str, revision: str | None) -> Checkpoint:
     return cached if latest.revision == cached.revision else latest
 
 
-def _find_cached(name: str, revision: str | None) -> Checkpoint | None:
+def _find_cached(name: str, revision: str | None, fetch: Callable[[Checkpoint], object]) -> Checkpoint | None:
     """If all its weights are there. Those are fetched last, so a small file that is missing does not exist."""
     if not (config := hub.cached(name, revision, _CONFIG_FILE)):
         return None
     checkpoint = Checkpoint(name, config.parent, config.parent.name)
     try:
-        checkpoint.fetch_weights()
+        fetch(checkpoint)
     except ModelError:
         return None
-    return checkpoint if any(map(checkpoint.fetch, TOKENIZER_FILES)) else None
+    return checkpoint
 
 
 def _find_on_hub(name: str, revision: str | None) -> Checkpoint:

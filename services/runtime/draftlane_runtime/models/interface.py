@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
-from draftlane_runtime.backend.interface import Backend, CacheView, Matrix, Norm, Program
+from draftlane_runtime.backend.interface import Backend, CacheView, Matrix, Norm, Program, TapTensors
 from draftlane_runtime.cache.spec import AttentionSpec
 from draftlane_runtime.models.rope import Rope
 
@@ -50,6 +50,7 @@ class Recording:
     wanted: Tensor  # for each row of logits, its row of the pass
     caches: Sequence[CacheView]  # by layer
     logits: Tensor
+    taps: TapTensors | None  # for each layer's input
 
 
 class Network(Protocol):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from draftlane_runtime.backend.interface import Matrix, Norm, Program
+from draftlane_runtime.backend.interface import Backend, CacheView, Matrix, Norm, Program
 from draftlane_runtime.models.interface import ModelConfig, Recording, WeightReader
 
 
@@ -20,6 +20,39 @@ class Layer:
     down: Matrix
 
 
+class LayerRecorder:
+    """The parts of a layer, and the buffers that all layers share."""
+
+    def __init__(self, config: ModelConfig, backend: Backend, rows: int, first: Layer) -> None:
+        self._config, spec = config, config.cache_specs[0]
+        self._sizes = [config.heads * spec.head_dim, *[spec.kv_heads * spec.head_dim] * 2]
+        self._frequencies = backend.vector(torch.tensor(config.rope.frequencies, dtype=torch.float32))
+        self._gated = backend.activations(rows, config.mlp_size, feeding=first.down)
+        self.qkv = backend.activations(rows, sum(self._sizes))
+        self.attended = backend.activations(rows, self._sizes[0], feeding=first.output)
+        self.normed = backend.activations(rows, config.hidden_size, feeding=first.qkv)
+
+    def angles(self, program: Program, positions: Tensor) -> Tensor:
+        return program.angles(positions, self._frequencies, self._config.rope.scale)
+
+    def norm(self, program: Program, x: Tensor, norm: Norm) -> Tensor:
+        program.norm(x, norm, self._config.norm_epsilon, out=self.normed)
+        return self.normed
+
+    def store_keys(self, program: Program, layer: Layer, x: Tensor, angles: Tensor, cache: CacheView) -> None:
+        """And values. The queries are left in `qkv`."""
+        program.matmul(x, layer.qkv, out=self.qkv)
+        for heads, norm in zip(torch.split(self.qkv, self._sizes, 1), layer.qk_norms or (), strict=False):
+            program.norm(heads, norm, self._config.norm_epsilon, out=heads)
+        program.rotate_store(self.qkv, angles, self._config.heads, cache)
+
+    def after_attention(self, program: Program, layer: Layer, attended: Tensor, hidden: Tensor) -> None:
+        program.matmul(attended, layer.output, out=hidden, add=True)
+        normed = self.norm(program, hidden, layer.mlp_norm)
+        program.matmul(normed, layer.gate_up, out=self._gated, gelu=not layer.gate_up.gated)
+        program.matmul(self._gated, layer.down, out=hidden, add=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Transformer:
     embedding: Matrix
@@ -30,43 +63,29 @@ class Transformer:
 
     def record(self, config: ModelConfig, recording: Recording) -> None:
         backend, program, rows, first = recording.backend, recording.all_rows, recording.max_rows, self.layers[0]
-        spec, epsilon = config.cache_specs[0], config.norm_epsilon
-        query_size, kv_size = config.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        parts = LayerRecorder(config, backend, rows, first)
         hidden, kept_hidden = (backend.activations(rows, config.hidden_size) for _ in range(2))
-        attended, kept_attended = (backend.activations(rows, query_size, first.output) for _ in range(2))
-        qkv = backend.activations(rows, query_size + 2 * kv_size)
-        normed = backend.activations(rows, config.hidden_size, feeding=first.qkv)
-        gated = backend.activations(rows, config.mlp_size, feeding=first.down)
-
-        def after_attention(program: Program, layer: Layer, attended: Tensor, hidden: Tensor) -> None:
-            program.matmul(attended, layer.output, out=hidden, add=True)
-            program.norm(hidden, layer.mlp_norm, epsilon, out=normed)
-            program.matmul(normed, layer.gate_up, out=gated, gelu=not layer.gate_up.gated)
-            program.matmul(gated, layer.down, out=hidden, add=True)
+        kept_attended = backend.activations(rows, parts.attended.shape[1], feeding=first.output)
 
         program.embed(self.embedding, recording.tokens, out=hidden)
         if self.positions:
             program.embed(self.positions, recording.positions, out=hidden, add=True)
-        frequencies = backend.vector(torch.tensor(config.rope.frequencies, dtype=torch.float32))
-        angles = program.angles(recording.positions, frequencies, config.rope.scale)
-        for layer, cache, spec in zip(self.layers, recording.caches, config.cache_specs, strict=True):
-            program.norm(hidden, layer.attention_norm, epsilon, out=normed)
-            program.matmul(normed, layer.qkv, out=qkv)
-            parts = torch.split(qkv, [query_size, kv_size, kv_size], 1)
-            for heads, norm in zip(parts, layer.qk_norms or (), strict=False):
-                program.norm(heads, norm, epsilon, out=heads)
-            program.rotate_store(qkv, angles, config.heads, cache)
-            program.attention(qkv, config.heads, cache, spec.window, out=attended)
+        angles = parts.angles(program, recording.positions)
+        for index, (layer, cache) in enumerate(zip(self.layers, recording.caches, strict=True)):
+            normed = parts.norm(program, hidden, layer.attention_norm)
+            if recording.taps:  # after the norm, which on a GPU also finishes the sums that come before it
+                program.tap(hidden, index, recording.taps)
+            parts.store_keys(program, layer, normed, angles, cache)
+            program.attention(parts.qkv, config.heads, cache, config.cache_specs[index].window, out=parts.attended)
             if layer is not self.layers[-1]:
-                after_attention(program, layer, attended, hidden)
+                parts.after_attention(program, layer, parts.attended, hidden)
 
         # Once the last layer's keys are cached, the other rows have nothing more to give.
         program = recording.logit_rows
         program.gather(hidden, recording.wanted, out=kept_hidden)
-        program.gather(attended, recording.wanted, out=kept_attended)
-        after_attention(program, self.layers[-1], kept_attended, kept_hidden)
-        program.norm(kept_hidden, self.final_norm, epsilon, out=normed)
-        program.matmul(normed, self.head, out=recording.logits)
+        program.gather(parts.attended, recording.wanted, out=kept_attended)
+        parts.after_attention(program, self.layers[-1], kept_attended, kept_hidden)
+        program.matmul(parts.norm(program, kept_hidden, self.final_norm), self.head, out=recording.logits)
 
 
 def read_embedding_and_head(

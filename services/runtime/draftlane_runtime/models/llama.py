@@ -40,11 +40,12 @@ class LlamaLike(Family):
     def load(self, reader: WeightReader) -> Transformer:
         config = self.config
         embedding, head = read_embedding_and_head(reader, config, "model.embed_tokens", tied=self._tied)
-        layers = tuple(self._layer(reader, f"model.layers.{i}", spec) for i, spec in enumerate(config.cache_specs))
+        layers = tuple(self.layer(reader, f"model.layers.{index}") for index in range(len(config.cache_specs)))
         final_norm = reader.norm("model.norm", config.hidden_size)
         return Transformer(embedding=embedding, layers=layers, final_norm=final_norm, head=head)
 
-    def _layer(self, reader: WeightReader, prefix: str, spec: AttentionSpec) -> Layer:
+    def layer(self, reader: WeightReader, prefix: str, qkv_inputs: int | None = None) -> Layer:
+        spec = self.config.cache_specs[0]
         config, attention, mlp, hidden = self.config, f"{prefix}.self_attn", f"{prefix}.mlp", self.config.hidden_size
         query_size, kv_size = config.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         qkv = {f"{attention}.q_proj": query_size, f"{attention}.k_proj": kv_size, f"{attention}.v_proj": kv_size}
@@ -57,7 +58,7 @@ class LlamaLike(Family):
             )
         return Layer(
             attention_norm=reader.norm(f"{prefix}.input_layernorm", hidden),
-            qkv=reader.linear(qkv, hidden, bias=self.qkv_bias),
+            qkv=reader.linear(qkv, qkv_inputs or hidden, bias=self.qkv_bias),
             qk_norms=qk_norms,
             output=reader.linear({f"{attention}.o_proj": hidden}, query_size, bias=self.output_bias),
             mlp_norm=reader.norm(f"{prefix}.post_attention_layernorm", hidden),

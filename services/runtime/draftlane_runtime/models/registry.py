@@ -1,6 +1,7 @@
 """Finds a checkpoint's family among this package's modules. What none implements is refused by name."""
 
 import pkgutil
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
@@ -40,8 +41,12 @@ def read_family(folder: Path) -> Family:
     if not family or family.architecture not in architectures:
         supported = ", ".join(each.architecture for each in known.values())
         raise ModelError(f"architecture {architectures[0]} ({model_type}) is not supported (supported: {supported})")
-    for name, allowed in {**_ONLY, **family.only}.items():
-        if name in raw and raw[name] not in allowed:
-            value = "" if isinstance(raw[name], dict) else f" = {raw[name]!r}"
-            raise ModelError(f"config setting {name}{value} is not supported for {model_type}")
+    require_implemented(raw, family.only, model_type)
     return family(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+
+
+def require_implemented(settings: Mapping[str, object], only: Mapping[str, tuple[object, ...]], kind: str) -> None:
+    for name, allowed in {**_ONLY, **only}.items():
+        if name in settings and settings[name] not in allowed:
+            value = "" if isinstance(settings[name], dict) else f" = {settings[name]!r}"
+            raise ModelError(f"config setting {name}{value} is not supported for {kind}")

@@ -1,4 +1,4 @@
-"""Compiles every launch of a runner, a sampler and a hold for one architecture, with no GPU, and prints what came out.
+"""Compiles every launch of a model and a head for one architecture, with no GPU, and prints what came out.
 
 It goes through Triton's own just-in-time path, so each kernel is specialised as it would be on the device.
 """
@@ -26,15 +26,20 @@ from draftlane_runtime.backend.gpu.tilings import Tilings
 from draftlane_runtime.backend.interface import Norm
 from draftlane_runtime.cache.spec import AttentionSpec
 from draftlane_runtime.drafting import DraftLoop
+from draftlane_runtime.heads.block import BlockHead
+from draftlane_runtime.heads.formats import Block, HeadConfig
+from draftlane_runtime.heads.runner import HeadRunner, head_inputs
 from draftlane_runtime.models.interface import ModelConfig
 from draftlane_runtime.models.layers import Layer, Transformer
 from draftlane_runtime.models.rope import Rope
 from draftlane_runtime.runner import ModelRunner
 from draftlane_runtime.sampler import Sampler
+from draftlane_runtime.taps import Taps, tap_tables
 
 # Vocabulary, hidden, MLP, heads, key heads, head size; weights, cache; whether it has biases, norms and a window.
 MODELS = {
     "8B": ((128_256, 4096, 14_336, 32, 8, 128), torch.bfloat16, torch.float16, False),
+    "8B, with a head": ((128_256, 4096, 14_336, 32, 8, 128), torch.bfloat16, torch.float16, False, False, False, True),
     "8B, bf16 cache": ((128_256, 4096, 14_336, 32, 8, 128), torch.bfloat16, torch.bfloat16, False),
     "1B": ((128_256, 2048, 8192, 32, 8, 64), torch.float16, torch.float16, False),
     "1B, int8": ((128_256, 2048, 8192, 32, 8, 64), torch.bfloat16, torch.float16, False, True),
@@ -50,7 +55,7 @@ class Shapes(Interpreter):
         work()
 
 
-def record(sizes, dtype, cache_dtype, extras, int8=False, gpt2=False, *, layers=2):
+def record(sizes, dtype, cache_dtype, extras, int8=False, gpt2=False, head=False, *, layers=2):
     kernels, (vocabulary, hidden, mlp, heads, kv_heads, head_dim) = GpuBackend(Shapes()), sizes
 
     def linear(outputs, inputs, **options):
@@ -87,10 +92,33 @@ def record(sizes, dtype, cache_dtype, extras, int8=False, gpt2=False, *, layers=
         rope=Rope((1.0,) * (head_dim // 2)),
         max_context=32_768,
     )
-    runner = ModelRunner(config, weights, inputs := InputBatch(kernels, 2048, 32_768), 1000, cache_dtype)
+    inputs = InputBatch(kernels, 2048, 32_768, tap_tables(2, 2048))
+    runner = ModelRunner(config, weights, inputs, 1000, cache_dtype, Taps(inputs, hidden, 2) if head else None)
     trace = kernels.zeros(2048, vocabulary, dtype=torch.int32) if extras else None
     sampling = {"token_pages": runner.cache.tokens, "eos_token_ids": [] if extras else [1, 2], "trace": trace}
     DraftLoop(inputs, runner, Sampler(inputs, runner.logits, **sampling))
+    if head:
+        record_head(kernels, config, weights, linear, cache_dtype)
+
+
+def record_head(kernels, config, weights, linear, cache_dtype):
+    """DSpark with a reduced vocabulary has every kind of launch that any head has."""
+    masks = {"is_causal": [False] * 2, "windows": [None] * 2}
+    heads = {"markov_rank": 256, "has_confidence": True, "confidence_reads_markov": True}
+    block, size = Block(size=7, first_slot=0, mask_token=0, **masks, **heads), 32_000
+    network = BlockHead(
+        config=config,
+        block=block,
+        embedding=weights.embedding,
+        feature_norm=weights.final_norm,
+        layers=weights.layers,
+        final_norm=weights.final_norm,
+        output=linear(size + 1, config.hidden_size),
+        markov=(linear(config.vocabulary_size, 256), linear(size + 1, 256)),
+    )
+    head = HeadConfig(family=SimpleNamespace(config=config), taps=(0, 1), draft_vocabulary=size, block=block)
+    inputs = head_inputs(kernels, 2048, 32_768, config.hidden_size)
+    HeadRunner(head, network, inputs, 1000, cache_dtype, token_ids=torch.arange(size), eos_token_ids=[1, 2])
 
 
 def compile_all(architecture, models):

@@ -127,10 +127,16 @@ def test_a_layer_of_an_8b_model_takes_few_launches(monkeypatch, rows, launches):
 
 @pytest.mark.parametrize(("gib", "rows"), [(60, 2048), (7, 256), (0.5, 256)])
 def test_a_gpus_passes_are_as_large_as_its_memory_affords(gib, rows):
-    from draftlane_runtime.loading.load import _default_rows
+    from draftlane_runtime.loading.sizing import count_rows
+    from draftlane_runtime.model import ModelOptions
 
     backend = MagicMock(default_rows=2048, spare_bytes=lambda: gib * 2**30)
-    assert _default_rows(backend, MagicMock(vocabulary_size=128_256, hidden_size=4096, mlp_size=14_336), 2**17) == rows
+    assert (
+        count_rows(
+            ModelOptions(), backend, MagicMock(vocabulary_size=128_256, hidden_size=4096, mlp_size=14_336), 2**17
+        )
+        == rows
+    )
 
 
 def test_a_gpu_cache_takes_its_fraction_of_the_free_memory(tmp_path, monkeypatch, noted):

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftlane_runtime import _kernels
 from draftlane_runtime.backend.cpu.arena import Arena
-from draftlane_runtime.backend.cpu.packing import BF16_SETS, Packer
+from draftlane_runtime.backend.cpu.packing import BF16_SETS, Packer, blank_matrix, write_outputs
 from draftlane_runtime.backend.cpu.program import CpuProgram
 from draftlane_runtime.backend.interface import Backend, Call, Fetched, Matrix, Program, round_up
 from draftlane_runtime.cache.pages import PAGE_TOKENS
@@ -62,6 +64,12 @@ class CpuBackend(Backend):
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False) -> Matrix:
         packer = Packer(self.pool, self._arena, self.arithmetic == "bf16", self.instruction_set)
         return packer.pack(weight, bias, gated=gated, int8=int8)
+
+    def blank_matrix(self, outputs: int, inputs: int) -> Matrix:
+        return blank_matrix(self._arena, outputs, inputs)
+
+    def write_outputs(self, matrix: Matrix, first: int, weights: NDArray[Any]) -> None:
+        write_outputs(matrix, first, weights)
 
     def activations(self, rows: int, width: int, feeding: Matrix | None = None) -> Tensor:
         # Room for a matmul's last panel, and a line more, or a power-of-two width puts all rows in one cache set.

@@ -1,9 +1,11 @@
 """Lays weights out for the CPU kernels: see Matrix in csrc/ops.h."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -69,6 +71,20 @@ class Packer:
         data = self.arena.zeros(int(np.cumsum(starts.numpy(), out=starts.numpy())[-1]), dtype=torch.uint8)
         _kernels.compress(self.pool, kblocks.fields, starts.data_ptr(), data.data_ptr())
         return replace(kblocks, data=data, layout=_kernels.COMPRESSED, starts=starts)
+
+
+def blank_matrix(arena: Arena, outputs: int, inputs: int) -> Packed:
+    """In fp32 arithmetic's layout whatever the model's is, since a compressed one has no fixed size."""
+    panels = round_up(outputs, _kernels.PANEL) // _kernels.PANEL
+    data = arena.zeros(panels, inputs, _kernels.PANEL, dtype=torch.bfloat16)
+    return Packed(data, data.dtype, None, None, layout=_kernels.BF16, panels=panels, inputs=inputs, dotted=False)
+
+
+def write_outputs(matrix: Matrix, first: int, weights: NDArray[Any]) -> None:
+    """Not on the kernels' threads, which may be in a pass. See panel_slot in csrc/ops.h."""
+    panels, columns = np.divmod(first + np.arange(len(weights)), _kernels.PANEL)
+    slots = columns % _kernels.GROUP * 2 + columns // _kernels.GROUP
+    matrix.data.view(torch.int16).numpy()[panels, :, slots] = weights
 
 
 def _interleave(stacked: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """Binds the C kernels to tensors."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import torch
 from torch import Tensor
 
 from draftlane_runtime import _kernels
 from draftlane_runtime.backend.cpu.packing import DTYPES, Packed, pointer
-from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program
+from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program, TapTensors
 from draftlane_runtime.cache.pages import pages_for
 
 
@@ -27,6 +27,10 @@ class CpuProgram(Program):
     def seal(self) -> None:
         """Recording has allocated all."""
 
+    def with_taps(self) -> Program:
+        """A tap with a count of 0 returns at once."""
+        return self
+
     def _address(self, tensor: Tensor | None) -> int:
         self._kept.append(tensor)
         return pointer(tensor)
@@ -38,6 +42,11 @@ class CpuProgram(Program):
 
     def _batch(self, inputs: BatchTensors) -> tuple[int, ...]:
         return tuple(self._address(getattr(inputs, field.name)) for field in fields(inputs) if field.type is Tensor)
+
+    def _taps(self, taps: TapTensors) -> tuple[int, ...]:
+        tensors = [self._address(getattr(taps, field.name)) for field in fields(taps)]
+        (rows, width), strides = taps.sums.shape, (taps.sums.stride(0), taps.mean_squares.stride(0))
+        return *tensors, len(taps.inputs) // rows, rows, width, *strides
 
     def copy_words(self, words: Tensor) -> None:
         _kernels.copy_words(self.native, self._address(words))
@@ -81,10 +90,30 @@ class CpuProgram(Program):
         self._kept.append(cache)
         _kernels.rotate_store(self.native, _cache_fields(cache), *self._rows(qkv), self._address(angles), heads)
 
-    def attention(self, qkv: Tensor, heads: int, cache: CacheView, window: int | None, out: Tensor) -> None:
-        self._kept.append(cache)
+    def attention(
+        self,
+        qkv: Tensor,
+        heads: int,
+        cache: CacheView,
+        window: int | None,
+        out: Tensor,
+        last_keys: Tensor | None = None,
+    ) -> None:
+        self._kept.append(cache := cache if last_keys is None else replace(cache, positions=last_keys))
         tensors = *self._rows(qkv), *self._rows(out, heads * cache.head_dim)
         _kernels.attention(self.native, _cache_fields(cache), *tensors, heads, window or 0, cache.head_dim**-0.5)
+
+    def tap(self, x: Tensor, layer: int, taps: TapTensors) -> None:
+        _kernels.tap(self.native, self._taps(taps), *self._rows(x), layer)
+
+    def narrow(self, taps: TapTensors, out: Tensor) -> None:
+        _kernels.narrow(self.native, self._taps(taps), self._address(out))
+
+    def widen(self, words: Tensor, start: Tensor, out: Tensor) -> None:
+        _kernels.widen(self.native, self._address(words), self._address(start), *self._rows(out), out.shape[1])
+
+    def expand(self, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        _kernels.expand(self.native, *self._rows(x), self._address(columns), *self._rows(out), len(columns))
 
     def sample(
         self, logits: Tensor, inputs: BatchTensors, token_pages: Tensor, bans: Tensor, trace: Tensor | None
@@ -92,5 +121,15 @@ class CpuProgram(Program):
         others = self._address(token_pages), self._address(bans), len(bans), self._address(trace)
         _kernels.sample(self.native, self._batch(inputs), *self._rows(logits), logits.shape[1], *others)
 
-    def advance(self, inputs: BatchTensors, drafts: Tensor, doubt: float, decay: float) -> None:
-        _kernels.advance(self.native, self._batch(inputs), self._address(drafts), doubt, decay)
+    def advance(
+        self,
+        inputs: BatchTensors,
+        drafts: Tensor,
+        doubt: float,
+        decay: float,
+        *,
+        confidences: Tensor | None = None,
+        carried: Tensor | None = None,
+    ) -> None:
+        others = *((0, 0) if confidences is None else self._rows(confidences)), self._address(carried), inputs.max_rows
+        _kernels.advance(self.native, self._batch(inputs), self._address(drafts), doubt, decay, *others)

@@ -22,6 +22,10 @@ def advance_kernel(
     chains: tl.tensor,
     results: tl.tensor,
     drafts: tl.tensor,
+    confidences: tl.tensor,
+    carried: tl.tensor,
+    CONFIDENCES_STRIDE: tl.constexpr,
+    MAX_ROWS: tl.constexpr,
     DOUBT: tl.constexpr,
     DECAY: tl.constexpr,
     ROWS: tl.constexpr,
@@ -34,9 +38,13 @@ def advance_kernel(
     token, slot = tl.load(result + layout.TOKEN, live, -1), tl.load(chain + layout.SLOT, live, 0)
     runner_up = tl.load(result + layout.RUNNER_UP, live, 0)
     margin = tl.load(result + layout.MARGIN, live, 0).to(tl.float32, bitcast=True)
-    chance = tl.load(chain + layout.CHANCE, live, 0).to(tl.float32, bitcast=True) * (
-        1 - DOUBT * tl.exp(-DECAY * margin)
-    )
+    if confidences is None:
+        own_chance = 1 - DOUBT * tl.exp(-DECAY * margin)
+    else:
+        own_chance = 1 / (1 + tl.exp(-tl.load(confidences + row.to(tl.int64) * CONFIDENCES_STRIDE, live, 0.0)))
+    chance = tl.load(chain + layout.CHANCE, live, 0).to(tl.float32, bitcast=True) * own_chance
+    if carried is not None:
+        kept, rising = tl.load(carried + MAX_ROWS + row, live, 0), tl.load(carried + 2 * MAX_ROWS + row, live, 0)
     min_chance = tl.load(chain + layout.MIN_CHANCE, live, 0).to(tl.float32, bitcast=True)
     going_on = (token >= 0) & (slot < tl.load(chain + layout.LAST_SLOT, live, 0)) & (chance >= min_chance)
     place, rows = tl.cumsum(going_on.to(tl.int32)) - 1, tl.sum(going_on.to(tl.int32))
@@ -48,6 +56,10 @@ def advance_kernel(
     tl.store(drafts + 3 * slot + 3, -1, live)
     tl.store(chain + layout.SLOT, slot + 1, live)
     tl.store(chain + layout.CHANCE, chance.to(tl.int32, bitcast=True), live)
+    if carried is not None:
+        tl.store(carried + place, row, going_on)
+        tl.store(carried + MAX_ROWS + place, kept, going_on)
+        tl.store(carried + 2 * MAX_ROWS + place, rising + 1, going_on)
     tl.store(tokens + place, token, going_on)
     tl.store(lanes + place, page_table, going_on)
     tl.store(positions + place, position, going_on)
@@ -59,11 +71,23 @@ def advance_kernel(
     tl.store(draw_count, rows)
 
 
-def advance(inputs: BatchTensors, drafts: Tensor, doubt: float, decay: float) -> Op:
+def advance(
+    inputs: BatchTensors,
+    drafts: Tensor,
+    doubt: float,
+    decay: float,
+    *,
+    confidences: Tensor | None,
+    carried: Tensor | None,
+) -> Op:
     tables = (
         *(inputs.row_count, inputs.logit_count, inputs.draw_count, inputs.tokens, inputs.lanes, inputs.positions),
         *(inputs.wanted, inputs.draw_lanes, inputs.draw_positions, inputs.chains, inputs.results, drafts),
     )
     rows = power_of_two(max(128, inputs.max_rows))
     constants = {"DOUBT": doubt, "DECAY": decay, "ROWS": rows, "num_warps": min(32, max(4, rows // 128))}
-    return Op(advance_kernel, lambda _: (1,), tables, constants)
+    constants |= {
+        "CONFIDENCES_STRIDE": 0 if confidences is None else confidences.stride(0),
+        "MAX_ROWS": inputs.max_rows,
+    }
+    return Op(advance_kernel, lambda _: (1,), (*tables, confidences, carried), constants)

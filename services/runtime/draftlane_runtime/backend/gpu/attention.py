@@ -41,6 +41,7 @@ class Attention:
     cache: CacheView
     window: int | None
     out: Tensor
+    last_keys: Tensor | None = None
     spread_rows: int  # the most that are ever spread
     device: Device
     scratch: Callable[..., Tensor]
@@ -49,7 +50,7 @@ class Attention:
         """It serves every layer of a pass."""
         rows = power_of_two(max(128, len(self.qkv)))
         constants = {"TILE_ROWS": self._tile[1], "SPREAD_ROWS": self.spread_rows, "ROWS": rows}
-        tensors = self.count, self.cache.lanes, self.cache.positions, *self._plan
+        tensors = self.count, self.cache.lanes, self.cache.positions, self.last_keys, *self._plan
         return Op(plan_kernel, lambda _: (1,), tensors, constants | {"num_warps": min(32, max(4, rows // 128))})
 
     def spread(self, buckets: set[int] | None = None) -> list[Op]:
@@ -60,7 +61,7 @@ class Attention:
         join = Op(
             join_attention_kernel,
             lambda rows: (tiles(rows * self.heads, vectors),),
-            (self.count, self.cache.positions, *partial_sums, self.out),
+            (self.count, self.cache.positions if self.last_keys is None else self.last_keys, *partial_sums, self.out),
             constants | {"PADDED": self._padded, "PARTS": self._num_parts, "VECTORS": vectors},
             buckets,
         )
@@ -80,7 +81,7 @@ class Attention:
             "num_warps": self._warps if is_narrow else 8,
             "num_stages": (5 if jobs is None else 7) if is_narrow else 1,
         }
-        paging = cache.pages, cache.page_tables, cache.lanes, cache.positions
+        paging = cache.pages, cache.page_tables, cache.lanes, cache.positions, self.last_keys
         tensors = self._plan[0], jobs, self.qkv, *paging, *partial_sums, self.out
         output = {"OUT_STRIDE": self.out.stride(0), "PARTS": self._num_parts}
         constants = cache_constants(self.qkv, self.heads, cache) | tile | output | options

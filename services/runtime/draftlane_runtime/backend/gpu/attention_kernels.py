@@ -25,6 +25,7 @@ def plan_kernel(
     count: tl.tensor,
     lanes: tl.tensor,
     positions: tl.tensor,
+    last_keys: tl.tensor,
     plan: tl.tensor,  # the number of tiles, each one's first row, then the number of rows
     jobs: tl.tensor,  # how many there are, then tile * SPLITS + split for each split that has keys
     TILE_ROWS: tl.constexpr,
@@ -40,6 +41,8 @@ def plan_kernel(
     tl.store(plan, tile_count)
     tl.store(plan + tile + 1, row, starts)
     tl.store(plan + tile_count + 1, rows)
+    if last_keys is not None:
+        position = tl.load(last_keys + row, live, 0)
     splits = tl.where(ends & (rows <= SPREAD_ROWS), _count_splits(position), 0)
     first_job = jobs + 1 + tl.cumsum(splits) - splits
     tl.store(jobs, tl.sum(splits))
@@ -121,6 +124,7 @@ def attend_kernel(
     page_tables: tl.tensor,
     lanes: tl.tensor,
     positions: tl.tensor,
+    last_keys: tl.tensor,
     parts: tl.tensor,  # [rows, HEADS, PARTS, PADDED]: weighted sums of values
     norms: tl.tensor,  # [rows, HEADS, PARTS, 2]: the top score, and the sum of the weights
     out: tl.tensor,
@@ -152,15 +156,19 @@ def attend_kernel(
         queries = tl.load(qkv + (row * QKV_STRIDE + head * HEAD_DIM)[:, None] + dim, mask, 0.0).to(
             pages.dtype.element_ty
         )
+        earliest, latest = first, last  # of the tile's last keys
+        if last_keys is not None:
+            earliest = latest = tl.load(last_keys + first_row)
+            position = tl.broadcast_to(latest, QUERIES)
         if jobs is None:
             top, mass = tl.full((QUERIES,), _NO_SCORE, tl.float32), tl.full((QUERIES,), 0.0, tl.float32)
             total = tl.full((QUERIES, PADDED), 0.0, tl.float32)
-            for split in tl.range(_count_splits(last), disable_licm=True):
+            for split in tl.range(_count_splits(latest), disable_licm=True):
                 found = _attend_split(
                     queries,
                     position,
-                    first,
-                    last,
+                    earliest,
+                    latest,
                     split,
                     table,
                     own_pages,
@@ -181,8 +189,8 @@ def attend_kernel(
             top, mass, total = _attend_split(
                 queries,
                 position,
-                first,
-                last,
+                earliest,
+                latest,
                 job % SPLITS,
                 table,
                 own_pages,

@@ -3,9 +3,12 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -62,6 +65,20 @@ class GpuBackend(Backend):
         padding = 0, len(data) - len(weight)
         bias, scales = (None if each is None else self.vector(pad(each.float(), padding)) for each in (bias, scales))
         return Matrix(data, dtype, bias, scales, gated)
+
+    def blank_matrix(self, outputs: int, inputs: int) -> Matrix:
+        shape = matmul.padded_shape(torch.empty(outputs, inputs, dtype=torch.bfloat16, device="meta"))
+        return Matrix(self.zeros(*shape, dtype=torch.bfloat16), torch.bfloat16, None, None)
+
+    def write_outputs(self, matrix: Matrix, first: int, weights: NDArray[Any]) -> None:
+        """Padded here, since torch would make a strided copy through a new tensor on the device."""
+        padded = torch.from_numpy(np.pad(weights, [(0, 0), (0, matrix.data.shape[1] - weights.shape[1])]))
+        place = matrix.data[first : first + len(weights)].view(torch.int16)
+
+        def work() -> None:
+            place.copy_(padded)
+
+        self.device.queue(work)()
 
     def activations(self, rows: int, width: int, feeding: Matrix | None = None) -> Tensor:
         dtype = feeding.dtype if feeding else torch.float32

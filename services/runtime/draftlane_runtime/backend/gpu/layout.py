@@ -2,8 +2,9 @@
 
 import triton.language as tl
 
+from draftlane_proto.fusion import TapNorm
 from draftlane_proto.sampling import MAX_TOP_LOGPROBS
-from draftlane_runtime.backend.batch import CHAIN, RESULT, SETTINGS
+from draftlane_runtime.backend.batch import CHAIN, RESULT, SETTINGS, TAP_SLOT
 from draftlane_runtime.cache import pages
 
 PAGE_TOKENS = tl.constexpr(pages.PAGE_TOKENS)
@@ -20,3 +21,6 @@ RUNNER_UP = tl.constexpr(4 + 2 * MAX_TOP_LOGPROBS)
 RESULT_SIZE = tl.constexpr(RESULT.itemsize // 4)
 SLOT, LAST_SLOT, CHANCE, MIN_CHANCE = map(tl.constexpr, range(4))
 CHAIN_SIZE = tl.constexpr(CHAIN.size // 4)
+TAP_LAYER, TAP_FUSION, TAP_NORM, TAP_EPSILON, TAP_COUNT = map(tl.constexpr, range(5))
+TAP_SLOT_SIZE = tl.constexpr(TAP_SLOT.size // 4)
+NORM_EACH, NORM_TOGETHER = tl.constexpr(int(TapNorm.EACH)), tl.constexpr(int(TapNorm.TOGETHER))

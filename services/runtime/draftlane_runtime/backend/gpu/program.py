@@ -1,12 +1,13 @@
 """Programs that are replayed as one graph for each bucket of rows."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from draftlane_runtime.backend.gpu import advance, rotary, rowwise, sample
+from draftlane_runtime.backend.gpu import advance, features, rotary, rowwise, sample
 from draftlane_runtime.backend.gpu import inputs as input_kernels
 from draftlane_runtime.backend.gpu.attention import Attention
 from draftlane_runtime.backend.gpu.device import Device, Work
@@ -14,7 +15,7 @@ from draftlane_runtime.backend.gpu.launch import Op, bucket_for, buckets, launch
 from draftlane_runtime.backend.gpu.matmul import Product
 from draftlane_runtime.backend.gpu.parts import Parts
 from draftlane_runtime.backend.gpu.tilings import Tilings
-from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program
+from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program, TapTensors
 
 
 class GpuProgram(Program):
@@ -25,14 +26,24 @@ class GpuProgram(Program):
         self._device, self._tilings, self._scratch, self._count = device, tilings, scratch, count
         self._buckets = buckets(max_rows)
         self._graphs: dict[int, Work] = {}
+        self._tapped = self
         self._unjoined: Product | None = None  # the next operation may add up its splits itself
-        self._planned: object = None  # the constants of attention's last plan
+        self._planned: object = None  # what attention's last plan was for
 
     def seal(self) -> None:
         """The count is still zero on the device, so whatever capturing runs computes nothing."""
         self._add()
-        for bucket in self._buckets:
-            self._graphs[bucket] = self._device.capture(partial(launch_all, self.ops, bucket))
+        if len(untapped := [op for op in self.ops if op.kernel is not features.tap_kernel]) < len(self.ops):
+            self._tapped = copy(self)
+            self._tapped._capture()
+            self.ops = untapped
+        self._capture()
+
+    def with_taps(self) -> Program:
+        return self._tapped
+
+    def _capture(self) -> None:
+        self._graphs = {size: self._device.capture(partial(launch_all, self.ops, size)) for size in self._buckets}
 
     def replay(self, most_rows: int) -> None:
         self._graphs[bucket_for(most_rows, self._buckets)]()
@@ -68,7 +79,15 @@ class GpuProgram(Program):
     def rotate_store(self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView) -> None:
         self._add(rotary.rotate_store(self._count, qkv, angles, heads, cache, self._take_parts(qkv, added=False)))
 
-    def attention(self, qkv: Tensor, heads: int, cache: CacheView, window: int | None, out: Tensor) -> None:
+    def attention(
+        self,
+        qkv: Tensor,
+        heads: int,
+        cache: CacheView,
+        window: int | None,
+        out: Tensor,
+        last_keys: Tensor | None = None,
+    ) -> None:
         attention = Attention(
             count=self._count,
             qkv=qkv,
@@ -76,13 +95,27 @@ class GpuProgram(Program):
             cache=cache,
             window=window,
             out=out,
+            last_keys=last_keys,
             spread_rows=self._buckets[-1],
             device=self._device,
             scratch=self._scratch,
         )
         plan, ops = self._tilings.attend(attention, self._buckets)
-        self._add(*[plan] * (plan.constants != self._planned), *ops)
-        self._planned = plan.constants
+        planned = plan.constants, last_keys is None
+        self._add(*[plan] * (planned != self._planned), *ops)
+        self._planned = planned
+
+    def tap(self, x: Tensor, layer: int, taps: TapTensors) -> None:
+        self._add(features.tap(x, layer, taps))
+
+    def narrow(self, taps: TapTensors, out: Tensor) -> None:
+        self._add(features.narrow(self._count, taps, out))
+
+    def widen(self, words: Tensor, start: Tensor, out: Tensor) -> None:
+        self._add(features.widen(self._count, words, start, out))
+
+    def expand(self, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        self._add(features.expand(self._count, x, columns, out))
 
     def sample(
         self, logits: Tensor, inputs: BatchTensors, token_pages: Tensor, bans: Tensor, trace: Tensor | None
@@ -91,8 +124,17 @@ class GpuProgram(Program):
             *sample.sample(logits, inputs, token_pages=token_pages, bans=bans, trace=trace, scratch=self._scratch)
         )
 
-    def advance(self, inputs: BatchTensors, drafts: Tensor, doubt: float, decay: float) -> None:
-        self._add(advance.advance(inputs, drafts, doubt, decay))
+    def advance(
+        self,
+        inputs: BatchTensors,
+        drafts: Tensor,
+        doubt: float,
+        decay: float,
+        *,
+        confidences: Tensor | None = None,
+        carried: Tensor | None = None,
+    ) -> None:
+        self._add(advance.advance(inputs, drafts, doubt, decay, confidences=confidences, carried=carried))
 
     def _add(self, *ops: Op) -> None:
         self.ops += [*(self._unjoined.join() if self._unjoined else ()), *ops]

@@ -77,7 +77,7 @@ class Tilings:
         rows = min(length, len(qkv) // 4)
         pages = self._random((pages_for(length), *cache.pages.shape[1:]), cache.pages.dtype)
         places = map(self._vector, (range(len(pages)), [0] * rows, range(length - rows, length)))
-        trial = replace(attention, count=self._vector([rows]), qkv=qkv, out=out, spread_rows=len(qkv))
+        trial = replace(attention, count=self._vector([rows]), qkv=qkv, out=out, last_keys=None, spread_rows=len(qkv))
         trial = replace(trial, cache=CacheView(pages, cache.head_dim, cache.max_context, *places))
         return self._same(out[:rows], [trial.plan(), *trial.spread()], trial.in_turn())
 

@@ -12,11 +12,16 @@ void advance(const Run *run) {
         const int token = batch->results[row].token;
         Chain *chain = &batch->chains[lane];
         const int slot = chain->slot++;
-        chain->chance *= 1 - op->doubt * expf(-op->decay * batch->results[row].margin);
+        if (op->confidences) chain->chance /= 1 + expf(-op->confidences[(size_t)row * op->confidences_stride]);
+        else chain->chance *= 1 - op->doubt * expf(-op->decay * batch->results[row].margin);
         op->drafts[slot] = (Draft){token, chain->chance, batch->results[row].runner_up};
         op->drafts[slot + 1].token = -1;
         if (token < 0 || slot == chain->last_slot || !(chain->chance >= chain->min_chance)) continue;
 
+        if (op->carried) {
+            int32_t *kept = op->carried + op->max_rows, *rising = kept + op->max_rows;
+            op->carried[next] = row, kept[next] = kept[row], rising[next] = rising[row] + 1;
+        }
         batch->tokens[next] = token;
         batch->lanes[next] = batch->lanes[batch->wanted[row]];
         batch->positions[next] = position;

@@ -35,6 +35,13 @@ static int batch(PyObject *tuple, void *pointer) {
                             address, &b->words);
 }
 
+static int taps(PyObject *tuple, void *pointer) {
+    Taps *t = pointer;
+    return PyArg_ParseTuple(tuple, "O&O&O&O&O&O&iiiii", address, &t->count, address, &t->row_fusions, address, &t->slots,
+                            address, &t->inputs, address, &t->sums, address, &t->mean_squares, &t->slot_count,
+                            &t->max_rows, &t->width, &t->stride, &t->squares_stride);
+}
+
 static void drop_pool(PyObject *capsule) { pool_destroy(PyCapsule_GetPointer(capsule, NULL)); }
 
 static void drop_program(PyObject *capsule) {
@@ -171,7 +178,11 @@ FUNCTION(matmul) {
     PARSE_OP(matmul, "O&O&O&iO&ii", matrix, &op->weight, address, &op->bias, address, &op->x, &op->x_stride, address,
              &op->out, &op->out_stride, &op->epilogue);
     size_t column_bytes = round_up(program->max_rows + GROUP, GROUP) * sizeof(float); /* tiles may pad the rows */
-    return append(program, &step, program->isa->matmul, stored_depth(&op->weight) * column_bytes,
+    const Isa *isa = program->isa;
+#if defined(WITH_BF16_SETS)
+    if (op->weight.dtype < KBLOCKS && (isa == &isa_amx || isa == &isa_dots)) isa = &isa_avx512; /* a blank matrix */
+#endif
+    return append(program, &step, isa->matmul, stored_depth(&op->weight) * column_bytes,
                   MAX_GROUP_PANELS * PANEL * column_bytes);
 }
 
@@ -219,8 +230,30 @@ FUNCTION(sample) {
 }
 
 FUNCTION(advance) {
-    PARSE_OP(advance, "O&O&ff", batch, &op->batch, address, &op->drafts, &op->doubt, &op->decay);
+    PARSE_OP(advance, "O&O&ffO&iO&i", batch, &op->batch, address, &op->drafts, &op->doubt, &op->decay, address,
+             &op->confidences, &op->confidences_stride, address, &op->carried, &op->max_rows);
     return append(program, &step, advance, 0, 0);
+}
+
+FUNCTION(tap) {
+    PARSE_OP(tap, "O&O&ii", taps, &op->taps, address, &op->x, &op->x_stride, &op->layer);
+    return append(program, &step, tap, 0, 0);
+}
+
+FUNCTION(narrow) {
+    PARSE_OP(narrow, "O&O&", taps, &op->taps, address, &op->out);
+    return append(program, &step, narrow_features, 0, 0);
+}
+
+FUNCTION(widen) {
+    PARSE_OP(widen, "O&O&O&ii", address, &op->words, address, &op->start, address, &op->out, &op->out_stride, &op->width);
+    return append(program, &step, widen_features, 0, 0);
+}
+
+FUNCTION(expand) {
+    PARSE_OP(expand, "O&iO&O&ii", address, &op->x, &op->x_stride, address, &op->columns, address, &op->out,
+             &op->out_stride, &op->width);
+    return append(program, &step, expand, 0, 0);
 }
 
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
@@ -230,7 +263,8 @@ static PyMethodDef methods[] = {
     METHOD(noise_bits),       METHOD(gumbel),      METHOD(matmul),         METHOD(embed),    METHOD(gather),
     METHOD(norm),             METHOD(angles),      METHOD(rotate_store),   METHOD(attention), METHOD(sample),
     METHOD(advance),          METHOD(compress),    METHOD(copy_words),     METHOD(copy_pages),
-    METHOD(store_tokens),     {0},
+    METHOD(store_tokens),     METHOD(tap),         METHOD(narrow),         METHOD(widen),    METHOD(expand),
+    {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};

@@ -210,7 +210,51 @@ typedef struct {
     Batch batch;
     Draft *drafts;
     float doubt, decay;
+    const float *confidences; /* or NULL */
+    int confidences_stride;
+    int32_t *carried; /* [3][max_rows], or NULL */
+    int max_rows;
 } Advance;
+
+/* See TapTensors in interface.py. */
+enum { NORM_NONE, NORM_EACH, NORM_TOGETHER };
+
+typedef struct {
+    int32_t layer, fusion, norm;
+    float epsilon;
+    int32_t taps;
+} TapSlot;
+
+typedef struct {
+    const int32_t *count, *row_fusions;
+    const TapSlot *slots;
+    float *inputs, *sums, *mean_squares;
+    int slot_count, max_rows, width, stride, squares_stride;
+} Taps;
+
+typedef struct {
+    Taps taps;
+    const float *x;
+    int x_stride, layer;
+} Tap;
+
+typedef struct {
+    Taps taps;
+    uint16_t *out;
+} Narrow;
+
+typedef struct {
+    const int32_t *words, *start;
+    float *out;
+    int out_stride, width;
+} Widen;
+
+typedef struct {
+    const float *x;
+    const int32_t *columns;
+    float *out;
+    int x_stride, out_stride, width;
+} Expand;
 
 typedef struct Isa Isa;
 
@@ -255,6 +299,10 @@ void gather(const Run *run);
 void angles(const Run *run);
 void sample(const Run *run);
 void advance(const Run *run);
+void tap(const Run *run);
+void narrow_features(const Run *run);
+void widen_features(const Run *run);
+void expand(const Run *run);
 size_t sample_scratch_bytes(int vocabulary);
 uint64_t noise_bits(uint64_t seed, uint64_t position, uint64_t token);
 double gumbel(uint64_t bits);

@@ -20,6 +20,10 @@ typedef struct {
         Attention attention;
         Sample sample;
         Advance advance;
+        Tap tap;
+        Narrow narrow;
+        Widen widen;
+        Expand expand;
     } op;
 } Step;
 

@@ -1,0 +1,165 @@
+"""The lanes on one drafter replica: what it holds of each, and what the next Propose must bring it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from draftlane.lanes.cursor import CacheCursor
+from draftlane.lanes.lane import Lane
+from draftlane.lanes.prefix_index import PrefixIndex
+from draftlane.protocol import ServiceInfo, hits_before_a_miss
+from draftlane.replicas.features import FeatureStore
+from draftlane_proto.fusion import MAX_FEATURE_BYTES, Features
+from draftlane_proto.messages import Ahead, Chain, Guess, Hold, Outcome
+from draftlane_proto.sampling import MAX_DEPTH
+
+_LEAST_GAP = 8  # features. A head that lacks fewer drafts as well as ever.
+
+
+@dataclass(eq=False, slots=True)
+class Assignment:
+    """A lane's place on one drafter replica."""
+
+    lane: Lane
+    cursor: CacheCursor | None = None  # until its first hold
+    cached_drafts: Sequence[int] = ()  # that the drafter has kept beyond the cursor
+    is_refused: bool = False
+    # The features that a head lacked at the last hold, and that were not on their way: see Chain in drafter.proto.
+    missing: range = range(0)
+    num_missing: int = 0
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.num_missing >= _LEAST_GAP
+
+
+class Assignments:
+    _info: ServiceInfo  # from `reset` on, like the next
+    _prefixes: PrefixIndex
+
+    def __init__(self, release: Callable[[Sequence[str]], None], features: FeatureStore) -> None:
+        self._release_keys, self._features = release, features
+        self._all: set[Assignment] = set()
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def __iter__(self) -> Iterator[Assignment]:
+        return iter(self._all)
+
+    def reset(self, info: ServiceInfo) -> None:
+        """For a new instance of the drafter."""
+        self.release(self._all)
+        self._info, self._prefixes = info, PrefixIndex(info)
+
+    def add(self, lane: Lane) -> Assignment:
+        self._all.add(assignment := Assignment(lane))
+        return assignment
+
+    def remove(self, assignments: Sequence[Assignment]) -> None:
+        self._all.difference_update(assignments)
+        self.release(assignments)
+
+    def release(self, assignments: Iterable[Assignment]) -> None:
+        keys = []
+        for each in assignments:
+            if each.cursor:
+                self._prefixes.note_release(each.lane, each.cursor)
+                keys.append(each.cursor.key)
+            each.cursor, each.cached_drafts, each.is_refused = None, (), False
+            each.missing, each.num_missing = range(0), 0
+            self._features.drop(each)
+        if keys:
+            self._release_keys(keys)
+
+    def max_depth(self, assignment: Assignment) -> int:
+        """The deepest chain that the lane can use and this drafter can make. A block needs room for all of itself."""
+        if assignment.is_refused:
+            return 0
+        length, info = len(assignment.lane.history.tokens), self._info
+        if (room := info.max_model_len - length + 1) <= info.max_depth:
+            return 0
+        return max(0, min(assignment.lane.max_length - length - 1, room, info.max_depth or MAX_DEPTH))
+
+    def catch_up_tokens(self, assignment: Assignment) -> int:
+        """The rows that a hold would spend before its first draft, beyond those of a lane that is held every round."""
+        lacking, come_true = self._count_lacking(assignment)
+        return max(lacking, self.num_features(assignment) - 1 - come_true)
+
+    def num_features(self, assignment: Assignment) -> int:
+        return self._features.bytes_of(assignment) // fusion.vector_bytes if (fusion := self._info.fusion) else 0
+
+    def can_draft(self, assignment: Assignment) -> bool:
+        """A head needs the feature that came with the lane's last token."""
+        fusion, last = self._info.fusion, len(assignment.lane.history.tokens) - 1
+        return not fusion or self._features.reaches(assignment, last, fusion.vector_bytes)
+
+    def add_features(self, assignment: Assignment, digest: str, features: Sequence[Features]) -> None:
+        """Unless it has become another head since they were asked for."""
+        if assignment in self._all and self._info.fusion and self._info.fusion.digest == digest:
+            self._features.add(assignment, features)
+
+    def fill_call(
+        self, depths: Mapping[Assignment, int], floor: Callable[[Assignment], float], aheads: Mapping[Assignment, Ahead]
+    ) -> tuple[dict[Assignment, Hold], dict[Lane, int]]:
+        """Returns the holds and their catch-up. A lane whose new tokens do not fit only absorbs those that do."""
+        holds, catch_up, room = {}, {}, self._info.max_rows
+        rows = {each: 1 + self._count_lacking(each)[0] for each in depths}
+        for each in sorted(rows, key=rows.__getitem__):
+            if room > 0:
+                if not each.cursor:
+                    each.cursor = CacheCursor()
+                    each.cursor.assume_cached(self._prefixes.held_for(each.lane))
+                lane, left_out = each.lane, max(0, rows[each] - room)
+                each.cursor.rewind(len(lane.history) - 1)  # straight after a hold, its last token goes again
+                entry = lane.entry(each.cursor, lane.num_uncached(each.cursor) - left_out)
+                depth, ahead = (0, None) if left_out else (depths[each], aheads.get(each))
+                holds[each] = Hold(entry, depth, min_chance=floor(each), ahead=ahead)
+                catch_up[lane] = min(room, rows[each] + (len(ahead.drafts) if ahead else 0)) - 1
+                room -= catch_up[lane] + 1
+        if fusion := self._info.fusion:
+            self._fill_features(holds, catch_up, fusion.vector_bytes)
+        return holds, catch_up
+
+    def accept(self, assignment: Assignment, hold: Hold, chain: Chain, vocabulary_size: int) -> bool:
+        if not assignment.cursor:  # it was released meanwhile
+            return False
+        assignment.cursor.acknowledge(hold.entry, chain.status)
+        assignment.cached_drafts = hold.ahead.drafts if hold.ahead else chain.tokens[:-1]
+        assignment.is_refused |= chain.status.outcome is Outcome.INVALID
+        if chain.status.outcome is Outcome.HISTORY_MISSING:
+            self._features.add(assignment, hold.features)
+        if chain.status.outcome is not Outcome.OK:
+            return False
+        if hold.depth and hold.features:
+            on_their_way = self.num_features(assignment)
+            assignment.num_missing = max(0, chain.num_missing - on_their_way)
+            assignment.missing = range(0) if on_their_way else chain.missing
+        if not self._info.fusion or (hold.depth and not chain.num_missing):  # a head shares no page after a gap
+            self._prefixes.note(assignment.lane, assignment.cursor)
+        return all(_is_usable(each, hold.depth, vocabulary_size) for each in (chain.guesses if hold.ahead else [chain]))
+
+    def _count_lacking(self, assignment: Assignment) -> tuple[int, int]:
+        """The tokens before the lane's last that it lacks, less its drafts that came true; and those drafts."""
+        lane, drafts, tokens = assignment.lane, assignment.cached_drafts, assignment.lane.history.tokens
+        held = assignment.cursor.num_cached if assignment.cursor else self._prefixes.held_for(lane)
+        cached = hits_before_a_miss(drafts, tokens[held : min(held + len(drafts), len(tokens) - 1)])[0] if drafts else 0
+        return max(0, len(tokens) - 1 - held - cached), cached
+
+    def _fill_features(self, holds: Mapping[Assignment, Hold], catch_up: dict[Lane, int], vector_bytes: int) -> None:
+        """The latest go first, so that a lane drafts at once, and the rest follow with its later holds."""
+        room = max(len(holds), min(self._info.max_rows, MAX_FEATURE_BYTES // vector_bytes))
+        for index, each in enumerate(sorted(holds, key=self.num_features)):
+            hold, backlog, had = holds[each], self.catch_up_tokens(each), self.num_features(each)
+            count = room - (len(holds) - 1 - index)
+            hold.features = self._features.take(each, end=hold.entry.end - 1, count=count, vector_bytes=vector_bytes)
+            room -= (taken := had - self.num_features(each))
+            catch_up[each.lane] = max(catch_up[each.lane], min(backlog, taken))
+
+
+def _is_usable(chain: Chain | Guess, depth: int, vocabulary_size: int) -> bool:
+    return (
+        0 < len(chain.tokens) == len(chain.chances) <= depth
+        and len(chain.runners_up) in (0, len(chain.tokens))
+        and max(*chain.tokens, *chain.runners_up, 0) < vocabulary_size
+        and all(0 <= chance <= 1 for chance in chain.chances)
+    )

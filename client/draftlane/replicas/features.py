@@ -1,0 +1,55 @@
+"""Features on their way from a target to a head. They are passed on unread, and any may be dropped."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+from draftlane_proto.fusion import Features
+
+MOST_BYTES = 128 * 2**20
+
+
+class FeatureStore:
+    """For all of a coordinator's lanes. Each has its own. When it is full, the one with most loses its oldest."""
+
+    def __init__(self, most_bytes: int = MOST_BYTES) -> None:
+        self.num_bytes, self._most_bytes = 0, most_bytes
+        self._kept: dict[Hashable, list[Features]] = {}  # each in order of position
+        self._sizes = Counter[Hashable]()
+
+    def bytes_of(self, owner: Hashable) -> int:
+        return self._sizes[owner]
+
+    def reaches(self, owner: Hashable, end: int, vector_bytes: int) -> bool:
+        return any(start + len(vectors) // vector_bytes == end for start, vectors in self._kept.get(owner, ())[::-1])
+
+    def add(self, owner: Hashable, features: Iterable[Features]) -> None:
+        self._set(owner, sorted([*self._kept.get(owner, ()), *features], key=lambda each: each.position))
+        while self.num_bytes > self._most_bytes:
+            ((largest, _),) = self._sizes.most_common(1)
+            self._set(largest, self._kept[largest][1:])
+
+    def take(self, owner: Hashable, *, end: int, count: int, vector_bytes: int) -> list[Features]:
+        """The latest `count` before position `end`."""
+        taken, left = list[Features](), list[Features]()
+        for position, vectors in reversed(self._kept.get(owner, ())):
+            last = max(0, min(len(vectors) // vector_bytes, end - position))
+            first = max(0, last - count)
+            count -= last - first
+            before, chosen, after = (
+                Features(position + start, vectors[start * vector_bytes : stop and stop * vector_bytes])
+                for start, stop in ((0, first), (first, last), (last, None))
+            )
+            taken += [chosen] if chosen.vectors else ()
+            left += [each for each in (after, before) if each.vectors]
+        self._set(owner, left[::-1])
+        return taken[::-1]
+
+    def drop(self, owner: Hashable) -> None:
+        self._set(owner, [])
+
+    def _set(self, owner: Hashable, features: list[Features]) -> None:
+        self.num_bytes -= self._sizes.pop(owner, 0)
+        self._kept.pop(owner, None)
+        if features:
+            self._kept[owner], self._sizes[owner] = features, sum([len(each.vectors) for each in features])
+            self.num_bytes += self._sizes[owner]

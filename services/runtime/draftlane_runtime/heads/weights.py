@@ -1,0 +1,84 @@
+"""A head's tensors: those that its network runs on, and the fusion that its target needs."""
+
+import hashlib
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from draftlane_proto.fusion import Fusion, TapNorm
+from draftlane_runtime.backend.interface import Matrix
+from draftlane_runtime.errors import ModelError
+from draftlane_runtime.heads.block import BlockHead
+from draftlane_runtime.heads.eagle import EagleHead
+from draftlane_runtime.heads.formats import Block, HeadConfig
+from draftlane_runtime.heads.interface import HeadNetwork
+from draftlane_runtime.models.interface import WeightReader
+
+
+class TensorReader(WeightReader, Protocol):
+    def tensor(self, name: str, *shape: int) -> Tensor: ...
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix: ...
+
+
+def read_network(head: HeadConfig, reader: TensorReader) -> HeadNetwork:
+    family, config, width = head.family, head.family.config, head.family.config.hidden_size
+    embedding, final_norm = reader.linear({"embed_tokens": config.vocabulary_size}, width), reader.norm("norm", width)
+    if not head.block:
+        return EagleHead(
+            config=config,
+            embedding=embedding,
+            feature_norm=reader.norm("layers.0.hidden_norm", width),
+            layer=family.layer(reader, "layers.0", qkv_inputs=2 * width),
+            final_norm=final_norm,
+            output=reader.linear({"lm_head": head.draft_vocabulary}, width),
+            norm_before_residual=head.norm_before_residual,
+            norm_output=head.norm_output,
+        )
+    output, markov = _read_outputs(head, head.block, reader)
+    return BlockHead(
+        config=config,
+        block=head.block,
+        embedding=embedding,
+        feature_norm=reader.norm("hidden_norm", width),
+        layers=tuple(family.layer(reader, f"layers.{index}") for index in range(len(config.cache_specs))),
+        final_norm=final_norm,
+        output=output,
+        markov=markov,
+    )
+
+
+def _read_outputs(head: HeadConfig, block: Block, reader: TensorReader) -> tuple[Matrix, tuple[Matrix, Matrix] | None]:
+    config, size, rank = head.family.config, head.draft_vocabulary, block.markov_rank
+    width, bias = config.hidden_size, None
+    output = reader.tensor("lm_head.weight", size, width)
+    markov = reader.tensor("markov_head.markov_w2.weight", size, rank) if rank else torch.empty(size, 0)
+    if block.has_confidence:
+        inputs = width + rank * block.confidence_reads_markov
+        confidence = pad(reader.tensor("confidence_head.proj.weight", 1, inputs), (0, width + rank - inputs))
+        output = torch.cat([output, confidence[:, :width].to(output.dtype)])
+        markov = torch.cat([markov, confidence[:, width:].to(markov.dtype)])
+        bias = pad(reader.tensor("confidence_head.proj.bias", 1), (size, 0))
+    if not rank:
+        return reader.pack(output, bias), None
+    table = reader.linear({"markov_head.markov_w1": config.vocabulary_size}, rank)
+    return reader.pack(output, bias), (table, reader.pack(markov))
+
+
+def read_fusion(head: HeadConfig, reader: TensorReader, target_layers: int) -> tuple[Fusion, bytes]:
+    config, count = head.family.config, len(head.taps)
+    width, epsilon = config.hidden_size, config.norm_epsilon if head.tap_norm else 0.0
+    fusion = Fusion(hidden_size=width, num_layers=target_layers, norm=head.tap_norm, epsilon=epsilon, taps=head.taps)
+    if cause := fusion.misfit(width, target_layers):
+        raise ModelError(cause)
+    matrix = reader.tensor("fc.weight", width, count * width)
+    if head.tap_norm is TapNorm.TOGETHER:
+        matrix = matrix * reader.tensor("input_norm.weight", count * width).float()
+    elif head.tap_norm is TapNorm.EACH:
+        matrix = matrix * torch.cat([reader.tensor(f"fc_norm.{index}.weight", width) for index in range(count)]).float()
+    if not (by_tap := torch.stack(torch.split(matrix.bfloat16(), width, 1))).isfinite().all():
+        raise ModelError("tensor fc.weight is not finite")
+    weights = by_tap.view(torch.uint8).numpy().tobytes()
+    return fusion.with_digest(hashlib.sha256(weights)), weights

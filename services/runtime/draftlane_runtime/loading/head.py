@@ -1,0 +1,130 @@
+"""Loads a head, with the few things that it takes from its target's checkpoint."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from draftlane_runtime.backend.interface import Backend
+from draftlane_runtime.cache.pages import PagePool
+from draftlane_runtime.errors import ModelError
+from draftlane_runtime.heads.formats import HeadConfig, is_head, read_head
+from draftlane_runtime.heads.runner import HeadRunner, head_inputs
+from draftlane_runtime.heads.weights import read_fusion, read_network
+from draftlane_runtime.loading import sizing
+from draftlane_runtime.loading.checkpoint import Checkpoint, fetch_model, find_checkpoint
+from draftlane_runtime.loading.hub import Progress
+from draftlane_runtime.loading.reader import CheckpointReader, Tensors, list_tensors
+from draftlane_runtime.loading.tokenizer import read_vocabulary
+from draftlane_runtime.model import Head, ModelOptions
+
+_EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
+_STORED_AS = {_EMBEDDING: (_EMBEDDING, "wte.weight"), _OUTPUT: (_OUTPUT,)}  # how a target's names for them end
+_FOR_TRAINING = "t2d", "verifier_norm.weight", "verifier_lm_head.weight"
+_PICKLED_FILE = "pytorch_model.bin"  # all that EAGLE-3's authors publish
+
+
+def fetch_drafter(checkpoint: Checkpoint) -> None:
+    (_fetch_head if is_head(checkpoint.raw_config) else fetch_model)(checkpoint)
+
+
+def load_head(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progress: Progress) -> Head:
+    if not options.target_model:
+        raise ModelError("it is a head: start it with `draftlane drafter`, and name its target with --target-model")
+    tensors, size = _list_head(_fetch_head(checkpoint, progress))
+    lacking = tuple(end for name, ends in _STORED_AS.items() if name not in tensors for end in ends)
+    lacking += _STORED_AS[_EMBEDDING] if lacking else ()  # which may stand for both
+
+    def is_lacking(name: str) -> bool:
+        return name.endswith(lacking)
+
+    try:
+        fetch = partial(fetch_model, wanted=is_lacking) if lacking else lambda each: read_vocabulary(each.folder)
+        target = find_checkpoint(options.target_model, options.target_revision, fetch)
+        shape = AutoConfig.from_pretrained(target.folder, trust_remote_code=False).get_text_config()
+        vocabulary = read_vocabulary(target.folder)
+    except ModelError as error:
+        raise ModelError(f"cannot read --target-model {options.target_model}: {error}") from error
+    try:
+        head = read_head(checkpoint.raw_config, target_width=shape.hidden_size, target_layers=shape.num_hidden_layers)
+    except KeyError as error:
+        raise ModelError(f"its config has no {error.args[0]}") from error
+    if (own := (config := head.family.config).vocabulary_size) != shape.vocab_size:
+        raise ModelError(f"it was made for a vocabulary of {own}, and --target-model has {shape.vocab_size}")
+
+    token_ids = _read_token_ids(head, tensors)
+    if lacking:
+        size += _borrow(tensors, list_tensors(target.fetch_weights(progress, is_lacking)), token_ids)
+    sizing.require_room(size, backend)
+    reader = CheckpointReader(tensors, size, backend, progress, int8=options.quantize == "int8")
+    fusion, fusion_weights = read_fusion(head, reader, shape.num_hidden_layers)
+    network = read_network(head, reader)
+    reader.require_all_read()
+
+    # A head's own config often gives the length that it was trained on, and it drafts usefully beyond that.
+    max_context = options.max_context or max(config.max_context, shape.max_position_embeddings)
+    rows = sizing.count_rows(options, backend, config, max_context)
+    if rows < (least := max(2, head.block.size if head.block else 0)):
+        raise ModelError(f"it needs --max-rows of at least {least}")
+    inputs = head_inputs(backend, rows, max_context, config.hidden_size)
+    pages, dtype = sizing.count_pages(options, inputs, config), sizing.CACHE_DTYPES[options.cache_dtype]
+    runner = HeadRunner(
+        head, network, inputs, pages, dtype, token_ids=token_ids, eos_token_ids=vocabulary.eos_token_ids
+    )
+    return Head(
+        checkpoint=checkpoint,
+        vocabulary=vocabulary,
+        backend=backend,
+        runner=runner,
+        pages=PagePool(pages, runner.copy_page),
+        options=options,
+        fusion=fusion,
+        fusion_weights=fusion_weights,
+    )
+
+
+def _fetch_head(checkpoint: Checkpoint, progress: Progress = lambda *_: None) -> list[Path]:
+    try:
+        return checkpoint.fetch_weights(progress)
+    except ModelError:
+        if pickled := checkpoint.fetch(_PICKLED_FILE, progress):
+            return [pickled]
+        raise
+
+
+def _list_head(files: list[Path]) -> tuple[Tensors, int]:
+    """Under one set of names. Also returns their bytes."""
+    if files[0].name == _PICKLED_FILE:
+        stored = torch.load(files[0], "cpu", weights_only=True, mmap=True)
+        listed: Tensors = {name: tensor.contiguous for name, tensor in stored.items()}
+    else:
+        listed = list_tensors(files)
+    tensors = {name.replace("midlayer.", "layers.0."): listed[name] for name in listed if name not in _FOR_TRAINING}
+    return tensors, sum(file.stat().st_size for file in files)
+
+
+def _read_token_ids(head: HeadConfig, tensors: Tensors) -> Tensor | None:
+    """`d2t` holds offsets, not ids."""
+    read, size, whole = tensors.pop("d2t", None), head.draft_vocabulary, head.family.config.vocabulary_size
+    if size == whole:
+        return None
+    if not read or (offsets := read()).shape != (size,):
+        raise ModelError(f"its weights have no d2t for its {size} tokens")
+    ids = offsets.long() + torch.arange(size)
+    if len(set(ids.tolist())) < size or not 0 <= ids.min() <= ids.max() < whole:
+        raise ModelError(f"its d2t does not give distinct tokens of the target's {whole}")
+    return ids
+
+
+def _borrow(tensors: Tensors, targets: Tensors, token_ids: Tensor | None) -> int:
+    """Adds what the head lacks, and returns its bytes."""
+    found = {own: targets[name] for own, ends in _STORED_AS.items() for name in targets if name.endswith(ends)}
+    if not found:
+        raise ModelError("it has no embedding or output matrix, and neither has --target-model")
+    embedding, output = (found.get(name) or next(iter(found.values())) for name in _STORED_AS)
+    offered = {_EMBEDDING: embedding, _OUTPUT: output if token_ids is None else lambda: output()[token_ids]}
+    taken = {name: read for name, read in offered.items() if name not in tensors}
+    tensors |= taken
+    return sum(read().nbytes for read in taken.values())

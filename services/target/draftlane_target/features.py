@@ -1,0 +1,38 @@
+"""One lane's features from a pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from draftlane_host.lane_table import CachedLane
+from draftlane_proto.fusion import Features
+from draftlane_runtime.cache.fork import Fork
+from draftlane_runtime.runner import Span
+from draftlane_runtime.taps import PlacedFusion
+
+
+@dataclass(slots=True)
+class Tapping:
+    fusion: PlacedFusion
+    recompute: range
+    first_row: int = 0  # of the pass, once it is staged: those that are recomputed come first
+
+    def spans(self, lane: CachedLane) -> list[Span]:
+        """A row has the same bits whenever it is computed, so these leave even shared pages as they were.
+
+        They go through a copy of the page table, since the rows that share one must be consecutive.
+        """
+        tokens = lane.history.tokens[self.recompute.start : self.recompute.stop]
+        return [Span(tokens, self.recompute.start, Fork.whole(lane.pages), 0, fusion=self.fusion)] if tokens else []
+
+    def take(self, fused: NDArray[Any], position: int, rows: Sequence[int], room: int) -> list[Features]:
+        """`rows` are those of its window that the lane commits, from `position` on. The latest `room` are kept."""
+        own_start, found = self.first_row + len(self.recompute), []
+        earlier = range(self.first_row, own_start)
+        for start, chosen in ((position, [own_start + row for row in rows]), (self.recompute.start, earlier)):
+            if count := min(room, len(chosen)):
+                found.append(Features(start + len(chosen) - count, fused[list(chosen[-count:])].tobytes()))
+                room -= count
+        return found

@@ -1,0 +1,183 @@
+"""Against the `speculators` package's own models, on transformers' hidden states.
+
+A feature crosses the network as bf16, and a last bit that rounds the other way moves a logit by more than the bound. So
+our features are first checked against the reference's, to that rounding, and then stand in for them.
+"""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from tests.support.heads import (
+    BLOCK,
+    KEPT,
+    LAYER,
+    MASK,
+    RANK,
+    WIDTH,
+    Pair,
+    as_floats,
+    head_tensors,
+    speculators_config,
+    write_head,
+)
+from tests.support.models import edit_config, save_model, some_tokens
+
+pytestmark = pytest.mark.references
+
+LAYERS, TAPS, TOKENS = 7, (5, 1, 3), some_tokens(41)
+OUTPUTS = [tap - 1 for tap in TAPS]
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
+DSPARK = {"markov_rank": RANK, "markov_head_type": "vanilla", "enable_confidence_head": True}
+Z_LAB = {"block_size": BLOCK, "num_target_layers": LAYERS, "auto_map": {"AutoModel": "dflash.DFlashDraftModel"}}
+NESTED = {"target_layer_ids": OUTPUTS, "mask_token_id": MASK}
+BORROWED = "embed_tokens.weight", "lm_head.weight"
+
+# The reference's architecture and settings. Then, for another maker: its name, its config, and the tensors it omits.
+CASES = {
+    "speculators dflash": ("dflash", {}),
+    "speculators dflash, reduced, from the anchor": ("dflash", {"reduced": True, "sample_from_anchor": True}),
+    "speculators dflash, causal": ("dflash", {"layer": SLIDING | {"sliding_window": 64}}),
+    "speculators dflash, a window": (
+        "dflash",
+        {"layer": SLIDING | {"sliding_window": 9}, "sliding_window_non_causal": True},
+    ),
+    "speculators dspark": ("dspark", {}),
+    "speculators dspark, reduced": ("dspark", {"reduced": True, "confidence_head_with_markov": False}),
+    "speculators dspark, after the anchor": ("dspark", {"sample_from_anchor": False}),
+    "speculators eagle3": ("eagle3", {"qk_norm": False, "reduced": True, "norm_before_residual": True}),
+    "speculators eagle3, one norm": ("eagle3", {"norm_before_fc": True}),
+    "speculators eagle3.1": ("eagle3", {"fc_norm": True, "norm_output": True}),
+    "z-lab": ("dflash", {}, "DFlashDraftModel", Z_LAB | {"dflash_config": NESTED}, BORROWED),
+    "SpecForge dspark": ("dspark", {}, "DSparkDraftModel", Z_LAB | {"dflash_config": NESTED | DSPARK}, BORROWED),
+    "DeepSpec dspark": ("dspark", {}, "Qwen3DSparkModel", {"block_size": BLOCK, **NESTED, **DSPARK}, ()),
+    "DeepSpec dflash": (
+        "dflash",
+        {"sample_from_anchor": True},
+        "Qwen3DSparkModel",
+        {"block_size": BLOCK, "markov_rank": 0, **NESTED},
+        (),
+    ),
+    "DeepSpec eagle3": ("eagle3", {}, "Qwen3Eagle3Model", {"target_layer_ids": OUTPUTS}, ()),
+    "SpecForge eagle3": (
+        "eagle3",
+        {"qk_norm": False, "reduced": True},
+        "LlamaForCausalLMEagle3",
+        {"draft_vocab_size": len(KEPT), "eagle_config": {"eagle_aux_hidden_state_layer_ids": OUTPUTS}},
+        (),
+    ),
+    "SafeAILab": (
+        "eagle3",
+        {"qk_norm": False, "reduced": True, "taps": (2, 3, 4)},
+        "LlamaForCausalLM",
+        {"draft_vocab_size": len(KEPT)},
+        BORROWED[:1],
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=LAYERS, tie_word_embeddings=False)
+
+
+def build(folder, target, architecture, options, name=None, config=None, omitted=()):
+    """Returns the reference, and writes the same head to the folder."""
+    import speculators
+
+    options = dict(options)
+    taps, theirs = options.pop("taps", TAPS), load_file(target / "model.safetensors")
+    tensors, settings = (
+        head_tensors(architecture, len(taps), **options),
+        speculators_config(architecture, taps, **options),
+    )
+    tensors["embed_tokens.weight"] = theirs["model.embed_tokens.weight"].float()
+    if not options.get("reduced"):
+        tensors["lm_head.weight"] = theirs["lm_head.weight"].float()
+    kind = getattr(
+        speculators, {"dflash": "DFlash", "dspark": "DSpark", "eagle3": "Eagle3"}[architecture] + "DraftModel"
+    )
+    own = kind.config_class(**settings)
+    own.transformer_layer_config._attn_implementation = "eager"
+    reference = kind(own).requires_grad_(False).eval()
+    missing, unexpected = reference.load_state_dict(tensors, strict=False)
+    assert (unexpected, [name for name in missing if not name.startswith("verifier_")]) == ([], [])
+    if not name:
+        reference.save_pretrained(folder)
+        return reference
+    layer = LAYER | {key: settings["transformer_layer_config"][key] for key in ("model_type", "num_hidden_layers")}
+    first = "midlayer." if name.startswith("Llama") else "layers.0."
+    tensors = {key.replace("layers.0.", first): each for key, each in tensors.items() if key not in omitted}
+    write_head(folder, layer | {"architectures": [name]} | config, tensors)
+    if name == "LlamaForCausalLM":
+        (folder / "model.safetensors").unlink()
+        torch.save(tensors, folder / "pytorch_model.bin")
+    return reference
+
+
+def errors(reference, target, folder):
+    """Of the features, in units of their row's last bf16 bit; of the logits; and of the chances."""
+    pair, depth = Pair(target, folder), BLOCK - 1
+    (chain, logits), features = pair.chain_with_logits(TOKENS, depth), as_floats(pair.features(TOKENS)).view(-1, WIDTH)
+    model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32).requires_grad_(False)
+    tokens, last, found = torch.tensor([TOKENS + chain.tokens + [0] * BLOCK]), len(TOKENS) - 1, {"logits": []}
+    states = model(tokens, output_hidden_states=True).hidden_states
+    taps, documents = torch.cat([states[tap] for tap in reference.target_layer_ids], 2), torch.zeros_like(tokens)
+
+    def stand_in(module, inputs, theirs):
+        bit = theirs[0, :last].abs().amax(1, keepdim=True) * 2**-7
+        found["features"] = ((features - theirs[0, :last]).abs() / bit).max().item()
+        theirs[0, :last] = features
+
+    reference.fc.register_forward_hook(stand_in)
+    if (architecture := reference.config.speculators_model_type) == "eagle3":
+        reference.lm_head.register_forward_hook(lambda _, inputs, out: found["logits"].append(out[0, last - 1]))
+        reference(taps[:, :-1], tokens[:, 1:], documents[:, 1:], ttt_steps=depth)
+        expected, chances = torch.stack(found["logits"]), chain.chances
+    else:
+        anchor, slots = (
+            torch.arange(tokens.shape[1])[None] == last,
+            slice(not reference.config.sample_from_anchor, None),
+        )
+        with patch(f"speculators.models.{architecture}.core.compute_metrics", return_value=(0, {})) as scored:
+            reference(taps, tokens, anchor, states[-1], documents, max_anchors=1)
+        expected, chances = scored.call_args.args[0][0, slots][:depth], chain.chances
+        if architecture == "dspark":
+            chances = scored.call_args.args[2][0, slots][:depth].sigmoid().cumprod(0).tolist()
+    ids = KEPT if reference.use_draft_vocab else torch.arange(logits.shape[1])
+    assert logits.isfinite().sum() == expected.numel()
+    assert chain.tokens == logits.argmax(1).tolist()
+    chance_error = max(abs(ours - theirs) for ours, theirs in zip(chain.chances, chances, strict=True))
+    return found["features"], (logits[:, ids] - expected).abs().max().item(), chance_error
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_draft_logits_match_the_reference(case, deep, tmp_path):
+    features, logits, chances = errors(build(tmp_path, deep, *CASES[case]), deep, tmp_path)
+    print(f"{features:.2f} {logits:.1e} {chances:.1e}")
+    assert (features < 1, logits < 1e-3, chances < 1e-4) == (True, True, True)
+
+
+@pytest.mark.parametrize("architecture", ["dflash", "dspark", "eagle3"])
+def test_a_shifted_tap_fails(architecture, deep, tmp_path):
+    reference = build(tmp_path, deep, architecture, {})
+    edit_config(tmp_path, **{"eagle_" * (architecture == "eagle3") + "aux_hidden_state_layer_ids": [5, 1, 4]})
+    assert errors(reference, deep, tmp_path)[0] > 10
+
+
+@pytest.mark.parametrize("architecture", ["dflash", "dspark"])
+def test_a_shifted_slot_fails(architecture, deep, tmp_path):
+    reference = build(tmp_path, deep, architecture, {})
+    edit_config(tmp_path, sample_from_anchor=not reference.config.sample_from_anchor)
+    assert errors(reference, deep, tmp_path)[1] > 0.1
+
+
+def test_features_a_position_late_fail_for_eagle(deep, tmp_path, monkeypatch):
+    from draftlane_drafter import head_service
+
+    tokens_at = head_service._tokens_at
+    monkeypatch.setattr(head_service, "_tokens_at", lambda lane, new, start, n: tokens_at(lane, new, start - 1, n))
+    assert errors(build(tmp_path, deep, "eagle3", {}), deep, tmp_path)[1] > 0.01
