@@ -3,7 +3,7 @@
 import random
 from bisect import bisect
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -22,14 +22,14 @@ _CLAIM = 0.7  # for every draft, whatever the truth, so pricing gets no help fro
 
 
 @cache
-def _stream(first_token: int) -> tuple[list[int], list[float]]:
+def _stream(first_token: int, length: int) -> tuple[list[int], list[float]]:
     """A lane's token at each position, and the luck that decides whether a drafter guesses it. Arms share both."""
     generator = random.Random(first_token)
-    return generator.choices(range(VOCABULARY), k=4096), [generator.random() for _ in range(4096)]
+    return generator.choices(range(VOCABULARY), k=length), [generator.random() for _ in range(length)]
 
 
 def workload() -> Workload:
-    rows = ([first, *_stream(first)[0][1:PROMPT_TOKENS]] for first in range(512))
+    rows = ([first, *_stream(first, length=4096)[0][1:PROMPT_TOKENS]] for first in range(512))
     return Workload("simulated", [[Message("user", " ".join(map(str, row)))] for row in rows])
 
 
@@ -41,7 +41,8 @@ def tokenizer_files() -> TokenizerFiles:
 
 
 class FakeModel:
-    def __init__(self) -> None:
+    def __init__(self, length: int = 4096) -> None:
+        self._stream = partial(_stream, length=length)
         self._held: dict[str, list[int]] = {}
 
     def release(self, keys: Iterable[str]) -> None:
@@ -55,12 +56,12 @@ class FakeModel:
         cached, _ = hits_before_a_miss(held[entry.position :], entry.tokens[:-1])
         held[entry.position :] = entry.tokens
         start = max(entry.prompt_length, entry.position - 16)
-        assert held[start:] == _stream(held[0])[0][start : len(held)]
+        assert held[start:] == self._stream(held[0])[0][start : len(held)]
         return held, len(entry.tokens) - cached
 
     def verify(self, entry: Entry, drafts: Sequence[int], leaves: Sequence[Leaf], sample: bool) -> list[int]:
         held, _ = self._write(entry)
-        truth, tokens = _stream(held[0])[0], []
+        truth, tokens = self._stream(held[0])[0], []
         for draft in [*drafts, None] if sample else ():
             tokens.append(truth[len(held)])
             if draft != tokens[-1]:
@@ -75,7 +76,7 @@ class FakeModel:
         """One more pass of a lane that is held, from the token that it last got."""
         if not (held := self._held.get(key)):
             return None
-        truth = _stream(held[0])[0]
+        truth = self._stream(held[0])[0]
         held.append(truth[len(held)])
         return Verdict(tokens=[truth[len(held)]], lane_key=key, position=len(held))
 
@@ -86,7 +87,7 @@ class FakeModel:
         chains, first_rows, lengths = [], 0, []
         for hold in holds:
             held, rows = self._write(hold.entry)
-            (truth, luck), start, chain = _stream(held[0]), len(held), Chain(Status(Outcome.OK))
+            (truth, luck), start, chain = self._stream(held[0]), len(held), Chain(Status(Outcome.OK))
             own = acceptance + spread * (2 * luck[0] - 1)
             ranks = list(accumulate((share * (1 - own) for share in runners_up), initial=own))
             chances = [_CLAIM ** (step + 1) for step in range(hold.depth) if _CLAIM**step >= hold.min_chance]

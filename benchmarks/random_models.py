@@ -20,6 +20,7 @@ SHAPES = {
         "8B": (128_256, 4096, 14_336, 32, 32, 8),  # Llama 3.1 8B
         "1B": (128_256, 2048, 8192, 16, 32, 8),  # Llama 3.2 1B
         "60M": (8192, 768, 2048, 8, 12, 4),  # a pass takes about 6 ms on one core
+        "wide": (1024, 4096, 2048, 1, 32, 8),  # with features as large as the 8B's
         "small": (5000, 1024, 1024, 2, 8, 2),  # it has every kind of launch
         "tiny": (512, 64, 64, 1, 2, 1),
     }.items()
@@ -61,6 +62,32 @@ def write_model(
         tensors |= {"self_attn.o_proj": linear(hidden, hidden, quiet), "mlp.down_proj": linear(hidden, mlp, quiet)}
         write(tensors | {"input_layernorm": ones, "post_attention_layernorm": ones}, f"model.layers.{layer}.")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+
+
+def write_head(folder: Path, shape: str, block_size: int) -> None:
+    """For a target of that shape. Its layer adds nothing, so its first draft is right, and the others are not."""
+    sizes, hidden, narrow = SHAPES[shape], SHAPES[shape]["hidden_size"], 64
+    layer = sizes | {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": narrow}
+    config: dict[str, Any] = {
+        "speculators_model_type": "dflash",
+        "transformer_layer_config": layer | {"intermediate_size": narrow},
+    }
+    config |= {
+        "aux_hidden_state_layer_ids": [0],
+        "block_size": block_size,
+        "mask_token_id": 0,
+        "sample_from_anchor": True,
+    }
+    inward, outward = ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up"), ("self_attn.o", "mlp.down")
+    own = {f"{name}_proj": torch.zeros(narrow, hidden) for name in inward}
+    own |= {f"{name}_proj": torch.zeros(hidden, narrow) for name in outward}
+    own |= {f"self_attn.{name}_norm": torch.ones(narrow) for name in "qk"}
+    own |= {f"{name}_layernorm": torch.ones(hidden) for name in ("input", "post_attention")}
+    tensors = {f"layers.0.{name}": tensor for name, tensor in own.items()}
+    tensors |= {"fc": torch.eye(hidden), "hidden_norm": torch.ones(hidden), "norm": torch.ones(hidden)}
+    folder.mkdir()
+    save_file({f"{name}.weight": each.bfloat16() for name, each in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def _write_tokenizer(folder: Path, size: int) -> None:

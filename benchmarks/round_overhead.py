@@ -27,6 +27,10 @@ async def full_width_rounds(
     return [each for each in rounds if each["lanes"] == lanes and not each["prompt_rows"]]
 
 
+def beyond_compute_ms(record: dict[str, Any]) -> float:
+    return float(record["wall_ms"] - sum(record[call]["compute_ms"] for call in ("step", "hold") if record[call]))
+
+
 def report_pricing() -> None:
     """Real processor time, over fake services with room for every lane to draft, which is pricing's most work."""
     prompts = workload()
@@ -46,10 +50,7 @@ async def report_rounds(model: str) -> None:
             rounds = await full_width_rounds(
                 partial(Coordinator.connect, at.target, at.drafter), built_in_workloads()[1], lanes, 32
             )
-            added = [
-                each["wall_ms"] - sum(each[call]["compute_ms"] for call in ("step", "hold") if each[call])
-                for each in rounds
-            ]
+            added = list(map(beyond_compute_ms, rounds))
             held, pricing = (
                 statistics.mean(bool(each["hold"]) for each in rounds),
                 [each["pricing_ms"] for each in rounds],

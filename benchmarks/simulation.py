@@ -79,10 +79,10 @@ class World:
     drafter_calls: list[Sequence[Hold]] = field(default_factory=list)
 
     def transport(self) -> Transport:
-        drafters = {address: _FakeDrafter(world) for address, world in {"drafter": self, **self.other_drafters}.items()}
+        drafters = {address: FakeDrafter(world) for address, world in {"drafter": self, **self.other_drafters}.items()}
         for address, drafter in drafters.items():
             drafter.address = address
-        return FakeTransport({"target": _FakeTarget(self), **drafters})
+        return FakeTransport({"target": FakeTarget(self), **drafters})
 
     def connect(self, **options: Any) -> AbstractAsyncContextManager[Coordinator]:
         """`options` are those of EngineOptions."""
@@ -167,7 +167,7 @@ class _FakeClient:
         return Timing(compute_ms + network_ms, 0.0, compute_ms, compute_ms)
 
 
-class _FakeTarget(_FakeClient):
+class FakeTarget(_FakeClient):
     async def tokenizer(self) -> TokenizerFiles:
         length = self._world.reply_tokens
         return replace(tokenizer_files(), eos_token_ids=frozenset(range(VOCABULARY // length if length else 0)))
@@ -191,7 +191,7 @@ class _FakeTarget(_FakeClient):
         return verdicts, await self._take(world.machine.pass_ms(rows) + slowing_ms, world.round_trip_ms, timeout)
 
 
-class _FakeDrafter(_FakeClient):
+class FakeDrafter(_FakeClient):
     async def propose(self, instance_id: str, holds: Sequence[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         world = self._world
         world.drafter_calls.append(holds)

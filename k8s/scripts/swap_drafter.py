@@ -17,6 +17,7 @@ from k8s.scripts.kubectl import (
 
 _DEPLOYMENT = "deployment/draftlane-drafter"
 _MODEL, _REVISION = "DRAFTLANE_DRAFTER_MODEL", "DRAFTLANE_DRAFTER_REVISION"
+_FOR_A_HEAD = {f"DRAFTLANE_TARGET_{name}": f"DRAFTLANE_DRAFTER_TARGET_{name}" for name in ("MODEL", "REVISION")}
 
 
 class Swap:
@@ -35,6 +36,9 @@ class Swap:
         template = deployment["spec"]["template"]
         index, old = template["spec"]["containers"].index(container_of(template)), container_of(template)["env"]
         new = self._wanted + [each for each in old if each["name"] not in (_MODEL, _REVISION)]
+        if not any(each["name"] in _FOR_A_HEAD.values() for each in new):  # only a head reads them
+            theirs = container_of(self._kubectl.json("get", "deployment/draftlane-target")["spec"]["template"])["env"]
+            new += [each | {"name": _FOR_A_HEAD[each["name"]]} for each in theirs if each["name"] in _FOR_A_HEAD]
         if share == 1:
             self._roll_out(index, old, new, start_seconds, attach_seconds)
             return

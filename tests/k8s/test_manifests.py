@@ -45,12 +45,20 @@ def test_editing_the_drafters_model_changes_the_drafters_deployment_alone(site, 
     site = site(overlay, *COMPONENTS)
     site.apply()
     before = site.render()
-    site.edit("drafter.yaml", "135M", "360M")
+    site.edit("drafter.yaml", "DRAFTER_MODEL, value: ", "DRAFTER_MODEL, value: another")
     site.apply()
     assert [(each["kind"], role_of(each)) for each in site.render() if each not in before] == [
         ("Deployment", "drafter")
     ]
     assert site.generations() == {"target": 1, "gateway": 1, "drafter": 2}
+
+
+def test_the_head_is_told_the_targets_own_model_and_both_keep_their_gpu(site):
+    deployments = {role_of(each): each for each in site("head").render("Deployment")}
+    target, head = variables(deployments["target"]), variables(deployments["drafter"])
+    for name in ("MODEL", "REVISION"):
+        assert head[f"DRAFTLANE_DRAFTER_TARGET_{name}"] == target[f"DRAFTLANE_TARGET_{name}"]
+    assert (target["DRAFTLANE_TARGET_DEVICE"], head["DRAFTLANE_DRAFTER_DEVICE"]) == ("cuda", "cuda")
 
 
 def mark_ready(site, pod):

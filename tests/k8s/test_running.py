@@ -25,12 +25,12 @@ KEY, COMMIT = "a-key", "c0" * 20
 
 
 @pytest.fixture(scope="module")
-def hub(tmp_path_factory, tiny, similar, unrelated):
+def hub(tmp_path_factory, tiny, similar, unrelated, heads):
     """A hub cache that holds the overlay's revisions, and no others."""
     folder, foreign = tmp_path_factory.mktemp("hub"), save_model(tmp_path_factory.mktemp("foreign"))
     save_tokenizer(foreign, byte_characters()[::-1])
     models = {("tests/other", COMMIT): similar, ("tests/foreign", COMMIT): foreign}
-    models |= {("tests/good", COMMIT): tiny, ("tests/poor", COMMIT): unrelated}
+    models |= {("tests/good", COMMIT): tiny, ("tests/poor", COMMIT): unrelated, ("tests/head", COMMIT): heads["dspark"]}
     for role in ("target", "drafter"):
         text = (ROOT / f"k8s/overlays/cpu/{role}.yaml").read_text()
         models[re.search(r"MODEL, value: (\S+)}", text)[1], re.search(r'REVISION, value: "(\w+)"', text)[1]] = tiny
@@ -134,12 +134,13 @@ class TestInPlaintext:
             assert (named := set(re.findall(r"(?:vllm:|draftlane_)\w+", text)))
             assert named <= set(re.findall(r"^[\w:]+", scraped, re.M))
 
-    def test_a_swap_changes_the_drafter_alone_and_waits_for_every_gateway(self, node):
+    @pytest.mark.parametrize("model", ["tests/head", "tests/other"])
+    def test_a_swap_changes_the_drafter_alone_and_waits_for_every_gateway(self, node, model):
         site, gateways = node.site, node.ready("gateway")
         before, (target,), reply = site.generations(), node.ready("target"), complete(gateways[0])
-        swap = site.make("swap-drafter", "MODEL=tests/other")
+        swap = site.make("swap-drafter", f"MODEL={model}")
         assert swap.returncode == 0, swap.stderr
-        assert all("tests/other" in attached_drafters(gateway) for gateway in gateways)
+        assert all(model in attached_drafters(gateway) for gateway in gateways)
         assert COMMIT in swap.stdout
         assert site.generations() == before | {"drafter": before["drafter"] + 1}
         assert (node.ready("target"), complete(gateways[0])) == ([target], reply)

@@ -39,7 +39,10 @@ class RoundRunner:
 
     async def send(self, batch: Batch, wake: Callable[[], None]) -> None:
         """Makes a round of it, or starts a run, whose replies then call `wake`. A run makes no features."""
-        asked = self._speculator.ask_for_features(batch.rows, batch.decoding)
+        prompts = {
+            lane: lane.num_uncached(self._scheduler.running[lane]) for lane in batch.rows.keys() - batch.decoding
+        }
+        asked = self._speculator.ask_for_features(batch.rows, prompts)
         if not asked.prefilling and (passes := self._passes_ahead()) and self._scheduler.is_complete(batch):
             self._run = Run(self._target, self._scheduler, wake, STEP_TIMEOUT)
             await self._run.start(batch, passes)

@@ -7,27 +7,35 @@ from draftlane.pricing.drift import Recent
 from draftlane.protocol import Timing
 
 _SPARE_SHARE = 0.25  # by which recomputed rows may lengthen a pass
-_MEMORY = 0.99  # for each pass without features, so that a price from another load cannot rule a head out for good
+_MOST_IDLE_ROUNDS, _MOST_IDLE_PASSES = 16, 0.25  # for which features go on after a hold, and what that may cost
 
 
 class FeatureCosts:
     """The fusion, and the bytes on the target's link. Plain decoding pays neither, so they are part of H, not of F."""
 
     def __init__(self) -> None:
-        self._share = Recent(0.0)
+        self.row_ms = 0.0  # in a prompt
+        self._share = Recent(0.0, samples=3)
 
     @property
     def share(self) -> float:
-        """Of a pass."""
+        """Of a pass with no prompt."""
         return self._share.value
 
-    def take_out(self, step: Timing, usual_network_ms: float, *, has_prompt_rows: bool) -> Timing:
+    @property
+    def idle_rounds(self) -> int:
+        """A lane that stops asking gets a gap, so it goes on for a while in case holds resume."""
+        return max(1, min(_MOST_IDLE_ROUNDS, int(_MOST_IDLE_PASSES / max(1e-6, self.share))))
+
+    def take_out(self, step: Timing, usual_network_ms: float, *, rows: int, has_prompt_rows: bool) -> Timing:
         """Learns from a Step, and returns it as it would have been without features."""
         if not step.features_ms:
-            self._share.fade(0.0, _MEMORY)
             return step
         extra_ms = step.features_ms + max(0.0, step.network_ms - usual_network_ms)
-        if not has_prompt_rows:
+        if has_prompt_rows:
+            self.row_ms = extra_ms / rows
+        else:
+            self.row_ms = min(self.row_ms, extra_ms / rows)
             self._share.add(extra_ms / max(1e-3, step.total_ms - extra_ms))
         compute_ms = step.compute_ms - step.features_ms
         return replace(step, total_ms=step.total_ms - extra_ms, compute_ms=compute_ms, features_ms=0.0)

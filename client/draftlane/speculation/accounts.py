@@ -3,38 +3,58 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from draftlane.lanes.lane import Lane
+from draftlane.pricing.acceptance import DrafterChances
 from draftlane.pricing.audit import Audit, Saving
 from draftlane.pricing.cooldown import Cooldown
+from draftlane.pricing.features import FeatureCosts
 from draftlane.pricing.holds import Purchase
+from draftlane.pricing.lengths import ReplyLengths
 from draftlane.pricing.prices import Prices
 from draftlane.replicas.drafter import DrafterReplica, HoldResult
 from draftlane.replicas.drafter_pool import DrafterPool
 from draftlane.speculation.plan import Observation
 
+_DOUBTED_TRUST = 0.1  # the chance that holds go on, if they lost time before. If not, catching up was for nothing.
+
 
 class Accounts:
     def __init__(self, drafters: DrafterPool) -> None:
-        self.audit, self._drafters = Audit(), drafters
+        self.audit, self.lengths, self._drafters = Audit(), ReplyLengths(), drafters
+        self.features, self._unrepaid_features_ms = FeatureCosts(), 0.0
         self._cooldowns: dict[DrafterReplica, Cooldown] = {}
         self._unverified: tuple[Purchase, Sequence[HoldResult]] | None = None
 
     def is_in_debt(self, drafter: DrafterReplica) -> bool:
         return drafter in self._cooldowns and self._cooldowns[drafter].in_debt
 
+    def tokens_to_gain_on(self, lane: Lane, drafter: DrafterReplica, record: DrafterChances) -> float:
+        """Over which work that is done for the lane now can be repaid."""
+        trust = _DOUBTED_TRUST if record.on_probation or self.is_in_debt(drafter) else 1.0
+        return trust * self.lengths.tokens_to_come(lane.output_length, lane.tokens_left)
+
     def charge(self, drafter: DrafterReplica, ms: float) -> None:
         """For work outside its holds."""
         if cooldown := self._cooldowns.get(drafter):
             cooldown.charge(ms)
 
-    def observe(self, seen: Observation, pass_prices: Prices, purchase: Purchase) -> Saving | None:
+    def observe(
+        self, seen: Observation, pass_prices: Prices, purchase: Purchase, features_ms: float = 0.0
+    ) -> Saving | None:
         """`purchase` is for the next pass. Returns what the one before it saved, now that it has been verified."""
         if self._cooldowns.keys() != (drafters := set(self._drafters)):
             if drafters - self._cooldowns.keys():
                 self.audit = Audit()  # a newcomer does not answer for the others
             self._cooldowns = {drafter: self._cooldowns.get(drafter) or Cooldown() for drafter in drafters}
-        overrun, saving = seen.step.total_ms / pass_prices.pass_ms[seen.rows], None
+        overrun, saving = (seen.step.total_ms - features_ms) / pass_prices.pass_ms[seen.rows], None
         if self._unverified and seen.decoding_lanes:
             saving = self._settle(seen, pass_prices, overrun, *self._unverified)
+        else:
+            self._unrepaid_features_ms += features_ms
+        if self._unrepaid_features_ms and seen.decoding_lanes:  # no sooner, since a prompt can repay nothing
+            for head in (heads := [drafter for drafter in self._cooldowns if drafter.fusion]):
+                self.charge(head, self._unrepaid_features_ms / len(heads))
+            self._unrepaid_features_ms = 0.0
         self.audit.observe_round(
             seen.wall_ms,
             None if seen.prompt_rows or seen.overlapped or seen.is_in_run else overrun,
@@ -48,6 +68,8 @@ class Accounts:
             if cooldown.is_over_after(seen.wall_ms, held=drafter in working or bool(seen.overlapped)):
                 for chances in drafter.chances:
                     chances.reconsider(lost_time=lost_time)
+                if drafter.fusion and not (features_ms or self._unrepaid_features_ms):  # they may be another load's
+                    self.features = FeatureCosts()
         return saving
 
     def _settle(

@@ -1,6 +1,6 @@
 """Prices a head's features, from what it would earn if all lanes were on it and alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from draftlane.pricing.acceptance import DrafterChances
 from draftlane.pricing.features import rows_to_recompute
@@ -26,17 +26,18 @@ class HeadPricing:
         if self._rounds % _ROUNDS == 0:
             self._outlooks.clear()
 
-    def wants_features(self, state: DraftState, lanes: int) -> bool:
-        if not (head := state.drafter) or self._accounts.is_in_debt(head):
+    def wants_features(self, state: DraftState, lanes: int, prompt_tokens: int, prices: Prices) -> bool:
+        head, accounts = state.drafter, self._accounts
+        if not (head and head.costs and accounts.audit.allows_holds(lanes)) or accounts.is_in_debt(head):
             return False
-        is_allowed = self._accounts.audit.allows_holds(lanes)
-        return is_allowed and bool(self._outlook(head, head.chances_for(state.lane), lanes).hold_ms)
+        whole = self._outlook(head, record := head.chances_for(state.lane), lanes)
+        saved_ms = prices.plain_ms(lanes) / lanes - 1 / whole.tokens_per_ms if whole.hold_ms else 0.0  # a token
+        cost_ms = prompt_tokens * (accounts.features.row_ms + head.costs.catch_up_ms)
+        return saved_ms * accounts.tokens_to_gain_on(state.lane, head, record) > cost_ms
 
-    def rows_to_recompute(
-        self, state: DraftState, lanes: int, *, rows: int, pass_ms: Sequence[float], tokens_left: float
-    ) -> int:
+    def rows_to_recompute(self, state: DraftState, lanes: int, rows: int, prices: Prices) -> int:
         """A head has one record for lanes with gaps and one for the others, and the gain is their difference."""
-        head, assignment = state.drafter, state.assignment
+        head, assignment, accounts, pass_ms = state.drafter, state.assignment, self._accounts, prices.pass_ms
         if not (head and head.costs and assignment and assignment.has_gaps):
             return 0
         records = head.chances_for(state.lane), state.drafter_chances
@@ -46,11 +47,11 @@ class HeadPricing:
             rows,
             least=RECOMPUTED_ROWS,
             missing=assignment.num_missing,
-            catch_up_ms=head.costs.catch_up_ms,
-            gain_ms=(1 / as_it_is - 1 / whole) * tokens_left,
+            catch_up_ms=accounts.features.row_ms + head.costs.catch_up_ms,
+            gain_ms=(1 / as_it_is - 1 / whole) * accounts.tokens_to_gain_on(state.lane, head, records[0]),
         )
         if count := min(count, len(assignment.missing)):
-            self._accounts.charge(head, pass_ms[rows + count] - pass_ms[rows])
+            accounts.charge(head, pass_ms[rows + count] - pass_ms[rows])
         return count
 
     def _outlook(self, head: DrafterReplica, record: DrafterChances, lanes: int) -> Purchase:

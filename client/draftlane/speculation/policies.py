@@ -33,8 +33,13 @@ class DraftPolicy(ABC):
         """One round's share of sending the drafter the tokens that it lacks."""
         return 0.0
 
-    def wants_features(self, state: DraftState, num_lanes: int) -> bool:
-        """Whether a new lane's head is likely to get holds, and so needs the features of its prompt."""
+    @property
+    def idle_rounds_of_features(self) -> int:
+        """With no hold, after which a head's lanes stop asking."""
+        return 1
+
+    def wants_features(self, state: DraftState, num_lanes: int, prompt_tokens: int) -> bool:
+        """Whether its head's holds are likely to repay the features of the rest of its prompt."""
         return True
 
     def rows_to_recompute(self, state: DraftState, num_lanes: int, rows: int) -> int:

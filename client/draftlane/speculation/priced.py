@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from draftlane.lanes.lane import Lane
 from draftlane.policy import Policy
-from draftlane.pricing.acceptance import DrafterChances, looked_up_chances
+from draftlane.pricing.acceptance import looked_up_chances
 from draftlane.pricing.allocator import allocate
 from draftlane.pricing.audit import Saving
 from draftlane.pricing.drift import Recent
-from draftlane.pricing.features import FeatureCosts
 from draftlane.pricing.grants import bound, regrant, tick
 from draftlane.pricing.holds import (
     Prospect,
@@ -22,7 +21,6 @@ from draftlane.pricing.holds import (
     weakest_bought,
     worth,
 )
-from draftlane.pricing.lengths import ReplyLengths
 from draftlane.pricing.prices import Prices, observed_overhead, side_by_side
 from draftlane.pricing.run_ahead import RunAhead
 from draftlane.replicas.drafter import DrafterReplica
@@ -35,7 +33,6 @@ from draftlane.speculation.policies import DraftPolicy
 from draftlane.speculation.state import DraftState
 
 _MARGIN = 0.02  # by which a hold must beat none: prices are noisy, and a tie is not worth the risk
-_DOUBTED_TRUST = 0.1  # the chance that holds go on, if they lost time before. If not, catching up was for nothing.
 _UNSLOWED = 1.05  # a pass within this of its price was not slowed by the drafter
 # Deciding takes time too. For every so many rounds in a row with no draft, one more goes undecided, up to a limit.
 _IDLE_ROUNDS, _MOST_SKIPPED = 4, 15
@@ -57,8 +54,8 @@ class PricedPolicy(DraftPolicy):
         self.prices = self._prices_with({})
         self._purchase = Purchase((), 0.0, 1, 0.0)  # the last round's
         self._row_price, self._weakest = 0.0, 1.0
-        self._accounts, self._lengths = Accounts(drafters), ReplyLengths()
-        self._features, self._heads = FeatureCosts(), HeadPricing(options.max_depth, self._accounts, self._prices_for)
+        self._accounts = Accounts(drafters)
+        self._heads = HeadPricing(options.max_depth, self._accounts, self._prices_for)
         self._pass_prices = self.prices  # as they stood when the last pass was sent
         self._idle_rounds = self._rounds_to_skip = self._planned_lanes = 0
 
@@ -72,7 +69,7 @@ class PricedPolicy(DraftPolicy):
     def _hold_table(self, drafter: DrafterReplica, lanes: int) -> Sequence[Sequence[float]]:
         assert drafter.costs
         pass_ms = self.prices.pass_ms[min(lanes, self.prices.row_limit)] if drafter.fusion else 0.0
-        return drafter.costs.current(lanes, self._options.max_depth, extra_ms=self._features.share * pass_ms)
+        return drafter.costs.current(lanes, self._options.max_depth, extra_ms=self._accounts.features.share * pass_ms)
 
     def _prices_with(self, tables: _HoldTables) -> Prices:
         assert self._target.costs
@@ -205,24 +202,20 @@ class PricedPolicy(DraftPolicy):
         drafter = state.drafter
         if not (drafter and drafter.info and drafter.costs and (backlog := state.catch_up_tokens)):
             return 0.0
-        tokens_left = self._tokens_to_gain_on(state.lane, drafter, state.drafter_chances)
+        tokens_left = self._accounts.tokens_to_gain_on(state.lane, drafter, state.drafter_chances)
         # Each full pass of backlog takes a hold of its own, which brings no drafts.
         token_ms = drafter.costs.catch_up_ms + self.prices.hold_ms[1][1] / drafter.info.max_rows
         return backlog * token_ms * min(1.0, (1 + first_chance) / tokens_left)
 
-    def _tokens_to_gain_on(self, lane: Lane, drafter: DrafterReplica, record: DrafterChances) -> float:
-        is_doubted = record.on_probation or self._accounts.is_in_debt(drafter)
-        return self._lengths.tokens_to_come(lane.output_length, lane.tokens_left) * (
-            _DOUBTED_TRUST if is_doubted else 1
-        )
+    @property
+    def idle_rounds_of_features(self) -> int:
+        return self._accounts.features.idle_rounds
 
-    def wants_features(self, state: DraftState, num_lanes: int) -> bool:
-        return self._heads.wants_features(state, num_lanes)
+    def wants_features(self, state: DraftState, num_lanes: int, prompt_tokens: int) -> bool:
+        return self._heads.wants_features(state, num_lanes, prompt_tokens, self.prices)
 
     def rows_to_recompute(self, state: DraftState, num_lanes: int, rows: int) -> int:
-        assert state.drafter
-        left = self._tokens_to_gain_on(state.lane, state.drafter, state.drafter.chances_for(state.lane))
-        return self._heads.rows_to_recompute(state, num_lanes, rows=rows, pass_ms=self.prices.pass_ms, tokens_left=left)
+        return self._heads.rows_to_recompute(state, num_lanes, rows, self.prices)
 
     def _hold_worth(self, chances: Sequence[float], lanes: int) -> float:
         """At its best depth, less the lane's share of a hold for all lanes."""
@@ -240,7 +233,9 @@ class PricedPolicy(DraftPolicy):
             self._observe_run(seen)
             return self._accounts.observe(seen, self.prices, self._purchase)
         self._heads.age()
-        step = self._features.take_out(seen.step, self._target.costs.network_ms, has_prompt_rows=seen.prompt_rows > 0)
+        step = self._accounts.features.take_out(
+            seen.step, self._target.costs.network_ms, rows=seen.rows, has_prompt_rows=seen.prompt_rows > 0
+        )
         # What drafting ahead costs a round is learnt apart, in overlap.py, and must not pass for F or O.
         if not seen.overlapped or seen.step.total_ms < _UNSLOWED * self.prices.pass_ms[seen.rows]:
             self._target.costs.observe(seen.rows, step, has_prompt_rows=seen.prompt_rows > 0)
@@ -252,7 +247,7 @@ class PricedPolicy(DraftPolicy):
         for hold in seen.holds:
             if costs := hold.drafter.costs:
                 costs.observe([len(chain.tokens) for chain in hold.chains.values()], hold.catch_up_tokens, hold.timing)
-        return self._accounts.observe(seen, self._pass_prices, self._purchase)
+        return self._accounts.observe(seen, self._pass_prices, self._purchase, seen.step.total_ms - step.total_ms)
 
     def _observe_run(self, seen: Observation) -> None:
         assert self._target.costs
@@ -263,4 +258,4 @@ class PricedPolicy(DraftPolicy):
         self._heads.age()
 
     def observe_end(self, lane: Lane) -> None:
-        self._lengths.observe(lane.output_length, reached_limit=not lane.tokens_left)
+        self._accounts.lengths.observe(lane.output_length, reached_limit=not lane.tokens_left)

@@ -71,12 +71,12 @@ class Speculator:
             else self._run_ahead.passes
         )
 
-    def ask_for_features(self, lanes: Collection[Lane], decoding: Sequence[Lane]) -> FeatureRequests:
+    def ask_for_features(self, lanes: Collection[Lane], prompt_tokens: Mapping[Lane, int]) -> FeatureRequests:
         """Of the next pass. A head needs a prompt's too, so lanes get their drafter now, before their first token."""
         if not (self._options.max_depth and any(drafter.fusion for drafter in self._drafters)):
             return FeatureRequests()
         return self._tapping.ask(
-            self._assign([lane for lane in lanes if lane.request.draft]), set(decoding), len(lanes)
+            self._assign([lane for lane in lanes if lane.request.draft]), prompt_tokens, len(lanes)
         )
 
     def grant(self, decoding: Sequence[Lane], mandatory_rows: int, asked: FeatureRequests) -> PassDrafts:

@@ -1,8 +1,9 @@
 """Asks the target for the features that heads need, while their holds are being bought. See docs/heads.md."""
 
 import asyncio
+import math
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
@@ -14,8 +15,6 @@ from draftlane.replicas.target import TargetReplica
 from draftlane.speculation.plan import Tap
 from draftlane.speculation.policies import DraftPolicy
 from draftlane.speculation.state import DraftState
-
-_IDLE_ROUNDS = 16  # with no hold, after which a head's lanes stop asking
 
 
 @dataclass(slots=True)
@@ -30,7 +29,7 @@ class FeatureRequests:
 class Tapping:
     def __init__(self, policy: DraftPolicy, target: TargetReplica) -> None:
         self._policy, self._target = policy, target
-        self._idle_rounds: WeakKeyDictionary[DrafterReplica, int] = WeakKeyDictionary()
+        self._idle_rounds: WeakKeyDictionary[DrafterReplica, float] = WeakKeyDictionary()
         self._calls: list[asyncio.Task[HoldResult | None]] = []
 
     def can_feed(self, drafter: DrafterReplica) -> bool:
@@ -44,20 +43,21 @@ class Tapping:
         if drafter.fusion:
             self._idle_rounds[drafter] = 0
 
-    def ask(self, states: Sequence[DraftState], decoding: Container[Lane], num_lanes: int) -> FeatureRequests:
-        """For the lanes of a pass."""
+    def ask(self, states: Sequence[DraftState], prompt_tokens: Mapping[Lane, int], num_lanes: int) -> FeatureRequests:
+        """For the lanes of a pass. Those that are not yet decoding have `prompt_tokens` to go."""
         by_head, asked = defaultdict(list), FeatureRequests()
         for state in states:
             if state.drafter and state.drafter.fusion and state.max_depth:
                 by_head[state.drafter].append(state)
         for head, own in by_head.items():
             if head.fusion and not head.fault and self.can_feed(head):
-                prefilling = [state for state in own if state.lane not in decoding]
-                is_wanted = any(self._policy.wants_features(state, num_lanes) for state in prefilling)
-                self._idle_rounds[head] = 0 if is_wanted else self._idle_rounds.get(head, _IDLE_ROUNDS) + 1
-                if self._idle_rounds[head] <= _IDLE_ROUNDS:
-                    asked.taps |= dict.fromkeys([state.lane for state in own], Tap(head.fusion.digest))
-                    asked.prefilling += prefilling
+                new = [state for state in own if state.lane in prompt_tokens]
+                new = [s for s in new if self._policy.wants_features(s, num_lanes, prompt_tokens[s.lane])]
+                self._idle_rounds[head] = 0 if new else self._idle_rounds.get(head, math.inf) + 1
+                is_in_use = self._idle_rounds[head] <= self._policy.idle_rounds_of_features
+                asking = [*new, *(state for state in own if is_in_use and state.lane not in prompt_tokens)]
+                asked.taps |= dict.fromkeys([state.lane for state in asking], Tap(head.fusion.digest))
+                asked.prefilling += new
         return asked
 
     def fill_gaps(self, asked: FeatureRequests, decoding: Sequence[DraftState], rows: int) -> None:

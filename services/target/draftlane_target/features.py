@@ -33,6 +33,8 @@ class Tapping:
         earlier = range(self.first_row, own_start)
         for start, chosen in ((position, [own_start + row for row in rows]), (self.recompute.start, earlier)):
             if count := min(room, len(chosen)):
-                found.append(Features(start + len(chosen) - count, fused[list(chosen[-count:])].tobytes()))
+                first, last = chosen[-count], chosen[-1]  # only a leaf's row stands apart
+                vectors = fused[first : last + 1] if last - first < count else fused[list(chosen[-count:])]
+                found.append(Features(start + len(chosen) - count, vectors.tobytes()))
                 room -= count
         return found

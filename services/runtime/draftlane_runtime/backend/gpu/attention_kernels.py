@@ -158,8 +158,8 @@ def attend_kernel(
         )
         earliest, latest = first, last  # of the tile's last keys
         if last_keys is not None:
-            earliest = latest = tl.load(last_keys + first_row)
-            position = tl.broadcast_to(latest, QUERIES)
+            latest = tl.load(last_keys + first_row)
+            earliest, position = latest, tl.full((QUERIES,), 0, tl.int32) + latest
         if jobs is None:
             top, mass = tl.full((QUERIES,), _NO_SCORE, tl.float32), tl.full((QUERIES,), 0.0, tl.float32)
             total = tl.full((QUERIES, PADDED), 0.0, tl.float32)

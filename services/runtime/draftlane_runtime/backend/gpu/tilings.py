@@ -34,7 +34,8 @@ def fastest(product: Product, rows: int, device: Device) -> Tiling:
         return tiles(rows, tiling.rows) * tiles(width, tiling.columns) / device.processors
 
     is_ample = device.shared_bytes >= _AMPLE_SHARED_BYTES
-    if is_ample and product.splits == 1 and product.weight.scales is None and programs(_WIDE) >= 1.5:
+    fits_registers = product.weight.scales is None and not product.add
+    if is_ample and product.splits == 1 and fits_registers and programs(_WIDE) >= 1.5:
         return _WIDE
     return _LARGE._replace(stages=4 if is_ample else 3, in_turn=product.splits > 1 and programs(_LARGE) >= 0.9)
 

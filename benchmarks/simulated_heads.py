@@ -1,0 +1,106 @@
+"""A remote head against one in the target's process. It measures our overheads, and simulates the rest."""
+
+import asyncio
+import statistics
+import tempfile
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from benchmarks.fake_head import BLOCK, HeadWorld
+from benchmarks.random_models import write_head, write_model
+from benchmarks.round_overhead import beyond_compute_ms, full_width_rounds
+from benchmarks.simulation import Machine, simulate
+from draftlane import Coordinator, Policy, Request
+from draftlane.bench.workloads import built_in_workloads
+from draftlane.cli.deployment import Deployment, DeploymentOptions, deploy
+from draftlane.lanes.cursor import CacheCursor
+from draftlane.replicas.profiler import dummy_entry, dummy_hold
+from draftlane.rpc.clients import DrafterClient
+from draftlane.rpc.target import TargetClient
+from draftlane_proto.messages import Window
+
+TOKENS_A_ROUND = {"chat": 3.64, "code": 5.38, "maths": 6.11}  # DSpark's paper, for Qwen3-4B
+_LINK_MS_A_MIB = 2**20 * 8 / 10e9 * 1000
+_MAX_ROWS, _FREE_ROWS, _HEAD_SHARE = 2048, 220, 0.2  # assumed: the rows that a pass takes at no cost; a head's time
+_FEATURE_SHARE = 0.15  # a feature needs only keys and values, and so this much of a row
+_REPLY_TOKENS, _REQUESTS = 512, 8
+
+
+def acceptance_for(tokens_a_round: float) -> float:
+    steps = (step / 1000 for step in range(1000))
+    return next(each for each in steps if sum(each**depth for depth in range(BLOCK + 1)) >= tokens_a_round)
+
+
+def machine(pass_ms: float) -> Machine:
+    return Machine(
+        lambda rows: pass_ms * max(1, rows / _FREE_ROWS),
+        lambda rows: _HEAD_SHARE * pass_ms * max(1, _FEATURE_SHARE * rows / _FREE_ROWS),
+    )
+
+
+async def seconds_for(world: HeadWorld, prompt_tokens: int, policy: Policy | None = None) -> float:
+    async with world.connect(policy=policy or Policy()) as coordinator:
+        started = asyncio.get_running_loop().time()
+        for first in range(_REQUESTS):
+            await coordinator.generate(Request([first] * prompt_tokens, max_tokens=_REPLY_TOKENS, ignore_eos=True))
+        return asyncio.get_running_loop().time() - started
+
+
+async def _round_overhead_ms(at: Deployment) -> float:
+    connect = partial(Coordinator.connect, at.target, at.drafter, policy=Policy(run_ahead="off"))
+    rounds = await full_width_rounds(connect, built_in_workloads()[1], 1, 700)
+    return statistics.median(beyond_compute_ms(each) for each in rounds if each["hold"])
+
+
+async def _hop_ms_a_mib(at: Deployment) -> list[float]:
+    """Of a full pass's features over loopback, with all the copies that gRPC and protobuf make at both ends."""
+    async with AsyncExitStack() as stack:
+        for client in (target := TargetClient(at.target), head := DrafterClient(at.drafters[0])):
+            stack.push_async_callback(client.close)
+        numerics_id, info, steps, holds = (await target.info()).numerics_id, await head.info(), [], []
+        assert info.fusion
+        await target.put_fusion(info.fusion, head.fusion_weights(60), 60)
+        for cursor in [CacheCursor()] * 5:
+            window = Window(dummy_entry(cursor, _MAX_ROWS), False, fusion_digest=info.fusion.digest)
+            steps.append((await target.step(numerics_id, [window], 60))[1].network_ms)
+            hold = dummy_hold(cursor, info.fusion, 0, _MAX_ROWS)
+            holds.append((await head.propose(info.instance_id, [hold], 60))[1].network_ms)
+        return [statistics.median(each) / (_MAX_ROWS * info.fusion.vector_bytes / 2**20) for each in (steps, holds)]
+
+
+async def _measure() -> tuple[float, list[float]]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder), "wide", torch.bfloat16, "cpu")
+        write_head(head := Path(folder, "head"), "wide", BLOCK)
+        async with deploy(DeploymentOptions(target_model=folder, drafter_model=[str(head)], max_rows=_MAX_ROWS)) as at:
+            return await _round_overhead_ms(at), await _hop_ms_a_mib(at)
+
+
+def main(overhead_ms: Annotated[float | None, typer.Option(help="In place of the measured one.")] = None) -> None:
+    measured_ms, hops = asyncio.run(_measure())
+    print(f"Measured: {measured_ms:.2f} ms a round; {hops[0]:.2f} ms a MiB from the target, {hops[1]:.2f} to the head.")
+    overhead_ms = measured_ms if overhead_ms is None else overhead_ms
+    print(
+        f"Simulated, with {overhead_ms:.2f} ms a round and 10 Gbit/s: a remote head's speed over an in-process one's."
+    )
+    print("pass ms  prompt" + "".join(f"{name:>8}" for name in TOKENS_A_ROUND) + "   chat, over plain decoding")
+    for pass_ms, prompt_tokens in product((25, 6), (64, 4096)):
+        ratios, gains = [], []
+        for tokens in TOKENS_A_ROUND.values():
+            near = partial(HeadWorld, machine(pass_ms), acceptance_for(tokens), max_rows=_MAX_ROWS, runs_ahead=True)
+            far = replace(near(), round_trip_ms=overhead_ms / 2, ms_a_mib=[each + _LINK_MS_A_MIB for each in hops])
+            far_seconds = simulate(seconds_for(far, prompt_tokens))
+            ratios.append(simulate(seconds_for(near(), prompt_tokens)) / far_seconds)
+            gains.append(simulate(seconds_for(near(), prompt_tokens, policy=Policy("fixed", 0))) / far_seconds)
+        print(f"{pass_ms:7} {prompt_tokens:7}" + "".join(f"{ratio:8.3f}" for ratio in ratios) + f"{gains[0]:8.2f}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
