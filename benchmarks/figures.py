@@ -28,6 +28,8 @@ PARTS = {
     "gateway": ["benchmarks.gateway_cost --rounds 4 --no-swaps"],
     "hostile-clients": ["benchmarks.bystander"],
     "drafters": [f"benchmarks.drafter_kinds {kind} --prompts 4 --tokens 32" for kind in ("int8", "suffix")],
+    "head": [f"benchmarks.{name} build/head" for name in ("train_head", "head_acceptance")],
+    "remote-heads": ["benchmarks.simulated_heads"],
     "probes": [f"draftlane probe {probe} {_PROBED}" for probe in ("prefix", "tree")],
 }
 

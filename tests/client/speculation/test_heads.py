@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,7 +16,7 @@ from draftlane_target.fusions import Fusions
 from tests.support.cluster import connect, content, eventually, requests_for, together, undisturbed
 from tests.support.command import run
 from tests.support.heads import ARCHITECTURES, WIDTH, save_head
-from tests.support.models import save_model, some_tokens
+from tests.support.models import VOCABULARY, edit_weights, save_model, some_tokens
 
 FEW = {"logit_bias": dict.fromkeys((3, 5, 9), 100)}
 
@@ -64,13 +65,20 @@ async def test_the_same_tokens_and_logits_and_each_feature_crosses_once(cluster,
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.slow
-def test_the_oracle_passes(tiny, heads, architecture, tmp_path):
-    models = f"--target-model={tiny}", f"--drafter-model={heads[architecture]}"
-    command = run("oracle", "--tokens=16", "--trees=on", *models, cwd=tmp_path)
+def test_the_oracle_passes(architecture, tmp_path):
+    def two_tokens(tensors):
+        signs = torch.zeros(VOCABULARY, 1).index_put((torch.tensor([48, 49]),), torch.tensor([[30.0], [-30.0]]))
+        tensors["lm_head.weight"] = (signs * tensors["lm_head.weight"][0]).to(tensors["lm_head.weight"].dtype)
+
+    target, head = save_model(tmp_path / "target"), save_head(tmp_path / "head", architecture)
+    for folder in (target, head):
+        edit_weights(folder, two_tokens)
+    models = f"--target-model={target}", f"--drafter-model={head}"
+    command = run("oracle", "--tokens=16", *models, cwd=tmp_path)
     assert (command.code, command.stderr) == (0, "")
     receipt = json.loads((tmp_path / "oracle.json").read_text())
     assert [receipt["summary"][name] for name in ("cells", "oracles", "exactness_failures")] == [16, 32, 0]
-    assert any(row["accepted"] for row in receipt["oracles"])
+    assert receipt["summary"]["any_draft_rejected"]
 
 
 async def test_a_long_prompts_features_go_on_while_it_is_still_being_read(cluster, tiny, heads):
