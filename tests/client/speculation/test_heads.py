@@ -16,7 +16,7 @@ from draftlane_target.fusions import Fusions
 from tests.support.cluster import connect, content, eventually, requests_for, together, undisturbed
 from tests.support.command import run
 from tests.support.heads import ARCHITECTURES, WIDTH, save_head
-from tests.support.models import VOCABULARY, edit_weights, save_model, some_tokens
+from tests.support.models import edit_weights, save_model, some_tokens
 
 FEW = {"logit_bias": dict.fromkeys((3, 5, 9), 100)}
 
@@ -66,13 +66,14 @@ async def test_the_same_tokens_and_logits_and_each_feature_crosses_once(cluster,
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.slow
 def test_the_oracle_passes(architecture, tmp_path):
-    def two_tokens(tensors):
-        signs = torch.zeros(VOCABULARY, 1).index_put((torch.tensor([48, 49]),), torch.tensor([[30.0], [-30.0]]))
-        tensors["lm_head.weight"] = (signs * tensors["lm_head.weight"][0]).to(tensors["lm_head.weight"].dtype)
+    def three_tokens(tensors):
+        """Their logits sum to 0, so one of them always wins, and a random head's two choices are often right."""
+        first, second, *_ = 30 * (output := tensors["lm_head.weight"])
+        output.zero_()[48:51] = torch.stack([first, second, -first - second])
 
-    target, head = save_model(tmp_path / "target"), save_head(tmp_path / "head", architecture)
+    target, head = save_model(tmp_path / "target"), save_head(tmp_path / "head", architecture, seed=1)
     for folder in (target, head):
-        edit_weights(folder, two_tokens)
+        edit_weights(folder, three_tokens)
     models = f"--target-model={target}", f"--drafter-model={head}"
     command = run("oracle", "--tokens=16", *models, cwd=tmp_path)
     assert (command.code, command.stderr) == (0, "")
