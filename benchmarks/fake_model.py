@@ -9,8 +9,8 @@ from itertools import accumulate
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from draftlane.bench.workloads import Workload
+from draftlane.chat.messages import Message
 from draftlane.protocol import TokenizerFiles, hits_before_a_miss
-from draftlane.request import Message
 from draftlane_proto.messages import Chain, Entry, Guess, Hold, Leaf, Outcome, Status, Verdict
 
 VOCABULARY = 4096

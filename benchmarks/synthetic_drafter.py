@@ -44,7 +44,7 @@ def _depth(hold: Hold) -> int:
 class SyntheticDrafterService(DrafterService):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self.proposer = SyntheticProposer(model, self.lanes)
+        self.proposer = SyntheticProposer(model, self.lanes, self.grammars)
         self.identity["drafts_ahead"] = False  # its guesses would be the model's own
 
 

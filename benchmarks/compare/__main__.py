@@ -21,6 +21,7 @@ from benchmarks.compare.presentation import plot, tables
 from benchmarks.compare.servers import Server, own_engines
 from benchmarks.compare.summary import summarise
 from draftlane.bench.workloads import built_in_workloads
+from draftlane.chat.messages import Message
 from draftlane.cli.deployment import DeploymentOptions
 from draftlane.cli.inputs.prompts import read_workloads
 from draftlane.cli.options import parse_streams, parse_url, with_option_groups
@@ -28,7 +29,6 @@ from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET, CpuArithmeti
 from draftlane.cli.tables import printable
 from draftlane.errors import DraftlaneError
 from draftlane.protocol import TokenizerFiles
-from draftlane.request import Message
 from draftlane.stored import move_aside, read_stored, write_stored
 from draftlane.text.tokenizer import PromptEncoder
 from draftlane_runtime.backend.cpu.kernels import has_bf16_instructions

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from draftlane.request import Message
+from draftlane.chat.messages import Message
 
 Setting = Mapping[str, Any]
 

@@ -1,5 +1,8 @@
 """The coordinator: drafted generation over a target and a drafter service. Only the names here are public."""
 
+from draftlane.chat.messages import Message, ToolCall
+from draftlane.chat.options import ChatOptions, Tool
+from draftlane.chat.structured import StructuredOutput
 from draftlane.coordinator import Coordinator
 from draftlane.decisions import Candidate, Decision, Question
 from draftlane.errors import (
@@ -11,13 +14,14 @@ from draftlane.errors import (
     ServiceUnavailableError,
 )
 from draftlane.policy import Policy
-from draftlane.request import Chunk, Message, Reply, Request
+from draftlane.request import Chunk, Reply, Request
 from draftlane_proto.messages import TokenLogprobs
 from draftlane_proto.sampling import Sampling
 from draftlane_proto.tls import Tls
 
 __all__ = [
     "Candidate",
+    "ChatOptions",
     "Chunk",
     "Coordinator",
     "DeadlineExceededError",
@@ -33,6 +37,9 @@ __all__ = [
     "Request",
     "Sampling",
     "ServiceUnavailableError",
+    "StructuredOutput",
     "Tls",
     "TokenLogprobs",
+    "Tool",
+    "ToolCall",
 ]

@@ -5,6 +5,10 @@ from draftlane_proto.errors import InvalidRequestError as InvalidRequestError
 class PromptTooLongError(InvalidRequestError):
     """The prompt leaves no room in the context for a reply."""
 
+    def __init__(self, limit: int, cause: str) -> None:
+        """Clients such as LiteLLM know it by these first words."""
+        super().__init__(f"This model's maximum context length is {limit} tokens: {cause}")
+
 
 class ModelNotFoundError(InvalidRequestError):
     """No target serves the model that the request names."""

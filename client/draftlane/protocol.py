@@ -1,7 +1,7 @@
 """What the coordinator knows of a service, and of a call. The messages of a round are in draftlane_proto.messages."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from draftlane_proto.fusion import Fusion
 from draftlane_proto.messages import Verdict
@@ -36,6 +36,8 @@ class ServiceInfo:
     hidden_size: int = 0
     num_layers: int = 0
     max_taps: int = 0
+    grammar_engine: str = ""
+    scores_prompts: bool = False
 
     def suits(self, target: "ServiceInfo") -> bool:
         return self.shares_tokens_with(target) and not self.head_misfit(target)
@@ -68,6 +70,7 @@ class TokenizerFiles:
     special_tokens: Mapping[str, str]
     eos_token_ids: frozenset[int]
     control_tokens: Sequence[str] = ()
+    defaults: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -3,18 +3,21 @@
 import hashlib
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from draftlane.chat.messages import Message, ToolCall
+from draftlane.chat.options import PLAIN_CHAT, ChatOptions
+from draftlane.chat.structured import StructuredOutput
 from draftlane.errors import InvalidRequestError
 from draftlane_proto.messages import TokenLogprobs
-from draftlane_proto.sampling import Sampling, check_integer, check_range
+from draftlane_proto.sampling import MAX_TOP_LOGPROBS, Sampling, check_integer, check_range
 
 MAX_STOP_STRINGS = 16
-MAX_STOP_LENGTH = 256
+MAX_STOP_LENGTH = MAX_STOP_TOKENS = 256
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 def salt_of(cache_salt: str) -> bytes:
@@ -34,25 +37,6 @@ def fresh_salt() -> str:
 
 
 @dataclass(frozen=True)
-class Message:
-    role: str
-    content: str
-    name: str | None = field(default=None, repr=False)  # reports hold a digest of the repr
-    """The speaker's, for templates that show it."""
-
-    def __post_init__(self) -> None:
-        if not all(isinstance(text, str) for text in (self.role, self.content, self.name or "")):
-            raise InvalidRequestError("a message's role, content and name must be text")
-
-    def as_dict(self) -> dict[str, str]:
-        return {"role": self.role, "content": self.content} | ({} if self.name is None else {"name": self.name})
-
-
-class DeveloperMessage(Message):
-    """From an OpenAI client. To a template that does not know that role, it is a system message."""
-
-
-@dataclass(frozen=True)
 class Request:
     prompt: str | Sequence[Message] | Sequence[int]
     """Messages go through the model's chat template. Text and token ids are continued as they are."""
@@ -62,7 +46,23 @@ class Request:
     choice: int = field(default=0, kw_only=True)
     """Which of several replies for one seed this is. Each choice after 0 derives a seed of its own."""
     stop: Sequence[str] = field(default=(), kw_only=True)
+    stop_token_ids: Collection[int] = field(default=(), kw_only=True)
+    include_stop_str_in_output: bool = field(default=False, kw_only=True)
     ignore_eos: bool = field(default=False, kw_only=True)
+    skip_special_tokens: bool = field(default=True, kw_only=True)
+    structured_output: StructuredOutput | None = field(default=None, kw_only=True)
+    chat: ChatOptions = field(default=PLAIN_CHAT, kw_only=True)
+    """For a prompt of messages."""
+    add_special_tokens: bool | None = field(default=None, kw_only=True)
+    """Whether the tokenizer adds its own, such as one that starts a text. If None, only to a prompt of text."""
+    truncate_prompt_tokens: int | None = field(default=None, kw_only=True)
+    """Keeps only the prompt's last so many tokens; with -1, as many as leave room for `max_tokens`."""
+    prompt_logprobs: int | None = field(default=None, kw_only=True)
+    """As `Sampling.logprobs`, for the prompt's tokens after the first."""
+    model_defaults: Collection[str] = field(default=(), kw_only=True)
+    """Names of Sampling's fields, or `max_tokens`, for which any value in the model's generation config is taken."""
+    priority: int = field(default=0, kw_only=True)
+    """Lower goes first, among the requests of one tenant."""
     draft: bool = field(default=True, kw_only=True)
     """False turns all drafting off for this request. The tokens are the same either way."""
     timeout: float | None = field(default=None, kw_only=True)
@@ -84,6 +84,23 @@ class Request:
         if self.request_id != "" and not is_request_id(self.request_id):
             raise InvalidRequestError("request_id must be up to 128 ASCII characters, with no spaces")
         check_integer("choice", self.choice, 0)
+        check_integer("priority", self.priority, -(2**63), 2**63)
+        if self.truncate_prompt_tokens not in (None, -1):
+            check_integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
+        if self.prompt_logprobs is not None:
+            check_integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
+        if self.chat.callable_tools and not self.is_chat:
+            raise InvalidRequestError("tools need a prompt of messages")
+        self._check_stops()
+
+    @property
+    def is_chat(self) -> bool:
+        return not isinstance(self.prompt, str) and any(isinstance(item, Message) for item in self.prompt[:1])
+
+    def _check_stops(self) -> None:
+        check_integer("the number of stop_token_ids", len(self.stop_token_ids), 0, MAX_STOP_TOKENS)
+        for token in self.stop_token_ids:
+            check_integer("a stop token id", token, 0)
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", (self.stop,))
         check_integer("the number of stop strings", len(self.stop), 0, MAX_STOP_STRINGS)
@@ -96,7 +113,7 @@ class Request:
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     text: str
-    """Without special tokens, and cut before any stop string."""
+    """Without thinking and tool calls. By default it has no special tokens, and is cut before any stop string."""
     token_ids: tuple[int, ...]
     """With the end-of-text token, or the token that completed a stop string."""
     finish_reason: FinishReason
@@ -115,6 +132,10 @@ class Reply:
     logprobs: tuple[TokenLogprobs, ...]
     logits_digests: tuple[str, ...]
     """If asked for, the SHA-256 of the logits behind each token."""
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    tool_calls: tuple[ToolCall, ...] = ()
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,3 +147,6 @@ class Chunk:
     logprobs: tuple[TokenLogprobs, ...]
     reply: Reply | None
     """The whole reply, on the last chunk only."""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """Those that are now whole."""

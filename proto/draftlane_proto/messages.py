@@ -22,6 +22,7 @@ class Entry:
     earlier: Sequence[int] = ()
     request_id: str = ""
     traceparent: str = ""
+    grammar_digest: str = ""
 
     @property
     def end(self) -> int:
@@ -44,6 +45,8 @@ class Window:
     stops_at_eos: bool = False
     fusion_digest: str = ""
     recompute: range = range(0)
+    scored: Sequence[int] = ()
+    scored_alternatives: int = 0
 
 
 @dataclass(slots=True)
@@ -67,6 +70,7 @@ class Outcome(Enum):
     NO_ROOM = auto()
     INVALID = auto()
     DRAINING = auto()
+    GRAMMAR_MISSING = auto()
 
 
 @dataclass(slots=True)
@@ -96,6 +100,8 @@ class Verdict:
     position: int = 0
     features: Sequence[Features] = ()
     lacks_fusion: bool = False
+    forced: Sequence[int] = ()
+    scores: Sequence[TokenLogprobs] = ()
 
 
 @dataclass(slots=True, kw_only=True)
@@ -103,6 +109,7 @@ class Drafts:
     tokens: Sequence[int] = ()
     chances: Sequence[float] = ()
     runners_up: Sequence[int] = ()
+    free: Sequence[int] = ()
 
     def fill(self, drafts: Sequence[tuple[int, float, int]]) -> None:
         self.tokens, self.chances = [draft[0] for draft in drafts], [draft[1] for draft in drafts]
@@ -121,6 +128,7 @@ class Chain(Drafts):
     guesses: list[Guess] = field(default_factory=list)
     missing: range = range(0)
     num_missing: int = 0
+    lacks_grammar: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

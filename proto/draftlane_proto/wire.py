@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from draftlane_proto.fusion import Features, Fusion
+from draftlane_proto.grammar import Grammar, Part
 from draftlane_proto.messages import (
     Ahead,
     Chain,
@@ -82,6 +83,7 @@ def entry_to_wire(entry: Entry, sampling: model_pb2.Sampling) -> model_pb2.LaneE
         earlier_tokens=entry.earlier,
         request_id=entry.request_id,
         traceparent=entry.traceparent,
+        grammar_digest=entry.grammar_digest,
     )
 
 
@@ -98,7 +100,16 @@ def entry_from_wire(lane: model_pb2.LaneEntry) -> Entry:
         earlier=lane.earlier_tokens,
         request_id=lane.request_id,
         traceparent=lane.traceparent,
+        grammar_digest=lane.grammar_digest,
     )
+
+
+def grammar_to_wire(grammar: Grammar) -> model_pb2.Grammar:
+    return model_pb2.Grammar(parts=[model_pb2.GrammarPart(**part._asdict()) for part in grammar.parts])
+
+
+def grammar_from_wire(grammar: model_pb2.Grammar) -> Grammar:
+    return Grammar(tuple(Part(part.name, part.syntax, part.text) for part in grammar.parts))
 
 
 def fusion_to_wire(fusion: Fusion) -> model_pb2.Fusion:
@@ -130,6 +141,8 @@ def window_to_wire(window: Window, sampling: model_pb2.Sampling) -> target_pb2.W
         stops_at_eos=window.stops_at_eos,
         fusion_digest=window.fusion_digest,
         recompute=_positions_to_wire(window.recompute),
+        scored=window.scored,
+        scored_alternatives=window.scored_alternatives,
     )
 
 
@@ -144,6 +157,8 @@ def window_from_wire(window: target_pb2.Window) -> Window:
         stops_at_eos=window.stops_at_eos,
         fusion_digest=(digest := window.fusion_digest),
         recompute=range(window.recompute.start, window.recompute.end) if digest else range(0),
+        scored=window.scored,
+        scored_alternatives=window.scored_alternatives,
     )
 
 
@@ -195,9 +210,20 @@ def _fill_verdict(verdict: Verdict, message: target_pb2.Verdict) -> None:
         message.features.add(position=position, vectors=vectors)
     for digest in verdict.digests:
         message.logits_digests.append(bytes.fromhex(digest))
-    for row in verdict.logprobs:
-        tokens, logprobs = [token for token, _ in row.top], [logprob for _, logprob in row.top]
-        message.logprobs.add(logprob=row.logprob, top_tokens=tokens, top_logprobs=logprobs)
+    if verdict.forced:
+        message.forced.extend(verdict.forced)
+    if verdict.logprobs or verdict.scores:
+        message.logprobs.extend(map(_logprobs_to_wire, verdict.logprobs))
+        message.scores.extend(map(_logprobs_to_wire, verdict.scores))
+
+
+def _logprobs_to_wire(row: TokenLogprobs) -> target_pb2.Logprobs:
+    tokens, logprobs = [token for token, _ in row.top], [logprob for _, logprob in row.top]
+    return target_pb2.Logprobs(logprob=row.logprob, top_tokens=tokens, top_logprobs=logprobs)
+
+
+def _logprobs_from_wire(row: target_pb2.Logprobs) -> TokenLogprobs:
+    return TokenLogprobs(row.logprob, tuple(zip(row.top_tokens, row.top_logprobs, strict=True)))
 
 
 def step_response(verdicts: Iterable[Verdict], ahead: Iterable[Verdict] = (), **fields: Any) -> target_pb2.StepResponse:
@@ -215,9 +241,11 @@ def verdict_from_wire(message: target_pb2.Verdict) -> Verdict:
     if features := message.features:
         verdict.features = _features_from_wire(features)
     if rows := message.logprobs:
-        verdict.logprobs = [
-            TokenLogprobs(row.logprob, tuple(zip(row.top_tokens, row.top_logprobs, strict=True))) for row in rows
-        ]
+        verdict.logprobs = list(map(_logprobs_from_wire, rows))
+    if rows := message.scores:
+        verdict.scores = list(map(_logprobs_from_wire, rows))
+    if forced := message.forced:
+        verdict.forced = forced[:]
     if digests := message.logits_digests:
         verdict.digests = [digest.hex() for digest in digests]
     return verdict
@@ -227,6 +255,9 @@ def chain_to_wire(chain: Chain) -> drafter_pb2.Chain:
     message = drafter_pb2.Chain(
         status=status_to_wire(chain.status), tokens=chain.tokens, chances=chain.chances, runners_up=chain.runners_up
     )
+    if chain.free or chain.lacks_grammar:
+        message.free.extend(chain.free)
+        message.lacks_grammar = chain.lacks_grammar
     if missing := chain.missing:
         message.missing.start, message.missing.end, message.num_missing = missing.start, missing.stop, chain.num_missing
     for g in chain.guesses:
@@ -243,6 +274,7 @@ def chain_from_wire(chain: drafter_pb2.Chain) -> Chain:
     ]
     status = status_from_wire(chain.status)
     made = Chain(status, guesses, tokens=chain.tokens[:], chances=chain.chances[:], runners_up=chain.runners_up[:])
+    made.free, made.lacks_grammar = chain.free[:], chain.lacks_grammar
     if chain.num_missing:
         made.missing, made.num_missing = range(chain.missing.start, chain.missing.end), chain.num_missing
     return made

@@ -23,6 +23,7 @@ class Lane(NamedTuple):
     history: Sequence[int]
     prompt_length: int
     rows: int = 1
+    masks: Sequence[bytes] = ()
 
 
 def sample(device, logits, lanes, eos=()):
@@ -33,7 +34,9 @@ def sample(device, logits, lanes, eos=()):
     pages = kernels.vector(
         torch.tensor(history + [0] * (512 - len(history)), dtype=torch.int32).view(32, 16).flip(0).flatten()
     )
-    sampler = Sampler(inputs := InputBatch(kernels, rows, 512), buffer, token_pages=pages, eos_token_ids=eos)
+    sampler = Sampler(
+        inputs := InputBatch(kernels, rows, 512, None, 2**16), buffer, token_pages=pages, eos_token_ids=eos
+    )
     inputs.fill("lanes", [inputs.append(list(reversed(range(32))))])  # every row has the first lane's history
     choices = sampler.sample([SampleRequest(each.sampling, len(each.history), *each[2:]) for each in lanes])
     assert torch.equal(buffer.nan_to_num(), before.nan_to_num())
@@ -147,3 +150,19 @@ def test_filters_and_log_probabilities_over_several_blocks_however_flat_or_tied(
     choices = sample(device, logits, lanes)
     assert [(each.token, each.kept) for each in choices] == [reference(logits, lane.sampling, [0], 1) for lane in lanes]
     assert [token for token, _ in choices[-1].top] == np.argsort(-logits, kind="stable")[:20].tolist()
+
+
+@pytest.mark.parametrize("size", [31, 4100])
+def test_a_mask_gives_what_leaving_out_its_tokens_would(device, size):
+    generator = np.random.RandomState(size)
+    logits = generator.randint(-1024, 1025, size).astype(np.float32) / 256
+    allowed = [generator.rand(size) < share for share in (0.2, 0.97, 0)]
+    allowed[0][[0, -1]] = True
+    masks = [np.packbits(np.pad(each, (0, -size % 32)), bitorder="little").tobytes() for each in allowed]
+    for settings in ({}, {"temperature": 1, "top_k": 5, "top_p": 0.8, "seed": 3, "logit_bias": {size - 1: 3}}):
+        sampling = Sampling(**settings, logprobs=2)
+        *masked, empty, free = sample(device, logits, [Lane(sampling, [1] * 5, 1, 4, masks)])
+        assert (empty, free) == (None, sample(device, logits, [Lane(sampling, [1] * 5, 1)])[0])
+        for position, (choice, kept) in enumerate(zip(masked, allowed, strict=False), 2):
+            (expected,) = sample(device, np.where(kept, logits, -np.inf), [Lane(sampling, [1] * position, 1)])
+            assert (choice.token, choice.kept, choice.top) == (expected.token, expected.kept, free.top)

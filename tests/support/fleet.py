@@ -78,7 +78,7 @@ class Target:
         verdicts, rows = [], {}
         for window in windows:
             try:
-                lane, tokens = self.lanes.open(window.entry, needs_logits=window.sample)
+                lane, tokens = self.lanes.open(window.entry, logit_rows=int(window.sample))
             except REFUSALS as refusal:
                 verdicts.append(Verdict(status_of(refusal)))
                 continue

@@ -90,6 +90,7 @@ async def serving(
     keys=None,
     admin_key=None,
     sharing="tenant",
+    api=None,
     **limits,
 ):
     """Services are nodes or addresses. `keys` maps each API key to its name."""
@@ -98,7 +99,7 @@ async def serving(
         *([getattr(each, "address", each) for each in role] for role in (targets, drafters)), strict=False
     )
     admission = Admission(engine, Limits(**limits))
-    server = HttpServer(admission, Auth(keys, admin_key), listen("127.0.0.1", 0), sharing=sharing)
+    server = HttpServer(admission, Auth(keys, admin_key), listen("127.0.0.1", 0), sharing=sharing, api=api)
     async with server.running(), Client(server.url) as client:
         client.admission = admission
         yield client

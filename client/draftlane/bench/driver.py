@@ -73,9 +73,7 @@ class Driver(ABC):
 
     def _request(self, index: int, max_tokens: int) -> Request:
         sampling = Sampling(temperature=self.load.temperature, seed=index)
-        return Request(
-            self.load.workload.prompt(index), max_tokens=max_tokens, sampling=sampling, cache_salt=self._salt
-        )
+        return self.load.workload.request(index, max_tokens=max_tokens, sampling=sampling, cache_salt=self._salt)
 
     async def _reply(self, exchange: Exchange, max_tokens: int) -> None:
         try:

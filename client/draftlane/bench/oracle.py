@@ -131,7 +131,7 @@ async def run_oracle(
     for workload, temperature in product(workloads, TEMPERATURES):
         settings = [Sampling(temperature=temperature, seed=_FIRST_SEED + stream) for stream in range(max(streams))]
         requests = [
-            Request(workload.prompt(stream), max_tokens=tokens, sampling=sampling, logits_digests=True)
+            workload.request(stream, max_tokens=tokens, sampling=sampling, logits_digests=True)
             for stream, sampling in enumerate(settings)
         ]
         solo_salt = fresh_salt()

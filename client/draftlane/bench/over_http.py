@@ -7,9 +7,10 @@ from typing import Any
 
 from draftlane.bench.driver import Driver
 from draftlane.bench.run import Exchange, Load
+from draftlane.chat.messages import Message
 from draftlane.errors import InvalidRequestError, ServiceUnavailableError
 from draftlane.gateway.client import GatewayClient
-from draftlane.request import Message, Request
+from draftlane.request import Request
 
 _STREAM_OPTIONS = {"include_usage": True, "continuous_usage_stats": True, "include_draft_time": True}
 
@@ -50,12 +51,14 @@ class HttpDriver(Driver):
 
     async def _send(self, request: Request, exchange: Exchange) -> None:
         messages = [message.as_dict() for message in request.prompt if isinstance(message, Message)]
-        body = {
+        body: dict[str, Any] = {
             **({"messages": messages} if messages else {"prompt": request.prompt}),
             **{"cache_salt": request.cache_salt, "max_tokens": request.max_tokens},
             **{"temperature": request.sampling.temperature, "seed": request.sampling.seed},
             **{"return_token_ids": True, "stream_options": _STREAM_OPTIONS, **self._options},
         }
+        if request.structured_output:
+            body["structured_outputs"] = {"json": request.structured_output.json}
         before: dict[str, Any] = {}
         try:
             async with aclosing(self._gateway.events(body)) as events:

@@ -1,11 +1,13 @@
 """Named sets of prompts."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
+from typing import Any
 
-from draftlane.request import Message
+from draftlane.chat.messages import Message
+from draftlane.request import Request
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,10 @@ class Workload:
     conversations: Sequence[Sequence[Message]]
     origins: Sequence[str] = ()  # where each came from, for errors
     templated: bool = True  # False for a model with no chat template, which continues the text instead
+    terms: Sequence[Mapping[str, Any]] = ({},)  # more fields of Request: for each conversation, or for all
+
+    def request(self, index: int, **fields: Any) -> Request:
+        return Request(self.prompt(index), **self.terms[index % len(self.terms)], **fields)
 
     def origin(self, index: int) -> str:
         return self.origins[index % len(self.origins)] if self.origins else f"{self.name} prompt {index}"
@@ -29,9 +35,12 @@ class Workload:
         return [replace(first, content=f"({lap + 1}) {first.content}") if lap else first, *rest]
 
 
-def built_in_workloads() -> list[Workload]:
-    def read(name: str) -> Workload:
-        lines = (resources.files("draftlane.bench") / "prompts" / f"{name}.jsonl").read_bytes().splitlines()
-        return Workload(name, [[Message("user", json.loads(line)["prompt"])] for line in lines])
+def read_built_in(name: str) -> list[dict[str, str]]:
+    lines = (resources.files("draftlane.bench") / "prompts" / f"{name}.jsonl").read_bytes().splitlines()
+    return list(map(json.loads, lines))
 
-    return [read("code"), read("chat")]
+
+def built_in_workloads() -> list[Workload]:
+    return [
+        Workload(name, [[Message("user", row["prompt"])] for row in read_built_in(name)]) for name in ("code", "chat")
+    ]

@@ -8,9 +8,10 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from draftlane.bench.alternation import Stopping
+from draftlane.bench.extraction import json_workload
 from draftlane.bench.latency import Slo
 from draftlane.bench.matrix import Matrix
-from draftlane.bench.workloads import built_in_workloads
+from draftlane.bench.workloads import Workload, built_in_workloads
 from draftlane.cli.inputs.prompts import read_workloads
 from draftlane.cli.options import parse_streams
 from draftlane.policy import Policy
@@ -30,6 +31,13 @@ def parse_rates(texts: list[str] | None) -> list[float]:
             cause = f"{item!r} is not a number above 0 and up to {_MOST_REQUESTS_A_SECOND}"
             raise BadParameter(cause, param_hint="'--request-rate'")
     return sorted(set(map(float, items)))
+
+
+def parse_workloads(texts: list[str] | None, choices: list[Workload]) -> list[Workload]:
+    known = {each.name: each for each in choices}
+    if unknown := [item for item in _items(texts) if item not in known]:
+        raise BadParameter(f"{unknown[0]!r} is not one of {', '.join(known)}", param_hint="'--workload'")
+    return [known[name] for name in dict.fromkeys(_items(texts))]
 
 
 def parse_slo(texts: list[str] | None) -> Slo | None:
@@ -55,6 +63,10 @@ class LoadOptions:
     max_seconds: Annotated[float, Option(help="After which a cell ends, however wide its interval.")] = 180
     rounds: Annotated[int | None, Option(min=1, help="End a cell after this many replies a stream, too.")] = None
     temperature: Annotated[list[float] | None, Option(help="May be repeated. [default: 0 and 1]")] = None
+    workload: Annotated[
+        list[str] | None,
+        Option(metavar="NAMES", help="Built-in: code, chat, and json, which has schemas. [default: code,chat]"),
+    ] = None
     prompts: Annotated[list[Path] | None, Option(metavar="FILE", help="In place of the built-in. May be repeated.")] = (
         None
     )
@@ -80,7 +92,11 @@ class LoadOptions:
             streams=parse_streams(streams) if streams else [],
             request_rates=rates,
             slo=parse_slo(self.slo),
-            workloads=read_workloads(self.prompts) if self.prompts else built_in_workloads(),
+            workloads=[
+                *parse_workloads(self.workload, [*built_in_workloads(), json_workload()]),
+                *read_workloads(self.prompts or []),
+            ]
+            or built_in_workloads(),
             tokens=self.tokens or (32 if quick else 128),
             stopping=Stopping(
                 max_seconds=self.max_seconds, gate=self.gate, rounds=self.rounds or (4 if quick else None)

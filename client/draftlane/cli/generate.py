@@ -11,13 +11,14 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from draftlane.bench.oracle import first_difference
+from draftlane.chat.messages import Message
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.policy_options import DraftingOptions
 from draftlane.coordinator import Coordinator
 from draftlane.engine.trace import Trace
 from draftlane.errors import GenerationError
 from draftlane.policy import PLAIN
-from draftlane.request import Message, Reply, Request, fresh_salt
+from draftlane.request import Reply, Request, fresh_salt
 from draftlane_proto.sampling import Sampling
 
 

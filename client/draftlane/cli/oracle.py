@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 from typer import BadParameter, Option
 
 from draftlane.bench.calibrate import check_services
+from draftlane.bench.extraction import json_workload, tools_workload
 from draftlane.bench.oracle import FORMAT_VERSION, count_replies, run_oracle
 from draftlane.bench.provenance import describe_run
-from draftlane.bench.workloads import built_in_workloads
+from draftlane.bench.workloads import Workload, built_in_workloads
+from draftlane.cli.bench_options import parse_workloads
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.options import parse_output_file, parse_streams
 from draftlane.cli.progress import counted_progress
@@ -26,6 +28,10 @@ def oracle(
     services: DeploymentOptions,
     tokens: Annotated[int, Option(min=3, help="The most tokens in each reply.")] = 64,
     streams: Annotated[str, Option(help="The numbers of concurrent streams to try.")] = "1,4,8,16",
+    workload: Annotated[
+        list[str] | None,
+        Option(metavar="NAMES", help="Of code, chat, json and tools. [default: all that the target serves]"),
+    ] = None,
     depth: Annotated[int, Option(min=1, max=MAX_DEPTH, help="Drafts a round.")] = 4,
     overlap: Annotated[Literal["on", "off"], Option(help="Draft during passes.")] = "off",
     run_ahead: Annotated[Switch, Option(help="Let the target decode between Steps.")] = "auto",
@@ -38,6 +44,7 @@ def oracle(
     receipt = asyncio.run(
         _run(
             services,
+            parse_workloads(workload, _all_workloads()),
             tokens,
             parse_streams(streams),
             Policy("fixed", depth, overlap=overlap, trees="on", run_ahead=run_ahead),
@@ -59,10 +66,18 @@ def oracle(
         raise DraftlaneError(summary["failures"][0])
 
 
-async def _run(services: DeploymentOptions, tokens: int, streams: list[int], policy: Policy) -> dict[str, Any]:
+def _all_workloads() -> list[Workload]:
+    return [*built_in_workloads(), json_workload(), tools_workload()]
+
+
+async def _run(
+    services: DeploymentOptions, named: list[Workload], tokens: int, streams: list[int], policy: Policy
+) -> dict[str, Any]:
     async with deploy(services) as at:
         target, drafters = await check_services(at.target, at.drafters, at.tls)
-        workloads = [replace(each, templated=target.has_chat_template) for each in built_in_workloads()]
+        is_served = {"json": target.grammar_engine, "tools": target.grammar_engine and target.has_chat_template}
+        chosen = named or [each for each in _all_workloads() if is_served.get(each.name, True)]
+        workloads = [replace(each, templated=target.has_chat_template) for each in chosen]
         metadata = describe_run(target, drafters) | {"tokens": tokens, "streams": streams, "depth": policy.depth}
         metadata["overlap"] = policy.overlap == "on" and drafters[0].drafts_ahead
         metadata["passes_run_ahead"] = 0

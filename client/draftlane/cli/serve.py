@@ -45,6 +45,18 @@ class GatewayOptions:
     share_prefixes: Annotated[
         Literal["tenant", "key", "all"], Option(help="Among which requests. A cache_salt always separates.")
     ] = "tenant"
+    tool_call_parser: Annotated[str, Option(help="hermes, llama3_json or mistral. auto goes by the chat template.")] = (
+        "auto"
+    )
+    reasoning_parser: Annotated[
+        str, Option(help="qwen3, deepseek_r1, mistral or none. auto goes by the chat template.")
+    ] = "auto"
+    generation_config: Annotated[
+        Literal["auto", "none"], Option(help="Whether the model's generation_config.json gives sampling defaults.")
+    ] = "auto"
+    allowed_origins: Annotated[
+        str, Option(metavar="ORIGIN,...", help="Of the web pages that may call the API, or * for all.")
+    ] = ""
     log_level: LogLevel = "info"
     patience: Annotated[float, Option(help="Seconds that a request waits for a target.")] = 30
     drain_timeout: Annotated[float, Option(help="Seconds after SIGTERM for requests to finish.")] = 60
@@ -85,6 +97,7 @@ async def _serve(
     # The web libraries are slow to import, and only this command needs them.
     from draftlane.gateway.admission import Admission, Limits
     from draftlane.gateway.auth import Auth
+    from draftlane.gateway.options import ApiOptions
     from draftlane.gateway.server import HttpServer, listen
 
     auth, server = Auth(*keys.read()), None
@@ -94,6 +107,12 @@ async def _serve(
         request_memory_bytes=options.request_memory,
         max_connections=options.max_connections,
         client_timeout_seconds=options.client_timeout,
+    )
+    api = ApiOptions(
+        tool_call_parser=options.tool_call_parser,
+        reasoning_parser=options.reasoning_parser,
+        uses_generation_config=options.generation_config == "auto",
+        allowed_origins=options.allowed_origins.replace(",", " ").split(),
     )
     listen(options.host, options.port).close()  # a taken port is better found before the models load
 
@@ -124,6 +143,7 @@ async def _serve(
                         auth,
                         listen(options.host, options.port),
                         sharing=options.share_prefixes,
+                        api=api,
                         tracer=telemetry.tracer,
                     )
                     gc.freeze()  # so that a full collection, which holds every stream, skips all that was imported

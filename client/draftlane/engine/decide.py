@@ -5,11 +5,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from draftlane.chat.messages import Message
 from draftlane.decisions import MAX_QUESTIONS, Decision, Question, weigh
 from draftlane.engine.router import Router
 from draftlane.engine.scoring import Continuation, Scoring
 from draftlane.errors import IncompatibleServiceError, InvalidRequestError, ServiceUnavailableError
-from draftlane.request import Message, salt_of
+from draftlane.request import salt_of
 from draftlane.tasks import POLL_SECONDS
 from draftlane.text.tokenizer import PromptEncoder
 from draftlane_proto.sampling import check_integer, check_range
@@ -58,7 +59,10 @@ def _texts(encoder: PromptEncoder, context: str, question: Question, raw: bool, 
     asked = "\n\n".join(filter(None, (context, question.text)))
     chat = [Message("user", f"{asked}\nAnswer with one of: {', '.join(question.candidates)}")]
     prompt = tuple(encoder.encode(asked if raw else chat, max_context))
-    before, space = asked if raw else encoder.template.render(chat), " " * (raw and not asked[-1].isspace())
+    before, space = (
+        asked if raw else encoder.template.render(encoder.template.prepare(chat)),
+        " " * (raw and not asked[-1].isspace()),
+    )
     endings = [encoder.encode_after(before, space + candidate, raw=raw) for candidate in question.candidates]
     if not all(endings) or len(set(endings)) < len(endings):
         raise InvalidRequestError(f"the tokenizer cannot tell the candidates of {question.text!r} apart")

@@ -10,6 +10,7 @@ from draftlane.engine.job import Job, JobObserver
 from draftlane.engine.router import EngineOptions, Router
 from draftlane.engine.stats import Totals
 from draftlane.engine.status import describe
+from draftlane.lanes.factory import LaneFactory
 from draftlane.request import Request
 from draftlane.rpc.transport import Transport
 
@@ -51,6 +52,11 @@ class Engine:
     ) -> Job:
         """It runs once it is started. Targets are shared fairly among keys, and among each key's tenants."""
         return Job(self._router, requests, key=key, tenant=tenant, observer=observer, max_backlog=max_backlog)
+
+    async def lane_factory(self, model: str | None) -> LaneFactory:
+        loop = await self._router.choose_loop(model)
+        assert loop
+        return loop.target.lane_factory
 
     async def decide(self, context: str, questions: Sequence[Question], terms: DecisionTerms) -> list[Decision]:
         return await decide(self._router, context, questions, terms)

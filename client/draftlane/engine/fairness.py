@@ -1,9 +1,12 @@
-"""Shares rows and pages by API key, then by tenant, then by request, however many lanes each has."""
+"""Shares rows and pages by API key, then by tenant, then by request, however many lanes each has.
+
+Priorities order only the requests of one tenant.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain, count, groupby
 from typing import Literal
 
 from draftlane.lanes.lane import Lane
@@ -18,6 +21,7 @@ class Group:
 
     name: tuple[str, ...]
     last_served: dict[Resource, int]
+    priority: int  # 0 unless it is a request
     num_lanes: int = 0
 
 
@@ -32,7 +36,8 @@ class Fairness:
         now, self._paths[lane] = next(self._clock), []
         for level in range(1, _LEVELS + 1):
             if (name := lane.listener.owner[:level]) not in self._groups:
-                self._groups[name] = Group(name, {"admission": now, "decode": now, "prefill": now})
+                priority = lane.request.priority if level == _LEVELS else 0
+                self._groups[name] = Group(name, {"admission": now, "decode": now, "prefill": now}, priority)
             self._groups[name].num_lanes += 1
             self._paths[lane].append(self._groups[name])
 
@@ -55,8 +60,12 @@ class Fairness:
         def turns(lanes: list[Lane], level: int) -> Iterator[Lane]:
             if level == _LEVELS:
                 return chain.from_iterable([lane] * -(-min(rows, wanted[lane]) // quantum) for lane in lanes)
-            groups = sorted(self._split(lanes, level).items(), key=lambda item: item[0].last_served[resource])
-            return _interleaved([turns(members, level + 1) for _, members in groups])
+            members = self._split(lanes, level)
+            groups = sorted(members, key=lambda group: (group.priority, group.last_served[resource]))
+            ranks = [list(equals) for _, equals in groupby(groups, key=lambda group: group.priority)]
+            return chain.from_iterable(
+                _interleaved([turns(members[each], level + 1) for each in rank]) for rank in ranks
+            )
 
         given, left = Counter[Lane](), rows
         for lane in turns(list(wanted), 0):
@@ -82,7 +91,7 @@ class Fairness:
         lanes = list(waiting)
         for level in range(_LEVELS):
             groups = self._split(lanes, level)
-            lanes = groups[min(groups, key=lambda group: (usage[group], group.last_served["admission"]))]
+            lanes = groups[min(groups, key=lambda each: (each.priority, usage[each], each.last_served["admission"]))]
         return lanes[0]
 
     def next_to_preempt(self, running: Sequence[Lane], usage: Counter[Group]) -> Lane:
@@ -90,6 +99,9 @@ class Fairness:
         longest would cost the most to compute again."""
         lanes = list(running)
         for level in range(_LEVELS):
+            if level == _LEVELS - 1:
+                last = max(lane.request.priority for lane in lanes)
+                lanes = [lane for lane in lanes if lane.request.priority == last]
             groups = self._split(lanes, level)
             if choices := [group for group, members in groups.items() if level < _LEVELS - 1 or members[1:]]:
                 lanes = groups[max(reversed(choices), key=usage.__getitem__)]
@@ -98,6 +110,8 @@ class Fairness:
     def may_displace(self, lane: Lane, pages: int, other: Lane, others_pages: int, usage: Counter[Group]) -> bool:
         """Only if the other's side would still hold at least as much afterwards, so that neither can take it back."""
         for own, theirs in zip(self._paths[lane], self._paths[other], strict=True):
+            if own.priority != theirs.priority:
+                return own.priority < theirs.priority
             if own is not theirs:
                 return usage[theirs] - others_pages >= usage[own] + pages
         return False

@@ -59,6 +59,9 @@ class InFlight:
                 max_length=lane.max_length,
                 stops_at_eos=not lane.request.ignore_eos,
             )
+            if lane.is_scoring:
+                batch.windows[lane].scored = lane.unscored_up_to(entry.end)
+                batch.windows[lane].scored_alternatives = lane.request.prompt_logprobs or 0
             if tap := taps.get(lane):
                 batch.windows[lane].fusion_digest, batch.windows[lane].recompute = tap
         return list(batch.windows.values())
@@ -105,6 +108,11 @@ class InFlight:
         if not (cursor := self._cursor_of(lane, window)):
             return
         accepted, outputs.outcomes[lane] = lane.output.accepted, verdict.status.outcome
+        if verdict.scores:
+            lane.output.prompt_logprobs.extend(verdict.scores)
+        if verdict.status.outcome is Outcome.GRAMMAR_MISSING:
+            lane.awaits_grammar = True
+            self._target.grammars.put_later(lane, lane.end_wait_for_grammar)
         if count := _take_tokens(lane, window, verdict, outputs):
             drafted = len(window.drafts) + len(window.leaves)
             self._totals[lane.model].add_window(drafted, lane.output.accepted - accepted)

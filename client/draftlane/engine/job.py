@@ -81,6 +81,8 @@ class Job(Listener):
         self.may_restart = self._starts_left > 0
         for lane, count in zip(lanes, failed_passes, strict=True):
             lane.listener, lane.blame = self, Blame(failed_passes=count, suspect_until=lane.prompt_length * bool(count))
+        for lane in {lane.grammar.digest: lane for lane in lanes if lane.grammar}.values():
+            await loop.target.grammars.put(lane)
         for lane in lanes:
             self._router.place(lane)
 

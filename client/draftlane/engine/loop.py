@@ -67,6 +67,7 @@ class EngineLoop:
             lane.fail(ServiceUnavailableError("the coordinator was closed"))
         self._drop_finished()
         await self.target.fusions.close()
+        await self.target.grammars.close()
         await self.target.client.close()
 
     def _drop_finished(self) -> None:

@@ -42,6 +42,7 @@ class RoundRunner:
         prompts = {
             lane: lane.num_uncached(self._scheduler.running[lane]) for lane in batch.rows.keys() - batch.decoding
         }
+        self._speculator.send_grammars(prompts)
         asked = self._speculator.ask_for_features(batch.rows, prompts)
         if not asked.prefilling and (passes := self._passes_ahead()) and self._scheduler.is_complete(batch):
             self._run = Run(self._target, self._scheduler, wake, STEP_TIMEOUT)

@@ -179,7 +179,7 @@ class Scheduler:
             if lane in self.in_flight.rows:
                 coming.update(filter(None, [prefixes.next_page(lane, cursor)]))
                 continue
-            if lane.num_uncached(cursor) > 1:
+            if lane.num_uncached(cursor) > 1 and not lane.is_scoring:
                 cursor.assume_cached(prefixes.held_for(lane))
                 if page := prefixes.next_page(lane, cursor):
                     if page in coming:

@@ -66,9 +66,7 @@ class Scoring:
     def _check(self, text: Continuation) -> None:
         info, length = self._info, len(text.prompt) + len(text.tokens)
         if length > (limit := info.max_model_len):
-            raise PromptTooLongError(
-                f"the context, a question and a candidate have {length} tokens; the limit is {limit}"
-            )
+            raise PromptTooLongError(limit, f"the context, a question and a candidate have {length} tokens")
         if len(text.tokens) > info.max_rows:
             raise InvalidRequestError(f"a candidate has {len(text.tokens)} tokens, and a pass {info.max_rows} rows")
 

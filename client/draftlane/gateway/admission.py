@@ -12,6 +12,7 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
+from draftlane.chat.messages import Message
 from draftlane.engine.engine import Engine
 from draftlane.engine.job import Job, JobObserver
 from draftlane.gateway.access import AccessRecord
@@ -19,7 +20,7 @@ from draftlane.gateway.errors import ApiError
 from draftlane.gateway.memory import Account, MemoryPool
 from draftlane.gateway.request_metrics import Metrics, Timer
 from draftlane.lanes.lane import Lane
-from draftlane.request import Message, Request
+from draftlane.request import Request
 
 Parsed = TypeVar("Parsed")
 
@@ -28,6 +29,7 @@ _LEAST_BODY_POOL_BYTES, _BODIES_IN_POOL = 96 * 2**20, 4
 _LEAST_PIECE_BYTES = 2**12
 # Measured, and rounded up.
 _BYTES_PER_LANE, _BYTES_PER_PROMPT_TOKEN, _BYTES_PER_ITEM, _BYTES_PER_MESSAGE = 4096, 20, 40, 400
+_BYTES_PER_JSON_BYTE = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +95,7 @@ class Admission:
             raise ApiError(429, f"the queue is full: {self.limits.max_queue} requests are waiting", code="queue_full")
         with Account(self.requests) as account:
             account.reserve(_size_bytes(requests))
-            observer = _Observer(account, Timer(self.metrics, record.key_name), record)
+            observer = _Observer(account, Timer(self.metrics, record.key_name), record, requests[0].prompt_logprobs)
             backlog = MAX_BACKLOG_TOKENS if stream else None
             self._jobs.add(
                 job := self.engine.submit(requests, key=key, tenant=tenant, observer=observer, max_backlog=backlog)
@@ -108,8 +110,9 @@ class Admission:
 
 
 class _Observer(JobObserver):
-    def __init__(self, account: Account, timer: Timer, record: AccessRecord) -> None:
+    def __init__(self, account: Account, timer: Timer, record: AccessRecord, prompt_logprobs: int | None) -> None:
         self._account, self._timer, self._record = account, timer, record
+        self._bytes_a_token = _BYTES_PER_PROMPT_TOKEN + (0 if prompt_logprobs is None else 8 * (1 + prompt_logprobs))
         self._bytes_without_lanes, self._arrived = account.held_bytes, time.monotonic()
         self._output_bytes: dict[str, int] = {}  # by lane
 
@@ -117,7 +120,7 @@ class _Observer(JobObserver):
         self._account.add(self._bytes_without_lanes - self._account.held_bytes)
 
     def on_prompt(self, num_tokens: int) -> None:
-        self._account.reserve(num_tokens * _BYTES_PER_PROMPT_TOKEN)
+        self._account.reserve(num_tokens * self._bytes_a_token)
 
     def on_tokens(self, lane: Lane, count: int) -> None:
         self._timer.on_tokens(lane, count)
@@ -130,7 +133,11 @@ class _Observer(JobObserver):
 def _size_bytes(requests: Sequence[Request]) -> int:
     """Of the choices of one body, before any prompt is tokenised."""
     first, prompts = requests[0], {id(request.prompt): request.prompt for request in requests}
-    shared = 2 * sum(map(sys.getsizeof, first.stop))
+    shared = 2 * sum(map(sys.getsizeof, first.stop)) + 2 * _BYTES_PER_ITEM * len(first.stop_token_ids)
+    if first.chat.tools or first.chat.template_kwargs or first.structured_output:
+        shared += _BYTES_PER_JSON_BYTE * (
+            first.chat.size_bytes + (output.size_bytes if (output := first.structured_output) else 0)
+        )
     each = _BYTES_PER_LANE + 2 * _BYTES_PER_ITEM * len(first.sampling.logit_bias)
     return each * len(requests) + shared + sum(map(_prompt_bytes, prompts.values()))
 
@@ -140,5 +147,5 @@ def _prompt_bytes(prompt: str | Sequence[Message] | Sequence[int]) -> int:
         return sys.getsizeof(prompt)
     if not (prompt and isinstance(prompt[0], Message)):
         return _BYTES_PER_ITEM * len(prompt)
-    texts = (text for message in prompt if isinstance(message, Message) for text in (message.content, message.name))
+    texts = (text for message in prompt if isinstance(message, Message) for text in message.texts if text)
     return _BYTES_PER_MESSAGE * len(prompt) + sum(map(sys.getsizeof, texts))

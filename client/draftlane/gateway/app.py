@@ -7,6 +7,7 @@ from functools import partial
 
 from opentelemetry.trace import Tracer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
@@ -16,12 +17,17 @@ from draftlane.errors import DraftlaneError, InvalidRequestError, ModelNotFoundE
 from draftlane.gateway.access import AccessMiddleware, record_of
 from draftlane.gateway.admission import Admission
 from draftlane.gateway.auth import Auth, Caller
+from draftlane.gateway.chat_requests import ChatBody
 from draftlane.gateway.errors import ApiError
+from draftlane.gateway.formatters import ChatFormatter, CompletionFormatter, Formatter, Json
 from draftlane.gateway.metrics import GatewayCollector
-from draftlane.gateway.requests import ChatBody, CompletionBody, Generation, ReplyOptions, SwapBody
-from draftlane.gateway.responses import ChatFormatter, CompletionFormatter, Formatter, Json
+from draftlane.gateway.options import ApiOptions
+from draftlane.gateway.requests import CompletionBody, Generation, ReplyOptions, SwapBody
+from draftlane.gateway.responses_formatter import ResponsesFormatter
+from draftlane.gateway.responses_requests import ResponsesBody
 from draftlane.gateway.streaming import CompletionResponse
 from draftlane.gateway.tenants import Tenants
+from draftlane.gateway.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
 from draftlane.request import Request
 from draftlane.version import VERSION
 
@@ -35,15 +41,16 @@ class _Completions:
     """An ASGI app, since it writes its own response."""
 
     def __init__(
-        self, admission: Admission, auth: Auth, tenants: Tenants, kind: type[Generation], formatter: type[Formatter]
+        self,
+        admission: Admission,
+        auth: Auth,
+        tenants: Tenants,
+        api: ApiOptions,
+        kind: type[Generation],
+        formatter: type[Formatter],
     ) -> None:
-        self._admission, self._auth, self._tenants, self._kind, self._formatter = (
-            admission,
-            auth,
-            tenants,
-            kind,
-            formatter,
-        )
+        self._admission, self._auth, self._tenants, self._api = admission, auth, tenants, api
+        self._kind, self._formatter = kind, formatter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         admission, request, record = self._admission, HttpRequest(scope, receive), record_of(scope)
@@ -55,14 +62,14 @@ class _Completions:
             account,
         ):
             del requests  # the job's to let go of
-            response = CompletionResponse(job, self._formatter(options), record, send, admission.writing_turns)
+            response = CompletionResponse(job, self._formatter(options, job), record, send, admission.writing_turns)
             account.evict = response.interrupt
             await response.run(receive)
 
     def _parse(self, caller: Caller, request_id: str, content: bytes) -> tuple[Sequence[Request], ReplyOptions, str]:
         body = self._kind.parse(content)
         tenant, salt = self._tenants.identify(caller.key_digest, body.identifiers, body.cache_salt, request_id)
-        return body.requests(salt, request_id), body.reply_options, tenant
+        return body.requests(salt, request_id, self._api), body.reply_options, tenant
 
 
 class _Routes:
@@ -124,11 +131,15 @@ class _Routes:
         return self._status()
 
 
-def create_app(admission: Admission, auth: Auth, tenants: Tenants, tracer: Tracer) -> ASGIApp:
-    routes, completions = _Routes(admission, auth), partial(_Completions, admission, auth, tenants)
+def create_app(admission: Admission, auth: Auth, tenants: Tenants, api: ApiOptions, tracer: Tracer) -> ASGIApp:
+    routes, completions = _Routes(admission, auth), partial(_Completions, admission, auth, tenants, api)
+    tokenizing = partial(Tokenizing, admission, lambda request: _identify(request, auth.require_user(request)), api)
     table = [
         Route("/v1/chat/completions", completions(ChatBody, ChatFormatter), methods=["POST"]),
         Route("/v1/completions", completions(CompletionBody, CompletionFormatter), methods=["POST"]),
+        Route("/v1/responses", completions(ResponsesBody, ResponsesFormatter), methods=["POST"]),
+        Route("/tokenize", tokenizing(TokenizeBody), methods=["POST"]),
+        Route("/detokenize", tokenizing(DetokenizeBody), methods=["POST"]),
         Route("/v1/models", routes.models),
         Route("/v1/models/{name:path}", routes.model),
         Route("/health", routes.health),
@@ -137,4 +148,16 @@ def create_app(admission: Admission, auth: Auth, tenants: Tenants, tracer: Trace
         Route("/admin/status", routes.status),
         Route("/admin/drafters", routes.swap, methods=["PUT"]),
     ]
-    return AccessMiddleware(Router(table), admission.metrics, tracer)
+    app = AccessMiddleware(Router(table), admission.metrics, tracer)
+    return _open_to_pages(app, api.allowed_origins) if api.allowed_origins else app
+
+
+def _open_to_pages(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    """No page may read the operators' routes."""
+    exposed = "x-request-id", "retry-after"
+    shared = CORSMiddleware(app, origins, allow_methods=("GET", "POST"), allow_headers=["*"], expose_headers=exposed)
+
+    async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+        await (app if scope["path"].startswith(("/admin", "/metrics")) else shared)(scope, receive, send)
+
+    return choose

@@ -96,7 +96,7 @@ class Timer:
         self._last[lane.name] = now
         if lane.output.finish_reason:
             decode_seconds = now - self._first[lane.name]
-            metrics.finished.labels(lane.output.finish_reason).inc()
+            metrics.finished.labels("length" if lane.output.finish_reason == "length" else "stop").inc()
             metrics.end_to_end.observe(now - self._arrived)
             metrics.decode.observe(decode_seconds)
             metrics.per_token.observe(decode_seconds / max(1, lane.output_length - 1))

@@ -1,111 +1,63 @@
 """The bodies that OpenAI clients send, and the requests that they mean."""
 
-import codecs
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import PydanticCustomError, from_json
+from pydantic import Field
 
+from draftlane.chat.messages import Message
+from draftlane.chat.structured import StructuredOutput
+from draftlane.gateway.body import ANY, Body, length_of, require_at_most
 from draftlane.gateway.errors import ApiError
-from draftlane.request import DeveloperMessage, Message, Request
+from draftlane.gateway.options import ApiOptions
+from draftlane.request import MAX_STOP_TOKENS, Request
 from draftlane_proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
 
-MAX_CHOICES, MAX_MESSAGES, MAX_PARTS, MAX_FIELDS = 128, 4096, 8192, 256
-MAX_NODES = 2**17  # arrays, objects and fields together
-_SLICE_BYTES = 2**16
-_ANY = ()
+MAX_CHOICES = 128
+_ANY_OBJECT = {"type": "object"}
+_MODEL_DEFAULTS = frozenset(("temperature", "top_k", "top_p", "min_p", "repetition_penalty"))
+_AS_GIVEN = (
+    *("ignore_eos", "draft", "model", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens"),
+    *("add_special_tokens", "truncate_prompt_tokens", "priority"),
+)
 
-_Tokens = Annotated[list[int], Field(fail_fast=True)]
+Tokens = Annotated[list[int], Field(fail_fast=True)]
 _Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
-class _Task(NamedTuple):
-    """What the two endpoints say in different ways."""
+class Task(NamedTuple):
+    """What the endpoints say in different ways."""
 
     prompts: Sequence[str | Sequence[Message] | Sequence[int]]
     max_tokens: int | None
     alternatives: int | None
+    terms: Mapping[str, Any]  # other fields of Request
 
 
-class Body(BaseModel):
-    """Null means absent. A field that we lack is refused, unless it is known to leave the answer as it is."""
-
-    model_config = ConfigDict(strict=True)
-    harmless: ClassVar[Mapping[str, Sequence[object]]] = {}  # by field, the values that change nothing
-
-    @classmethod
-    def parse(cls, content: bytes) -> Self:
-        if _count_nodes(content) > MAX_NODES and _count_nodes_outside_strings(content) > MAX_NODES:
-            raise ApiError(400, f"the body may have at most {MAX_NODES} arrays, objects and fields")
-        try:
-            fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(400, f"the body is not JSON: {error}") from None
-        if not isinstance(fields, dict):
-            raise ApiError(400, "the body must be a JSON object")
-        cls._check_sizes(fields)
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise _explain(error) from None
-
-    @classmethod
-    def _check_sizes(cls, fields: dict[str, Any]) -> None:
-        """Before validation, whose time and memory grow with every item, and far more with every wrong one."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _sift(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        if len(fields) > MAX_FIELDS:
-            raise PydanticCustomError("too_many_fields", f"an object may have at most {MAX_FIELDS} fields")
-        for name in fields.keys() - cls.model_fields.keys():
-            if cls.harmless.get(name) != _ANY and fields[name] not in (None, [], *cls.harmless.get(name, ())):
-                raise PydanticCustomError("unsupported_parameter", "is not supported", {"name": name})
-        return {name: value for name, value in fields.items() if value is not None}
+class NamedSchema(Body):
+    harmless = dict.fromkeys(("description", "strict"), ANY)  # every schema is enforced
+    name: str = ""
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
-def _count_nodes(content: bytes) -> int:
-    return sum(map(content.count, (b"[", b"{", b":")))
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
 
 
-def _count_nodes_outside_strings(content: bytes) -> int:
-    """The parser holds the GIL, and takes 0.4 s and 100 MB for a million arrays. This lets go of it between slices."""
-    content, count, in_string = content.replace(b"\\\\", b"").replace(b'\\"', b""), 0, 0
-    for start in range(0, len(content), _SLICE_BYTES):
-        parts = content[start : start + _SLICE_BYTES].split(b'"')
-        count += _count_nodes(b"".join(parts[in_string::2]))
-        in_string = (in_string + len(parts) - 1) % 2
-    return count
-
-
-def _require_at_most(limit: int, count: int, what: str, param: str) -> None:
-    if count > limit:
-        raise ApiError(400, f"{param} may have at most {limit} {what}, not {count}", param=param)
-
-
-def _length(value: object) -> int:
-    return len(value) if isinstance(value, list | dict) else 0
-
-
-def _explain(error: ValidationError) -> ApiError:
-    """Of a union's errors, one for each form that it allows, the deepest is of the form that was meant."""
-    found = max(error.errors(include_input=False), key=lambda e: (e["type"] == "unsupported_parameter", len(e["loc"])))
-    steps = [step for step in found["loc"] if isinstance(step, int) or (step.isidentifier() and step != "str")]
-    if found["type"] == "unsupported_parameter":
-        steps.append(found["ctx"]["name"])
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
-    if found["type"] == "unsupported_parameter":
-        return ApiError(400, f"{param} {found['msg']}", param=param, code=found["type"])
-    return ApiError(400, f"{param or 'the body'}: {found['msg']}", param=param or None)
+class StructuredOutputs(Body):
+    harmless = dict.fromkeys(("disable_any_whitespace", "disable_additional_properties", "disable_fallback"), ANY)
+    definition: str | dict[str, Any] | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: _Texts | None = None
+    grammar: str | None = None
 
 
 class StreamOptions(Body):
-    harmless = {"include_obfuscation": _ANY}
+    harmless = {"include_obfuscation": ANY}
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_draft_time: bool = False
@@ -119,18 +71,19 @@ class ReplyOptions:
     stream: bool
     stream_options: StreamOptions
     return_token_ids: bool
-    echo: bool
+    echo: bool = False
+    is_echo_only: bool = False  # the one token that is made is not wanted
+    echoed: Mapping[str, Any] = field(default_factory=dict)  # fields that the reply repeats
 
 
 class Generation(Body):
     harmless = {
-        **dict.fromkeys(("metadata", "store", "service_tier", "prediction"), _ANY),
-        **dict.fromkeys(("prompt_cache_options", "prompt_cache_retention"), _ANY),
+        **dict.fromkeys(("metadata", "store", "service_tier", "prediction"), ANY),
+        **dict.fromkeys(("prompt_cache_options", "prompt_cache_retention"), ANY),
         **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        **dict.fromkeys(("parallel_tool_calls", "request_id"), _ANY),
-        **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
-        **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "continue_final_message"), (False,)),
-        "response_format": ({"type": "text"},),
+        **dict.fromkeys(("parallel_tool_calls", "request_id", "verbosity"), ANY),
+        **dict.fromkeys(("add_generation_prompt", "spaces_between_special_tokens"), (True,)),
+        **dict.fromkeys(("use_beam_search", "continue_final_message"), (False,)),
         "modalities": (["text"],),
         "reasoning_effort": ("none",),
         "suffix": ("",),
@@ -153,6 +106,14 @@ class Generation(Body):
     logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,10}$")], float] = {}
     min_tokens: int = 0
     ignore_eos: bool = False
+    stop_token_ids: Tokens = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    priority: int = 0
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = False
     draft: bool = True
     cache_salt: str = Field("", max_length=1024)
@@ -162,8 +123,9 @@ class Generation(Body):
 
     @classmethod
     def _check_sizes(cls, fields: dict[str, Any]) -> None:
-        _require_at_most(MAX_LOGIT_BIASES, _length(fields.get("logit_bias")), "entries", "logit_bias")
-        _require_at_most(MAX_CHOICES, _length(fields.get("stop")), "items, empty ones included", "stop")
+        require_at_most(MAX_LOGIT_BIASES, length_of(fields.get("logit_bias")), "entries", "logit_bias")
+        require_at_most(MAX_CHOICES, length_of(fields.get("stop")), "items, empty ones included", "stop")
+        require_at_most(MAX_STOP_TOKENS, length_of(fields.get("stop_token_ids")), "items", "stop_token_ids")
 
     @property
     def identifiers(self) -> Sequence[object]:
@@ -176,15 +138,30 @@ class Generation(Body):
             stream=self.stream,
             stream_options=self.stream_options,
             return_token_ids=self.return_token_ids,
-            echo=getattr(self, "echo", False),
         )
 
-    def _task(self) -> _Task:
+    def _task(self, api: ApiOptions) -> Task:
         raise NotImplementedError
 
-    def requests(self, salt: str, request_id: str) -> list[Request]:
+    def _response_format(self) -> ResponseFormat:
+        return self.response_format
+
+    def _structured_output(self) -> StructuredOutput | None:
+        given, own = self._response_format(), self.structured_outputs
+        if own and own.model_fields_set:
+            if given.type != "text":
+                raise ApiError(400, "give response_format or structured_outputs, not both", param="structured_outputs")
+            schema = _ANY_OBJECT if own.json_object and own.definition is None else own.definition
+            return StructuredOutput(json=schema, regex=own.regex, choice=own.choice, grammar=own.grammar)
+        if given.type == "json_schema":
+            if not given.json_schema or given.json_schema.definition is None:
+                raise ApiError(400, "a format of type json_schema needs a schema", param="response_format")
+            return StructuredOutput(json=given.json_schema.definition)
+        return StructuredOutput(json=_ANY_OBJECT) if given.type == "json_object" else None
+
+    def requests(self, salt: str, request_id: str, api: ApiOptions) -> list[Request]:
         """In the order of their choices' indices."""
-        prompts, max_tokens, alternatives = self._task()
+        prompts, max_tokens, alternatives, own_terms = self._task(api)
         if self.best_of not in (None, self.n):
             raise ApiError(400, "best_of is not supported, unless it equals n", param="best_of")
         if len(prompts) * self.n > MAX_CHOICES:
@@ -198,72 +175,42 @@ class Generation(Body):
             logprobs=alternatives,
         )
         stop = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
-        terms: dict[str, Any] = {"max_tokens": max_tokens, "ignore_eos": self.ignore_eos, "draft": self.draft}
-        terms |= {"stop": stop, "cache_salt": salt, "model": self.model, "request_id": request_id}
+        terms: dict[str, Any] = {name: getattr(self, name) for name in _AS_GIVEN}
+        terms |= {"max_tokens": max_tokens, "stop": stop, "cache_salt": salt, "request_id": request_id, **own_terms}
+        terms["structured_output"] = self._structured_output()
+        if api.uses_generation_config:
+            terms["model_defaults"] = (_MODEL_DEFAULTS - self.model_fields_set) | (
+                {"max_tokens"} if not max_tokens else set()
+            )
         return [
             Request(prompt, sampling=sampling, choice=choice, **terms) for prompt in prompts for choice in range(self.n)
         ]
 
 
 class CompletionBody(Generation):
-    prompt: str | _Tokens | _Texts | Annotated[list[_Tokens], Field(fail_fast=True)]
+    prompt: str | Tokens | _Texts | Annotated[list[Tokens], Field(fail_fast=True)]
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
+
+    @property
+    def reply_options(self) -> ReplyOptions:
+        return replace(super().reply_options, echo=self.echo, is_echo_only=self.max_tokens == 0)
 
     @classmethod
     def _check_sizes(cls, fields: dict[str, Any]) -> None:
         super()._check_sizes(fields)
         if isinstance(prompt := fields.get("prompt"), list) and prompt and not isinstance(prompt[0], int):
-            _require_at_most(MAX_CHOICES, len(prompt), "prompts", "prompt")
+            require_at_most(MAX_CHOICES, len(prompt), "prompts", "prompt")
 
-    def _task(self) -> _Task:
-        if self.echo and self.logprobs is not None:
-            raise ApiError(400, "echo with logprobs is not supported: prompts are not scored", param="echo")
+    def _task(self, api: ApiOptions) -> Task:
+        if self.max_tokens == 0 and not self.echo:
+            raise ApiError(400, "max_tokens must be at least 1, unless echo is true", param="max_tokens")
         prompt: Any = self.prompt
         is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-        return _Task([prompt] if is_one else prompt, self.max_tokens or 16, self.logprobs)
-
-
-class Part(Body):
-    harmless = {"cache_control": _ANY, "prompt_cache_breakpoint": _ANY}
-    type: Literal["text", "refusal"]
-    text: str = ""
-    refusal: str = ""
-
-
-class ChatMessage(Body):
-    harmless = dict.fromkeys(("refusal", "annotations"), _ANY)
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[Part], Field(fail_fast=True)] = ""
-    name: str | None = None
-
-    def message(self) -> Message:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ApiError(400, f"a {self.role} message needs content", param="messages")
-        text = self.content if isinstance(self.content, str) else "\n".join(p.text + p.refusal for p in self.content)
-        return (DeveloperMessage if self.role == "developer" else Message)(self.role, text, self.name)
-
-
-class ChatBody(Generation):
-    harmless = {**Generation.harmless, "echo": (False,)}
-    messages: Annotated[list[ChatMessage], Field(fail_fast=True)] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-
-    @classmethod
-    def _check_sizes(cls, fields: dict[str, Any]) -> None:
-        super()._check_sizes(fields)
-        if isinstance(messages := fields.get("messages"), list):
-            _require_at_most(MAX_MESSAGES, len(messages), "messages", "messages")
-            parts = sum(_length(message.get("content")) for message in messages if isinstance(message, dict))
-            _require_at_most(MAX_PARTS, parts, "content parts in all", "messages")
-
-    def _task(self) -> _Task:
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        prompt, max_tokens = [each.message() for each in self.messages], self.max_completion_tokens or self.max_tokens
-        return _Task([prompt], max_tokens, self.top_logprobs if self.logprobs else None)
+        max_tokens = 16 if self.max_tokens is None else max(1, self.max_tokens)
+        scoring = {"prompt_logprobs": self.logprobs} if self.echo else {}
+        return Task([prompt] if is_one else prompt, max_tokens, self.logprobs, scoring)
 
 
 class SwapBody(Body):

@@ -15,6 +15,7 @@ from draftlane.gateway.admission import Admission
 from draftlane.gateway.app import create_app
 from draftlane.gateway.auth import Auth
 from draftlane.gateway.connections import KEEP_ALIVE_SECONDS, BoundedConnection, Connections
+from draftlane.gateway.options import ApiOptions
 from draftlane.gateway.tenants import Sharing, Tenants
 
 _LAST_WORD_SECONDS = 2
@@ -42,6 +43,7 @@ class HttpServer:
         listener: socket.socket,
         *,
         sharing: Sharing = "tenant",
+        api: ApiOptions | None = None,
         tracer: Tracer | None = None,
     ) -> None:
         host, port, *_ = listener.getsockname()
@@ -51,7 +53,7 @@ class HttpServer:
         connections = Connections(admission.limits.max_connections, admission.limits.client_timeout_seconds)
         protocol: Any = partial(BoundedConnection, connections)
         config = uvicorn.Config(
-            create_app(admission, auth, Tenants(sharing), tracer or NoOpTracer()),
+            create_app(admission, auth, Tenants(sharing), api or ApiOptions(), tracer or NoOpTracer()),
             http=protocol,
             ws="none",
             lifespan="off",

@@ -11,6 +11,8 @@ _SLICE_SECONDS, _BUFFER_BYTES = 0.002, 2**16
 
 Headers = Sequence[tuple[bytes, bytes]]
 
+JSON_HEADERS = [(b"content-type", b"application/json")]
+
 
 class BodyWriter:
     def __init__(self, send: Send, headers: Headers, turns: asyncio.Lock) -> None:

@@ -3,13 +3,15 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from draftlane.errors import GenerationError
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.output import Output
+from draftlane.protocol import ServiceInfo
 from draftlane.request import Chunk, Reply, Request, salt_of
+from draftlane_proto.grammar import Grammar
 from draftlane_proto.history import History
 from draftlane_proto.messages import Entry, Verdict, Window
 
@@ -60,9 +62,21 @@ def _seed_of_choice(seed: int, choice: int) -> int:
 
 class Lane:
     def __init__(
-        self, request: Request, prompt: History, output: Output, *, max_length: int, model: str, numerics_id: str
+        self,
+        request: Request,
+        prompt: History,
+        output: Output,
+        *,
+        max_length: int,
+        model: str,
+        info: ServiceInfo,
+        grammar: Grammar | None = None,
     ) -> None:
-        self.request, self.numerics_id, self.model = request, numerics_id, model
+        """`info` is of the target that it was made for."""
+        self.request, self.numerics_id, self.model = request, info.numerics_id, model
+        self.grammar, self.grammar_engine = grammar, info.grammar_engine
+        self.forced: Sequence[int] = ()  # the next tokens, as far as its grammar leaves no choice
+        self.awaits_grammar = False  # its target is compiling that
         self.history, self.output, self.salt = prompt, output, salt_of(request.cache_salt)
         self.prompt_length, self.max_length = len(prompt), max_length
         # 53 bits, so that a drawn seed survives a JSON reader that holds numbers as doubles.
@@ -76,7 +90,22 @@ class Lane:
 
     @property
     def paused(self) -> bool:
-        return self.listener.paused
+        return self.listener.paused or self.awaits_grammar
+
+    @property
+    def is_scoring(self) -> bool:
+        """Some of its prompt's log-probabilities are still to come, so it can skip no row."""
+        return self.request.prompt_logprobs is not None and len(self.output.prompt_logprobs) < self.prompt_length - 1
+
+    def unscored_up_to(self, end: int) -> list[int]:
+        """The tokens that the rows before `end` have yet to score."""
+        return self.history.tokens[len(self.output.prompt_logprobs) + 1 : min(end + 1, self.prompt_length)]
+
+    def end_wait_for_grammar(self, refusal: BaseException | None) -> None:
+        self.awaits_grammar = False
+        if refusal:
+            self.fail(refusal)
+        self.wake()
 
     @property
     def output_length(self) -> int:
@@ -95,6 +124,8 @@ class Lane:
             self.history, count, sampling=self.sampling, prompt_length=self.prompt_length, salt=self.salt
         )
         entry.request_id, entry.traceparent = self.request.request_id, self.listener.traceparent
+        if self.grammar:
+            entry.grammar_digest = self.grammar.digest
         return entry
 
     def commit(self, verdict: Verdict, window: Window) -> int:
@@ -105,7 +136,7 @@ class Lane:
             output.add(token, may_stop=self.output_length > self.sampling.min_tokens, is_last=not self.tokens_left)
             count += 1
         output.end_round(verdict, window, count)
-        self.done = output.finish_reason is not None
+        self.done, self.forced = output.finish_reason is not None, verdict.forced
         self.listener.on_tokens(self, count)
         return count
 
@@ -126,23 +157,34 @@ class Lane:
         self.listener = Listener()  # or it and its job would keep each other alive until the next full collection
         self.wake()
 
+    @property
+    def prompt(self) -> list[int]:
+        return self.history.tokens[: self.prompt_length]
+
     def tokens(self, start: int, end: int) -> list[int]:
         """Of the reply."""
         return self.history.tokens[self.prompt_length + start : self.prompt_length + end]
 
     def chunk(self, start: int, end: int) -> Chunk:
+        output = self.output
         return Chunk(
-            text=self.output.text(start, end),
+            text=output.text.between(start, end),
+            reasoning=output.reasoning.between(start, end),
+            tool_calls=tuple(output.calls[index] for index in output.calls_in(start, end)),
             token_ids=tuple(self.tokens(start, end)),
-            logprobs=self.output.all_logprobs(start, end),
-            reply=self.reply() if self.output.finish_reason and end == self.output_length else None,
+            logprobs=output.logprobs.between(start, end),
+            reply=self.reply() if output.finish_reason and end == self.output_length else None,
         )
 
     def reply(self) -> Reply:
         output, length = self.output, self.output_length
         assert output.finish_reason
         return Reply(
-            text=output.text(0, length),
+            text=output.text.between(0, length),
+            reasoning=output.reasoning.between(0, length),
+            reasoning_tokens=output.reasoning_tokens,
+            tool_calls=tuple(output.calls),
+            prompt_logprobs=output.prompt_logprobs.between(0, self.prompt_length),
             token_ids=tuple(self.tokens(0, length)),
             finish_reason=output.finish_reason,
             prompt_tokens=self.prompt_length,
@@ -153,6 +195,6 @@ class Lane:
             drafted=output.drafted,
             accepted=output.accepted,
             rejected=output.rejected,
-            logprobs=output.all_logprobs(0, length),
+            logprobs=output.logprobs.between(0, length),
             logits_digests=tuple(output.digests),
         )

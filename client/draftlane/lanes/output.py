@@ -1,19 +1,30 @@
 """A lane's reply: its text, its log-probabilities and its counts."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Container
 
+from draftlane.chat.messages import ToolCall
+from draftlane.lanes.packed import LogprobTable, TextLog
 from draftlane.protocol import hits_before_a_miss
 from draftlane.request import FinishReason
 from draftlane.text.detokenizer import Detokenizer
-from draftlane_proto.messages import TokenLogprobs, Verdict, Window
+from draftlane.text.reply_format import Parsed, ReplyParser
+from draftlane_proto.messages import Verdict, Window
 
 
 class Output:
-    """Indices count the reply's tokens. All is packed in arrays, since objects would take fifteen times the memory."""
+    """Indices count the reply's tokens."""
 
-    def __init__(self, detokenizer: Detokenizer, eos_token_ids: Container[int]) -> None:
-        self.detokenizer, self._eos_token_ids = detokenizer, eos_token_ids
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        eos_token_ids: Container[int],
+        stop_token_ids: Container[int] = (),
+        parser: ReplyParser | None = None,
+    ) -> None:
+        self.detokenizer, self._parser = detokenizer, parser
+        self._eos_token_ids, self._stop_token_ids = eos_token_ids, stop_token_ids
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = self.rounds = self.drafted = self.accepted = self.rejected = 0  # as in Reply
         self.first_pass_at = 0.0
@@ -21,36 +32,59 @@ class Output:
         self.text_offsets = array("I")  # in characters, where each token's own text starts
         self.round_ends = array("I")
         self.digests: list[str] = []
-        self._text, self._text_ends = bytearray(), array("I", [0])  # what each token let out, which may lag it
-        self._logprobs, self._top_ends = array("f"), array("I", [0])
-        self._top_tokens, self._top_logprobs = array("I"), array("f")
+        self.text, self.reasoning = TextLog(), TextLog()
+        self.calls: list[ToolCall] = []
+        self.call_tokens: list[int] = []  # that completed each
+        self.logprobs, self.prompt_logprobs = LogprobTable(), LogprobTable()  # the latter from the second token on
 
     @property
     def size_bytes(self) -> int:
-        """Roughly, and with the tokens' share of the lane's history."""
-        return len(self._text) + 80 * len(self.text_offsets) + 8 * (len(self._logprobs) + len(self._top_tokens))
+        """Roughly, and with the tokens' share of the lane's history, and of what the parser holds."""
+        packed = self.text.size_bytes + self.reasoning.size_bytes + self.logprobs.size_bytes
+        return packed + (160 if self._parser else 80) * len(self.text_offsets)
 
     @property
-    def has_logprobs(self) -> bool:
-        return bool(self._logprobs)
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_tokens if self._parser else 0
+
+    def calls_in(self, start: int, end: int) -> range:
+        """The indices of the calls that these tokens completed."""
+        return range(bisect_left(self.call_tokens, start), bisect_left(self.call_tokens, end))
 
     def add(self, token: int, *, may_stop: bool, is_last: bool) -> None:
-        offset, text, stopped = self.detokenizer.num_characters, "", token in self._eos_token_ids
-        if not stopped:
-            text, stopped = self.detokenizer.add(token, may_stop=may_stop)
+        detokenizer, text = self.detokenizer, ""
+        self.text_offsets.append(detokenizer.num_characters)
+        stopped = token in self._eos_token_ids or (may_stop and token in self._stop_token_ids)
+        if not stopped or detokenizer.keeps_stops:
+            text, has_matched = detokenizer.add(token, may_stop=may_stop)
+            stopped |= has_matched
         if stopped or is_last:
             self.finish_reason = "stop" if stopped else "length"
-            text += self.detokenizer.finish()
-        self.text_offsets.append(offset)
-        self._text += text.encode()
-        self._text_ends.append(len(self._text))
+            text += detokenizer.finish()
+        if self._parser:
+            self._add_parsed(self._parser, text)
+        else:
+            self.text.append(text)
+
+    def _add_parsed(self, parser: ReplyParser, text: str) -> None:
+        parsed, last = parser.feed(text), Parsed("", "", [])
+        if parser.is_done:
+            self.finish_reason = "stop"
+        elif self.finish_reason:
+            last = parser.finish(is_cut_off=self.finish_reason == "length")
+        self.text.append(parsed.content + last.content)
+        self.reasoning.append(parsed.reasoning + last.reasoning)
+        self.calls += parsed.calls + last.calls
+        self.call_tokens += [len(self.text_offsets) - 1] * (len(self.calls) - len(self.call_tokens))
+        if self.calls and self.finish_reason == "stop":
+            self.finish_reason = "tool_calls"
 
     def end_round(self, verdict: Verdict, window: Window, count: int) -> None:
         """After the first `count` of the verdict's tokens have been added."""
         if not self.rounds:
             self.cached_tokens = verdict.status.cached_tokens
-        for row in verdict.logprobs[:count]:
-            self._add_logprobs(row)
+        if verdict.logprobs:
+            self.logprobs.extend(verdict.logprobs[:count])
         self.digests += verdict.digests[:count]
         self.round_ends.append(len(self.text_offsets))
         hits, trials = hits_before_a_miss(window.drafts, verdict.tokens[:count])
@@ -58,20 +92,3 @@ class Output:
         self.drafted += len(window.drafts) + len(window.leaves)
         self.accepted += hits + (hits < trials and (hits, verdict.tokens[hits]) in window.leaves)
         self.rejected += trials - hits
-
-    def _add_logprobs(self, row: TokenLogprobs) -> None:
-        self._logprobs.append(row.logprob)
-        self._top_tokens.extend([token for token, _ in row.top])
-        self._top_logprobs.extend([logprob for _, logprob in row.top])
-        self._top_ends.append(len(self._top_tokens))
-
-    def text(self, start: int, end: int) -> str:
-        return self._text[self._text_ends[start] : self._text_ends[end]].decode()
-
-    def logprobs(self, index: int) -> TokenLogprobs:
-        top = slice(self._top_ends[index], self._top_ends[index + 1])
-        pairs = zip(self._top_tokens[top], self._top_logprobs[top], strict=True)
-        return TokenLogprobs(self._logprobs[index], tuple(pairs))
-
-    def all_logprobs(self, start: int, end: int) -> tuple[TokenLogprobs, ...]:
-        return tuple(map(self.logprobs, range(start, end))) if self.has_logprobs else ()

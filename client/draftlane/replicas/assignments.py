@@ -23,6 +23,7 @@ class Assignment:
     cursor: CacheCursor | None = None  # until its first hold
     cached_drafts: Sequence[int] = ()  # that the drafter has kept beyond the cursor
     is_refused: bool = False
+    has_sent_grammar: bool = False
     # The features that a head lacked at the last hold, and that were not on their way: see Chain in drafter.proto.
     missing: range = range(0)
     num_missing: int = 0
@@ -66,7 +67,7 @@ class Assignments:
                 self._prefixes.note_release(each.lane, each.cursor)
                 keys.append(each.cursor.key)
             each.cursor, each.cached_drafts, each.is_refused = None, (), False
-            each.missing, each.num_missing = range(0), 0
+            each.missing, each.num_missing, each.has_sent_grammar = range(0), 0, False
             self._features.drop(each)
         if keys:
             self._release_keys(keys)
@@ -124,7 +125,7 @@ class Assignments:
         if not assignment.cursor:  # it was released meanwhile
             return False
         assignment.cursor.acknowledge(hold.entry, chain.status)
-        assignment.cached_drafts = hold.ahead.drafts if hold.ahead else chain.tokens[:-1]
+        assignment.cached_drafts = hold.ahead.drafts if hold.ahead else chain.tokens[: _last_paid_draft(chain)]
         assignment.is_refused |= chain.status.outcome is Outcome.INVALID
         if chain.status.outcome is Outcome.HISTORY_MISSING:
             self._features.add(assignment, hold.features)
@@ -156,9 +157,15 @@ class Assignments:
             catch_up[each.lane] = max(catch_up[each.lane], min(backlog, taken))
 
 
+def _last_paid_draft(chain: Chain) -> int:
+    """The drafter has read none from there on."""
+    return max({0, *range(len(chain.tokens))}.difference(chain.free), default=0) if chain.free else -1
+
+
 def _is_usable(chain: Chain | Guess, depth: int, vocabulary_size: int) -> bool:
     return (
-        0 < len(chain.tokens) == len(chain.chances) <= depth
+        0 < len(chain.tokens) == len(chain.chances) <= min(MAX_DEPTH, depth + len(chain.free))
+        and (not chain.free or len(set(chain.free) & set(range(len(chain.tokens)))) == len(chain.free))
         and len(chain.runners_up) in (0, len(chain.tokens))
         and max(*chain.tokens, *chain.runners_up, 0) < vocabulary_size
         and all(0 <= chance <= 1 for chance in chain.chances)

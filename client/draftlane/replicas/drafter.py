@@ -19,6 +19,7 @@ from draftlane.replicas.backfill import Backfill
 from draftlane.replicas.calibration import CostTables
 from draftlane.replicas.features import FeatureStore
 from draftlane.replicas.fusions import FusionRelay
+from draftlane.replicas.grammars import GrammarRelay
 from draftlane.replicas.profiler import dummy_hold
 from draftlane.rpc.clients import HOLD_TIMEOUT, CallTimedOutError, DrafterClient
 from draftlane.tasks import POLL_SECONDS, cancel
@@ -76,14 +77,14 @@ class DrafterReplica:
         self.address = client.address
         self.info: ServiceInfo | None = None
         self.costs: HoldCosts | None = None
-        self.chances: Sequence[DrafterChances] = ()  # greedy and sampled; for a head, then those with gaps too
+        self.chances: Sequence[DrafterChances] = ()  # see `chances_for`
         self.fault: DraftlaneError | None = DraftlaneError("it is being checked and timed")
         self.listed = True  # in DNS
         self.too_slow = False  # beside the other replicas
         self.assignments = Assignments(client.release, features)
         self.drafts_made = self.drafts_accepted = 0
         self._client, self._vet, self._tables = client, vet, tables
-        self._backfill = Backfill(client)
+        self._backfill, self._grammars = Backfill(client), GrammarRelay(client)
         self._pause = 0.0  # grows while its holds keep failing, so that it stalls streams ever more rarely
         self._background: asyncio.Task[None] | None = None
         self._health = asyncio.create_task(self._poll_health())
@@ -105,6 +106,11 @@ class DrafterReplica:
         return bool(self.info and self.info.drafts_ahead) and self.ready
 
     @property
+    def skips_forced_text(self) -> bool:
+        """Its chains begin with that, at no cost to their depth."""
+        return bool(self.info and self.info.grammar_engine and not self.info.fusion)
+
+    @property
     def fusion(self) -> Fusion | None:
         return self.info.fusion if self.info else None
 
@@ -114,7 +120,7 @@ class DrafterReplica:
             self._vet(info)
             if not self.info or info.instance_id != self.info.instance_id:
                 self.costs = HoldCosts(await self._tables.for_drafter(self._client, info)) if self._tables else None
-                self.chances = [DrafterChances() for _ in range(4 if info.fusion else 2)]
+                self.chances = [DrafterChances() for _ in range(8 if info.fusion else 4)]
                 self.drafts_made = self.drafts_accepted = 0
                 self.assignments.reset(info)
         except DraftlaneError as error:
@@ -156,7 +162,7 @@ class DrafterReplica:
                 self._in_background(self._retime())
 
     def chances_for(self, lane: Lane, *, has_gaps: bool = False) -> DrafterChances:
-        return self.chances[lane.is_sampled + 2 * has_gaps]
+        return self.chances[lane.is_sampled + 2 * bool(lane.grammar) + 4 * has_gaps]
 
     def unassign(self, assignments: Sequence[Assignment]) -> None:
         if self.info and self.info.learns and not self.fault:
@@ -172,6 +178,12 @@ class DrafterReplica:
             return None
         self._relays.add(relay)
         return relay.send(self.fusion, self._client)
+
+    def send_grammar(self, assignment: Assignment) -> None:
+        """Once. If it is refused or lost, the lane drafts without."""
+        if self.info and self.info.grammar_engine and assignment.lane.grammar and not assignment.has_sent_grammar:
+            assignment.has_sent_grammar = True
+            self._grammars.put_later(assignment.lane)
 
     async def hold(
         self,
@@ -212,6 +224,9 @@ class DrafterReplica:
         if self.fault:  # it was closed, or failed another loop, meanwhile
             return None
         self._pause = 0.0
+        for each, chain in zip(holds, chains, strict=True):
+            if chain.lacks_grammar:
+                self.send_grammar(each)
         valid = {
             each.lane: chain
             for (each, hold), chain in zip(holds.items(), chains, strict=True)
@@ -267,4 +282,5 @@ class DrafterReplica:
             await relay.forget(self._client)
         self.assignments.release(self.assignments)
         await self._backfill.close()
+        await self._grammars.close()
         await self._client.close()

@@ -14,6 +14,7 @@ from draftlane.pricing.costs import PassCosts
 from draftlane.protocol import ServiceInfo, TokenizerFiles
 from draftlane.replicas.calibration import CostTables, ServiceKey
 from draftlane.replicas.fusions import FusionRelay
+from draftlane.replicas.grammars import GrammarRelay
 from draftlane.rpc.target import TargetClient
 from draftlane.text.tokenizer import PromptEncoder
 
@@ -26,7 +27,7 @@ class Encoders:
 
     async def of(self, files: TokenizerFiles) -> PromptEncoder:
         rest = files.chat_template, sorted(files.special_tokens.items()), files.eos_token_ids, files.control_tokens
-        key = hashlib.sha256(files.tokenizer_json).digest(), repr(rest)
+        key = hashlib.sha256(files.tokenizer_json).digest(), repr([*rest, sorted(files.defaults.items())])
         return self._known.get(key) or self._known.setdefault(key, await asyncio.to_thread(PromptEncoder, files))
 
 
@@ -41,7 +42,7 @@ class TargetReplica:
         """Usable after the first `refresh`. Without `tables` nothing is priced, so nothing is measured."""
         self.client, self._tables, self._encoders, self._served_name = client, tables, encoders, served_name
         self.costs: PassCosts | None = None
-        self.fusions = FusionRelay(client)
+        self.fusions, self.grammars = FusionRelay(client), GrammarRelay(client)
         self._subject: ServiceKey | None = None
         self._instance_id: str | None = None
 
@@ -86,4 +87,7 @@ class TargetReplica:
 
     def can_continue(self, lane: Lane) -> bool:
         is_same = (lane.model, lane.numerics_id) == (self.model, self.info.numerics_id)
-        return is_same and lane.max_length <= self.info.max_model_len
+        is_same &= not lane.grammar or lane.grammar_engine == self.info.grammar_engine
+        return (
+            is_same and lane.max_length <= self.info.max_model_len and (self.info.scores_prompts or not lane.is_scoring)
+        )

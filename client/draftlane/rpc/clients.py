@@ -12,9 +12,10 @@ from typing import Any, ClassVar
 import grpc
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
+from draftlane.errors import DraftlaneError, IncompatibleServiceError, InvalidRequestError, ServiceUnavailableError
 from draftlane.protocol import ServiceInfo, Timing
 from draftlane.rpc.streams import CallStreams
+from draftlane_proto.grammar import Grammar
 from draftlane_proto.messages import (
     Chain,
     Demand,
@@ -29,13 +30,14 @@ from draftlane_proto.wire import (
     chain_from_wire,
     demand_to_wire,
     fusion_from_wire,
+    grammar_to_wire,
     propose_request,
     sampling_to_wire,
     share_from_wire,
 )
 
 HOLD_TIMEOUT = 10.0  # where there is no price to go by
-_INFO_TIMEOUT = 5.0
+_INFO_TIMEOUT, _GRAMMAR_TIMEOUT = 5.0, 30.0
 _RELEASE_TIMEOUT = 60.0  # it waits behind a pass
 _MOST_UNRELEASED = 4096
 
@@ -125,6 +127,16 @@ class ServiceClient:
         fields = {field.name: getattr(reply, field.name) for field in dataclasses.fields(ServiceInfo)}
         fields["fusion"] = fusion_from_wire(reply.fusion) if reply.HasField("fusion") else None
         return ServiceInfo(**fields)
+
+    async def put_grammar(self, grammar: Grammar, salt: bytes) -> None:
+        request = model_pb2.PutGrammarRequest(grammar=grammar_to_wire(grammar), cache_salt=salt)
+        with self.errors():
+            try:
+                await self._model.PutGrammar(request, timeout=_GRAMMAR_TIMEOUT)
+            except grpc.aio.AioRpcError as error:
+                if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
+                    raise InvalidRequestError(error.details()) from None
+                raise
 
     def release(self, keys: Sequence[str]) -> None:
         """Sent in the background. If it is lost, it goes again when the service next answers Info."""

@@ -49,6 +49,7 @@ class TargetClient(ServiceClient):
             special_tokens=dict(first.special_tokens),
             eos_token_ids=frozenset(first.eos_token_ids),
             control_tokens=tuple(first.control_tokens),
+            defaults=dict(first.defaults),
         )
 
     async def put_fusion(self, fusion: Fusion, weights: AsyncIterator[bytes], timeout: float) -> None:

@@ -60,6 +60,8 @@ class Overlap:
             return plan
         self._paused_rounds, self._paused_lanes = 0, num_decoding
         drafters = {s: s.drafter for s in states if s.drafter and s.drafter.drafts_ahead and s.max_depth > 1}
+        if not forced:  # guesses are made with no mask
+            drafters = {state: drafter for state, drafter in drafters.items() if not state.lane.grammar}
         if not drafters:
             return plan
         self._reset_for_new_replicas(set(drafters.values()))

@@ -9,6 +9,7 @@ from draftlane.pricing.audit import Saving
 from draftlane.pricing.prices import Prices
 from draftlane.speculation.plan import Granted, Observation, Plan
 from draftlane.speculation.state import DraftState
+from draftlane_proto.history import common_length
 
 RECOMPUTED_ROWS = 16  # in a pass, if it has no more to spare
 
@@ -85,7 +86,8 @@ class FixedPolicy(DraftPolicy):
         )
 
     def _worth_verifying(self, state: DraftState) -> Sequence[int]:
-        return state.chain
+        """Its copy is only ever forced text."""
+        return state.chain if common_length(state.chain, state.copy) == len(state.copy) else state.copy
 
 
 class FloorPolicy(FixedPolicy):

@@ -131,7 +131,10 @@ class PricedPolicy(DraftPolicy):
         bounds = self._bound(states, [0] * len(states) if is_paused else max_depths)  # 3
         prospects = self._prospects(states, bounds)
         reserved, offered, purchase = self._buy(prospects, mandatory_rows, prices)
-        if self._drafters.canary and any(offered) and not any(purchase.depths):
+        if any(bounds) and not any(purchase.depths) and any(state.lane.forced for state in states):
+            prospects = self._prospects(states, [0] * len(states))  # forced text may still be worth its rows
+            purchase = self._buy(prospects, mandatory_rows, prices)[2]
+        elif self._drafters.canary and any(offered) and not any(purchase.depths):
             # A round waits for the slower side of a trial, so the other may still pay alone.
             for group in map(set, self._drafters.groups):
                 own_prices = self._prices_with({drafter: tables[drafter] for drafter in group & tables.keys()})
@@ -188,10 +191,11 @@ class PricedPolicy(DraftPolicy):
                 continue
             record = state.drafter_chances
             chances = (looked_up_chances if drafter.looks_up else record.for_lane)(state.record, depth)
+            also_held = len(state.lane.forced) if drafter.skips_forced_text else 0
             if (
-                state.copy
+                state.copy[also_held:]
                 and self._options.copy_first
-                and worth(state.copy_chances, row_price) > self._hold_worth(chances, len(states))
+                and worth(state.copy_chances[also_held:], row_price) > self._hold_worth(chances, len(states))
             ):
                 prospects.append(Prospect(state.copy_chances, True, 0.0, deferred_ms))
             else:
@@ -246,7 +250,8 @@ class PricedPolicy(DraftPolicy):
         self._idle_rounds = 0 if held or seen.drafted or seen.overlapped else self._idle_rounds + 1
         for hold in seen.holds:
             if costs := hold.drafter.costs:
-                costs.observe([len(chain.tokens) for chain in hold.chains.values()], hold.catch_up_tokens, hold.timing)
+                passes = [len(chain.tokens) - len(chain.free) for chain in hold.chains.values()]
+                costs.observe(passes, hold.catch_up_tokens, hold.timing)
         return self._accounts.observe(seen, self._pass_prices, self._purchase, seen.step.total_ms - step.total_ms)
 
     def _observe_run(self, seen: Observation) -> None:

@@ -40,7 +40,7 @@ def score_round(
             if not ((entrant := states[lane].entrant) and (score := states[lane].score)):
                 continue
             if costs:
-                depth = len(chain.tokens) if (chain := hold.chains.get(lane)) else 1
+                depth = max(1, len(chain.tokens) - len(chain.free)) if (chain := hold.chains.get(lane)) else 1
                 is_switching = entrant.began_before and not score.trials
                 score.spent_ms += costs.estimate(held, depth) / held
                 score.spent_ms += 0 if is_switching else catch_up_tokens * costs.catch_up_ms

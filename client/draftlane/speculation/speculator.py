@@ -24,6 +24,8 @@ from draftlane.speculation.state import DraftState
 from draftlane.speculation.tapping import FeatureRequests, Tapping
 from draftlane_proto.fusion import Features
 
+_RECENT_ROUNDS = 64
+
 
 @dataclass(frozen=True)
 class PassDrafts:
@@ -37,7 +39,7 @@ class PassDrafts:
 class Speculator:
     def __init__(self, options: Policy, target: TargetReplica, drafters: DrafterPool, overhead_ms: float) -> None:
         self._options, self._target, self._drafters = options, target, drafters
-        self._run_ahead, self._last_held = RunAhead(options.run_ahead), False
+        self._run_ahead, self._last_held, self._unheld_rounds = RunAhead(options.run_ahead), False, 0
         self._policy: DraftPolicy = FloorPolicy(options.floor) if options.kind == "floor" else FixedPolicy()
         if options.needs_prices:
             self._policy = PricedPolicy(options, target, drafters, run_ahead=self._run_ahead, overhead_ms=overhead_ms)
@@ -78,6 +80,14 @@ class Speculator:
         return self._tapping.ask(
             self._assign([lane for lane in lanes if lane.request.draft]), prompt_tokens, len(lanes)
         )
+
+    def send_grammars(self, prompts: Iterable[Lane]) -> None:
+        """While holds are being bought, so that a drafter has a lane's by the end of its prompt."""
+        lanes = [lane for lane in prompts if lane.grammar and lane.request.draft]
+        if lanes and self._options.max_depth and self._unheld_rounds < _RECENT_ROUNDS:
+            for state in self._assign(lanes):
+                if state.drafter and state.assignment:
+                    state.drafter.send_grammar(state.assignment)
 
     def grant(self, decoding: Sequence[Lane], mandatory_rows: int, asked: FeatureRequests) -> PassDrafts:
         states, max_rows = [self._states[lane] for lane in decoding if lane in self._states], self._target.info.max_rows
@@ -123,10 +133,13 @@ class Speculator:
 
     def plan(self, lanes: Sequence[Lane], mandatory_rows: int) -> Plan:
         states, max_depth = self._assign(lanes), self._options.max_depth
-        if not self._policy.wants_to_plan(len(lanes)):
+        forced = [state for state in states if state.lane.forced and max_depth]
+        if not (self._policy.wants_to_plan(len(lanes)) or forced):
             return Plan()
         for state in states if self._policy.uses_prompt_lookup else ():
             state.look_up(max_depth, self._copy_chances[state.lane.is_sampled])
+        for state in forced:
+            state.take_forced()
         ready = [drafter for drafter in self._drafters if drafter.ready and self._tapping.can_feed(drafter)]
         depths = [min(max_depth, s.max_depth) if s.drafter in ready and not s.chain else 0 for s in states]
         plan = self._policy.plan(states, depths, mandatory_rows)
@@ -195,7 +208,7 @@ class Speculator:
         if prices and run_ahead.wants_drafts and run_ahead.is_used and not (seen.is_in_run or seen.prompt_rows):
             gain_ms = prices.plain_ms(lanes) * (1 + seen.accepted / lanes) - seen.wall_ms
             run_ahead.observe_gain(max(0.0, gain_ms) if held or self._last_held else gain_ms)  # holds have an audit
-        self._last_held = held
+        self._last_held, self._unheld_rounds = held, 0 if held else self._unheld_rounds + 1
 
     def _assign(self, lanes: Sequence[Lane]) -> list[DraftState]:
         """Each lane's state, with a drafter if there is one."""

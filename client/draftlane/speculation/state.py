@@ -1,5 +1,6 @@
 """All that is known of one lane's drafts."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -31,12 +32,13 @@ class DraftState:
     record: Tally = field(default_factory=Tally)
     # For its next round, from that drafter:
     chain: Sequence[int] = ()
-    confidences: Sequence[int] = ()
+    paid: Sequence[int] = ()  # the places in it that no grammar dictated. Only those tell of the drafter.
+    confidences: Sequence[int] = ()  # of those
     chain_chances: Sequence[float] = ()
     leaves: Sequence[tuple[float, Leaf]] = ()  # with their chances, likeliest first
-    # And from prompt lookup:
+    # And from its grammar and prompt lookup:
     copy: Sequence[int] = ()
-    copy_match: int = 0
+    copy_match: int = 0  # 0 if it begins with forced text
     copy_chances: Sequence[float] = ()
 
     def assign(self, drafter: DrafterReplica | None) -> None:
@@ -79,31 +81,53 @@ class DraftState:
             self.copy, self.copy_match = self.lookup.look_up(self.lane.history.tokens, depth)
             self.copy_chances = copy_chances.chances(self.copy_match, depth) if self.copy else ()
 
+    def take_forced(self) -> None:
+        """After any look-up. A copy that begins the same way keeps the rest."""
+        if forced := self.lane.forced[: self.lane.tokens_left - 1]:
+            count, chances = len(forced), self.copy_chances
+            rest = chances[count:] if common_length(self.copy, forced) == count else ()
+            self.copy, self.copy_match = self.copy if rest else forced, 0
+            self.copy_chances = [*[1.0] * count, *(chance / chances[count - 1] for chance in rest)]
+
     def take_chain(self, chain: Drafts, part: slice = slice(None)) -> None:
         """From its drafter. A later `part` is for when the drafts before it have come true."""
         record = self.drafter_chances
         self.chain, self.confidences = chain.tokens[part], confidence_bins(chain.chances)[part]
-        self.chain_chances = record.calibrate(self.confidences)
+        self.paid = range(len(self.chain))
+        if self.lane.grammar:
+            self._weigh_under_grammar(record, chain.free)
+        else:
+            self.chain_chances = record.calibrate(self.confidences)
         if chain.runners_up and self.wants_leaves:
-            leaves = zip(record.of_runners_up(self.chain_chances), enumerate(chain.runners_up[part]), strict=True)
+            leaves = zip(record.of_runners_up(self.chain_chances), enumerate(chain.runners_up[part]), strict=False)
             self.leaves = sorted(
                 [(c, Leaf(*leaf)) for c, leaf in leaves if leaf[1] != self.chain[leaf[0]]], reverse=True
             )
+
+    def _weigh_under_grammar(self, record: DrafterChances, free: Sequence[int]) -> None:
+        self.chain, forced = self.chain[: max(1, self.lane.tokens_left - 1)], self.lane.forced
+        agreed = common_length(self.chain, forced)
+        self.paid = [place for place in range(agreed, len(self.chain)) if place not in free]
+        self.confidences = [self.confidences[place] for place in self.paid]
+        chances = [1.0, *record.calibrate(self.confidences if agreed == len(forced) else [])]
+        chances += [0.0] * len(self.paid)  # for one that contradicts the grammar
+        self.chain_chances = [chances[bisect_right(self.paid, place)] for place in range(len(self.chain))]
 
     def learn(self, tokens: Sequence[int], copy_chances: CopyChances) -> None:
         """Scores both its drafts against what the target chose, and drops them."""
         hits = trials = 0
         if self.chain and (drafter := self.drafter):
             (hits, trials), record = hits_before_a_miss(self.chain, tokens), self.drafter_chances
-            record.learn(self.record, self.confidences, hits, trials)
             if hits < trials and self.leaves:
                 record.learn_runner_up(right=any(leaf == (hits, tokens[hits]) for _, leaf in self.leaves))
             drafter.drafts_made += len(self.chain)
             drafter.drafts_accepted += min(hits, len(tokens) - 1)
+            hits, trials = bisect_left(self.paid, hits), bisect_left(self.paid, trials)
+            record.learn(self.record, self.confidences, hits, trials)
             if score := self.score:
                 score.hits, score.trials = score.hits + hits, score.trials + trials
         self.record.add(hits, trials, _LANE_MEMORY)
-        if self.copy:
+        if self.copy and self.copy_match:
             copy_chances.learn(self.copy_match, *hits_before_a_miss(self.copy, tokens))
         self.chain = self.chain_chances = self.leaves = self.copy = self.copy_chances = ()
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -11,45 +12,89 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from draftlane.chat.messages import DeveloperMessage, Message
+from draftlane.chat.options import PLAIN_CHAT, ChatOptions
 from draftlane.errors import InvalidRequestError
-from draftlane.request import DeveloperMessage, Message
+from draftlane.text.call_formats.hermes import Hermes
+from draftlane.text.call_formats.interface import CallFormat
+from draftlane.text.call_formats.registry import choose_call_format
+from draftlane.text.tool_prompt import arguments_of, with_tools_as_text
+
+_END = "\ue002the message ends here\ue003"
+
+
+@dataclass(frozen=True)
+class Chat:
+    """As a template sees it."""
+
+    messages: list[dict[str, Any]]
+    variables: dict[str, Any]  # the caller's, and `tools`
+    options: ChatOptions
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.literal_text = ""  # all its strings, with a null character between each two
         self.fault: str | None = None  # why it cannot render the simplest chat
-        self._special_tokens, self._knows_developer = special_tokens, False
+        self._special_tokens, self._literals, self._reads_tools = special_tokens, set[str](), False
         self._template: jinja2.Template | None = None
         if not source:
             return
         try:
             tree = (environment := _environment()).parse(source)
-            literals = {node.data for node in tree.find_all(nodes.TemplateData)}
-            literals |= {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
-            self.literal_text, self._knows_developer = "\0".join(literals), "developer" in literals
+            self._literals = {node.data for node in tree.find_all(nodes.TemplateData)}
+            self._literals |= {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+            self.literal_text = "\0".join(self._literals)
+            self._reads_tools = any(node.name == "tools" for node in tree.find_all(nodes.Name))
             self._template = environment.from_string(source)
-            self.render([Message("user", "Hello")])
+            self.render(self.prepare([Message("user", "Hello")]))
         except jinja2.TemplateSyntaxError as error:
             self.fault = f"the model's chat template is not valid: line {error.lineno}: {error.message}"
         except InvalidRequestError as error:
             self.fault = str(error)
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def call_format(self, options: ChatOptions) -> CallFormat:
+        return self._own_format(options) or Hermes()
+
+    def prepare(self, messages: Sequence[Message], options: ChatOptions = PLAIN_CHAT) -> Chat:
+        tools, call_format = options.offered_tools, None
+        has_tools = tools or any(each.tool_calls or each.tool_call_id for each in messages)
+        if has_tools and not (call_format := self._own_format(options)):
+            messages, tools = with_tools_as_text(messages, tools), ()
+        variables = {"documents": None, **options.template_kwargs, "tools": [each.as_dict() for each in tools] or None}
+        return Chat([self._as_seen(each, call_format) for each in messages], variables, options)
+
+    def render(self, chat: Chat) -> str:
         if not self._template:
             cause = self.fault or "the model has no chat template"
             raise InvalidRequestError(f"{cause}, so it needs a raw prompt (--raw, or /v1/completions)")
-        variables = {**self._special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
+        messages, continues = chat.messages, chat.options.continue_final_message
+        if continues:
+            messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _END}]
+        own = {"messages": messages, "add_generation_prompt": chat.options.add_generation_prompt and not continues}
         try:
-            return self._template.render(messages=list(map(self._as_seen, messages)), **variables)
+            text = self._template.render({**chat.variables, **self._special_tokens, **own})
         except Exception as error:  # a template is a program, and may raise anything
             cause = str(error).encode(errors="replace").decode()  # it may quote a masked message
             raise InvalidRequestError(f"the chat template refused the messages: {cause}") from None
+        if continues and _END not in text:
+            raise InvalidRequestError("the chat template leaves out the final message, so it cannot be continued")
+        return text.rpartition(_END)[0] if continues else text
 
-    def _as_seen(self, message: Message) -> dict[str, str]:
-        if isinstance(message, DeveloperMessage) and not self._knows_developer:
-            return message.as_dict() | {"role": "system"}
-        return message.as_dict()
+    def _own_format(self, options: ChatOptions) -> CallFormat | None:
+        chosen = choose_call_format(options.tool_call_parser, self.literal_text)
+        return chosen if self._reads_tools else None
+
+    def _as_seen(self, message: Message, call_format: CallFormat | None) -> dict[str, Any]:
+        seen = message.as_dict()
+        if isinstance(message, DeveloperMessage) and "developer" not in self._literals:
+            seen["role"] = "system"
+        if call_format:
+            for call, fields in zip(message.tool_calls, seen.get("tool_calls", ()), strict=True):
+                fields["id"], fields["function"]["arguments"] = call_format.id_for_template(call.id), arguments_of(call)
+            if message.tool_call_id:
+                seen["tool_call_id"] = call_format.id_for_template(message.tool_call_id)
+        return seen
 
 
 class _Generation(Extension):

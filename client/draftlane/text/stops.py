@@ -28,10 +28,12 @@ class StopStrings:
     def may_start_in(self, text: str) -> bool:
         return not self._first_characters.isdisjoint(text)
 
-    def find(self, text: str, num_seen: int) -> int | None:
-        """The earliest start of a stop string that ends after the first `num_seen` characters."""
-        starts = [text.find(stop, max(0, num_seen - len(stop) + 1)) for stop in self._stops if len(stop) <= len(text)]
-        return min((start for start in starts if start >= 0), default=None)
+    def find(self, text: str, num_seen: int) -> range | None:
+        """The earliest stop string that ends after the first `num_seen` characters."""
+        fitting = (stop for stop in self._stops if len(stop) <= len(text))
+        starts = ((text.find(stop, max(0, num_seen - len(stop) + 1)), len(stop)) for stop in fitting)
+        start, length = min((each for each in starts if each[0] >= 0), default=(0, 0))
+        return range(start, start + length) or None
 
     def partial_start(self, text: str) -> int:
         """Where the longest ending that may still become a stop string starts."""

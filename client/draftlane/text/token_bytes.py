@@ -1,7 +1,7 @@
 """A single token's bytes. The tokenizer gives only text, and a token may end inside a character."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import count
 
 from tokenizers import Tokenizer
@@ -45,8 +45,15 @@ class TokenBytes:
         return self._as_bytes(token, self._tokenizer.decode([token]))
 
     def joined(self, tokens: Iterable[int]) -> bytes:
-        visible = list(filter(self.in_text, tokens))
-        return b"".join([*map(self.at_start, visible[:1]), *map(self.in_text, visible[1:])])
+        return b"".join(self.pieces(tokens))
+
+    def pieces(self, tokens: Iterable[int]) -> Iterator[bytes]:
+        """What each adds to their text."""
+        rest = iter(tokens)
+        for token in rest:
+            yield self.at_start(token) if self.in_text(token) else b""
+            if self.in_text(token):
+                yield from map(self.in_text, rest)
 
     def _as_bytes(self, token: int, text: str) -> bytes:
         if token in self.special_ids:

@@ -2,43 +2,60 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tokenizers import Tokenizer
 
+from draftlane.chat.messages import Message
+from draftlane.chat.options import PLAIN_CHAT, ChatOptions
 from draftlane.errors import InvalidRequestError, PromptTooLongError
 from draftlane.protocol import TokenizerFiles
-from draftlane.request import Message
-from draftlane.text.chat_template import ChatTemplate
+from draftlane.text.chat_template import Chat, ChatTemplate
 from draftlane.text.control_tokens import ControlTokens
 from draftlane.text.token_bytes import TokenBytes
 
 _TAIL_CHARACTERS = 256
 _SLICE_CHARACTERS = 2**15
 _TOKENS_ADDED_BY_A_CUT = 64  # far more than we have seen
-_STANDARD_ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
+_ROLES = "system", "developer", "user", "assistant", "tool"
+_FIELDS = "role", "content", "name", "reasoning", "reasoning_content", "tool_calls", "tool_call_id"
+_TEMPLATE_WORDS = frozenset((*_ROLES, *_FIELDS, "id", "type", "function", "description", "parameters", "arguments"))
 
 
 class PromptEncoder:
     def __init__(self, files: TokenizerFiles) -> None:
         self.tokenizer: Tokenizer = Tokenizer.from_buffer(files.tokenizer_json)
-        self.eos_token_ids = files.eos_token_ids
+        self.eos_token_ids, self.defaults = files.eos_token_ids, files.defaults
         self.token_bytes = TokenBytes(self.tokenizer)
         self.template = ChatTemplate(files.chat_template, files.special_tokens)
         self.controls = ControlTokens(self.tokenizer, self.template.literal_text, files.control_tokens)
         self._shared_ids: dict[int, int] = {}
 
-    def encode(self, prompt: str | Sequence[Message], max_context: int) -> list[int]:
-        """Text belongs to its caller, control tokens included. In a chat, only the template's count."""
+    def encode(
+        self,
+        prompt: str | Sequence[Message],
+        max_context: int,
+        options: ChatOptions = PLAIN_CHAT,
+        *,
+        add_special_tokens: bool | None = None,
+        keep: int | None = None,
+    ) -> list[int]:
+        """Text belongs to its caller, control tokens included. In a chat, only the template's count.
+
+        With `keep`, only that many of the last tokens are sure to be right, and no length is refused.
+        """
         if isinstance(prompt, str):
-            self._check(prompt, max_context)
-            return self._tokenise(prompt, add_special_tokens=True)
-        self._check(text := self.template.render(prompt), max_context)
-        written = self.controls.written_in(text)
-        chosen = self._safe_rendering(prompt, text, written)
+            text = prompt[self._start_of_tail(prompt, max_context, keep) :]
+            return self._tokenise(text, add_special_tokens=add_special_tokens is not False)
+        text = self.template.render(chat := self.template.prepare(prompt, options))
+        tail_length = len(text) - self._start_of_tail(text, max_context, keep)
+        chosen, text = self._safe_rendering(chat, text)[-tail_length:], text[-tail_length:]
         # The tokenizer may still find more than was written, as when it folds full-width brackets into plain ones.
-        if chosen is text and self.controls.are_among(tokens := self._tokenise(text), written):
-            return tokens
-        return self.controls.encode(chosen)
+        if not (
+            chosen == text and self.controls.are_among(tokens := self._tokenise(text), self.controls.written_in(text))
+        ):
+            tokens = self.controls.encode(chosen)
+        return self._with_special_tokens(tokens) if add_special_tokens else tokens
 
     def encode_after(self, before: str, text: str, *, raw: bool) -> tuple[int, ...]:
         """The tokens that `text` has when it follows `before`, unless the two would merge. Then it is taken alone."""
@@ -52,39 +69,45 @@ class PromptEncoder:
         """The same list in a fifth of the memory: every prompt uses one object for each id."""
         return list(map(self._shared_ids.setdefault, tokens, tokens))
 
-    def _safe_rendering(self, messages: Sequence[Message], text: str, written: list[int]) -> str:
-        """`text` itself if all its control tokens are the template's, and otherwise one with masked messages."""
-        masked = list(map(self._masked, messages))
-        if masked == list(messages):
+    def _safe_rendering(self, chat: Chat, text: str) -> str:
+        """`text` itself if all its control tokens are the template's, and otherwise one with all else masked."""
+        variables = {name: self._masked(value) for name, value in chat.variables.items()}
+        if (masked := replace(chat, messages=self._masked(chat.messages), variables=variables)) == chat:
             return text
         safe = self.template.render(masked)
-        if (templates_own := self.controls.written_in(safe)) == written:
+        if (templates_own := self.controls.written_in(safe)) == self.controls.written_in(text):
             return text
         # A template may look for tokens in the assistant's turns, to leave out their thinking. Let it, if that is all.
-        mixed = [plain if plain.role == "assistant" else other for plain, other in zip(messages, masked, strict=True)]
+        pairs = zip(chat.messages, masked.messages, strict=True)
+        mixed = replace(masked, messages=[plain if plain["role"] == "assistant" else other for plain, other in pairs])
         if mixed != masked and self.controls.written_in(closer := self.template.render(mixed)) == templates_own:
             safe = closer
         return self.controls.mend_escapes(safe, text)
 
-    def _masked(self, message: Message) -> Message:
-        mask, role = self.controls.mask, message.role
-        return replace(
-            message,
-            role=role if role in _STANDARD_ROLES else mask(role),
-            content=mask(message.content),
-            name=message.name and mask(message.name),
-        )
+    def _masked(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._masked(name): self._masked(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._masked, value))
+        return self.controls.mask(value) if isinstance(value, str) and value not in _TEMPLATE_WORDS else value
 
-    def _check(self, text: str, max_context: int) -> None:
+    def _start_of_tail(self, text: str, max_context: int, keep: int | None) -> int:
         """A long text is first counted in slices, so the time and memory spent on it depend only on the context."""
         _require_unicode(text)
         count = 0
-        for start in range(0, len(text) - _SLICE_CHARACTERS, _SLICE_CHARACTERS):
+        for start in range(len(text) - _SLICE_CHARACTERS, 0, -_SLICE_CHARACTERS):
             count += len(self._tokenise(text[start : start + _SLICE_CHARACTERS])) - _TOKENS_ADDED_BY_A_CUT
+            if keep and count > keep:
+                return start
             if count > max_context:
-                raise PromptTooLongError(
-                    f"the prompt has {len(text)} characters, too many for the context of {max_context} tokens"
-                )
+                cause = f"the prompt has {len(text)} characters, too many for the context of {max_context} tokens"
+                raise PromptTooLongError(max_context, cause)
+        return 0
+
+    def _with_special_tokens(self, tokens: list[int]) -> list[int]:
+        sample = self.tokenizer.encode("a")
+        own = [index for index, is_added in enumerate(sample.special_tokens_mask) if not is_added]
+        return [*sample.ids[: own[0]], *tokens, *sample.ids[own[-1] + 1 :]]
 
     def _tokenise(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         # The batch form releases the GIL.

@@ -64,7 +64,7 @@ class Hold(google.protobuf.message.Message):
     AHEAD_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
     depth: builtins.int
-    """The most drafts wanted, up to 64. 0 only absorbs."""
+    """The most drafts wanted, apart from free ones, and with those at most 64. 0 only absorbs."""
     min_chance: builtins.float
     """The chain ends with the first draft whose chance is below this: one more would not pay. A drafter may ignore it."""
     @property
@@ -157,7 +157,11 @@ class Chain(google.protobuf.message.Message):
     RUNNERS_UP_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
     NUM_MISSING_FIELD_NUMBER: builtins.int
+    FREE_FIELD_NUMBER: builtins.int
+    LACKS_GRAMMAR_FIELD_NUMBER: builtins.int
     num_missing: builtins.int
+    lacks_grammar: builtins.bool
+    """The lane names a grammar that the drafter would follow, if it were put."""
     @property
     def status(self) -> draftlane_proto.v1.model_pb2.LaneStatus: ...
     @property
@@ -180,6 +184,10 @@ class Chain(google.protobuf.message.Message):
     def missing(self) -> draftlane_proto.v1.model_pb2.Positions:
         """Only from a head: the latest stretch of positions whose features it lacks and could use, and how many it lacks in all."""
 
+    @property
+    def free(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The places in `tokens`, in order, of the drafts that the lane's grammar gave at no cost."""
+
     def __init__(
         self,
         *,
@@ -190,9 +198,11 @@ class Chain(google.protobuf.message.Message):
         runners_up: collections.abc.Iterable[builtins.int] | None = ...,
         missing: draftlane_proto.v1.model_pb2.Positions | None = ...,
         num_missing: builtins.int = ...,
+        free: collections.abc.Iterable[builtins.int] | None = ...,
+        lacks_grammar: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["missing", b"missing", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chances", b"chances", "guesses", b"guesses", "missing", b"missing", "num_missing", b"num_missing", "runners_up", b"runners_up", "status", b"status", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chances", b"chances", "free", b"free", "guesses", b"guesses", "lacks_grammar", b"lacks_grammar", "missing", b"missing", "num_missing", b"num_missing", "runners_up", b"runners_up", "status", b"status", "tokens", b"tokens"]) -> None: ...
 
 global___Chain = Chain
 

@@ -40,6 +40,28 @@ ROLE_TARGET: Role.ValueType  # 1
 ROLE_DRAFTER: Role.ValueType  # 2
 global___Role = Role
 
+class _Syntax:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SyntaxEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Syntax.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SYNTAX_UNSPECIFIED: _Syntax.ValueType  # 0
+    SYNTAX_LARK: _Syntax.ValueType  # 1
+    SYNTAX_JSON_SCHEMA: _Syntax.ValueType  # 2
+    SYNTAX_REGEX: _Syntax.ValueType  # 3
+    SYNTAX_LARK_OR_GBNF: _Syntax.ValueType  # 4
+
+class Syntax(_Syntax, metaclass=_SyntaxEnumTypeWrapper):
+    """Each is as llguidance reads it."""
+
+SYNTAX_UNSPECIFIED: Syntax.ValueType  # 0
+SYNTAX_LARK: Syntax.ValueType  # 1
+SYNTAX_JSON_SCHEMA: Syntax.ValueType  # 2
+SYNTAX_REGEX: Syntax.ValueType  # 3
+SYNTAX_LARK_OR_GBNF: Syntax.ValueType  # 4
+global___Syntax = Syntax
+
 class _TapNorm:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -77,6 +99,8 @@ class _OutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     """Sending it again will not help; `detail` says why."""
     OUTCOME_DRAINING: _Outcome.ValueType  # 5
     """The service is draining, and does not hold this lane. Take it to another."""
+    OUTCOME_GRAMMAR_MISSING: _Outcome.ValueType  # 6
+    """Only from a target. Put the lane's grammar, and send the entry again."""
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper): ...
 
@@ -90,6 +114,8 @@ OUTCOME_INVALID: Outcome.ValueType  # 4
 """Sending it again will not help; `detail` says why."""
 OUTCOME_DRAINING: Outcome.ValueType  # 5
 """The service is draining, and does not hold this lane. Take it to another."""
+OUTCOME_GRAMMAR_MISSING: Outcome.ValueType  # 6
+"""Only from a target. Put the lane's grammar, and send the entry again."""
 global___Outcome = Outcome
 
 @typing.final
@@ -215,6 +241,8 @@ class InfoResponse(google.protobuf.message.Message):
     NUM_LAYERS_FIELD_NUMBER: builtins.int
     MAX_TAPS_FIELD_NUMBER: builtins.int
     FUSION_DIGESTS_FIELD_NUMBER: builtins.int
+    GRAMMAR_ENGINE_FIELD_NUMBER: builtins.int
+    SCORES_PROMPTS_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     instance_id: builtins.str
     """Changes at every restart."""
@@ -279,6 +307,12 @@ class InfoResponse(google.protobuf.message.Message):
     num_layers: builtins.int
     max_taps: builtins.int
     """Targets only. The taps that its fusions may have, all together. With any, it implements PutFusion."""
+    grammar_engine: builtins.str
+    """Names all that decides a grammar's masks. A lane with a grammar never continues under another. Empty if the service
+    knows nothing of grammars.
+    """
+    scores_prompts: builtins.bool
+    """Targets only. It understands `scored` in a window."""
     @property
     def share(self) -> global___Share:
         """If the request had a demand."""
@@ -329,11 +363,87 @@ class InfoResponse(google.protobuf.message.Message):
         num_layers: builtins.int = ...,
         max_taps: builtins.int = ...,
         fusion_digests: collections.abc.Iterable[builtins.str] | None = ...,
+        grammar_engine: builtins.str = ...,
+        scores_prompts: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fusion", b"fusion", "share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "fusion", b"fusion", "fusion_digests", b"fusion_digests", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "hidden_size", b"hidden_size", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_depth", b"max_depth", "max_rows", b"max_rows", "max_taps", b"max_taps", "model", b"model", "num_layers", b"num_layers", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "runs_ahead", b"runs_ahead", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "fusion", b"fusion", "fusion_digests", b"fusion_digests", "grammar_engine", b"grammar_engine", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "hidden_size", b"hidden_size", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_depth", b"max_depth", "max_rows", b"max_rows", "max_taps", b"max_taps", "model", b"model", "num_layers", b"num_layers", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "runs_ahead", b"runs_ahead", "scores_prompts", b"scores_prompts", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
+
+@typing.final
+class Grammar(google.protobuf.message.Message):
+    """What a reply must match: its first part. A Lark part may use any other as `@name`.
+
+    Its digest is the SHA-256, in hex, of the JSON array of [name, syntax, text] arrays, with the syntax as a number, no
+    spaces, and non-ASCII characters escaped. All the names and texts take at most 256 KiB.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: builtins.int
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GrammarPart]: ...
+    def __init__(
+        self,
+        *,
+        parts: collections.abc.Iterable[global___GrammarPart] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parts", b"parts"]) -> None: ...
+
+global___Grammar = Grammar
+
+@typing.final
+class GrammarPart(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SYNTAX_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    syntax: global___Syntax.ValueType
+    text: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        syntax: global___Syntax.ValueType = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "syntax", b"syntax", "text", b"text"]) -> None: ...
+
+global___GrammarPart = GrammarPart
+
+@typing.final
+class PutGrammarRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    cache_salt: builtins.bytes
+    """It serves only the lanes with this salt."""
+    @property
+    def grammar(self) -> global___Grammar: ...
+    def __init__(
+        self,
+        *,
+        grammar: global___Grammar | None = ...,
+        cache_salt: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["grammar", b"grammar"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "grammar", b"grammar"]) -> None: ...
+
+global___PutGrammarRequest = PutGrammarRequest
+
+@typing.final
+class PutGrammarResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PutGrammarResponse = PutGrammarResponse
 
 @typing.final
 class Fusion(google.protobuf.message.Message):
@@ -446,11 +556,28 @@ class GetTokenizerResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class DefaultsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TOKENIZER_JSON_FIELD_NUMBER: builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
     CONTROL_TOKENS_FIELD_NUMBER: builtins.int
+    DEFAULTS_FIELD_NUMBER: builtins.int
     tokenizer_json: builtins.bytes
     """The next piece of a `tokenizer.json` file."""
     chat_template: builtins.str
@@ -469,6 +596,10 @@ class GetTokenizerResponse(google.protobuf.message.Message):
     def control_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Added tokens that the model lists as control tokens, though they need not be special."""
 
+    @property
+    def defaults(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """What the model's generation_config.json says of sampling, by the fields of Sampling and `max_tokens`."""
+
     def __init__(
         self,
         *,
@@ -477,8 +608,9 @@ class GetTokenizerResponse(google.protobuf.message.Message):
         special_tokens: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         control_tokens: collections.abc.Iterable[builtins.str] | None = ...,
+        defaults: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chat_template", b"chat_template", "control_tokens", b"control_tokens", "eos_token_ids", b"eos_token_ids", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chat_template", b"chat_template", "control_tokens", b"control_tokens", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json"]) -> None: ...
 
 global___GetTokenizerResponse = GetTokenizerResponse
 
@@ -605,6 +737,7 @@ class LaneEntry(google.protobuf.message.Message):
     EARLIER_TOKENS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
+    GRAMMAR_DIGEST_FIELD_NUMBER: builtins.int
     key: builtins.str
     """At most 128 characters, and never used again once released."""
     sequence: builtins.int
@@ -622,6 +755,8 @@ class LaneEntry(google.protobuf.message.Message):
     """Optional, for logs: the request that the lane serves."""
     traceparent: builtins.str
     """Optional, for spans: that request's W3C trace context."""
+    grammar_digest: builtins.str
+    """Of the grammar that the tokens from `prompt_length` on must match, if any. A drafter may ignore it."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """At least one."""
@@ -648,9 +783,10 @@ class LaneEntry(google.protobuf.message.Message):
         earlier_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         request_id: builtins.str = ...,
         traceparent: builtins.str = ...,
+        grammar_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "earlier_tokens", b"earlier_tokens", "history_hash", b"history_hash", "key", b"key", "position", b"position", "prompt_length", b"prompt_length", "request_id", b"request_id", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "earlier_tokens", b"earlier_tokens", "grammar_digest", b"grammar_digest", "history_hash", b"history_hash", "key", b"key", "position", b"position", "prompt_length", b"prompt_length", "request_id", b"request_id", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens", "traceparent", b"traceparent"]) -> None: ...
 
 global___LaneEntry = LaneEntry
 

@@ -50,6 +50,11 @@ class ModelServiceStub(object):
                 request_serializer=draftlane__proto_dot_v1_dot_model__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=draftlane__proto_dot_v1_dot_model__pb2.ReleaseResponse.FromString,
                 _registered_method=True)
+        self.PutGrammar = channel.unary_unary(
+                '/draftlane.v1.ModelService/PutGrammar',
+                request_serializer=draftlane__proto_dot_v1_dot_model__pb2.PutGrammarRequest.SerializeToString,
+                response_deserializer=draftlane__proto_dot_v1_dot_model__pb2.PutGrammarResponse.FromString,
+                _registered_method=True)
 
 
 class ModelServiceServicer(object):
@@ -77,6 +82,14 @@ class ModelServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutGrammar(self, request, context):
+        """Compiles a grammar, while passes go on. Only for a service with a `grammar_engine`, which may drop it at any time.
+        INVALID_ARGUMENT: it cannot be enforced, or is past a limit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ModelServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +107,11 @@ def add_ModelServiceServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=draftlane__proto_dot_v1_dot_model__pb2.ReleaseRequest.FromString,
                     response_serializer=draftlane__proto_dot_v1_dot_model__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'PutGrammar': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutGrammar,
+                    request_deserializer=draftlane__proto_dot_v1_dot_model__pb2.PutGrammarRequest.FromString,
+                    response_serializer=draftlane__proto_dot_v1_dot_model__pb2.PutGrammarResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +196,33 @@ class ModelService(object):
             '/draftlane.v1.ModelService/Release',
             draftlane__proto_dot_v1_dot_model__pb2.ReleaseRequest.SerializeToString,
             draftlane__proto_dot_v1_dot_model__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutGrammar(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftlane.v1.ModelService/PutGrammar',
+            draftlane__proto_dot_v1_dot_model__pb2.PutGrammarRequest.SerializeToString,
+            draftlane__proto_dot_v1_dot_model__pb2.PutGrammarResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,14 @@ class ModelServiceStub:
     ]
     """Frees lanes for good: later entries with these keys are invalid. Lanes that stay idle are freed too."""
 
+    PutGrammar: grpc.UnaryUnaryMultiCallable[
+        draftlane_proto.v1.model_pb2.PutGrammarRequest,
+        draftlane_proto.v1.model_pb2.PutGrammarResponse,
+    ]
+    """Compiles a grammar, while passes go on. Only for a service with a `grammar_engine`, which may drop it at any time.
+    INVALID_ARGUMENT: it cannot be enforced, or is past a limit.
+    """
+
 class ModelServiceAsyncStub:
     """Served by every target and every drafter."""
 
@@ -63,6 +71,14 @@ class ModelServiceAsyncStub:
         draftlane_proto.v1.model_pb2.ReleaseResponse,
     ]
     """Frees lanes for good: later entries with these keys are invalid. Lanes that stay idle are freed too."""
+
+    PutGrammar: grpc.aio.UnaryUnaryMultiCallable[
+        draftlane_proto.v1.model_pb2.PutGrammarRequest,
+        draftlane_proto.v1.model_pb2.PutGrammarResponse,
+    ]
+    """Compiles a grammar, while passes go on. Only for a service with a `grammar_engine`, which may drop it at any time.
+    INVALID_ARGUMENT: it cannot be enforced, or is past a limit.
+    """
 
 class ModelServiceServicer(metaclass=abc.ABCMeta):
     """Served by every target and every drafter."""
@@ -90,5 +106,15 @@ class ModelServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[draftlane_proto.v1.model_pb2.ReleaseResponse, collections.abc.Awaitable[draftlane_proto.v1.model_pb2.ReleaseResponse]]:
         """Frees lanes for good: later entries with these keys are invalid. Lanes that stay idle are freed too."""
+
+    @abc.abstractmethod
+    def PutGrammar(
+        self,
+        request: draftlane_proto.v1.model_pb2.PutGrammarRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[draftlane_proto.v1.model_pb2.PutGrammarResponse, collections.abc.Awaitable[draftlane_proto.v1.model_pb2.PutGrammarResponse]]:
+        """Compiles a grammar, while passes go on. Only for a service with a `grammar_engine`, which may drop it at any time.
+        INVALID_ARGUMENT: it cannot be enforced, or is past a limit.
+        """
 
 def add_ModelServiceServicer_to_server(servicer: ModelServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

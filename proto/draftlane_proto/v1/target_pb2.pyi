@@ -98,6 +98,8 @@ class Window(google.protobuf.message.Message):
     STOPS_AT_EOS_FIELD_NUMBER: builtins.int
     FUSION_DIGEST_FIELD_NUMBER: builtins.int
     RECOMPUTE_FIELD_NUMBER: builtins.int
+    SCORED_FIELD_NUMBER: builtins.int
+    SCORED_ALTERNATIVES_FIELD_NUMBER: builtins.int
     sample: builtins.bool
     """False for a chunk that only fills the cache."""
     want_logits_digests: builtins.bool
@@ -107,6 +109,8 @@ class Window(google.protobuf.message.Message):
     """In a run, the lane leaves after an end-of-text token."""
     fusion_digest: builtins.str
     """Asks for this fusion's features of the rows that the window computes and commits. A run's later passes give none."""
+    scored_alternatives: builtins.int
+    """How many alternatives each of those comes with."""
     @property
     def lane(self) -> draftlane_proto.v1.model_pb2.LaneEntry: ...
     @property
@@ -125,6 +129,10 @@ class Window(google.protobuf.message.Message):
         ignores them, since those rows write their keys and values again.
         """
 
+    @property
+    def scored(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Asks for these tokens' log-probabilities, in turn, from the last rows of `lane.tokens` that are not sampled."""
+
     def __init__(
         self,
         *,
@@ -137,9 +145,11 @@ class Window(google.protobuf.message.Message):
         stops_at_eos: builtins.bool = ...,
         fusion_digest: builtins.str = ...,
         recompute: draftlane_proto.v1.model_pb2.Positions | None = ...,
+        scored: collections.abc.Iterable[builtins.int] | None = ...,
+        scored_alternatives: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lane", b"lane", "recompute", b"recompute"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "fusion_digest", b"fusion_digest", "lane", b"lane", "leaves", b"leaves", "max_length", b"max_length", "recompute", b"recompute", "sample", b"sample", "stops_at_eos", b"stops_at_eos", "want_logits_digests", b"want_logits_digests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "fusion_digest", b"fusion_digest", "lane", b"lane", "leaves", b"leaves", "max_length", b"max_length", "recompute", b"recompute", "sample", b"sample", "scored", b"scored", "scored_alternatives", b"scored_alternatives", "stops_at_eos", b"stops_at_eos", "want_logits_digests", b"want_logits_digests"]) -> None: ...
 
 global___Window = Window
 
@@ -219,6 +229,8 @@ class Verdict(google.protobuf.message.Message):
     POSITION_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
     LACKS_FUSION_FIELD_NUMBER: builtins.int
+    FORCED_FIELD_NUMBER: builtins.int
+    SCORES_FIELD_NUMBER: builtins.int
     lane_key: builtins.str
     """Only in `ahead`: whose token it is, and its position."""
     position: builtins.int
@@ -242,6 +254,14 @@ class Verdict(google.protobuf.message.Message):
 
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[draftlane_proto.v1.model_pb2.Features]: ...
+    @property
+    def forced(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The tokens that the lane's grammar forces after `tokens`. They can be the next window's drafts."""
+
+    @property
+    def scores(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Logprobs]:
+        """One for each of the window's `scored`."""
+
     def __init__(
         self,
         *,
@@ -253,9 +273,11 @@ class Verdict(google.protobuf.message.Message):
         position: builtins.int = ...,
         features: collections.abc.Iterable[draftlane_proto.v1.model_pb2.Features] | None = ...,
         lacks_fusion: builtins.bool = ...,
+        forced: collections.abc.Iterable[builtins.int] | None = ...,
+        scores: collections.abc.Iterable[global___Logprobs] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["features", b"features", "lacks_fusion", b"lacks_fusion", "lane_key", b"lane_key", "logits_digests", b"logits_digests", "logprobs", b"logprobs", "position", b"position", "status", b"status", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["features", b"features", "forced", b"forced", "lacks_fusion", b"lacks_fusion", "lane_key", b"lane_key", "logits_digests", b"logits_digests", "logprobs", b"logprobs", "position", b"position", "scores", b"scores", "status", b"status", "tokens", b"tokens"]) -> None: ...
 
 global___Verdict = Verdict
 

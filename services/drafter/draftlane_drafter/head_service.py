@@ -1,13 +1,15 @@
 """The drafter that runs a head, on the features that its holds bring."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import grpc
 
 from draftlane_drafter.head_context import HeadContext
-from draftlane_drafter.proposer import first_draw
+from draftlane_drafter.proposer import first_draw, matcher_for
 from draftlane_drafter.servicer import DrafterServicer
 from draftlane_host.lane_table import REFUSALS, CachedLane, status_of
+from draftlane_host.matcher import Matcher
 from draftlane_host.model_service import ModelService
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.fusion import PIECE_BYTES
@@ -54,6 +56,8 @@ class HeadService(DrafterServicer, ModelService[Head]):
                 features.append(Piece(lane.pages, position, following, vectors))
             # Only now, so that no draft takes the page that another lane's own token needs.
             if stem := self._stem(hold, lane, context):
+                if matcher := matcher_for(self.grammars, hold, chain, lane, new):
+                    stem.draws.masks = _known_masks(matcher, min(stem.depth, runner.max_rows // len(holds)))
                 drafting.append((chain, stem))
         try:
             all_drafts = runner.run(tokens, features, [stem for _, stem in drafting])
@@ -95,6 +99,16 @@ class HeadService(DrafterServicer, ModelService[Head]):
             feature=memoryview(latest)[-size:],
             visible=context.visible(),
         )
+
+
+def _known_masks(matcher: Matcher, depth: int) -> list[bytes]:
+    """A head drafts with no word from the host, so only up to the first choice that the grammar leaves it."""
+    masks = []
+    with suppress(InvalidRequestError):
+        for token in [*matcher.forced(), None][:depth]:
+            masks.append(matcher.mask())
+            matcher.advance([] if token is None else [token])
+    return masks
 
 
 def _tokens_at(lane: CachedLane, new: list[int], start: int, count: int) -> list[int]:

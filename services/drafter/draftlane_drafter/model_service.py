@@ -20,7 +20,7 @@ class DrafterService(DrafterServicer, ModelService[Model]):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.lanes.id_limit += _MOST_UNKNOWN_TOKENS
-        self.proposer, self._overlap = Proposer(model, self.lanes), OverlapDrafter(model, self.lanes)
+        self.proposer, self._overlap = Proposer(model, self.lanes, self.grammars), OverlapDrafter(model, self.lanes)
         self.identity |= {"quantization": model.options.quantize or "", "drafts_ahead": True}
 
     @classmethod

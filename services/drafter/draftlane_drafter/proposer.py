@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from draftlane_drafter.constrained import ConstrainedDrafter, Growing
+from draftlane_host.grammars import Grammars
 from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, NoRoomError, status_of
+from draftlane_host.matcher import Matcher
 from draftlane_proto.messages import Chain, Entry, Hold
 from draftlane_proto.sampling import MAX_DEPTH
 from draftlane_runtime.drafting import DraftInput
@@ -40,15 +44,34 @@ def first_draw(entry: Entry) -> SampleRequest:
     return SampleRequest(sampling, entry.end, entry.prompt_length)
 
 
+def matcher_for(grammars: Grammars, hold: Hold, chain: Chain, lane: CachedLane, tokens: list[int]) -> Matcher | None:
+    """A copy to draft with. Without one the lane still drafts, only less well."""
+    if not (hold.entry.grammar_digest and hold.depth):
+        return None
+    chain.lacks_grammar = not (matcher := grammars.follow(lane, hold.entry, tokens))
+    return matcher and matcher.after(())
+
+
 class Proposer:
-    def __init__(self, model: Model, lanes: LaneTable) -> None:
-        self._model, self._lanes = model, lanes
+    def __init__(self, model: Model, lanes: LaneTable, grammars: Grammars) -> None:
+        self._model, self._lanes, self._grammars = model, lanes, grammars
 
     def propose(self, holds: Sequence[Hold]) -> list[Chain]:
         chains = [Chain() for _ in holds]
         batch = open_lanes(self._lanes, holds, chains, self._model.runner.max_rows)
         # Only now, so that no draft takes the page that another lane's own token needs.
         stems = [self._stem(hold, lane, tokens) for hold, _, lane, tokens in batch]
+        if any(matchers := [matcher_for(self._grammars, *each) for each in batch]):
+            growing = [
+                Growing(stem, matcher, partial(self._lanes.make_room, lane))
+                for stem, matcher, (_, _, lane, _) in zip(stems, matchers, batch, strict=True)
+            ]
+            ConstrainedDrafter(self._model).draft(growing)
+            for (_, chain, lane, tokens), each in zip(batch, growing, strict=True):
+                chain.fill(each.drafts)
+                chain.free = each.free
+                self._lanes.commit(lane, tokens, chain.tokens[: each.num_read - len(tokens)])
+            return chains
         for (_, chain, lane, tokens), drafts in zip(batch, self._model.draft_loop.draft(stems), strict=True):
             chain.fill(drafts)
             self._lanes.commit(lane, tokens, chain.tokens[:-1])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from opentelemetry.trace import NoOpTracer, Tracer
 
 from draftlane_host.lane_log import LaneLog
+from draftlane_host.matcher import Matcher
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.history import History, common_length
 from draftlane_proto.messages import Entry, Outcome, Status
@@ -31,8 +32,12 @@ class DrainingError(Exception):
     pass
 
 
-Refusal = HistoryMissingError | NoRoomError | DrainingError | InvalidRequestError
-REFUSALS = HistoryMissingError, NoRoomError, DrainingError, InvalidRequestError
+class GrammarMissingError(Exception):
+    pass
+
+
+Refusal = HistoryMissingError | NoRoomError | DrainingError | GrammarMissingError | InvalidRequestError
+REFUSALS = HistoryMissingError, NoRoomError, DrainingError, GrammarMissingError, InvalidRequestError
 
 
 def status_of(refusal: Refusal) -> Status:
@@ -43,6 +48,8 @@ def status_of(refusal: Refusal) -> Status:
             return Status(Outcome.NO_ROOM)
         case DrainingError():
             return Status(Outcome.DRAINING)
+        case GrammarMissingError():
+            return Status(Outcome.GRAMMAR_MISSING)
         case _:
             return Status(Outcome.INVALID, detail=str(refusal))
 
@@ -59,9 +66,8 @@ class CachedLane:
     published: int = 0  # how many of its first pages are in the prefix cache
     cached_tokens: int = 0
     version: int = 0  # rises when it is opened or dropped, which takes it from any pass that is still running
-    features: bytearray = field(
-        default_factory=bytearray
-    )  # a head's record of each position: see draftlane_drafter.head_context
+    features: bytearray = field(default_factory=bytearray)  # a head's: see draftlane_drafter.head_context
+    matcher: Matcher | None = None
 
 
 class LaneTable:
@@ -86,10 +92,10 @@ class LaneTable:
     def __len__(self) -> int:
         return len(self._lanes)
 
-    def open(self, entry: Entry, *, needs_logits: bool = True) -> tuple[CachedLane, list[int]]:
+    def open(self, entry: Entry, *, logit_rows: int = 1) -> tuple[CachedLane, list[int]]:
         """Rolls the lane back and makes room for the entry, or raises a refusal.
 
-        Returns the lane and the tokens still to be computed: the last if it needs logits, and any that are not cached
+        Returns the lane and the tokens still to be computed: the last `logit_rows`, and any that are not cached
         already, as a drafter's accepted drafts are, or another lane's pages.
         """
         self._check(entry)
@@ -103,8 +109,8 @@ class LaneTable:
         lane.sequence, lane.used_at, lane.version = entry.sequence, self._clock(), lane.version + 1
         if entry.salt != lane.salt:
             self._roll_back(lane, 0)
-            lane.salt = entry.salt
-        reusable = entry.tokens[:-1] if needs_logits else entry.tokens
+            lane.salt, lane.matcher = entry.salt, None
+        reusable = entry.tokens[: len(entry.tokens) - logit_rows]
         if entry.earlier:
             self._resume(lane, 0, [*entry.earlier, *reusable])
         if (

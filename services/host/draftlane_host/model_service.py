@@ -2,10 +2,14 @@
 
 from typing import Generic, TypeVar
 
+import grpc
 import structlog
 
+from draftlane_host.grammars import ENGINE, Grammars
 from draftlane_host.lane_table import LaneTable
 from draftlane_host.service import Service
+from draftlane_proto.v1 import model_pb2
+from draftlane_proto.wire import grammar_from_wire
 from draftlane_runtime.model import Loaded
 
 LoadedModel = TypeVar("LoadedModel", bound=Loaded)
@@ -27,10 +31,23 @@ class ModelService(Service, Generic[LoadedModel]):
             base_fingerprint=model.vocabulary.base_fingerprint,
             hardware=model.backend.hardware,
             device_id=model.backend.device_id,
+            grammar_engine=ENGINE,
         )
-        self.model = model
+        self.model, self.grammars = model, Grammars(model.vocabulary, model.runner.config.vocabulary_size)
         if refused := model.backend.refused_tilings:
             structlog.get_logger().warning("large passes will be slower: these tilings change bits", tilings=refused)
+
+    def warm_up(self) -> None:
+        if isinstance(cause := self.grammars.tokenizer, str):
+            self.identity["grammar_engine"] = ""
+            structlog.get_logger().warning("schemas and grammars cannot be enforced", cause=cause)
+
+    def PutGrammar(
+        self, request: model_pb2.PutGrammarRequest, context: grpc.ServicerContext
+    ) -> model_pb2.PutGrammarResponse:
+        with self.reporting_errors(context, ()):
+            self.grammars.put(request.cache_salt, grammar_from_wire(request.grammar))
+        return model_pb2.PutGrammarResponse()
 
     @property
     def busy_seconds(self) -> float:

@@ -106,6 +106,7 @@ def _start(launch: Launch, log: Any, telemetry: Telemetry) -> "Server":
             log.info(stage, model=launch.model, done_bytes=done, total_bytes=total)
 
     service = load(launch.model, launch.model_options, progress)
+    service.warm_up()
     service.lanes.tracer = telemetry.tracer
     if launch.served_model_name:
         service.identity["served_model_name"] = launch.served_model_name

@@ -77,6 +77,9 @@ class Service(model_pb2_grpc.ModelServiceServicer):
         """That the model has spent on passes."""
         return self.totals.compute_ms / 1000
 
+    def warm_up(self) -> None:
+        """Does now what would otherwise hold up the streams, the first time that it is needed."""
+
     def wait_for_device(self) -> None:
         """Until no pass is queued or running."""
 
@@ -133,6 +136,11 @@ class Service(model_pb2_grpc.ModelServiceServicer):
         self, request: model_pb2.GetTokenizerRequest, context: grpc.ServicerContext
     ) -> Iterator[model_pb2.GetTokenizerResponse]:
         context.abort(grpc.StatusCode.UNIMPLEMENTED, "only a target sends its tokenizer")
+
+    def PutGrammar(
+        self, request: model_pb2.PutGrammarRequest, context: grpc.ServicerContext
+    ) -> model_pb2.PutGrammarResponse:
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "this service knows nothing of grammars")
 
     def Release(self, request: model_pb2.ReleaseRequest, context: grpc.ServicerContext) -> model_pb2.ReleaseResponse:
         with self.call(context) as report:

@@ -1,5 +1,6 @@
 """Drafts whole chains in one call: each pass's tokens feed the next on the device, with no word from the host."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
@@ -22,6 +23,11 @@ _DRAFT = np.dtype("i4, f4, i4")
 
 Draft = tuple[int, float, int]
 """A token, the chance that it and all before it are accepted, and the runner-up for its place."""
+
+
+def chance_of(margin: float) -> float:
+    """As Program.advance works it out."""
+    return 1 - _DOUBT * math.exp(-_DECAY * margin)
 
 
 @dataclass(slots=True)

@@ -11,7 +11,11 @@ from torch import Tensor
 
 from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend.batch import RESULT, SETTINGS, InputBatch
-from draftlane_runtime.backend.interface import Launch
+from draftlane_runtime.backend.interface import Launch, round_up
+
+
+def mask_bytes(vocabulary_size: int) -> int:
+    return round_up(vocabulary_size, 32) // 8
 
 
 @dataclass(slots=True)
@@ -25,6 +29,8 @@ class SampleRequest:
     position: int
     prompt_length: int
     rows: int = 1
+    # From its first row's position on: a bit for each token that may be chosen. A mask stands in for `min_tokens`.
+    masks: Sequence[bytes] = ()
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,8 @@ class Sampler:
             biases = {token: bias for token, bias in sampling.logit_bias.items() if token < self._vocabulary_size}
             bias_start, bias_count = self._inputs.append(list(biases)), len(biases)
             self._inputs.append(array("f", biases.values()).tobytes())
+        first = lane.position + 1 - lane.rows
+        mask_start = self._inputs.append(b"".join(lane.masks)) if lane.masks else 0
         return SETTINGS.pack(
             sampling.temperature,
             sampling.top_p,
@@ -102,6 +110,9 @@ class Sampler:
             bias_count,
             sampling.min_tokens and lane.prompt_length + sampling.min_tokens,
             self._top_count(sampling),
+            mask_start,
+            first,
+            first + len(lane.masks),
         )
 
     def _top_count(self, sampling: Sampling) -> int:

@@ -1,14 +1,16 @@
 """A run: passes that follow each other with no word from the coordinator. See StepStream in target.proto."""
 
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 
 from draftlane_host.lane_table import LaneTable
 from draftlane_proto.messages import Status, Verdict, Window
 from draftlane_runtime.backend.interface import Fetched
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import sampled_in
-from draftlane_target.verifier import PassTiming, Verifier, Work
+from draftlane_target.staging import Wait, launch
+from draftlane_target.verifier import PassTiming, Verifier
+from draftlane_target.work import Work
 
 _SHARING_PASSES = 16  # after another caller's pass, in which only one of ours is queued at a time
 
@@ -17,7 +19,7 @@ _SHARING_PASSES = 16  # after another caller's pass, in which only one of ours i
 class Pass:
     verdicts: list[Verdict]  # for the windows that it took
     batch: list[Work]
-    waits: list[Callable[[], Fetched]]
+    waits: list[Wait]
     is_committed: bool = False
 
     @property
@@ -37,7 +39,9 @@ class Run:
     @property
     def can_queue_early(self) -> bool:
         """Before the last pass is committed. Another caller's would have taken the place of its tokens on the device,
-        and would wait for both of ours."""
+        and would wait for both of ours. A mask needs the token before it on the host."""
+        if self._last and any(work.matcher for work in self._last.batch):
+            return False
         return self._model.runner.inputs.num_calls == self._num_calls and not self._sharing_passes
 
     def queue(self, windows: Sequence[Window | Status], *, rows: int, leaving: Container[str]) -> Pass | None:
@@ -54,7 +58,7 @@ class Run:
         inputs = self._model.runner.inputs
         is_shared = last and inputs.num_calls != self._num_calls
         self._sharing_passes = _SHARING_PASSES if is_shared else max(0, self._sharing_passes - 1)
-        self._last = Pass(verdicts, batch, list(map(self._model.backend.submit, self._verifier.stage(batch))))
+        self._last = Pass(verdicts, batch, launch(self._model, batch, self._model.backend.submit))
         self._num_calls = inputs.num_calls
         return self._last
 
@@ -82,4 +86,5 @@ class Run:
             return None
         token = work.verdict.tokens[0] if is_committed else sampled_in(work.rows.start)
         verdict = Verdict(Status(), lane_key=window.entry.key, position=position + 1)
-        return Work(window, verdict, lane, work.version, position, [token])
+        window = replace(window, scored=()) if window.scored else window
+        return Work(window, verdict, lane, work.version, position, [token], matcher=work.matcher and lane.matcher)

@@ -41,10 +41,10 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self.verifier = Verifier(model, self.lanes)
+        self.verifier = Verifier(model, self.lanes, self.grammars)
         self._arbiter = Arbiter(time.monotonic)
         self.identity |= {"numerics_id": model.numerics_id, "inexact": model.inexact, "takes_leaves": True}
-        self.identity["runs_ahead"] = True
+        self.identity |= {"runs_ahead": True, "scores_prompts": True}
         self.identity["has_chat_template"] = bool(model.vocabulary.chat_template)
         config = model.runner.config
         self.identity |= {"hidden_size": config.hidden_size, "num_layers": len(config.cache_specs)}
@@ -85,6 +85,7 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
             special_tokens=vocabulary.special_tokens,
             eos_token_ids=vocabulary.eos_token_ids,
             control_tokens=vocabulary.control_tokens,
+            defaults=vocabulary.defaults,
         )
         for start in range(0, len(vocabulary.tokenizer_json), _TOKENIZER_PIECE_BYTES):
             piece = vocabulary.tokenizer_json[start : start + _TOKENIZER_PIECE_BYTES]

@@ -2,38 +2,27 @@
 
 import hashlib
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, status_of
+from numpy.typing import NDArray
+
+from draftlane_host.grammars import Grammars
+from draftlane_host.lane_table import REFUSALS, GrammarMissingError, LaneTable, status_of
+from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.fusion import MAX_FEATURE_BYTES
-from draftlane_proto.messages import Leaf, Outcome, Status, TokenLogprobs, Verdict, Window
+from draftlane_proto.messages import Outcome, Status, TokenLogprobs, Verdict, Window
+from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend.interface import Call, Fetched
 from draftlane_runtime.model import Model
-from draftlane_runtime.runner import Span
-from draftlane_runtime.sampler import SampleRequest
 from draftlane_target.features import Tapping
 from draftlane_target.fusions import Fusions
 from draftlane_target.leaves import Leaves
+from draftlane_target.staging import Wait, launch, scoring
+from draftlane_target.work import Work
 
-
-@dataclass(slots=True)
-class Work:
-    """One lane's part in a pass."""
-
-    window: Window
-    verdict: Verdict
-    lane: CachedLane
-    version: int  # the lane's. If that has changed when the pass ends, the lane keeps nothing of it.
-    position: int
-    tokens: list[int]  # those that are not yet cached
-    drafts: Sequence[int] = ()
-    leaves: Leaves | None = None
-    rows: range = range(0)  # of logits, once it is staged: its own, and then its leaves'
-    successor: "Work | None" = None  # in the next pass, if that is queued already
-    tapping: Tapping | None = None
+_NO_TOKEN = "the model's logits are not finite, or no token is allowed"
 
 
 class PassTiming(NamedTuple):
@@ -42,8 +31,9 @@ class PassTiming(NamedTuple):
 
 
 class Verifier:
-    def __init__(self, model: Model, lanes: LaneTable) -> None:
-        self._model, self._lanes, self.fusions = model, lanes, Fusions(model, time.monotonic)
+    def __init__(self, model: Model, lanes: LaneTable, grammars: Grammars) -> None:
+        self._model, self._lanes, self._grammars = model, lanes, grammars
+        self.fusions = Fusions(model, time.monotonic)
 
     def step(self, windows: Sequence[Window | Status]) -> tuple[list[Verdict], PassTiming]:
         verdicts, batch = self.open(windows)
@@ -54,7 +44,7 @@ class Verifier:
         try:
             for work in drafted:
                 work.leaves = self._fit_leaves(work)
-            timing = self.commit(batch, *map(self._model.backend.run, self.stage(batch)))
+            timing = self.commit(batch, *[wait() for wait in launch(self._model, batch, self._run)])
         finally:
             for work in drafted:
                 if work.leaves:
@@ -69,54 +59,11 @@ class Verifier:
                 verdicts.append(Verdict(window))
                 continue
             try:
-                lane, tokens = self._lanes.open(window.entry, needs_logits=window.sample)
+                batch.append(work := self._open(window))
+                verdicts.append(work.verdict)
             except REFUSALS as refusal:
                 verdicts.append(Verdict(status_of(refusal)))
-                continue
-            verdicts.append(verdict := Verdict(Status()))
-            batch.append(Work(window, verdict, lane, lane.version, lane.committed, tokens))
-            if window.fusion_digest:
-                batch[-1].tapping = tapping = self._tapping(window)
-                verdict.lacks_fusion = not tapping
         return verdicts, batch
-
-    def stage(self, batch: Sequence[Work]) -> list[Call]:
-        """The pass, and then any that makes features."""
-        runner, sampler = self._model.runner, self._model.sampler
-        spans: list[Span] = []
-        draws: list[SampleRequest] = []
-        row, pass_rows, digested, is_tapped = 0, 0, list[int](), False
-        for work in batch:
-            window, leaves, first_row = work.window, work.leaves, row
-            if not (tokens := [*work.tokens, *work.drafts]):
-                continue
-            count, entry = 1 + len(work.drafts) if window.sample else 0, window.entry
-            first_span = len(spans)
-            spans += work.tapping.spans(work.lane) if work.tapping else ()
-            spans.append(
-                Span(tokens, work.position, work.lane.pages, count, (), leaves.extra_pages if leaves else None)
-            )
-            if count:
-                draws.append(SampleRequest(entry.sampling, work.position + len(tokens), entry.prompt_length, count))
-                row += count
-            if leaves:
-                spans += leaves.spans
-                draws += [
-                    SampleRequest(entry.sampling, span.position + 1, entry.prompt_length) for span in leaves.spans
-                ]
-                row += len(leaves.spans)
-            work.rows = range(first_row, row)
-            if tapping := work.tapping:
-                tapping.first_row, is_tapped = pass_rows, True
-                for span in spans[first_span:]:
-                    span.fusion = tapping.fusion
-            pass_rows += len(tokens) + (len(leaves.spans) if leaves else 0) + (len(tapping.recompute) if tapping else 0)
-            if window.want_digests:
-                digested += work.rows
-        # Logits go a row at a time, since copying several from a GPU would first allocate there.
-        fetch = [sampler.results[:row], *(runner.logits[index] for index in digested)]
-        call = runner.inputs.finish([*runner.stage(spans), sampler.stage(draws)], fetch)
-        return [call, runner.taps.fusing()] if runner.taps and is_tapped else [call]
 
     def commit(self, batch: Sequence[Work], fetched: Fetched, fused: Fetched | None = None) -> PassTiming:
         results, *logits = fetched.arrays
@@ -124,24 +71,53 @@ class Verifier:
         sampled, unread_logits = results[:, 0].tolist(), iter(logits)
         for work in batch:
             window, verdict, lane = work.window, work.verdict, work.lane
-            rows = list(_accepted_rows(work, sampled)) if work.drafts else [r for r in work.rows if sampled[r] >= 0]
+            rows = list(work.accepted_rows(sampled)) if work.drafts else [r for r in work.rows if sampled[r] >= 0]
+            if window.scored:
+                scored = range(work.rows.start - len(window.scored), work.rows.start)
+                verdict.scores = self._logprobs(results, scored, scoring(window.scored_alternatives))
+            if (work.rows and not rows) or len(verdict.scores) < len(window.scored):
+                rows, cause = [], work.masks and work.masks.failure
+                verdict.status = Status(Outcome.INVALID, detail=cause or _NO_TOKEN)
             verdict.tokens = tokens = [sampled[row] for row in rows]
-            if work.rows and not tokens:
-                verdict.status = Status(
-                    Outcome.INVALID, detail="the model's logits are not finite, or no token is allowed"
-                )
             if (sampling := window.entry.sampling).logprobs is not None:
-                choices = (self._model.sampler.choice(results, row, sampling) for row in rows)
-                verdict.logprobs = [TokenLogprobs(choice.logprob, choice.top) for choice in choices if choice]
+                verdict.logprobs = self._logprobs(results, rows, sampling)
             if window.want_digests:
                 by_row = dict(zip(work.rows, unread_logits, strict=False))
                 verdict.digests = [hashlib.sha256(by_row[row].data).hexdigest() for row in rows]
             if lane.version == work.version:
                 self._lanes.commit(lane, work.tokens + tokens[:-1], spare=bool(work.successor))
+                if work.masks and rows and (matcher := work.masks.matchers[rows[-1] - work.rows.start]):
+                    matcher.advance(tokens[-1:])
+                    lane.matcher, verdict.forced = matcher, matcher.forced()
             verdict.status.cached_tokens = lane.cached_tokens
             if work.tapping and work.tokens:
                 tapped.append((work, rows))
         return PassTiming(fetched.device_ms, _give_features(tapped, fused) if fused else 0.0)
+
+    def _open(self, window: Window) -> Work:
+        entry, logit_rows = window.entry, len(window.scored) + window.sample
+        if window.scored:
+            scoring(window.scored_alternatives)
+            if logit_rows > len(entry.tokens) or max(window.scored) >= self._lanes.vocabulary_size:
+                raise InvalidRequestError("each scored token needs a row of its own, and must be in the vocabulary")
+        lane, tokens = self._lanes.open(entry, logit_rows=logit_rows)
+        work = Work(window, Verdict(Status()), lane, lane.version, lane.committed, tokens)
+        if entry.grammar_digest:
+            if not (matcher := self._grammars.follow(lane, entry, tokens)):
+                raise GrammarMissingError
+            work.matcher = matcher if window.sample else None
+        if window.fusion_digest:
+            work.tapping = self._tapping(window)
+            work.verdict.lacks_fusion = not work.tapping
+        return work
+
+    def _run(self, call: Call) -> Wait:
+        fetched = self._model.backend.run(call)
+        return lambda: fetched
+
+    def _logprobs(self, results: NDArray[Any], rows: Sequence[int], sampling: Sampling) -> list[TokenLogprobs]:
+        choices = (self._model.sampler.choice(results, row, sampling) for row in rows)
+        return [TokenLogprobs(choice.logprob, choice.top) for choice in choices if choice]
 
     def _tapping(self, window: Window) -> Tapping | None:
         if not (fusion := self.fusions.use(window.fusion_digest)):
@@ -172,21 +148,3 @@ def _give_features(tapped: Sequence[tuple[Work, list[int]]], fused: Fetched) -> 
         work.verdict.features = work.tapping.take(vectors, work.position, committed, room)
         room -= sum(len(each.vectors) for each in work.verdict.features) // vectors[0].nbytes
     return fused.device_ms + (time.monotonic() - started) * 1000
-
-
-def _accepted_rows(work: Work, sampled: Sequence[int]) -> Iterator[int]:
-    """The rows of logits that the lane's new tokens come from. If one is a leaf's, the lane takes the leaf's page.
-
-    A bad row after the first only ends the window: it fails the lane once it is the pending row, as it would have with
-    no drafts.
-    """
-    for accepted, (row, draft) in enumerate(zip(work.rows, [*work.drafts, None], strict=False)):
-        if (token := sampled[row]) < 0:
-            return
-        yield row
-        if token != draft:
-            if work.leaves and (leaf := Leaf(accepted, token)) in work.leaves.leaves:
-                leaf_row = work.rows[1 + len(work.drafts) + work.leaves.graft(leaf)]
-                if sampled[leaf_row] >= 0:
-                    yield leaf_row
-            return

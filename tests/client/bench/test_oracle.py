@@ -10,24 +10,34 @@ from tests.support.models import EOS, make_rows_vary, save_scripted_model
 def oracle(tmp_path, target, drafter, *flags):
     out = tmp_path / "receipt.json"
     command = run(
-        "oracle", "--tokens=12", "--target", target.address, "--drafter", drafter.address, "--out", out, *flags
+        "oracle",
+        "--tokens=12",
+        "--workload=code",
+        "--target",
+        target.address,
+        "--drafter",
+        drafter.address,
+        "--out",
+        out,
+        *flags,
     )
     return command, json.loads(out.read_text())
 
 
-def test_the_receipt_covers_16_cells_and_the_services_whole_life(tiny, similar, tmp_path):
+def test_the_receipt_covers_32_cells_and_the_services_whole_life(tiny, similar, tmp_path):
     command = run(
         "oracle", "--tokens=16", "--run-ahead=on", "--target-model", tiny, "--drafter-model", similar, cwd=tmp_path
     )
     assert (command.code, command.stderr, command.processes()) == (0, "", [])
     receipt = json.loads((tmp_path / "oracle.json").read_text())
     assert receipt["format_version"] == 1
-    assert [receipt["summary"][name] for name in ("cells", "oracles", "exactness_failures")] == [16, 32, 0]
+    assert [receipt["summary"][name] for name in ("cells", "oracles", "exactness_failures")] == [32, 64, 0]
     assert receipt["summary"]["any_draft_rejected"]
     assert all(row["equal"] and row["accepted"] for row in receipt["oracles"])
     assert receipt["metadata"]["numerics_id"].startswith("cpu-")
     assert receipt["metadata"]["passes_run_ahead"] > 100
-    widest = receipt["cells"][-1]["requests"]
+    assert {cell["workload"] for cell in receipt["cells"]} == {"code", "chat", "json", "tools"}
+    widest = receipt["cells"][15]["requests"]
     assert (
         len({request["seed"] for request in widest})
         == len({request["plain"]["logits_sha256"] for request in widest})

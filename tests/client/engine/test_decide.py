@@ -49,7 +49,7 @@ async def test_it_goes_to_another_replica_and_refuses_what_cannot_fit(cluster, t
         targets[0].kill()
         assert await coordinator.decide(CONTEXT, QUESTIONS) == expected
         for context, questions, cause in (
-            (CONTEXT * 5, QUESTIONS, "the limit is 512"),
+            (CONTEXT * 5, QUESTIONS, "context length is 512"),
             ("", [Question("?", ["x" * 65])], "a pass 64 rows"),
             ("", [], "number of questions"),
         ):

@@ -161,13 +161,26 @@ async def test_null_and_neutral_values_change_nothing(gateway):
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 REFUSED = [
-    (CHAT, {"tools": [{"type": "function"}]}, "tools is not supported"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
+    (CHAT, {"tools": [{"type": "web_search", "function": {"name": "f"}}]}, "tools[0].type"),
+    (CHAT, {"tools": [{"function": {"name": "f"}}] * 2}, "same name"),
+    (CHAT, {"tools": [{"function": {"name": 'f"'}}]}, "name must be"),
+    (CHAT, {"tools": [{}] * 257}, "at most 256 tools"),
+    (CHAT, {"tool_choice": {"function": {"name": "f"}}}, "not among the tools"),
+    (CHAT, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
+    (CHAT, {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}}, "not both"),
+    (CHAT, {"structured_outputs": {"json": {"uniqueItems": True}}, "stream": True}, "uniqueItems"),
+    (CHAT, {"chat_template_kwargs": {"messages": []}}, "may not set messages"),
+    (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),
+    (CHAT, {"stop_token_ids": [999]}, "outside the vocabulary"),
+    (CHAT, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+    (CHAT, {"max_tokens": 4.5}, "max_tokens"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
     (CHAT, {"guided_regex": "a+"}, "guided_regex"),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].image_url is not"),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
-    (CHAT, {"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
+    (CHAT, {"messages": [{"role": "function", "content": "x"}]}, "messages[0].role"),
     (CHAT, {"messages": [{"role": "user"}]}, "needs content"),
     (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
     (CHAT, {"messages": []}, "messages"),
@@ -194,7 +207,7 @@ REFUSED = [
     (COMPLETIONS, {"prompt": ["a"] * 65, "n": 2}, "at most 128"),
     (COMPLETIONS, {"suffix": "x"}, "suffix"),
     (COMPLETIONS, {"best_of": 3}, "best_of"),
-    (COMPLETIONS, {"echo": True, "logprobs": 1}, "echo"),
+    (COMPLETIONS, {"max_tokens": 0}, "unless echo"),
 ]
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from draftlane.bench.workloads import Workload
+from draftlane.chat.messages import Message
 from draftlane.cli.inputs.text import BadLineError, json_values, reading
 from draftlane.errors import DraftlaneError
-from draftlane.request import Message
 
 MAX_FILE_MIB = 1024
 MAX_PROMPTS = 10_000

@@ -14,7 +14,7 @@ from draftlane_runtime.backend.interface import Backend, BatchTensors, Call, Lau
 from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
 
 # These four are mirrored, field for field, in csrc/ops.h and gpu/layout.py.
-SETTINGS, CHAIN, TAP_SLOT = Struct("6dQ7q"), Struct("2i2f"), Struct("3ifi")
+SETTINGS, CHAIN, TAP_SLOT = Struct("6dQ10q"), Struct("2i2f"), Struct("3ifi")
 RESULT = np.dtype(f"i4, i4, f4, f4, ({MAX_TOP_LOGPROBS},)i4, ({MAX_TOP_LOGPROBS},)f4, i4")
 
 _ALIGNMENT_WORDS = 4
@@ -57,7 +57,7 @@ class InputBatch:
         sizes["branch_tables"] = max_rows * self.table_size
         max_copies = len(sizes) + _COPIES_A_ROW * max_rows
         upload = 2 + 3 * max_copies + sum(sizes.values()) + max_rows * (1 + PAGE_TOKENS + 2 * MAX_LOGIT_BIASES)
-        upload += more_upload
+        upload = self._upload_limit = upload + more_upload
         sizes["lane_tables"] = max_rows * self.table_size
         *starts, total = accumulate(round_up(size, _ALIGNMENT_WORDS) for size in (upload, *sizes.values()))
         self.starts, self._sizes = dict(zip(sizes, starts, strict=True)), sizes
@@ -110,6 +110,8 @@ class InputBatch:
         """Calls must be made in the order in which they were finished."""
         upload, count = self._upload, len(self._copies) // 3
         upload[0], upload[1] = count, self.append(self._copies)
+        if len(upload) > self._upload_limit:
+            raise ValueError(f"a call of {len(upload)} words is outside the runner's limits")
         self.clear()
         self.num_calls += 1
         return Call(upload, self._words, [(self._scatter, count), *launches], fetch)

@@ -16,8 +16,9 @@ from draftlane_runtime.cache.pages import PAGE_TOKENS, PageTable, pages_for
 from draftlane_runtime.drafting import Chains, Draft, DraftInput
 from draftlane_runtime.heads.formats import HeadConfig
 from draftlane_runtime.heads.interface import HeadNetwork, HeadRecording, Rows
+from draftlane_runtime.models.interface import ModelConfig
 from draftlane_runtime.paged_runner import PagedRunner
-from draftlane_runtime.sampler import Sampler
+from draftlane_runtime.sampler import Sampler, mask_bytes
 
 _CELLS = "history_count", "context_count", "context_start", "stem_start", "block_count", "slot_count"
 _TABLES = (
@@ -45,9 +46,10 @@ class HeadStem(DraftInput):
     visible: PageTable | Fork
 
 
-def head_inputs(backend: Backend, max_rows: int, max_context: int, width: int) -> InputBatch:
+def head_inputs(backend: Backend, max_rows: int, max_context: int, config: ModelConfig) -> InputBatch:
     tables = dict.fromkeys(_CELLS, 1) | dict.fromkeys(_TABLES, max_rows) | {"carried": 3 * max_rows}
-    return InputBatch(backend, max_rows, max_context, tables, max_rows * (width + pages_for(max_context)))
+    words_a_row = config.hidden_size + pages_for(max_context) + mask_bytes(config.vocabulary_size) // 4
+    return InputBatch(backend, max_rows, max_context, tables, max_rows * words_a_row)
 
 
 class HeadRunner(PagedRunner):

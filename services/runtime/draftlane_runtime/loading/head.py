@@ -68,7 +68,7 @@ def load_head(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, p
     rows = sizing.count_rows(options, backend, config, max_context)
     if rows < (least := max(2, head.block.size if head.block else 0)):
         raise ModelError(f"it needs --max-rows of at least {least}")
-    inputs = head_inputs(backend, rows, max_context, config.hidden_size)
+    inputs = head_inputs(backend, rows, max_context, config)
     pages, dtype = sizing.count_pages(options, inputs, config), sizing.CACHE_DTYPES[options.cache_dtype]
     runner = HeadRunner(
         head, network, inputs, pages, dtype, token_ids=token_ids, eos_token_ids=vocabulary.eos_token_ids

@@ -24,7 +24,7 @@ from draftlane_runtime.loading.tokenizer import read_vocabulary
 from draftlane_runtime.model import Head, Model, ModelOptions
 from draftlane_runtime.models.registry import read_family
 from draftlane_runtime.runner import ModelRunner
-from draftlane_runtime.sampler import Sampler
+from draftlane_runtime.sampler import Sampler, mask_bytes
 from draftlane_runtime.taps import Taps, slot_bytes, tap_tables
 
 
@@ -75,7 +75,9 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
 
     rows, width = sizing.count_rows(options, backend, config, max_context), config.hidden_size
     num_taps = sizing.count_taps(options, backend, width, rows)
-    inputs = InputBatch(backend, rows, max_context, tap_tables(num_taps, rows))
+    inputs = InputBatch(
+        backend, rows, max_context, tap_tables(num_taps, rows), rows * mask_bytes(config.vocabulary_size) // 4
+    )
     pages = sizing.count_pages(options, inputs, config, reserved_bytes=num_taps * slot_bytes(width, rows))
     taps = Taps(inputs, width, num_taps) if num_taps else None
     runner = ModelRunner(config, network, inputs, pages, sizing.CACHE_DTYPES[options.cache_dtype], taps)

@@ -38,6 +38,7 @@ def numerics_id(
             "special_tokens": vocabulary.special_tokens,
             "control_tokens": vocabulary.control_tokens,
             "eos_token_ids": vocabulary.eos_token_ids,
+            **({"defaults": vocabulary.defaults} if vocabulary.defaults else {}),
         },
     }
     return f"{backend.kind}-{hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:20]}"

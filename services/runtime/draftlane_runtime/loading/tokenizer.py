@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,12 @@ from typing import Any
 from tokenizers import decoders
 from transformers import AutoTokenizer
 
+from draftlane_proto.errors import InvalidRequestError
+from draftlane_proto.sampling import Sampling, check_integer
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.loading.checkpoint import TOKENIZER_FILES
+
+_NEUTRAL: dict[str, Any] = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Vocabulary:
     special_tokens: dict[str, str]
     control_tokens: tuple[str, ...]  # those that the tokenizer's config lists as such
     eos_token_ids: tuple[int, ...]
+    defaults: dict[str, float]  # see GetTokenizerResponse
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
@@ -44,6 +50,7 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         control_tokens=tuple(sorted(getattr(tokenizer, "chat_control_tokens", None) or ())),
         eos_token_ids=tuple(sorted(token for token in eos_token_ids if token is not None and token >= 0)),
+        defaults=_sampling_defaults(folder / "generation_config.json"),
     )
 
 
@@ -67,6 +74,19 @@ def _listed_eos_token_ids(folder: Path) -> list[int]:
         if file.exists() and (listed := json.loads(file.read_bytes()).get("eos_token_id")) is not None:
             return listed if isinstance(listed, list) else [listed]
     return []
+
+
+def _sampling_defaults(file: Path) -> dict[str, float]:
+    """A value that no request could have counts as absent, as does one that changes nothing."""
+    listed, defaults = json.loads(file.read_bytes()) if file.exists() else {}, {}
+    for name, neutral in _NEUTRAL.items():
+        with suppress(InvalidRequestError):
+            if getattr(Sampling(**{name: listed.get(name, neutral)}), name) != neutral:
+                defaults[name] = float(listed[name])
+    with suppress(InvalidRequestError):
+        check_integer("max_new_tokens", listed.get("max_new_tokens", 0), 1)
+        defaults["max_tokens"] = float(listed["max_new_tokens"])
+    return defaults
 
 
 def _fingerprint(pairs: Iterable[tuple[int, str]]) -> str:

@@ -15,7 +15,9 @@ def test_a_tiny_pair_passes_the_oracle_through_both_services(tmp_path):
     target, drafter = save_model(tmp_path / "target", **shape), save_model(tmp_path / "drafter", noise=0.04, **shape)
     models = f"--target-model={target}", f"--drafter-model={drafter}", "--device=cuda"
     out = tmp_path / "receipt.json"
-    command = Command("oracle", *models, "--tokens=6", "--streams=3", "--depth=2", f"--out={out}").finish(1100)
+    command = Command(
+        "oracle", *models, "--workload=code,json", "--tokens=6", "--streams=3", "--depth=2", f"--out={out}"
+    ).finish(1100)
     assert command.code == 0, command.stderr
     receipt = json.loads(out.read_text())
     assert (receipt["summary"]["oracles"], receipt["summary"]["any_draft_rejected"]) == (12, True)

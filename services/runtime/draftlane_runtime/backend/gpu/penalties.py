@@ -1,4 +1,4 @@
-"""The first step of sampling: biases, bans and penalties, on a copy of the logits."""
+"""The first step of sampling: biases, masks, bans and penalties, on a copy of the logits."""
 
 from typing import Any
 
@@ -94,7 +94,12 @@ def adjust_kernel(
     num_biases = tl.load(settings + layout.BIAS_COUNT).to(tl.int32)
     if num_biases > 0:
         logit += _biases(scratch, token, words + tl.load(settings + layout.BIAS_START), num_biases, BLOCK)
-    if position < tl.load(settings + layout.BAN_UNTIL):
+    masked_from = tl.load(settings + layout.MASKED_FROM)
+    if (masked_from <= position) & (position < tl.load(settings + layout.MASKED_UNTIL)):
+        mask = words + tl.load(settings + layout.MASK_START) + (position - masked_from) * ((SIZE + 31) // 32)
+        is_allowed = (tl.load(mask + token // 32, token < SIZE, 0) >> (token % 32)) & 1
+        logit = tl.where(is_allowed != 0, logit, -float("inf"))
+    elif position < tl.load(settings + layout.BAN_UNTIL):
         for index in range(BANS):
             logit = tl.where(token == tl.load(bans + index), -float("inf"), logit)
     if tl.load(settings + layout.HAS_PENALTIES) != 0:

@@ -150,6 +150,9 @@ typedef struct {
     int64_t bias_start, bias_count; /* that many tokens, then as many floats */
     int64_t ban_until;              /* the first position at which a reply may end */
     int64_t top_logprobs;           /* -1 for no log-probabilities at all */
+    /* Each position from masked_from up to masked_until has a mask: a bit for each token, in whole words. It stands in
+     * for any ban. */
+    int64_t mask_start, masked_from, masked_until;
 } SampleSettings;
 
 typedef struct {

@@ -155,6 +155,15 @@ static void penalise(const Row *row, const SampleSettings *settings, const int32
     }
 }
 
+/* Most words are full or empty. */
+static void apply_mask(const Row *row, const uint32_t *mask) {
+    for (int first = 0; first < row->count; first += 32) {
+        const uint32_t word = mask[first / 32];
+        for (int bit = 0, bits = word == UINT32_MAX ? 0 : least(32, row->count - first); bit < bits; bit++)
+            row->logits[first + bit] = word & 1u << bit ? row->logits[first + bit] : -INFINITY;
+    }
+}
+
 static void list_top_logprobs(const Row *row, int wanted, float top, float log_sum, SampleResult *result) {
     int32_t *tokens = result->top_tokens;
     for (int token = 0, count = 0; token < row->count; token++) {
@@ -195,11 +204,17 @@ static void sample_row(const void *job, int index, int thread) {
 
     const int32_t *biased = batch->words + settings->bias_start;
     const float *biases = (const float *)(biased + settings->bias_count);
-    const bool banning = row.position < settings->ban_until, penalising = settings->has_penalties;
+    const bool masking = settings->masked_from <= position && position < settings->masked_until;
+    const bool banning = !masking && position < settings->ban_until, penalising = settings->has_penalties;
     for (int64_t i = 0; i < settings->bias_count; i++) logits[biased[i]] += biases[i];
     for (int i = 0; banning && i < op->ban_count; i++) logits[op->bans[i]] = -INFINITY;
+    if (masking) {
+        const int64_t start = settings->mask_start + (position - settings->masked_from) * ceil_div(row.count, 32);
+        apply_mask(&row, (const uint32_t *)batch->words + start);
+    }
     if (penalising) penalise(&row, settings, op->token_pages, batch->words + batch->lanes[batch->wanted[index]]);
-    const float top = settings->bias_count || banning || penalising ? row.isa->maximum(logits, padded) : raw_top;
+    const bool is_adjusted = settings->bias_count || masking || banning || penalising;
+    const float top = is_adjusted ? row.isa->maximum(logits, padded) : raw_top;
     if (!isfinite(top)) return;
 
     if (settings->temperature == 0) take_top(&row, top, result);

@@ -1,0 +1,1 @@
+"""Plain types for a request's messages, tools and schemas."""

@@ -1,0 +1,104 @@
+"""Reads a JSON body within limits, and says what is wrong with it."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import PydanticCustomError, from_json
+
+from draftlane.gateway.errors import ApiError
+
+MAX_FIELDS = 256
+MAX_NODES = 2**17  # arrays, objects and fields together
+ANY = ()
+_SLICE_BYTES = 2**16
+
+
+class Body(BaseModel):
+    """Null means absent. A field that we lack is refused, unless it is known to leave the answer as it is."""
+
+    model_config = ConfigDict(strict=True)
+    harmless: ClassVar[Mapping[str, Sequence[object]]] = {}  # by field, the values that change nothing
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        if _count_nodes(content) > MAX_NODES and _count_nodes_outside_strings(content) > MAX_NODES:
+            raise ApiError(400, f"the body may have at most {MAX_NODES} arrays, objects and fields")
+        try:
+            fields = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, f"the body is not JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise ApiError(400, "the body must be a JSON object")
+        cls._check_sizes(fields)
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise _explain(error) from None
+
+    @classmethod
+    def _check_sizes(cls, fields: dict[str, Any]) -> None:
+        """Before validation, whose time and memory grow with every item, and far more with every wrong one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sift(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if len(fields) > MAX_FIELDS:
+            raise PydanticCustomError("too_many_fields", f"an object may have at most {MAX_FIELDS} fields")
+        for name in fields.keys() - _field_names(cls):
+            if cls.harmless.get(name) != ANY and fields[name] not in (None, [], *cls.harmless.get(name, ())):
+                raise PydanticCustomError("unsupported_parameter", "is not supported", {"name": name})
+        return {name: _whole(value) for name, value in fields.items() if value is not None}
+
+
+@cache
+def _field_names(kind: type[Body]) -> set[str]:
+    return {field.alias or name for name, field in kind.model_fields.items()}
+
+
+def _whole(value: object) -> object:
+    """JSON has one kind of number, and some clients write 4 as 4.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+
+
+def _count_nodes(content: bytes) -> int:
+    return sum(map(content.count, (b"[", b"{", b":")))
+
+
+def _count_nodes_outside_strings(content: bytes) -> int:
+    """The parser holds the GIL, and takes 0.4 s and 100 MB for a million arrays. This lets go of it between slices."""
+    content, count, in_string = content.replace(b"\\\\", b"").replace(b'\\"', b""), 0, 0
+    for start in range(0, len(content), _SLICE_BYTES):
+        parts = content[start : start + _SLICE_BYTES].split(b'"')
+        count += _count_nodes(b"".join(parts[in_string::2]))
+        in_string = (in_string + len(parts) - 1) % 2
+    return count
+
+
+def require_at_most(limit: int, count: int, what: str, param: str) -> None:
+    if count > limit:
+        raise ApiError(400, f"{param} may have at most {limit} {what}, not {count}", param=param)
+
+
+def length_of(value: object) -> int:
+    return len(value) if isinstance(value, list | dict) else 0
+
+
+def _explain(error: ValidationError) -> ApiError:
+    """Of a union's errors, one for each form that it allows, the deepest is of the form that was meant."""
+    found = max(error.errors(include_input=False), key=lambda e: (e["type"] == "unsupported_parameter", len(e["loc"])))
+    steps = [
+        step
+        for step in found["loc"]
+        if isinstance(step, int) or (step.isidentifier() and step != "str" and not step[0].isupper())
+    ]
+    if found["type"] == "unsupported_parameter":
+        steps.append(found["ctx"]["name"])
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
+    if found["type"] == "unsupported_parameter":
+        return ApiError(400, f"{param} {found['msg']}", param=param, code=found["type"])
+    return ApiError(400, f"{param or 'the body'}: {found['msg']}", param=param or None)

@@ -1,0 +1,98 @@
+"""/tokenize and /detokenize, as vLLM has them."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic_core import to_json
+from starlette.requests import Request as HttpRequest
+from starlette.types import Receive, Scope, Send
+
+from draftlane.gateway.access import record_of
+from draftlane.gateway.admission import Admission
+from draftlane.gateway.body import Body
+from draftlane.gateway.chat_requests import ChatMessage, FunctionTool, Templated, check_chat_sizes
+from draftlane.gateway.errors import ApiError
+from draftlane.gateway.formatters import Json
+from draftlane.gateway.memory import Account
+from draftlane.gateway.options import ApiOptions
+from draftlane.gateway.requests import Tokens
+from draftlane.gateway.writer import JSON_HEADERS, BodyWriter
+from draftlane.lanes.factory import LaneFactory
+from draftlane.request import Request
+
+MAX_TOKENS = 2**18  # or the context, if that is longer
+_PIECE_BYTES, _PARSED_BYTES_A_BYTE = 2**16, 16
+
+
+class TokenBody(Body):
+    model: str | None = Field(None, max_length=4096)
+
+    @abstractmethod
+    def answer(self, factory: LaneFactory, api: ApiOptions) -> Json: ...
+
+
+class TokenizeBody(TokenBody, Templated):
+    prompt: str | None = None
+    messages: Annotated[list[ChatMessage], Field(fail_fast=True)] = []
+    tools: Annotated[list[FunctionTool], Field(fail_fast=True)] = []
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+    @classmethod
+    def _check_sizes(cls, fields: dict[str, Any]) -> None:
+        check_chat_sizes(fields)
+
+    def answer(self, factory: LaneFactory, api: ApiOptions) -> Json:
+        if (self.prompt is None) != bool(self.messages):
+            raise ApiError(400, "the body needs either prompt or messages", param="prompt")
+        request = Request(
+            [each.message() for each in self.messages] or self.prompt or "",
+            chat=self.chat_options(api, [each.function.tool() for each in self.tools]),
+            add_special_tokens=self.add_special_tokens,
+        )
+        tokens = factory.tokens_of(request, max(MAX_TOKENS, length := factory.info.max_model_len))
+        names = list(map(factory.encoder.tokenizer.id_to_token, tokens)) if self.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": names}
+
+
+class DetokenizeBody(TokenBody):
+    tokens: Tokens
+
+    def answer(self, factory: LaneFactory, api: ApiOptions) -> Json:
+        if len(self.tokens) > (most := max(MAX_TOKENS, factory.info.max_model_len)):
+            raise ApiError(400, f"tokens may have at most {most} items, not {len(self.tokens)}", param="tokens")
+        factory.check_ids("the", self.tokens)
+        return {"prompt": factory.encoder.tokenizer.decode_batch([self.tokens], skip_special_tokens=False)[0]}
+
+
+class Tokenizing:
+    """An ASGI app, so that the answer counts against the gateway's memory until it has been read."""
+
+    def __init__(
+        self,
+        admission: Admission,
+        check_caller: Callable[[HttpRequest], object],
+        api: ApiOptions,
+        kind: type[TokenBody],
+    ) -> None:
+        self._admission, self._check_caller, self._api, self._kind = admission, check_caller, api, kind
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        admission, engine, request = self._admission, self._admission.engine, HttpRequest(scope, receive)
+        self._check_caller(request)
+        body, size = await admission.read(request, lambda content: (self._kind.parse(content), len(content)))
+        with Account(admission.requests) as account:
+            account.reserve(_PARSED_BYTES_A_BYTE * size)
+            factory = await engine.lane_factory(body.model)
+            record_of(scope).model = factory.model
+            answer = await engine.workers.run(size, partial(self._answer, body, factory))
+            account.reserve(len(answer))
+            writer = BodyWriter(send, JSON_HEADERS, admission.writing_turns)
+            await writer.write(answer[at : at + _PIECE_BYTES] for at in range(0, len(answer), _PIECE_BYTES))
+            await writer.flush(last=True)
+
+    def _answer(self, body: TokenBody, factory: LaneFactory) -> bytes:
+        return to_json(body.answer(factory, self._api))

@@ -1,0 +1,15 @@
+"""Hermes and Qwen: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, once for each call."""
+
+from draftlane.text.call_formats.interface import CallFormat, Spell
+
+
+class Hermes(CallFormat):
+    name, opener, closer = "hermes", "<tool_call>", "</tool_call>"
+
+    def is_written_by(self, template_text: str) -> bool:
+        # Others put XML between the same tags.
+        return self.opener in template_text and not any(tag in template_text for tag in ("<function=", "<arg_key>"))
+
+    def calls_rule(self, spell: Spell, more: str) -> str:
+        rest = rf'"\n" call "\n" {spell(self.closer)}'
+        return rf'{rest} ("\n" {spell(self.opener)} {rest}){more}'

@@ -1,0 +1,79 @@
+"""Separates a model's thinking from its answer, with the same result however the text is split."""
+
+from dataclasses import dataclass
+
+from draftlane.errors import InvalidRequestError
+from draftlane.text.markers import split_at
+from draftlane_proto.history import common_length
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    opener: str
+    closer: str
+    gap: str  # between the closer and the answer
+
+
+_THINK = ReasoningFormat("<think>", "</think>", "\n\n")
+_FORMATS = {"qwen3": _THINK, "deepseek_r1": _THINK, "mistral": ReasoningFormat("[THINK]", "[/THINK]", "")}
+
+
+def choose_reasoning_format(name: str, template_text: str) -> ReasoningFormat | None:
+    if name not in ("auto", "none", *_FORMATS):
+        raise InvalidRequestError(
+            f"the reasoning parser must be auto, none or one of {', '.join(_FORMATS)}, not {name!r}"
+        )
+    written = (each for each in _FORMATS.values() if each.closer in template_text or each.opener in template_text)
+    return next(written, None) if name == "auto" else _FORMATS.get(name)
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """That a reply may begin with."""
+
+    format: ReasoningFormat
+    is_open: bool  # the prompt has begun it
+
+    @classmethod
+    def after(cls, prompt_end: str, reasoning_format: ReasoningFormat) -> "Thinking | None":
+        """A template turns thinking off by closing it in the prompt."""
+        end = prompt_end.rstrip()
+        return (
+            None
+            if end.endswith(reasoning_format.closer)
+            else cls(reasoning_format, end.endswith(reasoning_format.opener))
+        )
+
+
+class ReasoningParser:
+    def __init__(self, thinking: Thinking) -> None:
+        self.is_thinking, self.has_thought = thinking.is_open, thinking.is_open
+        self._format, self._is_undecided = thinking.format, not thinking.is_open
+        self._blank: list[str] = []  # before an opener
+        self._partial = self._gap = ""  # of a marker; what may still come of the gap
+
+    def feed(self, text: str) -> tuple[str, str]:
+        """Returns the thinking and the answer."""
+        thought = ""
+        if self._is_undecided:
+            text = self._decide(text)
+        if self.is_thinking:
+            thought, self._partial, after = split_at(self._format.closer, self._partial + text)
+            self.is_thinking, self._gap, text = after is None, self._format.gap, after or ""
+        if self._gap and text:
+            length = common_length(self._gap.encode(), text.encode())
+            self._gap, text = self._gap[length:] if length == len(text) else "", text[length:]
+        return thought, text
+
+    def finish(self) -> tuple[str, str]:
+        return (self._partial, "") if self.is_thinking else ("", "".join(self._blank) + self._partial)
+
+    def _decide(self, text: str) -> str:
+        rest = self._partial + text if self._partial else text.lstrip()
+        self._blank.append("" if self._partial else text[: len(text) - len(rest)])
+        if (opener := self._format.opener).startswith(rest) and rest != opener:
+            self._partial = rest
+            return ""
+        blank, self._blank, self._partial, self._is_undecided = "".join(self._blank), [], "", False
+        self.is_thinking = self.has_thought = rest.startswith(opener)
+        return rest.removeprefix(opener) if self.is_thinking else blank + rest

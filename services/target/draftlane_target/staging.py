@@ -1,0 +1,87 @@
+"""Turns a batch into calls of the backend."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from draftlane_proto.sampling import Sampling
+from draftlane_runtime.backend.interface import Call, Fetched
+from draftlane_runtime.model import Model
+from draftlane_runtime.runner import Span
+from draftlane_runtime.sampler import SampleRequest, mask_bytes
+from draftlane_target.masks import Masks, only
+from draftlane_target.work import Work
+
+Wait = Callable[[], Fetched]
+
+
+def launch(model: Model, batch: Sequence[Work], submit: Callable[[Call], Wait]) -> list[Wait]:
+    """Starts the pass, and then any that makes features. With a grammar, the sampler follows in a call of its own, so
+    that masks are made while the pass runs."""
+    runner, sampler = model.runner, model.sampler
+    spans, num_rows, digested = _spans(batch)
+    launches, forward = runner.stage(spans), None
+    if any(work.matcher for work in batch):
+        forward, launches = model.backend.submit(runner.inputs.finish(launches)), []
+    size = mask_bytes(runner.config.vocabulary_size)
+    draws = sampler.stage([request for work in batch if work.tokens for request in _draws(work, size)])
+    # Logits go a row at a time, since copying several from a GPU would first allocate there.
+    fetch = [sampler.results[:num_rows], *(runner.logits[index] for index in digested)]
+    sampled = submit(runner.inputs.finish([*launches, draws], fetch))
+    waits = [_both(forward, sampled) if forward else sampled]
+    return [*waits, submit(runner.taps.fusing())] if runner.taps and any(span.fusion for span in spans) else waits
+
+
+def scoring(alternatives: int) -> Sampling:
+    return Sampling(logprobs=alternatives)
+
+
+def _both(first: Wait, second: Wait) -> Wait:
+    def wait() -> Fetched:
+        device_ms, fetched = first().device_ms, second()
+        return Fetched(fetched.arrays, device_ms + fetched.device_ms)
+
+    return wait
+
+
+def _spans(batch: Sequence[Work]) -> tuple[list[Span], int, list[int]]:
+    """Also numbers each work's rows. Returns how many rows of logits there are, and which need digests."""
+    spans: list[Span] = []
+    row, pass_rows, digested = 0, 0, list[int]()
+    for work in batch:
+        if not (tokens := [*work.tokens, *work.drafts]):
+            continue
+        window, leaves, tapping, first_span = work.window, work.leaves, work.tapping, len(spans)
+        scored, count = len(window.scored), 1 + len(work.drafts) if window.sample else 0
+        spans += tapping.spans(work.lane) if tapping else ()
+        spans.append(
+            Span(tokens, work.position, work.lane.pages, scored + count, (), leaves.extra_pages if leaves else None)
+        )
+        spans += (leaf_spans := leaves.spans if leaves else ())
+        work.rows = range(row + scored, row := row + scored + count + len(leaf_spans))
+        if tapping:
+            tapping.first_row = pass_rows
+            for span in spans[first_span:]:
+                span.fusion = tapping.fusion
+        pass_rows += len(tokens) + len(leaf_spans) + (len(tapping.recompute) if tapping else 0)
+        if window.want_digests:
+            digested += work.rows
+    return spans, row, digested
+
+
+def _draws(work: Work, mask_size: int) -> list[SampleRequest]:
+    window, entry, end = work.window, work.window.entry, work.position + len(work.tokens)
+    requests = []
+    if scored := window.scored:  # each row may choose only the token that is asked about
+        last, masks = end - window.sample, [only(token, mask_size) for token in scored]
+        requests.append(SampleRequest(scoring(window.scored_alternatives), last, 0, len(scored), masks))
+    if not window.sample:
+        return requests
+    own = SampleRequest(entry.sampling, end + len(work.drafts), entry.prompt_length, 1 + len(work.drafts))
+    leaves = work.leaves.leaves if work.leaves else ()
+    others = [replace(own, position=end + leaf.accepted + 1, rows=1) for leaf in leaves]
+    if work.matcher:
+        work.masks = Masks(work.matcher, work.drafts, leaves, entry.prompt_length + entry.sampling.min_tokens - end)
+        own.masks = work.masks.rows[: own.rows]
+        for request, mask in zip(others, work.masks.rows[own.rows :], strict=True):
+            request.masks = [mask]
+    return [*requests, own, *others]

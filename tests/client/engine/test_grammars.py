@@ -1,0 +1,194 @@
+"""Constrained replies, through the coordinator."""
+
+import asyncio
+import json
+import re
+import socket
+from dataclasses import replace
+
+import jsonschema
+import psutil
+import pytest
+
+from draftlane import (
+    DraftlaneError,
+    InvalidRequestError,
+    Policy,
+    Request,
+    Sampling,
+    ServiceUnavailableError,
+    StructuredOutput,
+)
+from draftlane_host import grammars
+from tests.support.cluster import connect, content, eventually, requests_for, together, undisturbed
+from tests.support.formats import CITY
+from tests.support.models import EOS
+
+TRIPS = {"type": "array", "items": CITY, "minItems": 3, "maxItems": 4}
+CASES = [
+    (StructuredOutput(json=TRIPS), lambda text: jsonschema.validate(json.loads(text), TRIPS) is None),
+    (StructuredOutput(regex=r"(\d{1,3}/é, ){9}x"), re.compile(r"(\d{1,3}/é, ){9}x").fullmatch),
+    (StructuredOutput(choice=["yes", 'yes "/\\', "no way"]), ["yes", 'yes "/\\', "no way"].__contains__),
+    (StructuredOutput(grammar='root ::= "(" [a-c]{20} ")"'), re.compile(r"\([a-c]{20}\)").fullmatch),
+    (StructuredOutput(grammar='start: W " and " W\nW: /[a-z]{9}/'), re.compile("[a-z]{9} and [a-z]{9}").fullmatch),
+]
+DOUBLING = {f"d{n}": {"allOf": [{"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}, {"minimum": n}]}] * 3} for n in range(40)}
+EXPLOSIVE = {
+    "huge": lambda: StructuredOutput(json={"enum": [f"value {n}" for n in range(50_000)]}),
+    "deep": lambda: StructuredOutput(json='{"items": ' * 5000 + "{}" + "}" * 5000),
+    "deep regex": lambda: StructuredOutput(regex="(" * 50_000 + "a" + ")" * 50_000),
+    "deep grammar": lambda: StructuredOutput(grammar="root ::= " + "(" * 50_000 + '"a"' + ")" * 50_000),
+    "doubling": lambda: StructuredOutput(json={"$defs": DOUBLING | {"d40": {}}, "$ref": "#/$defs/d0"}),
+    "ambiguous": lambda: StructuredOutput(grammar="start: s\ns: s s | s s s | s s s s | /./"),
+    "repeats": lambda: StructuredOutput(regex="((((a{1000}){1000}){1000}){1000})"),
+    "itself": lambda: StructuredOutput(json={"$ref": "#"}),
+}
+
+
+def mixed(count, **sampling):
+    """Two in three have a grammar."""
+    return [
+        replace(each, structured_output=CASES[index % 5][0], ignore_eos=False, max_tokens=250)
+        if index % 3 < 2
+        else each
+        for index, each in enumerate(requests_for(count, **sampling))
+    ]
+
+
+def trip(**terms):
+    return Request([1, 2], structured_output=CASES[0][0], **terms)
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        Policy(),
+        Policy("fixed", 3, trees="on"),
+        Policy("fixed", 8, overlap="on"),
+        Policy("floor"),
+        Policy("fixed", 0, run_ahead="on"),
+    ],
+)
+async def test_replies_match_and_equal_plain_decoding_alone(cluster, tiny, similar, policy):
+    requests = mixed(16, logprobs=2, frequency_penalty=0.3, top_k=40)
+    expected = await undisturbed(cluster.target(tiny), requests)
+    async with connect(
+        cluster.target(tiny, runs_ahead=True, max_rows=48), cluster.drafter(similar, max_rows=20), policy=policy
+    ) as coordinator:
+        for streams in (1, 16):
+            replies = await together(coordinator, requests[:streams])
+            assert list(map(content, replies)) == expected[:streams]
+    for index, reply in enumerate(replies):
+        assert index % 3 == 2 or (CASES[index % 5][1](reply.text) and reply.token_ids[-1] == EOS)
+    assert any(reply.accepted for reply in replies) == bool(policy.max_depth)
+
+
+async def test_forced_text_is_drafted_with_no_drafter_and_a_drafter_adds_to_it(cluster, tiny, heads):
+    target, replies = cluster.target(tiny), {}
+    ignorant = cluster.drafter(tiny)
+    ignorant.service.identity["grammar_engine"] = ""
+    drafters = {
+        "none": None,
+        "ignorant": ignorant,
+        "head": cluster.head(heads["dflash"], tiny),
+        "own": cluster.drafter(tiny),
+    }
+    for name, drafter in drafters.items():
+        async with connect(target, drafter) as coordinator:
+            for _ in range(3):  # by the last, the drafter has the grammar
+                replies[name] = await coordinator.generate(trip())
+                await asyncio.sleep(0.1)
+            plain = await coordinator.generate(trip(draft=False))
+    assert {reply.token_ids for reply in replies.values()} == {plain.token_ids}
+    assert (plain.drafted, replies["none"].rejected, replies["own"].rejected) == (0, 0, 0)
+    assert max(replies["ignorant"].rounds, replies["head"].rounds) <= replies["none"].rounds < plain.rounds / 2
+    assert replies["own"].rounds < min(replies["none"].rounds / 3, plain.rounds / 6)  # more than its depth a round
+
+
+async def test_a_lane_goes_on_after_its_target_restarts_or_drops_its_grammar(cluster, tiny, similar, monkeypatch):
+    monkeypatch.setattr(grammars, "MAX_CACHED", 2)
+    target, requests = cluster.target(tiny, cache_bytes=2**18), mixed(9)
+    expected = await undisturbed(target, requests)
+    target.slow_down(0.003)
+    async with connect(target, cluster.drafter(similar), depth=1) as coordinator:
+        replies = asyncio.ensure_future(together(coordinator, requests))
+        await eventually(
+            lambda: any(w.lane.grammar_digest and w.lane.position > 60 for r in target.requests for w in r.windows)
+        )
+        await asyncio.to_thread(target.restart)
+        assert list(map(content, await replies)) == expected
+    assert 0 < len(target.service.grammars._cached) <= 2
+
+
+async def test_a_lane_never_continues_under_another_engine(cluster, tiny):
+    first, second = cluster.target(tiny), cluster.target(tiny)
+    second.service.identity["grammar_engine"] = "another"
+    first.slow_down(0.01)
+    async with connect([first, second], depth=0, patience=0.2) as coordinator:
+        await anext(stream := coordinator.stream(trip()))
+        await asyncio.to_thread(first.kill)
+        with pytest.raises(ServiceUnavailableError):
+            [_ async for _ in stream]
+    assert not second.requests
+
+
+async def test_tenants_share_no_compiled_grammar(cluster, tiny, monkeypatch):
+    target, trials = cluster.target(tiny), []
+    run = target.service.grammars._trials.run
+    monkeypatch.setattr(target.service.grammars._trials, "run", lambda grammar: trials.append(grammar) or run(grammar))
+    async with connect(target) as coordinator:
+        for salt in "aaba":
+            await coordinator.generate(trip(cache_salt=salt, max_tokens=1))
+    assert len(trials) == 2
+
+
+async def test_min_tokens_holds_back_the_end_only_where_the_grammar_can_go_on(cluster, tiny):
+    sampling = Sampling(min_tokens=5, logit_bias={EOS: 100})
+    async with connect(cluster.target(tiny)) as coordinator:
+        for regex, text in (("a+", "aaaaa"), ("a{1,2}", "aa")):
+            request = Request([1], sampling=sampling, structured_output=StructuredOutput(regex=regex))
+            assert (await coordinator.generate(request)).text == text
+        assert (await coordinator.generate(replace(request, ignore_eos=True, max_tokens=6))).token_ids[2:] == (EOS,) * 4
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"properties": {"a": {"not": {"const": 1}}}}, "not"),
+        ({"type": "string", "format": "colour"}, "colour"),
+        ({"oneOf": [{"minimum": 1}, {"maximum": 5}], "x-guidance": {"coerce_one_of": True}}, "oneOf"),
+        ({"type": "string", "pattern": "(?=a)"}, "look-"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"$ref": "URL/schema.json"}, r"\$ref"),
+        ({"$id": "URL/own.json", "$ref": "other.json"}, "other.json"),
+    ],
+)
+async def test_a_schema_that_cannot_be_enforced_is_refused_by_name(cluster, tiny, schema, named):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        text = json.dumps(schema).replace("URL", f"http://127.0.0.1:{listener.getsockname()[1]}")
+        async with connect(cluster.target(tiny)) as coordinator:
+            with pytest.raises(InvalidRequestError, match=named):
+                await coordinator.generate(Request([1], structured_output=StructuredOutput(json=text)))
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+async def test_an_explosive_grammar_is_refused_while_other_streams_go_on(cluster, tiny):
+    target, requests = cluster.target(tiny), mixed(3)
+    expected, before = await undisturbed(target, requests), psutil.Process().memory_info().rss
+
+    async def refuse_each():
+        for make in EXPLOSIVE.values():
+            with pytest.raises(DraftlaneError, match=r"limit|complex|cannot be enforced"):
+                await coordinator.generate(Request([1], structured_output=make(), cache_salt="other"))
+
+    async with connect(target) as coordinator:
+        refusing, laps = asyncio.ensure_future(refuse_each()), 0
+        while not refusing.done():
+            assert list(map(content, await together(coordinator, requests))) == expected
+            laps += 1
+        await refusing
+    assert laps > 1
+    assert psutil.Process().memory_info().rss - before < 2**27
