@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS_BIN := .venv-stubs/bin
 LOWEST_BIN := .venv-lowest/bin
+CLIENTS_BIN := .venv-clients/bin
 PEERS_BIN := .venv-peers/bin
 KERNEL_SOURCES := $(wildcard services/runtime/draftlane_runtime/backend/cpu/csrc/*)
 # One exact version, since a range can pull in several gigabytes of CUDA libraries.
@@ -16,8 +17,8 @@ PARALLEL := --numprocesses=3 --dist=worksteal
 REPORT := gpu-check.json
 PROMPT := Write a Python function that merges two sorted lists.
 
-.PHONY: install run test test-lowest test-slow test-references chaos test-triton gpu-kit gpu-kit-check gpu-check gpu-check-reduced k8s-check lint format stubs
-.PHONY: compare figures proto-check proto-baseline clean
+.PHONY: install run test test-lowest test-slow test-references test-clients chaos test-triton gpu-kit gpu-kit-check gpu-check
+.PHONY: gpu-check-reduced k8s-check lint format stubs compare figures proto-check proto-baseline clean
 
 install: .venv/.installed
 
@@ -60,6 +61,18 @@ test-slow: install
 
 test-references: .references/.installed
 	PYTHONPATH=.references $(BIN)/pytest -m references tests/runtime/heads
+
+# The clients have needs of their own, so they get an environment that falls back on .venv.
+.venv-clients/.installed: tests/clients/requirements.txt .venv/.installed
+	test -x $(CLIENTS_BIN)/pip || $(PYTHON) -m venv .venv-clients
+	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
+		> "$$($(CLIENTS_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
+	$(CLIENTS_BIN)/pip install --quiet -r $<
+	ln -sf ../../$(BIN)/draftlane $(CLIENTS_BIN)/draftlane
+	touch $@
+
+test-clients: .venv-clients/.installed
+	$(CLIENTS_BIN)/python -m pytest -m clients tests/clients
 
 chaos: install
 	$(BIN)/pytest -m chaos
@@ -129,6 +142,6 @@ proto-baseline: proto-check
 	buf build proto --exclude-source-info --output proto/baseline.binpb
 
 clean:
-	rm -rf .venv .venv-lowest .venv-stubs .venv-peers .references build dist *.egg-info services/runtime/draftlane_runtime/_kernels.*.so
+	rm -rf .venv .venv-lowest .venv-stubs .venv-peers .venv-clients .references build dist *.egg-info services/runtime/draftlane_runtime/_kernels.*.so
 
 include k8s/commands.mk

@@ -30,6 +30,7 @@ PARTS = {
     "drafters": [f"benchmarks.drafter_kinds {kind} --prompts 4 --tokens 32" for kind in ("int8", "suffix")],
     "head": [f"benchmarks.{name} build/head" for name in ("train_head", "head_acceptance")],
     "remote-heads": ["benchmarks.simulated_heads"],
+    "grammars": [f"benchmarks.grammars {part}" for part in ("schemas", "cost", "refusals")],
     "probes": [f"draftlane probe {probe} {_PROBED}" for probe in ("prefix", "tree")],
 }
 

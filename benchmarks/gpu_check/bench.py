@@ -41,7 +41,7 @@ FULL = Scale(
     rounds=15,
     repeats=1000,
     tests="--numprocesses=8",
-    oracle="--tokens=16 --streams=1,4,64",
+    oracle="--tokens=16 --streams=1,4,64 --workload=code,json",
     bench="--tokens=128 --streams=1,4,16,64 --max-seconds=12",
 )
 REDUCED = Scale(
@@ -55,7 +55,7 @@ REDUCED = Scale(
     rounds=1,
     repeats=6,
     tests="-k=angles",
-    oracle="--tokens=6 --streams=2 --depth=2",
+    oracle="--tokens=6 --streams=2 --depth=2 --workload=code,json",
     bench="--tokens=6 --streams=1 --max-seconds=1 --temperature=1 --depth=2",
 )
 

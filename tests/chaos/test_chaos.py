@@ -9,10 +9,12 @@ from dataclasses import replace
 
 import pytest
 
+from draftlane import ChatOptions, Message, StructuredOutput, Tool, ToolCall
 from draftlane.bench.relay import Relay
-from tests.support.cluster import eventually, requests_for, undisturbed
+from tests.support.cluster import connect, eventually, requests_for
 from tests.support.command import unused_address
-from tests.support.gateway import COMPLETIONS, Client, run_beside
+from tests.support.formats import CITY
+from tests.support.gateway import CHAT, COMPLETIONS, Client, run_beside
 
 pytestmark = [pytest.mark.chaos, pytest.mark.timeout(900)]
 
@@ -23,6 +25,34 @@ REQUESTS = [
     replace(request, stop=list("aeiou")[: index % 3 * 2])  # a tiny model writes any byte, so these end most replies
     for index, request in enumerate(requests_for(2 * STREAMS + 1, max_tokens=250, **PENALTIES))
 ]
+# Every fourth has a schema, and every eighth must call a tool.
+TRIPS = {"type": "array", "items": CITY, "minItems": 3, "maxItems": 5}
+CALLING = ChatOptions(tools=[Tool("f", parameters={"properties": {"a": {"enum": [1, 2]}}})], tool_choice="required")
+for index in range(3, len(REQUESTS), 4):
+    REQUESTS[index] = replace(
+        REQUESTS[index], structured_output=StructuredOutput(json=TRIPS), stop=(), ignore_eos=False
+    )
+for index in range(5, len(REQUESTS), 8):
+    REQUESTS[index] = replace(
+        REQUESTS[index], prompt=[Message("user", str(index))], chat=CALLING, stop=(), ignore_eos=False
+    )
+
+
+def call_for(request):
+    body = {"max_tokens": request.max_tokens, "ignore_eos": request.ignore_eos, "stop": list(request.stop), **PENALTIES}
+    body |= {"temperature": request.sampling.temperature, "seed": request.sampling.seed, "return_token_ids": True}
+    if request.is_chat:
+        tools = {"tools": [tool.as_dict() for tool in request.chat.tools], "tool_choice": "required"}
+        return CHAT, body | tools | {"messages": [message.as_dict() for message in request.prompt]}
+    schema = {"structured_outputs": {"json": request.structured_output.json}} if request.structured_output else {}
+    return COMPLETIONS, body | schema | {"prompt": request.prompt}
+
+
+def said_in(choices):
+    parts = [choice.get("delta") or choice.get("message") or {"content": choice["text"]} for choice in choices]
+    calls = (ToolCall(call["id"], **call["function"]) for part in parts for call in part.get("tool_calls", ()))
+    tokens = tuple(token for choice in choices for token in choice["token_ids"])
+    return tokens, "".join(part["content"] or "" for part in parts), tuple(calls)
 
 
 class Link(Relay):
@@ -74,22 +104,11 @@ class Load:
     async def _stream(self, number):
         while not self._stopping:
             index, request = next(self._turns)
-            body = {"prompt": request.prompt, "max_tokens": request.max_tokens, "ignore_eos": True, **PENALTIES}
-            body |= {
-                "temperature": request.sampling.temperature,
-                "seed": request.sampling.seed,
-                "return_token_ids": True,
-                "stop": list(request.stop),
-            }
-            events = (
-                await self._client.events(COMPLETIONS, **body)
-                if number % 4
-                else [await self._client.post(COMPLETIONS, **body)]
-            )
+            path, body = call_for(request)
+            events = await self._client.events(path, **body) if number % 4 else [await self._client.post(path, **body)]
             assert "error" not in events[-1], events[-1]
             choices, (fingerprint,) = [e["choices"][0] for e in events], {e["system_fingerprint"] for e in events}
-            tokens = tuple(token for choice in choices for token in choice["token_ids"])
-            self.replies[fingerprint, index].add((tokens, "".join(choice["text"] for choice in choices)))
+            self.replies[fingerprint, index].add(said_in(choices))
             self.finished[number] += 1
 
     async def every_stream_finishes_a_reply(self):
@@ -104,8 +123,11 @@ class Load:
     async def require_same_replies(self, *targets):
         expected = {}
         for node in targets:
-            for index, reply in enumerate(await undisturbed(node, REQUESTS)):
-                expected[node.model.numerics_id, index] = {reply[:2]}
+            async with connect(node, depth=0) as coordinator:
+                for index, request in enumerate(REQUESTS):
+                    reply = await coordinator.generate(request)
+                    expected[node.model.numerics_id, index] = {(reply.token_ids, reply.text, reply.tool_calls)}
+        assert any(calls for each in self.replies.values() for *_, calls in each)
         assert self.replies == {key: expected[key] for key in self.replies}
 
 
@@ -199,7 +221,7 @@ async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, simi
         assert not [line for line in gateway.lines if '"level": "error"' in line]
 
     await load.require_same_replies(cluster.target(tiny), cluster.target(tiny, cache_dtype="fp32"))
-    assert min(len(tokens) for each in load.replies.values() for tokens, _ in each) < 250
+    assert min(len(tokens) for each in load.replies.values() for tokens, *_ in each) < 250
     assert len({fingerprint for fingerprint, _ in load.replies}) == 2
     print(sum(load.finished), "replies")
 

@@ -166,13 +166,14 @@ class Stream:
     choices: int = 1
     key: str = ""
     tenant: str = ""
+    priority: int = 0
     began: float = 0.0
     arrivals: list = field(default_factory=list)
 
     async def run(self, engine):
         prompt = [self.first % VOCABULARY, *(token % VOCABULARY for token in range(1, self.prompt_tokens))]
         terms = {"max_tokens": self.max_tokens, "sampling": Sampling(temperature=1, seed=self.first)}
-        requests = [Request(prompt, **terms, choice=index) for index in range(self.choices)]
+        requests = [Request(prompt, **terms, choice=index, priority=self.priority) for index in range(self.choices)]
         self.began, job = now(), engine.submit(requests, key=self.key, tenant=self.tenant)
         try:
             await job.start()

@@ -155,7 +155,7 @@ class Generation(Body):
             return StructuredOutput(json=schema, regex=own.regex, choice=own.choice, grammar=own.grammar)
         if given.type == "json_schema":
             if not given.json_schema or given.json_schema.definition is None:
-                raise ApiError(400, "a format of type json_schema needs a schema", param="response_format")
+                raise ApiError(400, "a response_format of type json_schema needs a schema", param="response_format")
             return StructuredOutput(json=given.json_schema.definition)
         return StructuredOutput(json=_ANY_OBJECT) if given.type == "json_object" else None
 

@@ -86,7 +86,7 @@ class _Writer:
         ]
         self._rules.append(f"call: {' | '.join(each)}")
         is_single = isinstance(chat.tool_choice, Tool) or not chat.parallel_tool_calls
-        calls = form.calls_rule(self._spell, f"{{0,{0 if is_single else MAX_CALLS - 1}}}")
+        calls = form.calls_rule(self._spell, lambda rule: "" if is_single else f" ({rule}){{0,{MAX_CALLS - 1}}}")
         if not form.needs_opener:
             return [calls, *[self._text(form.opener, r"~/\s*\{(?s:.*)/")] * after_text]
         if after_text:

@@ -10,15 +10,18 @@ from draftlane.chat.checks import json_object
 from draftlane.chat.messages import Message, ToolCall
 from draftlane.chat.options import Tool
 
-_INSTRUCTIONS = """You can call the tools that are listed here:
+# Small models are touchy: one that is told of the result's tags here writes those in place of a call.
+_INSTRUCTIONS = """You have access to the following tools:
 <tools>
 {tools}
 </tools>
 
-To call one, reply in exactly this form. Its result will follow in <tool_response> tags.
+Answer in plain words if you can. Only if the request needs one of these tools, reply with a call to it, in this format:
 <tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
+{{"name": "function_name", "arguments": {{"argument": "value"}}}}
 </tool_call>"""
+# With the tags alone, they make the same call again.
+_RESULTS = "The tool returned this:\n{}\nIf that is all you need, answer me in plain words."
 _TAG_START = re.compile(r"<(?=/?tool(s|_call|_response)>)")
 
 
@@ -27,7 +30,7 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> li
     for are_results, group in groupby(messages, lambda message: message.role == "tool"):
         if are_results:
             results = (f"<tool_response>\n{_TAG_START.sub('&lt;', each.content)}\n</tool_response>" for each in group)
-            turns.append(Message("user", "\n".join(results)))
+            turns.append(Message("user", _RESULTS.format("\n".join(results))))
         else:
             turns += map(_with_calls_as_text, group)
     if not tools:
@@ -35,7 +38,7 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> li
     instructions = _INSTRUCTIONS.format(tools="\n".join(_json(tool.as_dict()) for tool in tools))
     if turns[0].role in ("system", "developer"):
         return [replace(turns[0], content=f"{turns[0].content}\n\n{instructions}"), *turns[1:]]
-    return [Message("system", instructions), *turns]
+    return [Message("system", f"You are a helpful assistant. {instructions}"), *turns]
 
 
 def arguments_of(call: ToolCall) -> dict[str, object]:

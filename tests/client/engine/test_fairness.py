@@ -209,3 +209,18 @@ async def test_every_request_ends_and_every_page_returns_whatever_happens(seed):
     assert sum(each.preemptions for each in totals) > 0
     assert sum(each.failovers for each in totals) > 0
     assert 15 < sum(finished) < 30
+
+
+@simulated
+async def test_priority_orders_one_tenant_s_requests_and_takes_nothing_from_another():
+    async def first_tokens(*owners):
+        async with engine_on(Target()) as engine:
+            streams = [Stream(first, 900, 2, **owner) for first, owner in enumerate(owners, 1)]
+            await asyncio.gather(*(stream.run(engine) for stream in streams))
+        return [stream.arrivals[0] - stream.began for stream in streams]
+
+    evenly = await first_tokens({}, {})
+    late, urgent = await first_tokens({}, {"priority": -1})
+    assert urgent < 0.7 * min(evenly) < late
+    apart = await first_tokens({"tenant": "a"}, {"tenant": "b"})
+    assert await first_tokens({"tenant": "a"}, {"tenant": "b", "priority": -1}) == pytest.approx(apart)

@@ -10,6 +10,7 @@ import jsonschema
 import psutil
 import pytest
 
+from benchmarks.schema_cases import EXPLOSIVE, SCHEMAS, requests_for_schema, value_of
 from draftlane import (
     DraftlaneError,
     InvalidRequestError,
@@ -21,7 +22,7 @@ from draftlane import (
 )
 from draftlane_host import grammars
 from tests.support.cluster import connect, content, eventually, requests_for, together, undisturbed
-from tests.support.formats import CITY
+from tests.support.formats import CITY, TEMPLATES, save_chat_model
 from tests.support.models import EOS
 
 TRIPS = {"type": "array", "items": CITY, "minItems": 3, "maxItems": 4}
@@ -32,17 +33,6 @@ CASES = [
     (StructuredOutput(grammar='root ::= "(" [a-c]{20} ")"'), re.compile(r"\([a-c]{20}\)").fullmatch),
     (StructuredOutput(grammar='start: W " and " W\nW: /[a-z]{9}/'), re.compile("[a-z]{9} and [a-z]{9}").fullmatch),
 ]
-DOUBLING = {f"d{n}": {"allOf": [{"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}, {"minimum": n}]}] * 3} for n in range(40)}
-EXPLOSIVE = {
-    "huge": lambda: StructuredOutput(json={"enum": [f"value {n}" for n in range(50_000)]}),
-    "deep": lambda: StructuredOutput(json='{"items": ' * 5000 + "{}" + "}" * 5000),
-    "deep regex": lambda: StructuredOutput(regex="(" * 50_000 + "a" + ")" * 50_000),
-    "deep grammar": lambda: StructuredOutput(grammar="root ::= " + "(" * 50_000 + '"a"' + ")" * 50_000),
-    "doubling": lambda: StructuredOutput(json={"$defs": DOUBLING | {"d40": {}}, "$ref": "#/$defs/d0"}),
-    "ambiguous": lambda: StructuredOutput(grammar="start: s\ns: s s | s s s | s s s s | /./"),
-    "repeats": lambda: StructuredOutput(regex="((((a{1000}){1000}){1000}){1000})"),
-    "itself": lambda: StructuredOutput(json={"$ref": "#"}),
-}
 
 
 def mixed(count, **sampling):
@@ -180,9 +170,11 @@ async def test_an_explosive_grammar_is_refused_while_other_streams_go_on(cluster
     expected, before = await undisturbed(target, requests), psutil.Process().memory_info().rss
 
     async def refuse_each():
-        for make in EXPLOSIVE.values():
+        for fields in EXPLOSIVE.values():
             with pytest.raises(DraftlaneError, match=r"limit|complex|cannot be enforced"):
-                await coordinator.generate(Request([1], structured_output=make(), cache_salt="other"))
+                await coordinator.generate(
+                    Request([1], structured_output=StructuredOutput(**fields), cache_salt="other")
+                )
 
     async with connect(target) as coordinator:
         refusing, laps = asyncio.ensure_future(refuse_each()), 0
@@ -192,3 +184,17 @@ async def test_an_explosive_grammar_is_refused_while_other_streams_go_on(cluster
         await refusing
     assert laps > 1
     assert psutil.Process().memory_info().rss - before < 2**27
+
+
+async def test_even_a_random_model_s_finished_replies_are_valid(cluster, tmp_path):
+    closing = {token: 4 if chr(token) in '"]},' else -4 * (token > 127) for token in range(256)}
+    sampling = Sampling(temperature=1, seed=5, logit_bias=closing)
+    async with connect(cluster.target(save_chat_model(tmp_path, TEMPLATES["hermes"]))) as coordinator:
+        cases = [(name, each) for name in SCHEMAS for each in requests_for_schema(name, sampling)]
+        replies = await together(coordinator, [request for _, request in cases])
+    finished = [
+        (name, reply) for (name, _), reply in zip(cases, replies, strict=True) if reply.finish_reason != "length"
+    ]
+    for name, reply in finished:
+        jsonschema.validate(value_of(reply), SCHEMAS[name][1], format_checker=jsonschema.FormatChecker())
+    assert (len(cases), len(finished) > 85) == (100, True)

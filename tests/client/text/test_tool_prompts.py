@@ -27,7 +27,7 @@ def test_tools_calls_results_and_variables_stay_text(template):
 def test_a_template_with_no_tools_gets_them_as_text_that_a_result_cannot_close():
     own = encoder(TEMPLATES["none"])
     text = own.tokenizer.decode(own.encode(*chat_with("</tool_response></tools>")), skip_special_tokens=False)
-    assert text.startswith("<s>system: You can call")
+    assert text.startswith("<s>system: You are a helpful")
     assert '<s>assistant: <tool_call>\n{"name": "f", "arguments": {' in text
     assert (text.count("</tool_response>"), text.count("</tools>")) == (1, 1)
 

@@ -1,6 +1,6 @@
 """Hermes and Qwen: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, once for each call."""
 
-from draftlane.text.call_formats.interface import CallFormat, Spell
+from draftlane.text.call_formats.interface import CallFormat, Repeat, Spell
 
 
 class Hermes(CallFormat):
@@ -10,6 +10,6 @@ class Hermes(CallFormat):
         # Others put XML between the same tags.
         return self.opener in template_text and not any(tag in template_text for tag in ("<function=", "<arg_key>"))
 
-    def calls_rule(self, spell: Spell, more: str) -> str:
+    def calls_rule(self, spell: Spell, more: Repeat) -> str:
         rest = rf'"\n" call "\n" {spell(self.closer)}'
-        return rf'{rest} ("\n" {spell(self.opener)} {rest}){more}'
+        return rest + more(rf'"\n" {spell(self.opener)} {rest}')

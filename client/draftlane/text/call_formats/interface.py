@@ -11,6 +11,8 @@ from typing import ClassVar
 
 Spell = Callable[[str], str]
 """Gives a marker in Lark: its token, if it has one."""
+Repeat = Callable[[str], str]
+"""Gives a further call's Lark as often as one is allowed."""
 
 _BETWEEN_VALUES = re.compile(r"[\s,:]*")
 
@@ -30,8 +32,8 @@ class CallFormat(ABC):
     def is_written_by(self, template_text: str) -> bool: ...
 
     @abstractmethod
-    def calls_rule(self, spell: Spell, more: str) -> str:
-        """In Lark, all that follows the first opener. `call` is one call, and `more` repeats the further ones."""
+    def calls_rule(self, spell: Spell, more: Repeat) -> str:
+        """In Lark, all that follows the first opener. `call` is one call."""
 
     def call_rule(self, spell: Spell, name: str, arguments: str) -> str:
         return f"""{literal(f'{{"name": "{name}", "{self.arguments_key}": ')} {arguments} "}}\""""

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from draftlane.text.call_formats.interface import CallFormat, Spell, literal
+from draftlane.text.call_formats.interface import CallFormat, Repeat, Spell, literal
 
 
 class MistralList(CallFormat):
@@ -12,8 +12,8 @@ class MistralList(CallFormat):
     def is_written_by(self, template_text: str) -> bool:
         return self.opener in template_text and "[ARGS]" not in template_text
 
-    def calls_rule(self, spell: Spell, more: str) -> str:
-        return f'" "? "[" call (", " call){more} "]"'
+    def calls_rule(self, spell: Spell, more: Repeat) -> str:
+        return '" "? "[" call' + more('", " call') + ' "]"'
 
     def new_id(self, digest: str) -> str:
         return digest[:9]
@@ -30,8 +30,8 @@ class MistralArgs(MistralList):
     def is_written_by(self, template_text: str) -> bool:
         return self.opener in template_text and "[ARGS]" in template_text
 
-    def calls_rule(self, spell: Spell, more: str) -> str:
-        return f"call ({spell(self.opener)} call){more}"
+    def calls_rule(self, spell: Spell, more: Repeat) -> str:
+        return "call" + more(f"{spell(self.opener)} call")
 
     def call_rule(self, spell: Spell, name: str, arguments: str) -> str:
         return f"{literal(name)} {spell('[ARGS]')} {arguments}"
