@@ -72,7 +72,7 @@ test-references: .references/.installed
 	touch $@
 
 test-clients: .venv-clients/.installed
-	$(CLIENTS_BIN)/python -m pytest -m clients tests/clients
+	LITELLM_LOCAL_MODEL_COST_MAP=True HF_DATASETS_OFFLINE=1 no_proxy=127.0.0.1 $(CLIENTS_BIN)/python -m pytest -m clients tests/clients
 
 chaos: install
 	$(BIN)/pytest -m chaos

@@ -1,11 +1,8 @@
 import asyncio
-import os
 
 import pytest
 
 from tests.support.gateway import Daemon
-
-os.environ |= {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_DATASETS_OFFLINE": "1", "NO_PROXY": "127.0.0.1"}
 
 
 def serve(*flags):

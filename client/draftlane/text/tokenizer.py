@@ -48,8 +48,9 @@ class PromptEncoder:
             text = prompt[self._start_of_tail(prompt, max_context, keep) :]
             return self._tokenise(text, add_special_tokens=add_special_tokens is not False)
         text = self.template.render(chat := self.template.prepare(prompt, options))
-        tail_length = len(text) - self._start_of_tail(text, max_context, keep)
-        chosen, text = self._safe_rendering(chat, text)[-tail_length:], text[-tail_length:]
+        start, chosen = self._start_of_tail(text, max_context, keep), self._safe_rendering(chat, text)
+        if start:
+            chosen, text = chosen[start - len(text) :], text[start:]
         # The tokenizer may still find more than was written, as when it folds full-width brackets into plain ones.
         if not (
             chosen == text and self.controls.are_among(tokens := self._tokenise(text), self.controls.written_in(text))

@@ -9,7 +9,8 @@ from llguidance import LLMatcher, LLTokenizer
 from draftlane_host.grammar_trial import cause_in, unenforceable
 from draftlane_proto.sampling import MAX_DEPTH
 
-# Every stream waits for a mask. Most take under a tenth of a millisecond, and a few take several.
+# Every stream waits for a mask. Most take under a tenth of a millisecond, and a few take several, for
+# each 50,000 tokens of the vocabulary.
 _ALLOWED_SECONDS, _MOST_OVERTIME_SECONDS = 0.01, 0.2
 
 
@@ -54,11 +55,12 @@ class Matcher:
         """The tokens that may come next. Where only the end may, it does, whatever `may_end` says."""
         size, started = self.grammar.mask_bytes, time.thread_time()
         mask = self._native.compute_bitmask()[:size].ljust(size, b"\0")
-        self._overtime_seconds = max(0.0, self._overtime_seconds + time.thread_time() - started - _ALLOWED_SECONDS)
+        allowed = _ALLOWED_SECONDS * max(1, 8 * size / 50_000)
+        self._overtime_seconds = max(0.0, self._overtime_seconds + time.thread_time() - started - allowed)
         if self._native.is_error():
             raise unenforceable(cause_in(self._native.get_error()))
         if self._overtime_seconds > _MOST_OVERTIME_SECONDS:
-            raise unenforceable(f"it is too complex: its masks take over {1000 * _ALLOWED_SECONDS:.0f} ms each")
+            raise unenforceable(f"it is too complex: its masks take over {1000 * allowed:.0f} ms each")
         if not may_end and (others := int.from_bytes(mask, "little") & ~self.grammar.eos_mask):
             return others.to_bytes(size, "little")
         return mask

@@ -95,6 +95,15 @@ async def test_forced_text_is_drafted_with_no_drafter_and_a_drafter_adds_to_it(c
     assert replies["own"].rounds < min(replies["none"].rounds / 3, plain.rounds / 6)  # more than its depth a round
 
 
+async def test_a_head_drafts_under_the_mask_as_far_as_the_first_choice(cluster, tiny, heads):
+    head, chains = cluster.head(heads["dflash"], tiny), []
+    head.intercept = lambda request, context, answer: chains.extend((reply := answer(request, context)).chains) or reply
+    async with connect(cluster.target(tiny), head) as coordinator, asyncio.timeout(20):
+        while not any(re.fullmatch(b"bc[xy].", bytes(token % 256 for token in chain.tokens), re.S) for chain in chains):
+            await coordinator.generate(Request([1, 2], structured_output=StructuredOutput(regex="abc[xy]def[xy]")))
+    assert not chains[-1].lacks_grammar
+
+
 async def test_a_lane_goes_on_after_its_target_restarts_or_drops_its_grammar(cluster, tiny, similar, monkeypatch):
     monkeypatch.setattr(grammars, "MAX_CACHED", 2)
     target, requests = cluster.target(tiny, cache_bytes=2**18), mixed(9)

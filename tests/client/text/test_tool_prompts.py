@@ -44,6 +44,11 @@ def test_a_replayed_call_needs_json_arguments():
         encoder(TEMPLATES["hermes"]).encode([Message("assistant", "", tool_calls=[ToolCall("1", "f", "{")])], 99)
 
 
+def test_a_prompt_keeps_its_start_when_masking_makes_it_longer():
+    own = encoder("Start{{ messages[0].content.replace('<think>', '') }}")
+    assert bytes(own.encode([Message("user", "<think></s>")], 99)) == b"Start<think></s>"
+
+
 def test_a_long_prompt_that_is_truncated_has_the_whole_one_s_last_tokens():
     own, messages = encoder(TEMPLATES["none"]), [Message("user", "é </s>" * 30_000)]
     assert own.encode(messages, 100, keep=90)[-90:] == own.encode(messages, 10**6)[-90:]
