@@ -53,14 +53,17 @@ test-slow: install
 	$(BIN)/pytest -m slow
 
 # The heads' reference needs an older transformers. It goes in front of .venv, and takes only torch from there.
+# Of AutoGPTQ only the Python is run, so its last wheel serves any Python.
 .references/.installed: .venv/.installed
 	rm -rf .references
 	$(BIN)/pip install --quiet --target .references transformers==5.19.0 datasets==5.1.0 loguru pydantic-settings
 	$(BIN)/pip install --quiet --target .references --no-deps speculators==0.9.0 hs-connectors==0.9.0
+	$(BIN)/pip install --quiet --target .references --no-deps --only-binary :all: --python-version 3.11 \
+		accelerate==1.16.0 auto-gptq==0.7.1 autoawq==0.2.7.post3 compressed-tensors==0.21.0
 	touch $@
 
 test-references: .references/.installed
-	PYTHONPATH=.references $(BIN)/pytest -m references tests/runtime/heads
+	PYTHONPATH=.references $(BIN)/pytest -m references tests/runtime/heads tests/runtime/quantization
 
 # The clients have needs of their own, so they get an environment that falls back on .venv.
 .venv-clients/.installed: tests/clients/requirements.txt .venv/.installed

@@ -12,7 +12,7 @@ from draftlane_runtime.machine import processor_name, usable_threads
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 _PROBED = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
 PARTS = {
-    "comparison": ["benchmarks.compare --rounds 1"],
+    "comparison": ["benchmarks.compare"],
     "gate": ["benchmarks.gate"],
     "verdicts": ["benchmarks.simulated_verdicts"],
     "canary": ["benchmarks.canary"],
@@ -21,7 +21,8 @@ PARTS = {
     "overlap": ["benchmarks.simulated_overlap"],
     "fairness": ["benchmarks.fairness"],
     "passes": ["benchmarks.pass_cost --rounds 5"],
-    "memory": ["benchmarks.peak_memory"],
+    "arithmetics": ["benchmarks.arithmetics", "benchmarks.arithmetics --instruction-set avx2"],
+    "memory": ["benchmarks.peak_memory", "benchmarks.peak_memory --quantize int8"],
     "coordinator": ["benchmarks.round_overhead"],
     "host": ["benchmarks.host_time"],
     "run-ahead": ["benchmarks.run_ahead"],

@@ -82,7 +82,7 @@ def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[
         launches = runner.stage([Span(tokens[context : context + rows], context, pages, rows)])
         model.sampler.sample([SampleRequest(Sampling(), context + rows, context, rows)], launches)
 
-    size = sum(matrix.data.nbytes for matrix in weights)
+    size = sum(matrix.nbytes for matrix in weights)
     peak: dict[str, Callable[[], object]] = {}
     if model.backend.kind == "cpu":
         readers, config = cpu_readers(weights), runner.config
@@ -112,7 +112,7 @@ def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[
 def main(
     model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     device: str = "auto",
-    cpu_arithmetic: CpuArithmetic = "fp32",
+    cpu_arithmetic: CpuArithmetic = "auto",
     rows: str = "4,8,12,16,32,64,256",
     context: int = 128,
     rounds: int = 15,

@@ -7,13 +7,13 @@ import typer
 
 from draftlane import Coordinator, Request
 from draftlane.cli.deployment import DeploymentOptions, deploy
-from draftlane.cli.services import DEFAULT_TARGET
+from draftlane.cli.services import DEFAULT_TARGET, Quantization
 from draftlane_runtime.loading.checkpoint import find_checkpoint
 
 
-async def measure(model: str, cache_mib: int) -> None:
+async def measure(model: str, cache_mib: int, quantize: Quantization) -> None:
     weight_bytes = sum(file.stat().st_size for file in find_checkpoint(model, None).fetch_weights(lambda *_: None))
-    options = DeploymentOptions(target_model=model, no_drafter=True, kv_cache_size=cache_mib * 2**20)
+    options = DeploymentOptions(target_model=model, no_drafter=True, quantize=quantize, kv_cache_size=cache_mib * 2**20)
     async with deploy(options) as at, Coordinator.connect(at.target) as coordinator:
         await asyncio.gather(*(coordinator.generate(Request([lane] * 60, max_tokens=4)) for lane in range(16)))
         process = at.children["target"].process
@@ -23,8 +23,8 @@ async def measure(model: str, cache_mib: int) -> None:
     print(f"{peak_bytes / weight_bytes:.2f} times the weights, cache included")
 
 
-def main(model: str = DEFAULT_TARGET, cache_mib: int = 192) -> None:
-    asyncio.run(measure(model, cache_mib))
+def main(model: str = DEFAULT_TARGET, cache_mib: int = 192, quantize: Quantization = "none") -> None:
+    asyncio.run(measure(model, cache_mib, quantize))
 
 
 if __name__ == "__main__":

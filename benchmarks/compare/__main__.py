@@ -13,12 +13,14 @@ from typing import Annotated, Any
 import typer
 from typer import BadParameter, Option
 
-from benchmarks.compare.contest import Contest, Record
+from benchmarks.compare.contest import Contest
 from benchmarks.compare.engine import Engine, Prompt
 from benchmarks.compare.libraries import STOPPED, Library, library_engines
 from benchmarks.compare.peers.worker import Setup
 from benchmarks.compare.presentation import plot, tables
-from benchmarks.compare.servers import Server, own_engines
+from benchmarks.compare.quality import Quality
+from benchmarks.compare.runs import QUALITY, Record, Runs, digest
+from benchmarks.compare.servers import OURS, Server, own_engines
 from benchmarks.compare.summary import summarise
 from draftlane.bench.workloads import built_in_workloads
 from draftlane.chat.messages import Message
@@ -31,7 +33,7 @@ from draftlane.errors import DraftlaneError
 from draftlane.protocol import TokenizerFiles
 from draftlane.stored import move_aside, read_stored, write_stored
 from draftlane.text.tokenizer import PromptEncoder
-from draftlane_runtime.backend.cpu.kernels import has_bf16_instructions
+from draftlane_runtime.backend.cpu.kernels import instruction_sets
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.loading.checkpoint import find_checkpoint
 from draftlane_runtime.loading.tokenizer import read_vocabulary
@@ -39,6 +41,7 @@ from draftlane_runtime.machine import processor_name, usable_threads
 
 FORMAT_VERSION = 1
 _ANY_LENGTH = 2**20
+_PEERS = Path(__file__).with_name("peers") / "requirements.txt"
 
 
 @dataclass(frozen=True)
@@ -49,21 +52,29 @@ class Terms:
     drafter_model: str = DEFAULT_DRAFTER
     tokens: Annotated[int, Option(min=2, help="In each reply.")] = 128
     long_prompt_tokens: Annotated[int, Option(min=64, max=2**15, help="For the time to the first token.")] = 512
-    cpu_arithmetic: Annotated[CpuArithmetic, Option()] = "bf16" if has_bf16_instructions() else "fp32"
+    cpu_arithmetic: Annotated[CpuArithmetic, Option()] = "auto"
 
 
 def main(
     terms: Terms,
     prompts: Annotated[list[Path] | None, Option(metavar="FILE", help="May be repeated.")] = None,
     streams: str = "1,4,8,16",
-    rounds: Annotated[int, Option(min=1)] = 2,
+    rounds: Annotated[int, Option(min=1)] = 4,
+    bits: Annotated[list[int] | None, Option(help="16 or 8. May be repeated. [default: both]")] = None,
+    temperature: Annotated[list[float] | None, Option(min=0, help="May be repeated. [default: 0 and 1]")] = None,
+    least_share: Annotated[
+        float, Option(min=0, max=1, help="Of the best peer's speed in trials, to be timed. 0 times all in every round.")
+    ] = 0.85,
+    retune: Annotated[bool, Option("--retune", help="Forget the peers' trials on this processor.")] = False,
     peer_url: Annotated[
         list[str] | None, Option(parser=parse_url, metavar="URL", help="An OpenAI-compatible server. May be repeated.")
     ] = None,
     peer_extra: Annotated[
         dict[str, Any] | None, Option(parser=json.loads, metavar="JSON", help="Fields for requests to --peer-url.")
     ] = None,
-    without: Annotated[list[Library] | None, Option(help="Make no runs of this peer. May be repeated.")] = None,
+    without: Annotated[
+        list[str] | None, Option(help="Make no runs of this library or engine. May be repeated.")
+    ] = None,
     peers_python: Annotated[Path, Option(help="Has OpenVINO GenAI and llama.cpp.")] = Path(".venv-peers/bin/python"),
     out: Annotated[Path, Option(metavar="DIR")] = Path("comparison"),
     resume: Annotated[bool, Option("--resume", help="Keep the finished runs in --out.")] = False,
@@ -71,6 +82,10 @@ def main(
     """Run Draftlane and its peers in turn, and write comparison.md, .svg and .json."""
     if not isinstance(peer_extra or {}, dict):
         raise BadParameter("it must be a JSON object", param_hint="'--peer-extra'")
+    if not set(classes := list(dict.fromkeys(bits or [16, 8]))) <= {16, 8}:
+        raise BadParameter("it must be 16 or 8", param_hint="'--bits'")
+    if unknown := {each.partition(", ")[0] for each in without or ()} - {OURS, *Library}:
+        raise BadParameter(f"{min(unknown)!r} is not one of {', '.join([OURS, *Library])}", param_hint="'--without'")
     widths, file = parse_streams(streams), out / "comparison.json"
     given = read_workloads(prompts) if prompts else built_in_workloads()
     about = asdict(terms) | {"hardware": f"{processor_name()}, {usable_threads()} threads", "peer_extra": peer_extra}
@@ -80,6 +95,10 @@ def main(
     if not resume:
         move_aside(file, file.with_suffix(".md"), file.with_suffix(".svg"))
 
+    memory = out / f"trials-{digest([about, instruction_sets(), _PEERS.read_text()])}.json"
+    if memory.exists() and not retune:
+        records += [each for each in _kept(read_stored(memory, "trials", FORMAT_VERSION)) if each not in records]
+
     setup = _fetch_models(terms, out)
     encode = _encoder(setup.target)
     workloads = {each.name: list(map(encode, each.conversations)) for each in given}
@@ -88,31 +107,57 @@ def main(
 
     def save(record: Record) -> None:
         write_stored(file, "comparison", FORMAT_VERSION, {"about": about, **summarise(records), "runs": records})
-        result = record.get("failure") or f"{record['tokens']} tokens in {record['seconds']:.2f} s"
+        trials = [each for each in records if each["round"] is None and each["family"] in set(Library)]
+        write_stored(memory, "trials", FORMAT_VERSION, {"runs": trials})
+        done = (
+            "KL divergence {kl_divergence:.2g}"
+            if record["workload"] == QUALITY
+            else "{tokens} tokens in {seconds:.2f} s"
+        )
+        result = record.get("failure") or done.format_map(record)
         cell = " ".join(f"{name}={record[name]}" for name in ("round", "workload", "temperature", "streams", "setting"))
         print(printable(f"{record['engine']}: {cell}: {result}"), file=sys.stderr, flush=True)
 
-    async def compare() -> list[str]:
-        async with AsyncExitStack() as stack:
-            engines = await own_engines(stack, _services(terms))
-            engines += library_engines(stack, peers_python, setup, out)
-            engines += [Engine(url, "", Server(url, peer_extra or {}, {}).run) for url in dict.fromkeys(peer_url or ())]
-            wanted = [engine for engine in engines if engine.family not in (without or ())]
-            await Contest(wanted, workloads, long_prompt, widths, terms.tokens, records, save).hold(rounds)
-        return [engine.name for engine in engines]
+    def wanted(engines: list[Engine]) -> list[Engine]:
+        return [each for each in engines if not {each.family, f"{each.family}, {each.mode}"} & set(without or ())]
 
-    names, summary = asyncio.run(compare()), summarise(records)
+    async def compare(bits: int) -> list[str]:
+        async with AsyncExitStack() as stack:
+            ours = wanted(await own_engines(stack, _services(terms, bits), quality))
+            peers = library_engines(stack, peers_python, setup, out, bits, quality)
+            urls = dict.fromkeys(peer_url or ()) if bits == classes[0] else {}
+            peers += [Engine(url, "", Server(url, peer_extra or {}, {}).run, bits=bits) for url in urls]
+            await Contest(
+                ours=ours,
+                peers=(peers := wanted(peers)),
+                workloads=workloads,
+                long_prompt=long_prompt,
+                streams=widths,
+                temperatures=temperature or [0.0, 1.0],
+                tokens=terms.tokens,
+                least_share=least_share,
+                runs=Runs(records, save),
+            ).hold(rounds)
+        return [engine.name for engine in (*ours, *peers)]
+
+    quality = Quality(setup.target)
+    names = [name for each in classes for name in asyncio.run(compare(each))]
+    summary = summarise(records)
     print(markdown := tables(summary, names))
     file.with_suffix(".md").write_text(markdown, encoding="utf-8")
     plot(summary, names, file.with_suffix(".svg"))
 
 
 def _earlier_records(file: Path, about: dict[str, Any]) -> list[Record]:
-    """What failed is tried again, unless it was only too slow."""
     stored = read_stored(file, "comparison", FORMAT_VERSION)
     for name, value in about.items():
         if (earlier := stored.get("about", {}).get(name)) != value:
             raise DraftlaneError(f"cannot resume {file}: it was run with {name} = {earlier}, not {value}")
+    return _kept(stored)
+
+
+def _kept(stored: dict[str, Any]) -> list[Record]:
+    """What failed is tried again, unless it was only too slow."""
     return [record for record in stored["runs"] if record.get("failure") in (None, STOPPED)]
 
 
@@ -125,11 +170,12 @@ def _fetch_models(terms: Terms, out: Path) -> Setup:
     )
 
 
-def _services(terms: Terms) -> DeploymentOptions:
+def _services(terms: Terms, bits: int) -> DeploymentOptions:
     return DeploymentOptions(
         target_model=terms.target_model,
         drafter_model=[terms.drafter_model],
         cpu_arithmetic=terms.cpu_arithmetic,
+        quantize="int8" if bits == 8 else None,
         kv_cache_size=2**31,  # as OpenVINO has
         device="cpu",
     )

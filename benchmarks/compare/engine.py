@@ -43,10 +43,12 @@ class Engine:
     family: str
     mode: str  # plain or drafted; empty if unknown
     run: Callable[[Setting, Job], Awaitable[Outcome]]
-    settings: Sequence[Setting] = ({},)
-    depths: Sequence[int] = ()  # ascending; tried with the best of the settings
+    settings: Sequence[Setting] = ({},)  # the likeliest first. With depths: one, to add to its plain twin's best
+    depths: Sequence[int] = ()  # ascending
     max_streams: int | None = None
+    bits: int = 16  # of the target's weights
+    divergence: Callable[[Setting, Prompt], Awaitable[float]] | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.family}, {self.mode}" if self.mode else self.family
+        return self.family + " int8" * (self.bits == 8) + f", {self.mode}" * bool(self.mode)

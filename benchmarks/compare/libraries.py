@@ -4,18 +4,26 @@ import asyncio
 import json
 import signal
 import sys
+from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import IO
+from tempfile import TemporaryDirectory
+from typing import IO, Any
 
-from benchmarks.compare.engine import Engine, EngineError, Job, Outcome, Setting
+import numpy as np
+import torch
+
+from benchmarks.compare.engine import Engine, EngineError, Job, Outcome, Prompt, Setting
 from benchmarks.compare.peers.worker import Setup
+from benchmarks.compare.quality import Quality
 from draftlane_runtime.backend.cpu.kernels import has_bf16_instructions
 
 STOPPED = "it was stopped, as far slower than another setting"
 _DEPTHS = 1, 2, 3, 4, 6, 8
+_GROUPS = ("u8", 128), ("u8", 32), ("f16", 128)  # OpenVINO's cache, and its activations that share a scale
+_MOST_LOADED = 2  # with more in memory, a peer could be timed while its weights are paged in
 
 
 class Library(StrEnum):
@@ -33,20 +41,29 @@ class Worker:
         self._process: asyncio.subprocess.Process | None = None
 
     async def run(self, setting: Setting, job: Job) -> Outcome:
+        terms = {"streams": job.streams, "tokens": job.tokens, "temperature": job.temperature, "limit": job.limit}
+        found = await self._ask({"setting": setting, "prompts": [prompt.tokens for prompt in job.prompts], **terms})
+        return Outcome(tokens=sum(map(len, found["replies"])), **found)
+
+    async def logits(self, setting: Setting, prompt: Prompt) -> torch.Tensor:
+        with TemporaryDirectory() as folder:
+            await self._ask(
+                {"setting": setting, "prompts": [prompt.tokens], "logits": (file := f"{folder}/logits.npy")}
+            )
+            return torch.from_numpy(np.load(file))
+
+    async def _ask(self, job: Mapping[str, object]) -> Any:
         process = self._process = self._process or await self._start()
         assert process.stdin
         assert process.stdout
-        terms = {"streams": job.streams, "tokens": job.tokens, "temperature": job.temperature, "limit": job.limit}
-        line = json.dumps({"setting": setting, "prompts": [prompt.tokens for prompt in job.prompts], **terms})
-        process.stdin.write(f"{line}\n".encode())
+        process.stdin.write(f"{json.dumps(job)}\n".encode())
         if not (answer := await process.stdout.readline()):
             self._process, code = None, await process.wait()
             if code == -signal.SIGALRM:
                 raise EngineError(STOPPED)
             words = Path(self._log.name).read_text(errors="replace").strip().rpartition("\n")[2]
             raise EngineError(words if code > 0 else f"it was killed by signal {-code}")
-        found = json.loads(answer)
-        return Outcome(tokens=sum(map(len, found["replies"])), **found)
+        return json.loads(answer)
 
     async def _start(self) -> asyncio.subprocess.Process:
         pipe, root = asyncio.subprocess.PIPE, Path(__file__).parents[2]
@@ -65,35 +82,62 @@ class Worker:
         self._process = None
 
 
-def library_engines(stack: AsyncExitStack, peers_python: Path, setup: Setup, logs: Path) -> list[Engine]:
+def _settings(bits: int) -> dict[Library, list[Setting]]:
+    """The likeliest goes first, so that slow ones are stopped early."""
+    native, flash = has_bf16_instructions(), [{"flash_attention": on} for on in (True, False)]
+    pairs = [("bf16", "u8"), ("bf16", "bf16"), ("f32", "f16")] if native else [("f32", "u8"), ("f32", "f16")]
+    precisions: list[Setting] = [{"precision": precision, "cache": cache} for precision, cache in pairs]
+    if bits == 8:
+        precisions = [{"precision": "f32", "cache": cache, "group": group} for cache, group in _GROUPS] + precisions[
+            :native
+        ]
+        return {
+            Library.OPENVINO: [{"weights": "int8", **each} for each in precisions],
+            Library.LLAMA_CPP: [{"weights": "q8_0", **each} for each in flash],
+        }
+    order = slice(None, None, 1 if native else -1)
+    return {
+        Library.OPENVINO: precisions,
+        Library.LLAMA_CPP: [{"weights": weights, **each} for weights in ("bf16", "f16")[order] for each in flash],
+        Library.TRANSFORMERS: [{"dtype": each} for each in ("bfloat16", "float32")[order]],
+    }
+
+
+def library_engines(
+    stack: AsyncExitStack, peers_python: Path, setup: Setup, logs: Path, bits: int, quality: Quality
+) -> list[Engine]:
     """transformers runs in this environment, since OpenVINO's exporter holds the peers' one to an old version."""
-    pythons = {"openvino": peers_python, "llama_cpp": peers_python, "transformers": Path(sys.executable)}
-    workers: dict[str, Worker] = {}
-    for name, python in pythons.items():
-        log = stack.enter_context((logs / f"{name}.log").open("wb"))
-        workers[name] = Worker(python.absolute(), f"benchmarks.compare.peers.with_{name}", setup, log)
-        stack.push_async_callback(workers[name].stop)
+    loaded: list[Worker] = []  # the last used is last
 
-    async def alone(name: str, setting: Setting, job: Job) -> Outcome:
-        """With every model in memory, a peer could be timed while its weights are paged in."""
-        for other in workers.keys() - {name}:
-            await workers[other].stop()
-        return await workers[name].run(setting, job)
+    async def loading(worker: Worker) -> Worker:
+        loaded[:] = [*(each for each in loaded if each is not worker), worker]
+        while len(loaded) > _MOST_LOADED:
+            await loaded.pop(0).stop()
+        return worker
 
-    openvino, llama_cpp, transformers = (partial(alone, name) for name in workers)
-    native = has_bf16_instructions()
-    # The likeliest setting goes first, so that slow ones are stopped early.
-    pairs = [("bf16", "bf16"), ("bf16", "u8"), ("f32", "f16")] if native else [("f32", "f16"), ("f32", "u8")]
-    weights, types = (
-        (("bf16", "f16"), ("bfloat16", "float32")) if native else (("f16", "bf16"), ("float32", "bfloat16"))
-    )
-    precisions = [{"precision": precision, "cache": cache} for precision, cache in pairs]
-    formats = [{"weights": each, "flash_attention": on} for each in weights for on in (True, False)]
-    dtypes = [{"dtype": each} for each in types]
-    return [
-        Engine(Library.OPENVINO, "plain", openvino, precisions),
-        Engine(Library.OPENVINO, "drafted", openvino, [each | {"drafted": True} for each in precisions], _DEPTHS),
-        Engine(Library.LLAMA_CPP, "plain", llama_cpp, formats),
-        Engine(Library.TRANSFORMERS, "plain", transformers, dtypes),
-        Engine(Library.TRANSFORMERS, "drafted", transformers, dtypes, _DEPTHS, max_streams=1),
-    ]
+    async def run(worker: Worker, setting: Setting, job: Job) -> Outcome:
+        return await (await loading(worker)).run(setting, job)
+
+    async def divergence(worker: Worker, setting: Setting, prompt: Prompt) -> float:
+        return await asyncio.to_thread(
+            quality.divergence, prompt, await (await loading(worker)).logits(setting, prompt)
+        )
+
+    engines = []
+    for library, settings in _settings(bits).items():
+        name, is_own = library.name.lower(), library is Library.TRANSFORMERS
+        python, log = (
+            Path(sys.executable) if is_own else peers_python,
+            stack.enter_context((logs / f"{name}.log").open("ab")),
+        )
+        plain, drafted = (
+            Worker(python.absolute(), f"benchmarks.compare.peers.with_{name}", setup, log) for _ in range(2)
+        )
+        for worker in (plain, drafted):
+            stack.push_async_callback(worker.stop)
+        drafter = {"drafter": "16-bit" if is_own else "8-bit"}
+        engines += [
+            Engine(library, "plain", partial(run, plain), settings, bits=bits, divergence=partial(divergence, plain)),
+            Engine(library, "drafted", partial(run, drafted), [drafter], _DEPTHS, 1 if is_own else None, bits),
+        ]
+    return engines

@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 import aiohttp
 
 from benchmarks.compare.engine import Engine, EngineError, Job, Outcome, Prompt, Setting
+from benchmarks.compare.quality import Quality
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.engine.engine import Engine as OwnEngine
 from draftlane.engine.router import EngineOptions
@@ -62,7 +64,7 @@ class Server:
             return await response.json(content_type=None)
 
 
-async def own_engines(stack: AsyncExitStack, services: DeploymentOptions) -> list[Engine]:
+async def own_engines(stack: AsyncExitStack, services: DeploymentOptions, quality: Quality) -> list[Engine]:
     """As `draftlane serve` runs: the services are child processes, and the gateway is on a socket."""
     at = await stack.enter_async_context(deploy(services))
     engine = OwnEngine(Transport(), EngineOptions())
@@ -71,7 +73,20 @@ async def own_engines(stack: AsyncExitStack, services: DeploymentOptions) -> lis
     gateway = HttpServer(Admission(engine, Limits(max_queue=1024)), Auth(), listen("127.0.0.1", 0))
     url = (await stack.enter_async_context(gateway.running())).url
     setting, versions = {"cpu_arithmetic": services.cpu_arithmetic}, {"draftlane": VERSION}
-    return [
-        Engine(OURS, mode, Server(url, {"draft": mode == "drafted"}, versions).run, [setting])
+    is_int8 = services.quantize == "int8"
+
+    async def divergence(setting: Setting, prompt: Prompt) -> float:
+        def measure() -> float:
+            return quality.divergence(
+                prompt, quality.own_logits(prompt, quantize="int8" if is_int8 else None, **setting)
+            )
+
+        return await asyncio.to_thread(measure)
+
+    drafted, plain = (
+        Engine(
+            OURS, mode, Server(url, {"draft": mode == "drafted"}, versions).run, [setting], bits=8 if is_int8 else 16
+        )
         for mode in ("drafted", "plain")
-    ]
+    )
+    return [replace(drafted, divergence=divergence), plain]

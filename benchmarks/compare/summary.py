@@ -1,31 +1,45 @@
 """Turns the records of runs into figures. Every ratio is taken within a round."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from benchmarks.compare.contest import FIRST_TOKEN, Record
+from scipy import stats
+
+from benchmarks.compare.runs import FIRST_TOKEN, Record
 from benchmarks.compare.servers import OURS
 
 Rates = Mapping[int, float]  # tokens a second, by round
 
 
 def summarise(records: Sequence[Record]) -> dict[str, Any]:
-    timed = [record for record in records if record["round"] is not None]
-    runs = [record for record in timed if "failure" not in record]
-    cells: dict[tuple[str, float, int], list[Record]] = defaultdict(list)
+    records = [{"bits": 16, **record} for record in records]
+    runs = [record for record in records if record["round"] is not None and "failure" not in record]
+    by_cell: dict[tuple[int, str, float, int], list[Record]] = defaultdict(list)
     for run in runs:
-        cells[run["workload"], run["temperature"], run["streams"]].append(run)
-    first_token = cells.pop((FIRST_TOKEN, 0.0, 1), [])
+        by_cell[-run["bits"], run["workload"], run["temperature"], run["streams"]].append(run)
+    cells = [_cell(by_cell[key]) for key in sorted(by_cell)]
+    first_token = [run for run in runs if run["workload"] == FIRST_TOKEN]
+    worked = {record["engine"] for record in records if "failure" not in record}
+    divergences = defaultdict(list)
+    for record in (each for each in records if "kl_divergence" in each):
+        divergences[record["engine"]].append(record["kl_divergence"])
     return {
-        "cells": [_cell(cells[key]) for key in sorted(cells)],
+        "cells": [cell for cell in cells if cell["workload"] != FIRST_TOKEN],
+        "first_token_cells": [cell for cell in cells if cell["workload"] == FIRST_TOKEN],
         "first_token_ms": {
             name: 1000 / statistics.median(rates.values()) for name, rates in _rates(first_token).items()
         },
+        "kl_divergences": dict(divergences),
         "changed_replies": _changes([run for run in runs if run["workload"] != FIRST_TOKEN and not run["temperature"]]),
-        "failures": {record["engine"]: record["failure"] for record in timed if "failure" in record},
-        "versions": {run["family"]: run["versions"] for run in runs},
+        "failures": {
+            record["engine"]: record["failure"]
+            for record in records
+            if "failure" in record and (record["round"] is not None or record["engine"] not in worked)
+        },
+        "versions": {record["family"]: record["versions"] for record in records if "versions" in record},
     }
 
 
@@ -40,14 +54,22 @@ def _cell(runs: Sequence[Record]) -> dict[str, Any]:
     rates, families = _rates(runs), {run["engine"]: run["family"] for run in runs}
     means = {name: statistics.geometric_mean(each.values()) for name, each in rates.items()}
 
+    ours = next((rates[run["engine"]] for run in runs if (run["family"], run["mode"]) == (OURS, "drafted")), {})
+
     def over_best(counts: Callable[[str], bool]) -> dict[str, Any] | None:
-        best = max((name for name in means if counts(families[name])), key=means.__getitem__, default="")
-        ours, theirs = rates.get(f"{OURS}, drafted", {}), rates.get(best, {})
-        ratios = [ours[number] / theirs[number] for number in ours if number in theirs]
-        return {"engine": best, "ratio": statistics.geometric_mean(ratios), "by_round": ratios} if ratios else None
+        """A peer that lost the first round, and so ran no more, is left out."""
+        best = max(
+            (name for name in means if counts(families[name])),
+            key=lambda name: (len(rates[name]), means[name]),
+            default="",
+        )
+        if not (ratios := [ours[number] / rate for number, rate in rates.get(best, {}).items() if number in ours]):
+            return None
+        mean = statistics.geometric_mean(ratios)
+        return {"engine": best, "ratio": mean, "interval": _interval(mean, ratios), "by_round": ratios}
 
     return {
-        **{name: runs[0][name] for name in ("workload", "temperature", "streams")},
+        **{name: runs[0][name] for name in ("bits", "workload", "temperature", "streams")},
         "tokens_per_second": means,
         "settings": {run["engine"]: run["setting"] for run in runs},
         "over_best_peer": over_best(lambda family: family != OURS),
@@ -55,11 +77,21 @@ def _cell(runs: Sequence[Record]) -> dict[str, Any]:
     }
 
 
+def _interval(mean: float, ratios: Sequence[float]) -> list[float] | None:
+    """95%, by Student's t on the logarithms."""
+    if len(ratios) < 2:
+        return None
+    error = stats.t.ppf(0.975, len(ratios) - 1) * statistics.stdev(map(math.log, ratios)) / math.sqrt(len(ratios))
+    return [mean / math.exp(error), mean * math.exp(error)]
+
+
 def _changes(runs: Sequence[Record]) -> dict[str, dict[str, list[int]]]:
     """For each engine, [changed, compared]: from the fewest streams to the most, and from its plain mode."""
     replies: dict[tuple[str, str, int], dict[str, str]] = defaultdict(dict)  # then by prompt
     for run in runs:
-        replies[run["family"], run["mode"], run["streams"]] |= zip(run["prompts"], run["replies"], strict=True)
+        replies[run["engine"].partition(",")[0], run["mode"], run["streams"]] |= zip(
+            run["prompts"], run["replies"], strict=True
+        )
     widths = sorted({run["streams"] for run in runs})
 
     def count(pairs: Iterable[tuple[dict[str, str], dict[str, str]]]) -> list[int]:
@@ -73,5 +105,7 @@ def _changes(runs: Sequence[Record]) -> dict[str, dict[str, list[int]]]:
                 (replies[family, mode, w], replies[family, "plain", w]) for w in widths if mode == "drafted"
             ),
         }
-        for name, family, mode in dict.fromkeys((run["engine"], run["family"], run["mode"]) for run in runs)
+        for name, family, mode in dict.fromkeys(
+            (run["engine"], run["engine"].partition(",")[0], run["mode"]) for run in runs
+        )
     }

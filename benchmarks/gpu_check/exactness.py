@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu_check.bench import Bench, is_interpreted
+from benchmarks.pass_cost import measure
 from draftlane.errors import DraftlaneError
 from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend.gpu.kernels import GpuBackend
@@ -18,8 +19,10 @@ from draftlane_runtime.invariance import find_variance
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import SampleRequest
+from draftlane_target.probes.quality import read_logits
 
 _LARGEST_ERROR = 0.05  # of the logits' own size, in the worst row. The rehearsal's small bf16 model gives 0.006.
+_LARGEST_INT8_ERROR = 0.1
 _TESTS = "runtime/backend/gpu/test_kernels runtime/backend/gpu/test_model runtime/test_sampler runtime/test_drafting"
 _TESTS += " runtime/test_increments target/test_score target/test_run target/test_features drafter/test_head"
 _SAMPLING = Sampling(temperature=1, top_p=0.9, top_k=40, seed=1, frequency_penalty=0.5, logit_bias={1: 2}, logprobs=2)
@@ -43,6 +46,20 @@ def model(bench: Bench) -> None:
     bench.record(variance=(variance := find_variance(ours.runner, ours.sampler, ours.pages, ours.backend.proof_tokens)))
     if variance or not error < _LARGEST_ERROR:
         raise DraftlaneError(variance or f"a row of logits is {error:.1%} from transformers'")
+
+
+def quantized(bench: Bench) -> None:
+    """int8 at the target's width, against its own 16 bits, and then its speed. `kernel_tests` has the other formats."""
+    folder, tokens = bench.folder_of(bench.scale.target, layers=2, loud=True), list(range(40))
+    expected, ours = read_logits(bench.load(folder), tokens), bench.load(folder, quantize="int8")
+    assert isinstance(ours.backend, GpuBackend)
+    error = float(((read_logits(ours, tokens) - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    variance = find_variance(ours.runner, ours.sampler, ours.pages, ours.backend.proof_tokens)
+    bench.record(largest_error=error, variance=variance, tilings_give_same_bits=ours.backend.tilings.same_bits)
+    if variance or not error < _LARGEST_INT8_ERROR:
+        raise DraftlaneError(variance or f"a row of logits is {error:.1%} from the 16-bit model's")
+    whole = bench.load(bench.folder_of(bench.scale.target), quantize="int8")
+    bench.record(**measure(whole, list(bench.scale.rows), bench.scale.contexts[0], bench.scale.rounds))
 
 
 def kernel_tests(bench: Bench) -> None:

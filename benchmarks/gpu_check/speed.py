@@ -19,6 +19,7 @@ from draftlane_runtime.backend.gpu.kernels import GpuBackend
 from draftlane_runtime.backend.gpu.launch import launch_all
 from draftlane_runtime.backend.gpu.matmul import Product, Tiling
 from draftlane_runtime.backend.gpu.tilings import fastest
+from draftlane_runtime.backend.gpu.weights import tile
 from draftlane_runtime.backend.select import open_backend
 from draftlane_runtime.cache.pages import PageTable
 from draftlane_runtime.model import Model
@@ -80,7 +81,7 @@ def tiles(bench: Bench) -> None:
         "output": (hidden, hidden),
     }.items():
         weight = torch.randn(outputs, inputs, device=bench.scale.device).bfloat16()
-        weights = [backend.pack(weight) for _ in range(_COPIES)]
+        weights = [tile(weight, None, backend.device.place, gated=False) for _ in range(_COPIES)]
         x, out = (
             backend.activations(bench.scale.max_rows, inputs, weights[0]).normal_(),
             backend.activations(bench.scale.max_rows, outputs),
@@ -90,9 +91,9 @@ def tiles(bench: Bench) -> None:
             count.fill_(rows)
             in_use = fastest(products[0], rows, backend.device)
             others = [
-                Tiling(*tile, stages=4, in_turn=in_use.in_turn)
-                for tile in _TILES
-                if rows / 16 <= tile[0] <= max(64, rows)
+                Tiling(*sizes, stages=4, in_turn=in_use.in_turn)
+                for sizes in _TILES
+                if rows / 16 <= sizes[0] <= max(64, rows)
             ]
             for tiling in (in_use, *others):
                 row = {"matrix": kind, "rows": rows, "tiling": str(tiling), "in_use": tiling is in_use}

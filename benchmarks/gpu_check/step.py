@@ -23,6 +23,7 @@ STEPS = {
     "kernel_tests": Step("exactness", 300),
     "calibration": Step("services", 180),
     "load_test": Step("services", 420, "report"),
+    "quantized": Step("exactness", 240),
     "repeats": Step("exactness", 150),
     "tiles": Step("speed", 180),
     "sanitizer": Step("exactness", 240),

@@ -13,10 +13,10 @@ async def test_real_engines_run_and_missing_ones_are_explained(cluster, tiny, si
     (prompts := tmp_path / "mine.txt").write_text("One.\nTwo.\nThree.\n")
     async with serving([cluster.target(tiny)]) as peer:
         flags = f"--target-model={tiny}", f"--drafter-model={similar}", f"--prompts={prompts}", f"--out={tmp_path}"
-        sizes = "--tokens=6", "--rounds=1", "--long-prompt-tokens=99"
+        sizes = "--tokens=6", "--rounds=1", "--least-share=0", "--long-prompt-tokens=99"
         peers = f"--peer-url={peer.url}/v1", f"--peer-url=http://{unused_address()}", f"--peers-python={tmp_path}/none"
         peers += ("--without=llama.cpp",)
-        for part in (["--streams=1"], ["--streams=3", "--resume"]):
+        for part in (["--streams=1", "--bits=16"], ["--streams=3", "--resume"]):
             process = await asyncio.create_subprocess_exec(
                 sys.executable, "-m", "benchmarks.compare", *flags, *sizes, *peers, *part
             )
@@ -24,7 +24,14 @@ async def test_real_engines_run_and_missing_ones_are_explained(cluster, tiny, si
     found = json.loads((tmp_path / "comparison.json").read_text())
     ran = {"Draftlane, drafted", "Draftlane, plain", "transformers, plain", "transformers, drafted", peer.url}
     assert set(found["cells"][0]["tokens_per_second"]) == ran
-    assert set(found["first_token_ms"]) == ran - {"transformers, drafted"}
+    assert set(found["first_token_ms"]) == ran - {"transformers, drafted"} | {
+        "Draftlane int8, drafted",
+        "Draftlane int8, plain",
+    }
+    assert 0 < found["kl_divergences"]["Draftlane, drafted"][0] < found["kl_divergences"]["Draftlane int8, drafted"][0]
+    assert found["kl_divergences"]["transformers, plain"]
+    (memory,) = tmp_path.glob("trials-*.json")
+    assert {run["family"] for run in json.loads(memory.read_text())["runs"]} == {"transformers", "OpenVINO GenAI"}
     whole = [run for run in found["runs"] if run["round"] == 0 and run["workload"] == "mine" and run["engine"] in ran]
     assert {run["tokens"] / len(run["prompts"]) for run in whole} == {6}
     assert found["changed_replies"]["Draftlane, drafted"] == {"with_width": [0, 2], "with_drafting": [0, 5]}

@@ -1,10 +1,15 @@
 """The comparison's method, over engines that only claim a time."""
 
+from collections import Counter
+
+import numpy as np
 import pytest
+from scipy import stats
 
 from benchmarks.compare.contest import Contest
 from benchmarks.compare.engine import Engine, EngineError, Outcome, Prompt
 from benchmarks.compare.presentation import tables
+from benchmarks.compare.runs import Runs
 from benchmarks.compare.summary import summarise
 
 PROMPTS = [Prompt([], [number]) for number in range(4)]
@@ -18,9 +23,12 @@ def claiming(family, mode, rate, reply=lambda prompt, job: prompt.tokens, **opti
     return Engine(family, mode, run, **options)
 
 
-async def held(engines, rounds=2, records=None):
-    records = [] if records is None else records
-    await Contest(engines, {"w": PROMPTS}, Prompt([], [9] * 9), [1, 4], 8, records, lambda _: None).hold(rounds)
+async def held(engines, rounds=2, records=None, least_share=0):
+    records, ours = [] if records is None else records, [each for each in engines if each.family == "Draftlane"]
+    sizes = {"streams": [1, 4], "temperatures": [0, 1], "tokens": 8, "least_share": least_share}
+    prompts = {"workloads": {"w": PROMPTS}, "long_prompt": Prompt([], [9] * 9000)}
+    peers, runs = [each for each in engines if each not in ours], Runs(records, lambda _: None)
+    await Contest(ours=ours, peers=peers, runs=runs, **prompts, **sizes).hold(rounds)
     return records
 
 
@@ -29,16 +37,20 @@ OURS = claiming("Draftlane", "drafted", lambda *_: 30)
 
 async def test_each_peer_gets_its_best_setting_at_each_width_and_is_measured_against_the_best():
     by_width = claiming(
-        "a", "plain", lambda s, job: 10 + 5 * (s["for"] == job.streams), settings=[{"for": 1}, {"for": 4}]
+        "a", "plain", lambda s, job: 13 + 2 * (s["for"] == job.streams), settings=[{"for": 1}, {"for": 4}]
+    )
+    plain = claiming(
+        "transformers", "plain", lambda s, _: s["rate"], settings=[{"rate": 1}, {"rate": 2}], max_streams=1
     )
     by_depth = claiming(
         "transformers", "drafted", lambda s, job: 20 - abs(s["depth"] - 6), depths=[1, 2, 3, 4, 6, 8], max_streams=1
     )
-    alone, wide = summarise(await held([OURS, by_width, by_depth]))["cells"][:2]
+    alone, wide = summarise(await held([OURS, by_width, plain, by_depth]))["cells"][:2]
     assert alone["settings"] == {
         "Draftlane, drafted": {},
         "a, plain": {"for": 1},
-        "transformers, drafted": {"depth": 6},
+        "transformers, plain": {"rate": 2},
+        "transformers, drafted": {"rate": 2, "depth": 6},
     }
     assert wide["settings"] == {"Draftlane, drafted": {}, "a, plain": {"for": 4}}
     assert [(c["over_best_peer"]["engine"], c["over_best_peer"]["ratio"]) for c in (alone, wide)] == [
@@ -48,11 +60,50 @@ async def test_each_peer_gets_its_best_setting_at_each_width_and_is_measured_aga
     assert wide["over_transformers"] is None
 
 
+async def test_close_peers_run_one_round_and_the_fastest_in_it_goes_on():
+    rates = {"slow": lambda *_: 5, "trial": lambda *_: 10, "whole": lambda _, job: 12 if job.tokens == 8 else 9}
+    records = await held([OURS, *(claiming(name, "plain", rate) for name, rate in rates.items())], 3, least_share=0.85)
+    cell = [r["family"] for r in records if (r["streams"], r["temperature"]) == (4, 0) and r["round"] is not None]
+    assert Counter(cell) == {"Draftlane": 3, "whole": 3, "trial": 1}
+    assert summarise(records)["cells"][1]["over_best_peer"]["ratio"] == pytest.approx(2.5)
+
+
+def test_an_interval_is_students_on_the_ratios_within_rounds_and_classes_stay_apart():
+    def run(family, number, seconds, **more):
+        about = {"workload": "w", "streams": 4, "temperature": 1, "setting": {}, "versions": {}, "mode": "drafted"}
+        return (
+            {"engine": f"{family}{more}", "family": family, "round": number, "tokens": 1, "seconds": seconds}
+            | about
+            | more
+        )
+
+    ours, theirs = [1, 2, 3], [1.5, 4, 5]
+    records = [run(name, *each) for name, times in (("Draftlane", ours), ("a", theirs)) for each in enumerate(times)]
+    wide, narrow = summarise([*records, run("a", 0, 0.1, bits=8)])["cells"]
+    expected = np.exp(stats.ttest_rel(np.log(theirs), np.log(ours)).confidence_interval())
+    assert wide["over_best_peer"]["interval"] == pytest.approx(expected)
+    assert (wide["bits"], narrow["bits"], narrow["over_best_peer"]) == (16, 8, None)
+
+
+async def test_each_best_setting_gets_a_divergence_which_stands_beside_the_speeds():
+    async def divergence(setting, prompt):
+        return setting["for"] / 100
+
+    settings = [{"for": 1}, {"for": 4}, {"for": 9}]
+    peer = claiming(
+        "a", "plain", lambda s, job: 9 + (s["for"] == job.streams), settings=settings, divergence=divergence
+    )
+    assert "| KL divergence |  |  | 0.01 to 0.04 |" in tables(
+        summarise(await held([OURS, peer])), [OURS.name, peer.name]
+    )
+
+
 async def test_the_order_is_reversed_from_one_round_to_the_next():
     records = await held([OURS, claiming("a", "plain", lambda *_: 1)])
-    cell = [r for r in records if (r["workload"], r["streams"], r["temperature"]) == ("w", 1, 0)]
+    cell = [r for r in records if (r["streams"], r["temperature"]) == (4, 0) and r["round"] is not None]
     assert [record["family"] for record in cell] == ["Draftlane", "a", "a", "Draftlane"]
-    assert cell[0]["prompts"] == cell[1]["prompts"] != cell[2]["prompts"]
+    alone = [r["prompts"] for r in records if r["streams"] == 1 and r["round"] is not None]
+    assert alone[0] == alone[1] != alone[2]
 
 
 async def test_changed_greedy_replies_are_counted():
@@ -85,12 +136,14 @@ async def test_a_trial_may_be_stopped_once_it_is_hopeless_and_a_timed_run_never(
         limits.append(job.limit)
         return setting["rate"]
 
-    records = await held([claiming("a", "plain", rate, settings=[{"rate": 5}, {"rate": 10}, {"rate": 8}])])
-    assert limits[:3] == pytest.approx([0, 1 / 5 / 0.6, 1 / 10 / 0.6])
+    records = await held([claiming("a", "plain", rate, settings=[{"rate": 5}, {"rate": 10}, {"rate": 9}])])
+    at_four = [limit for limit, r in zip(limits, records, strict=True) if r["streams"] == 4 and r["round"] is None]
+    assert at_four == pytest.approx([0, 8 / 5 / 0.6, 8 / 10 / 0.6])
     assert {limit for limit, record in zip(limits, records, strict=True) if record["round"] is not None} == {0}
 
 
 async def test_the_search_for_a_depth_starts_from_the_last_width():
-    records = await held([claiming("a", "drafted", lambda s, _: 20 - s["depth"], depths=[1, 2, 3, 4])])
-    trials = [(record["streams"], record["setting"]["depth"]) for record in records if record["round"] is None]
+    drafted = claiming("a", "drafted", lambda s, _: 20 - s["depth"], depths=[1, 2, 3, 4])
+    records = await held([claiming("a", "plain", lambda *_: 10), drafted])
+    trials = [(r["streams"], r["setting"]["depth"]) for r in records if r["round"] is None and r["setting"]]
     assert trials == [(1, 3), (1, 2), (1, 1), (4, 1), (4, 2)]

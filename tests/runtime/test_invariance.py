@@ -1,12 +1,8 @@
 """A row's logits are the same bits, however the pass is made up and whatever runs it."""
 
 import hashlib
-import importlib.util
 import platform
 import random
-import subprocess
-import sysconfig
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,9 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend.cpu import kernels as cpu
-from draftlane_runtime.backend.cpu import program
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import SampleRequest
+from tests.support.kernels import use_rebuilt_kernels
 from tests.support.models import SMOL, edit_weights, load, logits_in_chunks, same_bits, save_model, some_tokens, table
 
 TOKENS = some_tokens(150)
@@ -93,7 +89,8 @@ def assert_pinned_bits(folder, instruction_set):
     for index, (settings, cache_dtype, pinned) in enumerate(PINNED):
         save_model(folder / str(index), **settings)
         for threads in (1, 2, 5):
-            model = load(folder / str(index), threads=threads, instruction_set=instruction_set, cache_dtype=cache_dtype)
+            options = {"threads": threads, "instruction_set": instruction_set, "cpu_arithmetic": "fp32"}
+            model = load(folder / str(index), cache_dtype=cache_dtype, **options)
             assert everything_computed(model, range(1, 18)) == pinned, (settings, threads)
 
 
@@ -104,10 +101,10 @@ def test_every_instruction_set_and_thread_count_gives_the_pinned_bits(tmp_path, 
     assert_pinned_bits(tmp_path, instruction_set)
 
 
-@pytest.mark.parametrize("instruction_set", cpu.instruction_sets("bf16"))
+@pytest.mark.parametrize("instruction_set", cpu.instruction_sets())
 def test_bf16_arithmetic_gives_its_own_pinned_bits_however_a_prompt_is_chunked(tiny, instruction_set):
     for threads, sizes in ((1, [1]), (2, range(1, 18)), (5, [150])):
-        model = load(tiny, threads=threads, instruction_set=instruction_set, cpu_arithmetic="bf16")
+        model = load(tiny, threads=threads, instruction_set=instruction_set)
         assert everything_computed(model, sizes) == "4bac44f662c7c629", threads
 
 
@@ -115,12 +112,7 @@ def test_bf16_arithmetic_gives_its_own_pinned_bits_however_a_prompt_is_chunked(t
 @pytest.mark.slow
 def test_the_avx512_widths_and_tiles_give_the_pinned_bits_when_emulated(tmp_path, monkeypatch):
     """Runs all of that kernel but its intrinsics, on processors that lack them."""
-    sources, library = Path(cpu.__file__).with_name("csrc").glob("*.c"), tmp_path / "_kernels.so"
-    flags = ["-O0", "-DEMULATE_AVX512", "-ffp-contract=off", "-w", "-shared", "-fPIC"]
-    subprocess.run(["cc", *flags, "-I", sysconfig.get_path("include"), *sources, "-o", library, "-lm"], check=True)
-    emulated = importlib.util.module_from_spec(importlib.util.spec_from_file_location("emulated._kernels", library))
-    for module in (cpu, program):
-        monkeypatch.setattr(module, "_kernels", emulated)
+    use_rebuilt_kernels(tmp_path, monkeypatch, "-DEMULATE_AVX512")
     assert_pinned_bits(tmp_path, "avx512")
 
 
@@ -137,7 +129,7 @@ def test_the_real_model_is_the_same_on_every_instruction_set_and_thread_count():
 def test_a_thread_that_flushes_denormals_changes_nothing(tmp_path):
     folder = save_model(tmp_path)
     edit_weights(folder, lambda tensors: tensors["lm_head.weight"].mul_(1e-38))
-    model = load(folder)
+    model = load(folder, cpu_arithmetic="fp32")
     expected = logits_in_chunks(model, TOKENS, [64])
     assert expected.abs().max() > 0
     torch.set_flush_denormal(True)

@@ -9,8 +9,8 @@ from tests.support.command import Command
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
     "flags",
-    [["--workload=chat,tools"], ["--workload=code,json", "--cpu-arithmetic=bf16", "--overlap=on"]],
-    ids=["defaults", "bf16 and overlap"],
+    [["--workload=chat,tools"], ["--workload=code,json", "--quantize=int8", "--overlap=on"]],
+    ids=["defaults", "int8 and overlap"],
 )
 def test_the_default_pair_passes_a_short_oracle(tmp_path, flags):
     assert Command("oracle", "--tokens=16", "--streams=1,4", *flags, cwd=tmp_path).finish(timeout=1400).code == 0

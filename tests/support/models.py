@@ -144,7 +144,9 @@ def logits_in_chunks(model, tokens, sizes):
 def largest_error(folder, tokens, cache_dtype="fp32", **options):
     """Of any logit, against transformers."""
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-    ours = logits_in_chunks(load(folder, cache_dtype=cache_dtype, threads=2, **options), tokens, [70, 1, 5])
+    ours = logits_in_chunks(
+        load(folder, cache_dtype=cache_dtype, threads=2, cpu_arithmetic="fp32", **options), tokens, [70, 1, 5]
+    )
     return (ours - reference(torch.tensor([tokens])).logits[0]).abs().max().item()
 
 

@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 
 def write_gguf(model: Path, out: Path, dtype: str) -> None:
-    """`dtype`, f16 or bf16, is that of the matrices."""
+    """`dtype`, f16, bf16 or q8_0, is that of the matrices."""
     config = json.loads((model / "config.json").read_bytes())
     if config["model_type"] != "llama" or config.get("rope_scaling"):
         raise ValueError("only Llama models with unscaled positions are converted to GGUF")
@@ -39,6 +39,9 @@ def write_gguf(model: Path, out: Path, dtype: str) -> None:
                     weight = weight[torch.arange(len(weight)).view(-1, 2, head_size // 2).mT.flatten()]
                 if weight.ndim == 1:
                     file.add_tensor(new_name, weight.float().numpy())
+                elif dtype == "q8_0":
+                    kind = gguf.GGMLQuantizationType.Q8_0
+                    file.add_tensor(new_name, gguf.quants.quantize(weight.float().numpy(), kind), raw_dtype=kind)
                 else:
                     bits = weight.to(torch.bfloat16 if dtype == "bf16" else torch.float16).view(torch.uint8)
                     file.add_tensor(new_name, bits.numpy(), raw_dtype=gguf.GGMLQuantizationType[dtype.upper()])

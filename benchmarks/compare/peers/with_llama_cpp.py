@@ -1,33 +1,34 @@
-"""llama.cpp's batch API: every stream has a row in each pass, as in its server."""
+"""llama.cpp's batch API: every stream has its rows in each pass, as in its server."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import llama_cpp as llama
+import numpy as np
 
 from benchmarks.compare.peers.worker import Peer, Setup, Tokens, serve
 
 _BATCH_ROWS = 512
 
 
-class LlamaCpp(Peer):
-    packages = ("llama-cpp-python",)
-
-    def __init__(self, setup: Setup, weights: str, flash_attention: bool) -> None:
+class _Model:
+    def __init__(self, setup: Setup, name: str, folder: Path, weights: str, flash_attention: bool) -> None:
         def convert(out: Any) -> None:
             from benchmarks.compare.peers.gguf_file import write_gguf  # brings torch, whose threads would compete
 
-            write_gguf(setup.target, out, weights)
+            write_gguf(folder, out, weights)
 
-        llama.llama_backend_init()
-        path = setup.convert(f"target-{weights}.gguf", convert)
+        path = setup.convert(f"{name}-{weights}.gguf", convert)
         options = llama.llama_model_default_params()
         options.load_mode = llama.LLAMA_LOAD_MODE_NONE  # a kernel may reclaim mapped weights in the middle of a run
         self._model = llama.llama_model_load_from_file(bytes(path), options)
         if not self._model:
             raise RuntimeError(f"llama.cpp cannot load {path.name}")
         weakref.finalize(self, llama.llama_model_free, self._model)
+        self.vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
         self._threads, self._flash_attention = setup.threads, flash_attention
         self._batch = llama.llama_batch_init(_BATCH_ROWS, 0, 1)
         self._free_context: Callable[[], object] = lambda: None
@@ -38,33 +39,66 @@ class LlamaCpp(Peer):
         options.n_threads = options.n_threads_batch = self._threads
         options.flash_attn_type = int(self._flash_attention)
         self._free_context()
-        self._context = llama.llama_init_from_model(self._model, options)
-        self._free_context = weakref.finalize(self, llama.llama_free, self._context)
+        self.context = llama.llama_init_from_model(self._model, options)
+        self._free_context = weakref.finalize(self, llama.llama_free, self.context)
+        self._cached = [0] * streams
+
+    def forget(self, stream: int, position: int) -> None:
+        """All from this position on."""
+        self._cached[stream] = position = min(position, self._cached[stream])
+        llama.llama_memory_seq_rm(llama.llama_get_memory(self.context), stream, position, -1)
+
+    def read(self, texts: Sequence[Tokens], wanted: Mapping[int, int]) -> Iterator[tuple[int, int, int]]:
+        """Reads what is new in these streams. Yields the stream, position and row of that many last ones of each."""
+        rows = [(stream, at) for stream in wanted for at in range(self._cached[stream], len(texts[stream]))]
+        marked = [(stream, at, texts[stream][at], at >= len(texts[stream]) - wanted[stream]) for stream, at in rows]
+        batch = self._batch
+        for first in range(0, len(marked), _BATCH_ROWS):
+            batch.n_tokens = len(part := marked[first : first + _BATCH_ROWS])
+            for row, (stream, position, token, is_wanted) in enumerate(part):
+                batch.token[row], batch.pos[row], batch.logits[row] = token, position, is_wanted
+                batch.n_seq_id[row], batch.seq_id[row][0], self._cached[stream] = 1, stream, position + 1
+            if code := llama.llama_decode(self.context, batch):
+                raise RuntimeError(f"llama_decode returned {code}")
+            yield from ((stream, at, row) for row, (stream, at, _, is_wanted) in enumerate(part) if is_wanted)
+
+
+class LlamaCpp(Peer):
+    packages = ("llama-cpp-python",)
+
+    def __init__(self, setup: Setup, weights: str, flash_attention: bool, drafter: str = "") -> None:
+        llama.llama_backend_init()
+        self._target = _Model(setup, "target", setup.target, weights, flash_attention)
+        self._drafters = [_Model(setup, "drafter", setup.drafter, "q8_0", flash_attention)] if drafter else []
+
+    def prepare(self, streams: int, length: int) -> None:
+        for model in (self._target, *self._drafters):
+            model.prepare(streams, length)
 
     def generate(self, prompts: Sequence[Tokens], tokens: int, temperature: float, depth: int) -> list[Tokens]:
-        llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
+        """Drafts are greedy, and are kept while the target samples the same."""
         samplers, texts = [_sampler(temperature, seed) for seed in range(len(prompts))], list(map(list, prompts))
-        rows = [(stream, position) for stream, text in enumerate(texts) for position in range(len(text))]
-        for _ in range(tokens):
-            for first in range(0, len(rows), _BATCH_ROWS):
-                self._pass(rows[first : first + _BATCH_ROWS], texts, samplers)
-            rows = [(stream, len(text) - 1) for stream, text in enumerate(texts)]
-        for sampler in samplers:
+        greedy, ends, settled = _sampler(0, 0), [len(each) + tokens for each in prompts], [0] * len(prompts)
+        while live := [stream for stream, text in enumerate(texts) if len(text) < ends[stream]]:
+            for model, stream in product((self._target, *self._drafters), live):
+                model.forget(stream, settled[stream])
+            drafted = list(map(list, texts))
+            for drafter in self._drafters * depth:
+                for stream, _, row in drafter.read(drafted, dict.fromkeys(live, 1)):
+                    drafted[stream].append(llama.llama_sampler_sample(greedy, drafter.context, row))
+            for stream, at, row in self._target.read(drafted, dict.fromkeys(live, depth + 1)):
+                if len(text := texts[stream]) == at + 1 < ends[stream] and text[at] == drafted[stream][at]:
+                    text.append(llama.llama_sampler_sample(samplers[stream], self._target.context, row))
+                    settled[stream] = at + 1
+        for sampler in (*samplers, greedy):
             llama.llama_sampler_free(sampler)
         return [text[-tokens:] for text in texts]
 
-    def _pass(self, rows: Sequence[tuple[int, int]], texts: Sequence[Tokens], samplers: Sequence[Any]) -> None:
-        """Adds a token to each text whose last row is among these."""
-        batch = self._batch
-        batch.n_tokens = len(rows)
-        for row, (stream, position) in enumerate(rows):
-            batch.token[row], batch.pos[row] = texts[stream][position], position
-            batch.n_seq_id[row], batch.seq_id[row][0], batch.logits[row] = 1, stream, position == len(texts[stream]) - 1
-        if code := llama.llama_decode(self._context, batch):
-            raise RuntimeError(f"llama_decode returned {code}")
-        for row, (stream, _) in enumerate(rows):
-            if batch.logits[row]:
-                texts[stream].append(llama.llama_sampler_sample(samplers[stream], self._context, row))
+    def logits(self, prompt: Tokens) -> Any:
+        self.prepare(1, len(prompt))
+        target = self._target
+        rows = (llama.llama_get_logits_ith(target.context, row) for *_, row in target.read([prompt], {0: len(prompt)}))
+        return np.stack([np.ctypeslib.as_array(row, [target.vocabulary_size]).copy() for row in rows])
 
 
 def _sampler(temperature: float, seed: int) -> Any:

@@ -13,14 +13,14 @@ from benchmarks.compare.peers.worker import Peer, Setup, Tokens, serve
 class Transformers(Peer):
     packages = "transformers", "torch"
 
-    def __init__(self, setup: Setup, dtype: str) -> None:
+    def __init__(self, setup: Setup, dtype: str, drafter: str = "") -> None:
         torch.set_num_threads(setup.threads)
         # A kernel may reclaim mapped weights in the middle of a run. Widened ones are copies already.
         load = partial(AutoModelForCausalLM.from_pretrained, dtype=dtype, disable_mmap=dtype != "float32")
-        models: list[Any] = [load(setup.target), load(setup.drafter)]
+        models: list[Any] = [load(setup.target), *([load(setup.drafter)] if drafter else [])]
         for model in models:
             model.generation_config.eos_token_id = None
-        self._target, self._drafter = models
+        self._target, self._drafter = models[0], models[-1]
 
     def generate(self, prompts: Sequence[Tokens], tokens: int, temperature: float, depth: int) -> list[Tokens]:
         longest = max(map(len, prompts))
@@ -34,6 +34,10 @@ class Transformers(Peer):
             options["assistant_model"] = self._drafter
         with torch.inference_mode():
             return list(self._target.generate(inputs, attention_mask=mask, **options)[:, longest:].tolist())
+
+    def logits(self, prompt: Tokens) -> Any:
+        with torch.inference_mode():
+            return self._target(torch.tensor([prompt])).logits[0].float().numpy()
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 Tokens = list[int]
 _WARMING_SECONDS = 30  # allowed beyond a job's limit
 
@@ -45,6 +47,10 @@ class Peer(ABC):
     def generate(self, prompts: Sequence[Tokens], tokens: int, temperature: float, depth: int) -> list[Tokens]:
         """All the prompts at once, with no filter on sampling, no end token, and nothing cached from before."""
 
+    @abstractmethod
+    def logits(self, prompt: Tokens) -> Any:
+        """After each of its tokens, as a NumPy array."""
+
 
 def serve(kind: Any) -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
@@ -53,14 +59,19 @@ def serve(kind: Any) -> None:
     setup = Setup(Path(target), Path(drafter), Path(converted), int(threads))
     peer, loaded = None, None
     for job in map(json.loads, sys.stdin):
-        load, prompts, streams = dict(job["setting"]), job["prompts"], job["streams"]
-        terms = job["temperature"], load.pop("depth", 0)
+        load, prompts = dict(job["setting"]), job["prompts"]
+        depth = load.pop("depth", 0)
         cold = load != loaded
         if peer is None or cold:
             peer = None  # two models may not fit
             gc.collect()
             peer, loaded = kind(setup, **load), load
-        peer.prepare(streams, max(map(len, prompts)) + job["tokens"])
+        if "logits" in job:
+            np.save(job["logits"], peer.logits(prompts[0]))
+            print("{}", file=answers)
+            continue
+        streams, terms = job["streams"], (job["temperature"], depth)
+        peer.prepare(streams, max(map(len, prompts)) + job["tokens"] + depth)
         signal.setitimer(signal.ITIMER_REAL, job["limit"] and job["limit"] + _WARMING_SECONDS)  # it ends the process
         # Some compile or allocate at first sight of a width or a long prompt, and weights have to be paged in.
         peer.generate([prompt if cold and streams == 1 else prompt[-8:] for prompt in prompts[:streams]], 3, *terms)

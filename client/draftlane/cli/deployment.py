@@ -12,7 +12,7 @@ from typer import BadParameter, Option
 from draftlane.cli.options import parse_address, parse_device, parse_fraction, parse_size
 from draftlane.cli.processes import Child
 from draftlane.cli.progress import start_up_progress
-from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET, CacheDtype, CpuArithmetic
+from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET, CacheDtype, CpuArithmetic, Quantization
 from draftlane_proto.tls import Tls
 
 
@@ -36,7 +36,9 @@ class DeploymentOptions:
     ] = None
     drafter_kind: Annotated[
         list[str] | None,
-        Option(parser=_parse_kind, metavar="KIND", help="Start a model, int8 or suffix drafter. [default: model]"),
+        Option(
+            parser=_parse_kind, metavar="KIND", help="Start a model, int8 or suffix drafter. [default: int8 on a CPU]"
+        ),
     ] = None
     no_drafter: Annotated[bool, Option("--no-drafter", help="Use no drafter service.")] = False
     revision: Annotated[str | None, Option(help="The hub revision of --target-model.")] = None
@@ -47,6 +49,7 @@ class DeploymentOptions:
     ] = None
     kv_cache_dtype: Annotated[CacheDtype | None, Option(help="For a started target.")] = None
     cpu_arithmetic: Annotated[CpuArithmetic | None, Option(help="For a started target.")] = None
+    quantize: Annotated[Quantization | None, Option(help="For a started target.")] = None
     max_context: Annotated[int | None, Option(min=2, help="For a started target.")] = None
     max_rows: Annotated[int | None, Option(min=1, help="For a started target.")] = None
     allow_inexact: Annotated[bool, Option("--allow-inexact", help="For a started target.")] = False
@@ -83,7 +86,7 @@ class DeploymentOptions:
     @property
     def _target_flags(self) -> list[str]:
         cache = "kv_cache_size", "kv_cache_fraction", "kv_cache_dtype"
-        names = "revision", *cache, "cpu_arithmetic", "max_context", "max_rows"
+        names = "revision", *cache, "cpu_arithmetic", "quantize", "max_context", "max_rows"
         flags = [f"--{name.replace('_', '-')}={value}" for name in names if (value := getattr(self, name)) is not None]
         return flags + ["--allow-inexact"] * self.allow_inexact
 
@@ -98,9 +101,9 @@ class DeploymentOptions:
             flags.append(f"--target-model={self.target_model or DEFAULT_TARGET}")  # in case it is a head
             flags += [f"--target-revision={self.revision}"] if self.revision else []
         return [
-            [f"--model={model}", *flags, *["--quantize=int8"] * (kind == "int8")]
+            [f"--model={model}", *flags, f"--quantize={'none' if kind == 'model' else kind}"]
             for model in self.drafter_model or [DEFAULT_DRAFTER]
-            for kind in kinds or ["model"]
+            for kind in kinds or ["auto"]
             if kind != "suffix"
         ] + [["--kind=suffix"]] * ("suffix" in (kinds or ()))
 

@@ -2,34 +2,57 @@
 
 import json
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
+from draftlane.cli.inputs.text import reading
 from draftlane.cli.options import parse_device
 from draftlane.cli.progress import counted_progress
-from draftlane.cli.services import DEFAULT_TARGET, CacheDtype
+from draftlane.cli.services import DEFAULT_TARGET, CacheDtype, CpuArithmetic, Quantization
 from draftlane.cli.tables import print_table
 from draftlane.errors import DraftlaneError
 
+_MOST_TEXT_MIB = 256
+
 
 def probe(
-    name: Annotated[Literal["margin", "sampler", "prefix", "tree"], Argument(help="margin, sampler, prefix or tree.")],
+    name: Annotated[
+        Literal["margin", "sampler", "prefix", "tree", "quality"],
+        Argument(help="margin, sampler, prefix, tree or quality."),
+    ],
     model: Annotated[str, Option("--model", "--target-model", help="A hub name or a folder.")] = DEFAULT_TARGET,
     revision: Annotated[str | None, Option(help="A hub branch, tag or commit.")] = None,
     device: Annotated[str, Option(parser=parse_device, metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")] = "auto",
     kv_cache_dtype: CacheDtype = "fp16",
+    cpu_arithmetic: CpuArithmetic = "auto",
+    quantize: Quantization = "none",
+    text: Annotated[Path | None, Option(metavar="FILE", help="For quality: what both models read.")] = None,
+    tokens: Annotated[int, Option(min=2, help="For quality: the most of the text to read.")] = 4096,
+    reference: Annotated[
+        str | None, Option(help="For quality: the model that --model was quantized from. [default: --model]")
+    ] = None,
     repeats: Annotated[int | None, Option(min=1, help="Timed runs. [default: prefix 5, tree 15]")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")] = False,
 ) -> None:
-    """Check one of the things that rest on row invariance, in this process, on your model and hardware."""
+    """Check row invariance, or what quantization costs, in this process, on your model and hardware."""
+    own: dict[str, object] = {"repeats": repeats}
+    if name == "quality":
+        if not text:
+            raise BadParameter("probe quality needs --text")
+        with reading(text, _MOST_TEXT_MIB) as content:
+            own = {"text": content, "most_tokens": tokens, "reference": reference}
+    elif text or reference:
+        raise BadParameter("--text and --reference are for probe quality")
+    options = {"revision": revision, "device": device, "cache_dtype": kv_cache_dtype, "cpu_arithmetic": cpu_arithmetic}
     try:
         run_probe = import_module("draftlane_target.probes.runner").run_probe
     except ImportError as error:
         fix = "install draftlane[services]"
         raise DraftlaneError(f"the services are not installed ({error.name} is missing): {fix}") from error
     with counted_progress(f"probe {name}", None):
-        found = run_probe(name, model, repeats, revision=revision, device=device, cache_dtype=kv_cache_dtype)
+        found = run_probe(name, model, options | {"quantize": None if quantize == "none" else quantize}, **own)
     if as_json:
         print(json.dumps(found.as_json()))
     else:

@@ -13,7 +13,7 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 CacheDtype = Literal["fp16", "bf16", "fp32"]
-CpuArithmetic = Literal["fp32", "bf16"]
+CpuArithmetic = Literal["auto", "fp32", "bf16"]
 DrafterKind = Literal["model", "suffix"]
 Quantization = Literal["none", "int8"]
 _Model = Annotated[str, Option(help="A hub name or a folder.")]
@@ -69,8 +69,11 @@ def target(
     allow_inexact: Annotated[bool, Option("--allow-inexact", help="Serve even if the device is not exact.")] = False,
     drain_timeout: Annotated[float, Option(min=0, help="Seconds after SIGTERM for lanes to finish or move.")] = 60,
     cpu_arithmetic: Annotated[
-        CpuArithmetic, Option(help="bf16 is faster on processors that have it. Part of the numerics id.")
-    ] = "fp32",
+        CpuArithmetic, Option(help="auto is bf16 for bf16 weights, and otherwise fp32. Part of the numerics id.")
+    ] = "auto",
+    quantize: Annotated[
+        Quantization, Option(help="Convert the weights as they load. Part of the numerics id.")
+    ] = "none",
     served_model_name: Annotated[str, Option(help="The name that requests ask for. [default: --model]")] = "",
     head_memory: Annotated[
         int | None,
@@ -79,7 +82,8 @@ def target(
 ) -> None:
     """Serve a target model, which verifies drafts and decides every token."""
     loader = "draftlane_target.service:TargetService.load"
-    own = {"check_invariance": True, "allow_inexact": allow_inexact, "cpu_arithmetic": cpu_arithmetic}
+    own: dict[str, Any] = {"check_invariance": True, "allow_inexact": allow_inexact, "cpu_arithmetic": cpu_arithmetic}
+    own |= {"quantize": None if quantize == "none" else quantize}
     serve("target", loader, model, listen, options, drain_timeout, served_model_name, head_bytes=head_memory, **own)
 
 
@@ -88,13 +92,15 @@ def drafter(
     model: Annotated[str | None, Option(help=f"A hub name or a folder. [default: {DEFAULT_DRAFTER}]")] = None,
     listen: _Listen = "127.0.0.1:50052",
     kind: Annotated[DrafterKind, Option(help="A suffix drafter has no model, and learns from replies.")] = "model",
-    quantize: Annotated[Quantization, Option(help="Convert the model's weights as they load.")] = "none",
+    quantize: Annotated[
+        Literal["auto", "none", "int8"], Option(help="Convert the weights as they load. auto is int8 on a CPU.")
+    ] = "auto",
     target_model: Annotated[str | None, Option(help="If --model is a head: the model that it was made for.")] = None,
     target_revision: Annotated[str | None, Option(help="The hub revision of --target-model.")] = None,
 ) -> None:
     """Serve a drafter, which guesses ahead. A model needs the target's tokenizer, and a head its shape."""
     if kind == "suffix":
-        if model or options.revision or quantize != "none" or target_model:
+        if model or options.revision or quantize == "int8" or target_model:
             flags = "--model, --revision, --quantize or --target-model"
             raise BadParameter(f"a suffix drafter has no model, so it takes no {flags}")
         serve("drafter", "draftlane_drafter.suffix_service:SuffixService.load", "suffix", listen, options)

@@ -285,7 +285,7 @@ class InfoResponse(google.protobuf.message.Message):
     release, and a hold asks it for the greatest depth.
     """
     quantization: builtins.str
-    """Drafters only. Such as "int8"; empty for the checkpoint's own weights."""
+    """For people, such as "int8" or "awq int4"; empty if no weight is quantized."""
     takes_streams: builtins.bool
     """It implements StepStream or ProposeStream."""
     drafts_ahead: builtins.bool

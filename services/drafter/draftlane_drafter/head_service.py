@@ -25,7 +25,6 @@ class HeadService(DrafterServicer, ModelService[Head]):
     def __init__(self, model: Head) -> None:
         super().__init__(model)
         self._vector_bytes = model.fusion.vector_bytes
-        self.identity |= {"quantization": model.options.quantize or ""}
         if model.runner.max_depth < MAX_DEPTH:
             self.identity["max_depth"] = model.runner.max_depth
 

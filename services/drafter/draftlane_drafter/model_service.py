@@ -21,7 +21,7 @@ class DrafterService(DrafterServicer, ModelService[Model]):
         super().__init__(model)
         self.lanes.id_limit += _MOST_UNKNOWN_TOKENS
         self.proposer, self._overlap = Proposer(model, self.lanes, self.grammars), OverlapDrafter(model, self.lanes)
-        self.identity |= {"quantization": model.options.quantize or "", "drafts_ahead": True}
+        self.identity |= {"drafts_ahead": True}
 
     @classmethod
     def load(cls, model: str, options: Mapping[str, Any], progress: Progress) -> DrafterServicer:

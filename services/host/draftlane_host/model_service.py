@@ -29,6 +29,7 @@ class ModelService(Service, Generic[LoadedModel]):
             revision=model.checkpoint.revision,
             tokenizer_fingerprint=model.vocabulary.fingerprint,
             base_fingerprint=model.vocabulary.base_fingerprint,
+            quantization=model.quantization,
             hardware=model.backend.hardware,
             device_id=model.backend.device_id,
             grammar_engine=ENGINE,

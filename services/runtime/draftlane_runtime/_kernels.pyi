@@ -12,16 +12,21 @@ _Taps = tuple[int, ...]
 
 KERNEL_VERSION: int
 NOISE_VERSION: int
+QUANTIZED_VERSION: int
 GROUP: int
 PANEL: int
 BF16: int
 F16: int
 F32: int
-I8: int
+FP8: int
+DEPTH_BLOCK: int
+MAX_INTEGER_BLOCK: int
 KBLOCK_DEPTH: int
 KBLOCKS: int
-KBLOCKS_I8: int
 COMPRESSED: int
+QUADS: int
+PAIRS8: int
+PAIRS4: int
 STORE: int
 ADD: int
 SWIGLU: int
@@ -32,6 +37,7 @@ def create_pool(threads: int, /) -> _Pool: ...
 def create_program(pool: _Pool, instruction_set: int, max_rows: int, rows: int, /) -> _Program: ...
 def run(programs: tuple[_Program, ...], destination: int, upload: array[int], /) -> float: ...
 def pack(pool: _Pool, matrix: _Matrix, source: int, columns: int, /) -> None: ...
+def quantize(pool: _Pool, instruction_set: int, /, *fields: int) -> None: ...
 def compress(pool: _Pool, kblocks: _Matrix, starts: int, out: int, /) -> None: ...
 def noise_bits(seed: int, position: int, token: int, /) -> int: ...
 def gumbel(bits: int, /) -> float: ...

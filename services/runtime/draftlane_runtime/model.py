@@ -25,11 +25,11 @@ class ModelOptions:
     cache_bytes: int | None = None
     cache_fraction: float | None = None  # of the memory left after loading, if `cache_bytes` is None
     cache_dtype: str = "fp16"
-    quantize: str | None = None  # "int8"; for drafters
+    quantize: str | None = None  # "int8", or "auto" for int8 on a CPU
     prefix_cache: bool = True
     threads: int | None = None
     instruction_set: str | None = None
-    cpu_arithmetic: str = "fp32"  # see CpuBackend
+    cpu_arithmetic: str = "auto"  # see CpuBackend
     check_invariance: bool = False
     allow_inexact: bool = False
     head_bytes: int | None = 0  # that a target reserves for fusions; by the model if None
@@ -45,6 +45,7 @@ class Loaded:
     runner: PagedRunner
     pages: PagePool
     options: ModelOptions
+    quantization: str  # for people; empty if there is none
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from draftlane_runtime.backend.quantized import Quantized
+
 WEIGHT_DTYPES = torch.bfloat16, torch.float16, torch.float32
 
 
@@ -21,11 +23,19 @@ def round_up(count: int, unit: int) -> int:
 class Matrix:
     """A linear layer, in its back end's layout. A gated one yields silu(gate) * up."""
 
-    data: Tensor  # in `dtype`, or int8
+    data: Tensor
     dtype: torch.dtype  # the checkpoint's
-    bias: Tensor | None  # fp32
-    scales: Tensor | None  # fp32, for each output of int8 data
+    bias: Tensor | None = None  # fp32
     gated: bool = False
+    # If it is quantized, these are as in Quantized:
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    order: Tensor | None = None
+    group: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (self.data, self.scales, self.zeros, self.order) if each is not None)
 
 
 @dataclass(frozen=True)
@@ -34,12 +44,6 @@ class Norm:
 
     weight: Tensor
     bias: Tensor | None = None
-
-
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """To int8, with a scale for each output."""
-    scales = (weight.abs().amax(1).float() / 127).clamp(min=torch.finfo(torch.float32).tiny)
-    return (weight / scales[:, None]).round_().to(torch.int8), scales
 
 
 @dataclass(frozen=True)
@@ -219,7 +223,7 @@ class Backend(ABC):
     """One device, for one caller at a time. Any thread may wait for a call that has been submitted."""
 
     kind: str  # devices of one kind give the same bits
-    numerics: str  # the versions of all else that decides them
+    numerics: str  # the versions of all else that decides them, once the weights are packed
     hardware: str  # for people
     device_id: str  # as in Info
     cache_dtypes: Sequence[str]
@@ -239,8 +243,13 @@ class Backend(ABC):
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor: ...
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False) -> Matrix:
-        """`weight` is [outputs, inputs]. If gated, the gate's outputs come first, then as many for up."""
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
+    ) -> Matrix:
+        """`weight` is [outputs, inputs]. If gated, the gate's outputs come first, then as many for up.
+
+        `int8` quantizes a weight that is not quantized already.
+        """
 
     @abstractmethod
     def blank_matrix(self, outputs: int, inputs: int) -> Matrix:

@@ -26,7 +26,7 @@ def choose_gpu(device: str, rank: int) -> int | None:
 
 
 def open_backend(
-    device: str, rank: int, threads: int | None, instruction_set: str | None, cpu_arithmetic: str = "fp32"
+    device: str, rank: int, threads: int | None, instruction_set: str | None, cpu_arithmetic: str = "auto"
 ) -> Backend:
     interpreted = device.startswith("cuda") and os.environ.get("TRITON_INTERPRET") == "1"
     if not interpreted and (gpu := choose_gpu(device, rank)) is None:

@@ -57,8 +57,8 @@ def load_head(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, p
     token_ids = _read_token_ids(head, tensors)
     if lacking:
         size += _borrow(tensors, list_tensors(target.fetch_weights(progress, is_lacking)), token_ids)
-    sizing.require_room(size, backend)
-    reader = CheckpointReader(tensors, size, backend, progress, int8=options.quantize == "int8")
+    reader = CheckpointReader(tensors, size, backend, progress, quantize=options.quantize)
+    reader.require_room()
     fusion, fusion_weights = read_fusion(head, reader, shape.num_hidden_layers)
     network = read_network(head, reader)
     reader.require_all_read()
@@ -80,6 +80,7 @@ def load_head(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, p
         runner=runner,
         pages=PagePool(pages, runner.copy_page),
         options=options,
+        quantization=reader.quantization,
         fusion=fusion,
         fusion_weights=fusion_weights,
     )

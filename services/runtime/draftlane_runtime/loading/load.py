@@ -19,6 +19,7 @@ from draftlane_runtime.loading.checkpoint import Checkpoint, find_checkpoint
 from draftlane_runtime.loading.head import fetch_drafter, load_head
 from draftlane_runtime.loading.hub import Progress
 from draftlane_runtime.loading.numerics import numerics_id
+from draftlane_runtime.loading.quantization.registry import read_format
 from draftlane_runtime.loading.reader import CheckpointReader, list_tensors
 from draftlane_runtime.loading.tokenizer import read_vocabulary
 from draftlane_runtime.model import Head, Model, ModelOptions
@@ -63,13 +64,15 @@ def _loading(name: str, options: ModelOptions) -> Iterator[Backend]:
 
 def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progress: Progress) -> Model:
     config = (family := read_family(checkpoint.folder)).config
+    format_ = read_format(checkpoint.raw_config)
     max_context = options.max_context or config.max_context
     if max_context > (longest := max(config.max_context, config.scaled_context)):
         raise ModelError(f"its context is {longest} tokens, fewer than the {max_context} asked for")
     vocabulary = read_vocabulary(checkpoint.folder)
     files = checkpoint.fetch_weights(progress)
-    sizing.require_room(size := sum(file.stat().st_size for file in files), backend)
-    reader = CheckpointReader(list_tensors(files), size, backend, progress, int8=options.quantize == "int8")
+    size = sum(file.stat().st_size for file in files)
+    reader = CheckpointReader(list_tensors(files), size, backend, progress, quantize=options.quantize, format_=format_)
+    reader.require_room()
     network = family.load(reader)
     reader.require_all_read()
 
@@ -83,8 +86,9 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
     runner = ModelRunner(config, network, inputs, pages, sizing.CACHE_DTYPES[options.cache_dtype], taps)
     sampler = Sampler(inputs, runner.logits, token_pages=runner.cache.tokens, eos_token_ids=vocabulary.eos_token_ids)
     draft_loop = DraftLoop(inputs, runner, sampler)
+    quantization = "int8" if reader.is_int8 else None
     numerics = numerics_id(
-        config, reader.digests, vocabulary, backend, cache_dtype=options.cache_dtype, quantization=options.quantize
+        config, reader.digests, vocabulary, backend, cache_dtype=options.cache_dtype, quantization=quantization
     )
     pool = PagePool(pages, runner.copy_page)
     return Model(
@@ -97,6 +101,7 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
         draft_loop=draft_loop,
         pages=pool,
         options=options,
+        quantization=reader.quantization,
         numerics_id=numerics,
     )
 

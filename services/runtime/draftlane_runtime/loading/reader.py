@@ -1,9 +1,10 @@
 """Reads a checkpoint's tensors into the backend's layout, one at a time, so that loading needs little extra memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 import xxhash
@@ -11,10 +12,20 @@ from safetensors import safe_open
 from torch import Tensor
 
 from draftlane_runtime.backend.interface import WEIGHT_DTYPES, Backend, Matrix, Norm
+from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.loading.hub import Progress
+from draftlane_runtime.loading.quantization.format import Format
+from draftlane_runtime.loading.sizing import require_room
 
 _BUFFERS = "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"  # constants that older checkpoints store
+# For engines that quantize activations or the KV cache by fixed scales, which we do not.
+_ACTIVATION_SCALES = tuple(
+    f".{of}_{part}"
+    for of in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
+    for part in ("scale", "zero_point")
+)
+_INT8_SHARE = 0.52  # of 16-bit weights
 
 
 Tensors = dict[str, Callable[[], Tensor]]
@@ -35,49 +46,128 @@ def list_tensors(files: Sequence[Path]) -> Tensors:
 
 
 class CheckpointReader:
-    def __init__(self, tensors: Tensors, total_bytes: int, backend: Backend, progress: Progress, *, int8: bool) -> None:
+    def __init__(
+        self,
+        tensors: Tensors,
+        total_bytes: int,
+        backend: Backend,
+        progress: Progress,
+        *,
+        quantize: str | None,
+        format_: Format | None = None,
+    ) -> None:
+        """`quantize` is as in ModelOptions."""
         self.unread = tensors
         self.digests: dict[str, str] = {}  # by name, each tensor's dtype, shape and a hash of its bytes
-        self._backend, self._int8 = backend, int8
+        self.is_int8 = quantize == "int8" or (quantize == "auto" and backend.kind == "cpu")
+        self._backend, self._format = backend, format_
         self._progress = progress
         self._read_bytes, self._total_bytes = 0, total_bytes
+
+    @property
+    def quantization(self) -> str:
+        if self._format:
+            return self._format.name + ", the rest int8" * self.is_int8
+        return "int8" * self.is_int8
+
+    def require_room(self) -> None:
+        shrinks = self.is_int8 and not self._format
+        require_room(int(self._total_bytes * (_INT8_SHARE if shrinks else 1)), self._backend)
 
     def has(self, name: str) -> bool:
         return name in self.unread
 
     def require_all_read(self) -> None:
-        if unused := [name for name in self.unread if not name.endswith(_BUFFERS)]:
+        spare = _BUFFERS + (_ACTIVATION_SCALES if self._format else ())
+        if unused := [name for name in self.unread if not name.endswith(spare)]:
             raise ModelError(f"its weights hold {min(unused)}, which this architecture does not use")
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        return self.take(name, shape, WEIGHT_DTYPES)
+
+    def take(self, name: str, shape: Sequence[int] | None, dtypes: Collection[torch.dtype]) -> Tensor:
         if name not in self.unread:
             raise ModelError(f"its weights have no tensor {name}")
         tensor = self.unread.pop(name)()
-        if tensor.dtype not in WEIGHT_DTYPES:
-            raise ModelError(f"tensor {name} is {tensor.dtype}; only bfloat16, float16 and float32 are supported")
-        if tensor.shape != shape:
+        if tensor.dtype not in dtypes:
+            raise ModelError(
+                f"tensor {name} is {tensor.dtype}, where the config implies {' or '.join(map(str, dtypes))}"
+            )
+        if shape is not None and tensor.shape != shape:
             raise ModelError(f"tensor {name} has shape {tuple(tensor.shape)}, where the config implies {shape}")
-        self.digests[name] = (
-            f"{tensor.dtype} {shape} {xxhash.xxh3_128_hexdigest(tensor.view(torch.uint8).numpy().data)}"
-        )
+        digest = xxhash.xxh3_128_hexdigest(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        self.digests[name] = f"{tensor.dtype} {tuple(tensor.shape)} {digest}"
         self._read_bytes += tensor.nbytes
         self._progress("loading", self._read_bytes, self._total_bytes)
         return tensor
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        return self._backend.pack(weight, bias, gated=gated, int8=self._int8)
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return self._backend.pack(weight, bias, gated=gated, int8=self.is_int8)
 
     def norm(self, name: str, width: int, *, bias: bool = False) -> Norm:
         parts = ("weight", "bias") if bias else ("weight",)
         return Norm(*(self._backend.vector(self.tensor(f"{name}.{part}", width).float()) for part in parts))
 
     def transposed(self, name: str, outputs: int, inputs: int) -> Matrix:
-        """A linear layer as GPT-2 stores it."""
-        weight, bias = self.tensor(f"{name}.weight", inputs, outputs), self.tensor(f"{name}.bias", outputs)
-        return self.pack(weight.T, bias)
+        """A linear layer as GPT-2 stores it. Quantizers store it like any other."""
+        weight = self._quantized(name, outputs, inputs) or self.tensor(f"{name}.weight", inputs, outputs).T
+        return self.pack(weight, self.tensor(f"{name}.bias", outputs))
 
     def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
         """Packs the named layers, which share their input, as one matrix."""
-        weights = [self.tensor(f"{name}.weight", width, inputs) for name, width in outputs.items()]
+        weights = {
+            name: self._quantized(name, width, inputs) or self.tensor(f"{name}.weight", width, inputs)
+            for name, width in outputs.items()
+        }
         biases = torch.cat([self.tensor(f"{name}.bias", width) for name, width in outputs.items()]) if bias else None
-        return self.pack(torch.cat(weights) if len(weights) > 1 else weights[0], biases, gated=gated)
+        for name, width in outputs.items():  # AutoGPTQ gives every layer a bias
+            if self._format and self.has(f"{name}.bias") and self.tensor(f"{name}.bias", width).any():
+                raise ModelError(f"its weights hold {name}.bias, which this architecture does not use")
+        return self.pack(_joined(weights), biases, gated=gated)
+
+    def _quantized(self, name: str, outputs: int, inputs: int) -> Quantized | None:
+        if not (weight := self._format and self._format.read(_Layer(self, name), outputs, inputs)):
+            return None
+        # What the config adds to the tensors. The rest of it may be edited with no new numerics id.
+        zeros = b"" if weight.zeros is None else weight.zeros.contiguous().numpy().tobytes()
+        self.digests[name] = (
+            f"{weight.kind} {weight.group} {weight.int8_inputs} {weight.dtype} {xxhash.xxh3_64_hexdigest(zeros)}"
+        )
+        return weight
+
+
+@dataclass(frozen=True)
+class _Layer:
+    reader: CheckpointReader
+    name: str
+
+    def has(self, part: str) -> bool:
+        return self.reader.has(f"{self.name}.{part}")
+
+    def take(
+        self, part: str, shape: Sequence[int] | None = None, dtypes: Collection[torch.dtype] = WEIGHT_DTYPES
+    ) -> Tensor:
+        return self.reader.take(f"{self.name}.{part}", shape, dtypes)
+
+    def refuse(self, cause: str) -> ModelError:
+        return ModelError(f"layer {self.name} {cause}")
+
+
+def _joined(weights: dict[str, Tensor | Quantized]) -> Tensor | Quantized:
+    def scheme(weight: Tensor | Quantized) -> object:
+        if isinstance(weight, Tensor):
+            return None
+        order = None if weight.order is None else weight.order.tolist()
+        return weight.kind, weight.group, weight.zeros is None, order
+
+    (name, first), *others = weights.items()
+    for other, weight in others:
+        if scheme(weight) != scheme(first):
+            raise ModelError(f"layers {name} and {other} share their input, and are not quantized alike")
+    if not others:
+        return first
+    if isinstance(first, Tensor):
+        return torch.cat(cast(list[Tensor], list(weights.values())))
+    names = ("codes", "scales") if first.zeros is None else ("codes", "scales", "zeros")
+    joined: dict[str, Any] = {part: torch.cat([getattr(each, part) for each in weights.values()]) for part in names}
+    return replace(first, **joined)

@@ -14,7 +14,7 @@ from draftlane_runtime.models.interface import Family
 # Settings that change the arithmetic, and the only values of each that we implement. A family's own list overrules it.
 _ONLY: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "quantization_config": (None,),
+    "quantization_config": (None,),  # of a head. The loader sees to a model's
     "auto_map": (None,),
     "is_causal": (None, True),
     "rope_interleaved": (None, False),
@@ -41,7 +41,7 @@ def read_family(folder: Path) -> Family:
     if not family or family.architecture not in architectures:
         supported = ", ".join(each.architecture for each in known.values())
         raise ModelError(f"architecture {architectures[0]} ({model_type}) is not supported (supported: {supported})")
-    require_implemented(raw, family.only, model_type)
+    require_implemented(raw | {"quantization_config": None}, family.only, model_type)
     return family(AutoConfig.from_pretrained(folder, trust_remote_code=False))
 
 

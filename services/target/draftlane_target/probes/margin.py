@@ -13,6 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from draftlane_proto.errors import DraftlaneError
 from draftlane_runtime.cache.pages import PageTable
+from draftlane_runtime.loading.quantization.registry import read_format
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
 from draftlane_target.probes.finding import Finding, largest_change
@@ -55,17 +56,19 @@ def _compare(alone: Tensor, batched: Tensor, texts: Texts) -> dict[str, Any]:
 
 def run(model: Model, repeats: int | None) -> Finding:
     disable_progress_bar()
-    stock: Any = AutoModelForCausalLM.from_pretrained(model.checkpoint.folder, dtype="auto")
-    stock.to(model.runner.logits.device)
+    stock: Any = None
+    if not read_format(model.checkpoint.raw_config):  # for which transformers would need its maker's library
+        stock = AutoModelForCausalLM.from_pretrained(model.checkpoint.folder, dtype="auto")
+        stock.to(model.runner.logits.device)
     texts, prompts = Texts(model), list[dict[str, Any]]()
     other = texts.encode(UNRELATED, first=True)
     for prompt in PROMPTS:
         tokens = texts.encode(prompt, first=True)
         ours = _compare(_ours(model, [tokens]), _ours(model, [other, tokens]), texts)
-        theirs = _compare(_stock(stock, [tokens]), _stock(stock, [other, tokens]), texts)
+        theirs = stock and _compare(_stock(stock, [tokens]), _stock(stock, [other, tokens]), texts)
         prompts.append({"prompt": prompt, "draftlane": ours, "transformers": theirs})
 
-    engines = "draftlane", "transformers"
+    engines = ["draftlane", "transformers"] if stock else ["draftlane"]
     largest = {engine: max(each[engine]["epsilon"] for each in prompts) for engine in engines}
     rows = [
         [
@@ -80,12 +83,13 @@ def run(model: Model, repeats: int | None) -> Finding:
         failure=f"batching moved a logit by {largest['draftlane']:.3g}" if largest["draftlane"] else None,
         facts={
             "max_abs_logit_delta": largest["draftlane"],
-            "transformers": {"dtype": str(stock.dtype), "max_abs_logit_delta": largest["transformers"]},
+            "transformers": stock and {"dtype": str(stock.dtype), "max_abs_logit_delta": largest["transformers"]},
             "prompts": prompts,
         },
         headings=("prompt", "engine", "first", "second", "margin", "ε", "2ε", "stable", "guaranteed"),
         rows=rows,
         summary=[
-            f"Largest ε: {largest['draftlane']:.3g}; transformers in {stock.dtype}: {largest['transformers']:.3g}"
+            f"Largest ε: {largest['draftlane']:.3g}"
+            + (f"; transformers in {stock.dtype}: {largest['transformers']:.3g}" if stock else "")
         ],
     )

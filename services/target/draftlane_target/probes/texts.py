@@ -66,6 +66,11 @@ class Texts:
     def encode(self, text: str, *, first: bool = False) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=first).ids)
 
+    def start(self) -> tuple[int, ...]:
+        """What the tokenizer puts before any text."""
+        encoding = self._tokenizer.encode("a")
+        return tuple(encoding.ids[: encoding.special_tokens_mask.index(0)])
+
     def spell(self, token: int) -> str:
         return str(self._tokenizer.decode([token], skip_special_tokens=False))
 

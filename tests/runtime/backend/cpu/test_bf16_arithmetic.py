@@ -6,11 +6,10 @@ from torch.nn.functional import pad
 
 from draftlane_runtime.backend.cpu.kernels import CpuBackend, instruction_sets
 from draftlane_runtime.backend.cpu.packing import BF16_SETS
-from draftlane_runtime.backend.interface import quantize
-from tests.support.models import load, same_bits, uniform
+from tests.support.models import load, logits_in_chunks, same_bits, save_model, uniform
 from tests.support.programs import Recorder
 
-SETS = instruction_sets("bf16")
+SETS = instruction_sets()
 
 
 def product(instruction_set, x, weight, **options):
@@ -73,13 +72,6 @@ def test_every_bf16_weight_survives_packing_however_rare_its_exponent(instructio
     torch.testing.assert_close(out, table.where(~(table.abs() < 2**-50), 0).float(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("instruction_set", SETS)
-def test_int8_weights_multiply_as_their_whole_values_do(instruction_set):
-    x, weight = uniform(0, (19, 300)), uniform(1, (70, 300))
-    whole, scales = quantize(weight)
-    assert same_bits(product(instruction_set, x, weight, int8=True), as_specified(x, whole) * scales)
-
-
 @pytest.mark.parametrize("instruction_set", [name for name in SETS if name in BF16_SETS])
 def test_bf16_instructions_keep_ordinary_weights_in_about_twelve_bits(instruction_set):
     weight = torch.randn(64, 2048, generator=torch.Generator().manual_seed(0)).bfloat16()
@@ -87,6 +79,13 @@ def test_bf16_instructions_keep_ordinary_weights_in_about_twelve_bits(instructio
 
 
 def test_the_numerics_id_covers_the_arithmetic_and_not_the_instruction_set(tiny):
-    ids = {load(tiny, cpu_arithmetic="bf16", instruction_set=each).numerics_id for each in SETS}
-    assert len(ids) == 1
-    assert load(tiny).numerics_id not in ids
+    ids = {load(tiny, instruction_set=each).numerics_id for each in SETS}
+    assert ids == {load(tiny, cpu_arithmetic="bf16").numerics_id}
+    assert load(tiny, cpu_arithmetic="fp32").numerics_id not in ids
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_other_checkpoints_keep_fp32_by_default(tmp_path, dtype):
+    default, fp32 = (load(save_model(tmp_path, dtype=dtype), cpu_arithmetic=each) for each in ("auto", "fp32"))
+    assert default.numerics_id == fp32.numerics_id
+    assert same_bits(*(logits_in_chunks(each, [1, 2, 3], [3]) for each in (default, fp32)))

@@ -6,7 +6,7 @@ import torch
 
 from draftlane_runtime import _kernels
 from draftlane_runtime.backend.cpu.kernels import CpuBackend, instruction_sets
-from draftlane_runtime.backend.interface import CacheView, quantize
+from draftlane_runtime.backend.interface import CacheView
 from tests.support.models import uniform
 from tests.support.programs import Recorder
 from tests.support.sampling import noise_bits
@@ -62,20 +62,3 @@ def test_the_noise_is_the_specified_hash_and_finite_at_its_extremes():
     assert _kernels.noise_bits(2**64 - 1, 5, 77) == noise_bits(-1, 5, 77)
     assert _kernels.gumbel(0) == pytest.approx(53 * math.log(2))
     assert _kernels.gumbel(2**64 - 1) == pytest.approx(-math.log(53 * math.log(2)))
-
-
-@pytest.mark.parametrize("instruction_set", instruction_sets())
-def test_int8_weights_take_a_byte_each_and_multiply_as_their_rounded_values_do(instruction_set):
-    kernels, weight = CpuBackend(1, instruction_set), uniform(0, (70, 300)) * uniform(1, (70, 1))
-    weight[3] = 0
-    x, out, recorder = (
-        kernels.activations(13, 300).copy_(uniform(2, (13, 300))),
-        kernels.activations(13, 70),
-        Recorder(kernels, 13),
-    )
-    recorder.program.matmul(x, matrix := kernels.pack(weight, int8=True), out)
-    recorder.run(13)
-    whole, scales = quantize(weight)
-    assert matrix.data.itemsize == 1
-    assert ((whole * scales[:, None] - weight).abs() <= 0.5001 * scales[:, None]).all()
-    np.testing.assert_allclose(out, x.double() @ whole.double().T * scales, atol=2e-5)

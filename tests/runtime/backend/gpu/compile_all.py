@@ -24,6 +24,7 @@ from draftlane_runtime.backend.gpu.kernels import GpuBackend
 from draftlane_runtime.backend.gpu.launch import Op
 from draftlane_runtime.backend.gpu.tilings import Tilings
 from draftlane_runtime.backend.interface import Norm
+from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.cache.spec import AttentionSpec
 from draftlane_runtime.drafting import DraftLoop
 from draftlane_runtime.heads.block import BlockHead
@@ -44,6 +45,9 @@ MODELS = {
     "1B": ((128_256, 2048, 8192, 32, 8, 64), torch.float16, torch.float16, False),
     "1B, int8": ((128_256, 2048, 8192, 32, 8, 64), torch.bfloat16, torch.float16, False, True),
     "gpt2, int8": ((50_257, 768, 3072, 12, 12, 64), torch.float32, torch.float16, True, True, True),
+    "1B, int4": ((128_256, 2048, 8192, 32, 8, 64), torch.float16, torch.float16, False, ("int4", 128, True)),
+    "1B, int4 by 32": ((128_256, 2048, 8192, 32, 8, 64), torch.bfloat16, torch.float16, False, ("int4", 32, False)),
+    "1B, fp8": ((128_256, 2048, 8192, 32, 8, 64), torch.bfloat16, torch.float16, False, ("fp8", 128, False)),
     "ragged": ((259, 72, 300, 6, 2, 20), torch.float32, torch.float32, True),
 }
 
@@ -55,12 +59,19 @@ class Shapes(Interpreter):
         work()
 
 
-def record(sizes, dtype, cache_dtype, extras, int8=False, gpt2=False, head=False, *, layers=2):
+def record(sizes, dtype, cache_dtype, extras, quantized=False, gpt2=False, head=False, *, layers=2):
     kernels, (vocabulary, hidden, mlp, heads, kv_heads, head_dim) = GpuBackend(Shapes()), sizes
 
     def linear(outputs, inputs, **options):
         bias = kernels.zeros(outputs, dtype=dtype) if extras else None
-        return kernels.pack(kernels.zeros(outputs, inputs, dtype=dtype), bias, int8=int8, **options)
+        weight = kernels.zeros(outputs, inputs, dtype=dtype)
+        if isinstance(
+            quantized, tuple
+        ):  # a published format: its kind, its group, and whether it has zeros and act-order
+            (kind, group, is_full), scales = quantized, weight[:, :: quantized[1]]
+            more = {"zeros": scales.byte(), "order": weight[0].int()} if is_full else {}
+            weight = Quantized(kind=kind, codes=weight.byte(), scales=scales, group=group, dtype=dtype, **more)
+        return kernels.pack(weight, bias, int8=bool(quantized), **options)
 
     norm, head_norm = (Norm(*kernels.zeros(1 + gpt2, width, dtype=torch.float32)) for width in (hidden, head_dim))
     qkv, output = linear((heads + 2 * kv_heads) * head_dim, hidden), linear(hidden, heads * head_dim)
@@ -117,7 +128,7 @@ def record_head(kernels, config, weights, linear, cache_dtype):
         markov=(linear(config.vocabulary_size, 256), linear(size + 1, 256)),
     )
     head = HeadConfig(family=SimpleNamespace(config=config), taps=(0, 1), draft_vocabulary=size, block=block)
-    inputs = head_inputs(kernels, 2048, 32_768, config.hidden_size)
+    inputs = head_inputs(kernels, 2048, 32_768, config)
     HeadRunner(head, network, inputs, 1000, cache_dtype, token_ids=torch.arange(size), eos_token_ids=[1, 2])
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftlane_runtime.backend.interface import quantize
 from draftlane_runtime.runner import Span
 from tests.support.models import load, logits_in_chunks, same_bits, save_model, some_tokens, table
+from tests.support.quantized import DOWN, FORMATS, ONE_OF_EACH, resident_weights, save_quantized, save_widened
 
 pytestmark = pytest.mark.triton
 
@@ -41,14 +41,20 @@ def test_a_row_is_the_same_at_any_place_among_other_lanes(tmp_path):
         assert same_bits(model.runner.forward(spans)[place // 2].cpu(), expected), (rows, place)
 
 
-def test_int8_weights_agree_with_transformers_on_the_same_weights(tmp_path, dtype_name, dtype):
-    folder = save_model(tmp_path, dtype=dtype)
-    ours = logits_in_chunks(load(folder, device="cuda", quantize="int8", max_rows=128), TOKENS, [90])
-    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
-    quantized = {name: quantize(weight) for name, weight in reference.named_parameters() if weight.dim() == 2}
-    whole = reference.float()(torch.tensor([TOKENS])).logits[0]
-    for name, (weight, scales) in quantized.items():
-        reference.get_parameter(name).copy_(weight * scales[:, None])
-    error = (ours - reference(torch.tensor([TOKENS])).logits[0]).abs()
-    assert error.max() < max(0.05, LARGEST_ERRORS[dtype_name])
-    assert error.mean() < (ours - whole).abs().mean()
+def test_int8_weights_are_near_the_whole_ones(tmp_path, dtype_name, dtype):
+    model = load(save_model(tmp_path, dtype=dtype), device="cuda", quantize="int8", max_rows=128)
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).requires_grad_(False)
+    whole = reference.get_parameter(f"{DOWN}.weight")
+    assert 0 < (resident_weights(model) - whole).abs().max() <= 0.501 * whole.abs().max() / 127
+    error = logits_in_chunks(model, TOKENS, [90]) - (expected := reference(torch.tensor([TOKENS])).logits[0])
+    assert error.norm() < 0.04 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_quantized_checkpoint_gives_the_bits_of_its_weights_written_out(tmp_path, name):
+    meant = save_quantized(tmp_path / "packed", name, num_hidden_layers=1)
+    save_widened(tmp_path / "wide", meant, name, FORMATS[name][2].get("dtype", torch.bfloat16), num_hidden_layers=1)
+    packed = load(tmp_path / "packed", device="cuda", max_rows=128, check_invariance=True)
+    assert torch.equal(resident_weights(packed), meant[DOWN])
+    expected = logits_in_chunks(load(tmp_path / "wide", device="cuda", max_rows=128), TOKENS[:70], [70])
+    assert same_bits(logits_in_chunks(packed, TOKENS[:70], [1, 69]), expected)

@@ -14,18 +14,19 @@ from draftlane_runtime.backend.cpu.arena import Arena
 from draftlane_runtime.backend.cpu.packing import BF16_SETS, Packer, blank_matrix, write_outputs
 from draftlane_runtime.backend.cpu.program import CpuProgram
 from draftlane_runtime.backend.interface import Backend, Call, Fetched, Matrix, Program, round_up
+from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.cache.pages import PAGE_TOKENS
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.machine import crowded_cores_id, processor_name, spare_memory_bytes, usable_threads
 
 
-def instruction_sets(arithmetic: str = "fp32") -> list[str]:
-    """Those that this processor can do the arithmetic with, fastest first."""
-    return [name for name in _kernels.instruction_sets() if arithmetic != "fp32" or name not in BF16_SETS]
+def instruction_sets() -> list[str]:
+    """Those that this processor has, fastest first."""
+    return _kernels.instruction_sets()
 
 
 def has_bf16_instructions() -> bool:
-    return instruction_sets("bf16")[0] in BF16_SETS
+    return instruction_sets()[0] in BF16_SETS
 
 
 class CpuBackend(Backend):
@@ -36,19 +37,17 @@ class CpuBackend(Backend):
     proof_tokens, default_rows = PAGE_TOKENS + 2, 256
 
     def __init__(
-        self, threads: int | None = None, instruction_set: str | None = None, arithmetic: str = "fp32"
+        self, threads: int | None = None, instruction_set: str | None = None, arithmetic: str = "auto"
     ) -> None:
-        """`arithmetic` is fp32, bf16, or for a model that need not be exact, the fastest."""
-        if arithmetic == "fastest":
-            arithmetic = "bf16" if (instruction_set or instruction_sets("bf16")[0]) in BF16_SETS else "fp32"
-        self.arithmetic, supported = arithmetic, instruction_sets(arithmetic)
-        self.instruction_set = instruction_set or supported[0]
-        if self.instruction_set not in supported:
-            cause = f"this processor runs {self.arithmetic} arithmetic with {', '.join(supported)}"
-            raise ModelError(f"{cause}, not {instruction_set}")
-        threads, suffix = threads or usable_threads(), " bf16" * (self.arithmetic == "bf16")
-        self.numerics = f"cpu kernels {_kernels.KERNEL_VERSION} noise {_kernels.NOISE_VERSION}{suffix}"
-        self.hardware = f"{processor_name()}, {self.instruction_set}{suffix}, {threads} threads"
+        """`arithmetic` is fp32, bf16, auto for bf16 where the weights are, or if no bit matters, the fastest."""
+        self.instruction_set = instruction_set or instruction_sets()[0]
+        if self.instruction_set not in instruction_sets():
+            raise ModelError(f"this processor has {', '.join(instruction_sets())}, not {instruction_set}")
+        fastest = "bf16" if self.instruction_set in BF16_SETS else "fp32"
+        self._arithmetic = fastest if arithmetic == "fastest" else arithmetic
+        self._threads = threads = threads or usable_threads()
+        self._used: set[str] = set()  # the arithmetics of the matrices so far
+        self._describe()
         self.device_id = crowded_cores_id(threads)
         self.pool = _kernels.create_pool(threads)
         self._arena = Arena()
@@ -61,9 +60,23 @@ class CpuBackend(Backend):
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return self._arena.zeros(*shape, dtype=dtype)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False) -> Matrix:
-        packer = Packer(self.pool, self._arena, self.arithmetic == "bf16", self.instruction_set)
-        return packer.pack(weight, bias, gated=gated, int8=int8)
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
+    ) -> Matrix:
+        arithmetic = "int8" if int8 else self._arithmetic
+        if arithmetic == "auto":
+            arithmetic = "bf16" if weight.dtype == torch.bfloat16 else "fp32"
+        self._used.add("quantized" if int8 or isinstance(weight, Quantized) else arithmetic)
+        self._describe()
+        return Packer(self.pool, self._arena, self.instruction_set).pack(
+            weight, bias, gated=gated, arithmetic=arithmetic
+        )
+
+    def _describe(self) -> None:
+        bf16 = " bf16" * ("bf16" in self._used)
+        quantized = f" quantized {_kernels.QUANTIZED_VERSION}" * ("quantized" in self._used)
+        self.numerics = f"cpu kernels {_kernels.KERNEL_VERSION} noise {_kernels.NOISE_VERSION}{bf16}{quantized}"
+        self.hardware = f"{processor_name()}, {self.instruction_set}{bf16}, {self._threads} threads"
 
     def blank_matrix(self, outputs: int, inputs: int) -> Matrix:
         return blank_matrix(self._arena, outputs, inputs)

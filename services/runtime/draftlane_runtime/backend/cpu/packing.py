@@ -1,5 +1,6 @@
 """Lays weights out for the CPU kernels: see Matrix in csrc/ops.h."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +12,12 @@ from torch.nn.functional import pad
 
 from draftlane_runtime import _kernels
 from draftlane_runtime.backend.cpu.arena import Arena
-from draftlane_runtime.backend.interface import Matrix, quantize, round_up
+from draftlane_runtime.backend.interface import Matrix, round_up
+from draftlane_runtime.backend.quantized import Quantized, join_nibbles
 
-BF16_SETS = "amx", "avx512bf16"  # the instruction sets that have bf16 arithmetic, and no other
-DTYPES = {
-    torch.bfloat16: _kernels.BF16,
-    torch.float16: _kernels.F16,
-    torch.float32: _kernels.F32,
-    torch.int8: _kernels.I8,
-}
+BF16_SETS = "amx", "avx512bf16"  # the instruction sets that have bf16 arithmetic
+_BYTE_SETS = *BF16_SETS, "avx512vnni"  # and those that multiply bytes
+DTYPES = {torch.bfloat16: _kernels.BF16, torch.float16: _kernels.F16, torch.float32: _kernels.F32}
 
 
 def pointer(tensor: Tensor | None) -> int:
@@ -31,37 +29,51 @@ class Packed(Matrix):
     layout: int
     panels: int
     inputs: int
-    dotted: bool
     starts: Tensor | None = None
+    dotted: bool = False
+    block: int = _kernels.DEPTH_BLOCK
+    input_limit: int = 0
+    rotated: bool = False
 
     @property
     def fields(self) -> tuple[int, ...]:
-        shape = self.layout, self.panels, self.inputs
-        return self.data.data_ptr(), *shape, pointer(self.scales), pointer(self.starts), self.dotted
+        plain = self.data.data_ptr(), self.layout, self.panels, self.inputs, pointer(self.starts), self.dotted
+        tensors = map(pointer, (self.scales, self.zeros, self.order))
+        scale_dtype = 0 if self.scales is None else DTYPES[self.scales.dtype]
+        return *plain, self.block, *tensors, scale_dtype, self.group, self.input_limit, self.rotated
 
 
 @dataclass(frozen=True)
 class Packer:
     pool: "_kernels._Pool"
     arena: Arena
-    kblocks: bool  # for bf16 arithmetic
     instruction_set: str
 
-    def pack(self, weight: Tensor, bias: Tensor | None, *, gated: bool, int8: bool) -> Packed:
-        if gated:
-            weight, bias = _interleave(weight), None if bias is None else _interleave(bias[:, None])[:, 0]
-        dtype, (weight, scales) = weight.dtype, quantize(weight) if int8 else (weight, None)
-        (outputs, inputs), layout = weight.shape, DTYPES[weight.dtype]
-        native = self.instruction_set in BF16_SETS
-        if self.kblocks:
-            layout = _kernels.KBLOCKS_I8 if int8 and native else _kernels.KBLOCKS
-            weight = weight if layout == _kernels.KBLOCKS_I8 else weight.bfloat16()
-        compressed, padded = native and not int8, round_up(outputs, _kernels.PANEL)
-        shape = padded // _kernels.PANEL, round_up(inputs, _kernels.KBLOCK_DEPTH if self.kblocks else 1), _kernels.PANEL
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None, *, gated: bool, arithmetic: str) -> Packed:
+        """`arithmetic` is fp32, bf16 or int8, and applies to a weight that is not quantized already."""
+
+        def arrange(by_output: Tensor) -> Tensor:
+            return _interleave(by_output) if gated else by_output
+
+        if isinstance(weight, Quantized):
+            matrix = self._pack_quantized(weight.by_output(arrange))
+        elif arithmetic == "int8":
+            matrix = self._pack_quantized(self._quantize(weight).by_output(arrange))
+            matrix = replace(matrix, inputs=weight.shape[1], rotated=True)
+        else:
+            matrix = self._pack_floats(arrange(weight), kblocks=arithmetic == "bf16")
+        if bias is not None:
+            bias = _pad_to(arrange(bias[:, None].float()), _kernels.PANEL, 1).flatten()
+        return replace(matrix, bias=bias, gated=gated)
+
+    def _pack_floats(self, weight: Tensor, *, kblocks: bool) -> Packed:
+        dtype, compressed = weight.dtype, kblocks and self.instruction_set in BF16_SETS
+        (outputs, inputs), weight = weight.shape, (weight.bfloat16() if kblocks else weight).contiguous()
+        panels, layout = math.ceil(outputs / _kernels.PANEL), _kernels.KBLOCKS if kblocks else DTYPES[dtype]
+        shape = panels, round_up(inputs, _kernels.KBLOCK_DEPTH if kblocks else 1), _kernels.PANEL
         data = torch.empty(shape, dtype=weight.dtype) if compressed else self.arena.zeros(*shape, dtype=weight.dtype)
-        bias, scales = (None if each is None else pad(each.float(), (0, padded - outputs)) for each in (bias, scales))
-        dotted, weight = self.instruction_set == "avx512bf16", weight.contiguous()
-        matrix = Packed(data, dtype, bias, scales, gated, layout=layout, panels=shape[0], inputs=inputs, dotted=dotted)
+        dotted = kblocks and self.instruction_set == "avx512bf16"
+        matrix = Packed(data, dtype, layout=layout, panels=panels, inputs=inputs, dotted=dotted)
         _kernels.pack(self.pool, matrix.fields, weight.data_ptr(), outputs)
         return self._compress(matrix) if compressed else matrix
 
@@ -72,12 +84,55 @@ class Packer:
         _kernels.compress(self.pool, kblocks.fields, starts.data_ptr(), data.data_ptr())
         return replace(kblocks, data=data, layout=_kernels.COMPRESSED, starts=starts)
 
+    def _quantize(self, weight: Tensor) -> Quantized:
+        """The codes are of rotated weights: see csrc/quantize.h."""
+        block = _kernels.MAX_INTEGER_BLOCK // (2 if weight.shape[1] % _kernels.MAX_INTEGER_BLOCK else 1)
+        outputs, depth = (weight := _pad_to(weight, 1, block).contiguous()).shape
+        codes = torch.empty(outputs, depth, dtype=torch.uint8)
+        scales = torch.empty(outputs, depth // block, dtype=torch.bfloat16)
+        source = weight.data_ptr(), DTYPES[weight.dtype], outputs, depth, block
+        index = _kernels.instruction_sets().index(self.instruction_set)
+        _kernels.quantize(self.pool, index, *source, codes.data_ptr(), scales.data_ptr())
+        return Quantized(kind="int8", codes=codes, scales=scales, group=block, int8_inputs=True, dtype=weight.dtype)
+
+    def _pack_quantized(self, weight: Quantized) -> Packed:
+        most = _kernels.DEPTH_BLOCK if weight.kind == "fp8" else _kernels.MAX_INTEGER_BLOCK
+        inputs, block = weight.codes.shape[1], math.gcd(most, weight.group)
+        if weight.kind == "fp8":
+            layout, words = _kernels.FP8, weight.codes
+        else:
+            codes = _pad_to(weight.codes, 1, block)
+            if weight.kind == "int4":
+                layout, codes = _kernels.PAIRS4, join_nibbles(_evens_first(codes, 8))
+            elif weight.int8_inputs and self.instruction_set in _BYTE_SETS and block % 64 == 0:  # a line of bytes
+                layout = _kernels.QUADS
+            else:
+                layout, codes = _kernels.PAIRS8, _evens_first(codes, 4)
+            words = codes.contiguous().view(torch.int32)
+        return Packed(
+            data := self._in_panels(words),
+            weight.dtype,
+            scales=self._in_panels(weight.scales),
+            zeros=None if weight.zeros is None else self._in_panels(weight.zeros),
+            order=weight.order,
+            group=weight.group or round_up(inputs, block),
+            layout=layout,
+            panels=len(data),
+            inputs=inputs,
+            block=block,
+            input_limit=torch.iinfo(torch.int8 if weight.int8_inputs else torch.int16).max,
+        )
+
+    def _in_panels(self, by_output: Tensor) -> Tensor:
+        panels = torch.unflatten(_pad_to(by_output, _kernels.PANEL, 1), 0, (-1, _kernels.PANEL)).mT
+        return self.arena.zeros(*panels.shape, dtype=panels.dtype).copy_(panels)
+
 
 def blank_matrix(arena: Arena, outputs: int, inputs: int) -> Packed:
     """In fp32 arithmetic's layout whatever the model's is, since a compressed one has no fixed size."""
     panels = round_up(outputs, _kernels.PANEL) // _kernels.PANEL
     data = arena.zeros(panels, inputs, _kernels.PANEL, dtype=torch.bfloat16)
-    return Packed(data, data.dtype, None, None, layout=_kernels.BF16, panels=panels, inputs=inputs, dotted=False)
+    return Packed(data, data.dtype, layout=_kernels.BF16, panels=panels, inputs=inputs)
 
 
 def write_outputs(matrix: Matrix, first: int, weights: NDArray[Any]) -> None:
@@ -87,9 +142,17 @@ def write_outputs(matrix: Matrix, first: int, weights: NDArray[Any]) -> None:
     matrix.data.view(torch.int16).numpy()[panels, :, slots] = weights
 
 
+def _pad_to(matrix: Tensor, row_unit: int, column_unit: int) -> Tensor:
+    rows, columns = -matrix.shape[-2] % row_unit, -matrix.shape[-1] % column_unit
+    return pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
+
+
+def _evens_first(codes: Tensor, per_word: int) -> Tensor:
+    words = torch.unflatten(codes, 1, (-1, per_word))
+    return torch.stack([words[..., k] for first in (0, 1) for k in range(first, per_word, 2)], 2).flatten(1)
+
+
 def _interleave(stacked: Tensor) -> Tensor:
     """Puts GROUP gate outputs, then the same GROUP up outputs, in each panel."""
-    halves = torch.unflatten(stacked, 0, (2, -1))
-    if padding := -halves.shape[1] % _kernels.GROUP:
-        halves = pad(halves, (0, 0, 0, padding))
+    halves = _pad_to(torch.unflatten(stacked, 0, (2, -1)), _kernels.GROUP, 1)
     return torch.unflatten(halves, 1, (-1, _kernels.GROUP)).transpose(0, 1).flatten(0, 2)

@@ -10,13 +10,14 @@ import torch
 import triton
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import pad
 
-from draftlane_runtime.backend.gpu import attention, matmul
+from draftlane_runtime.backend.gpu import attention
 from draftlane_runtime.backend.gpu.device import Device
 from draftlane_runtime.backend.gpu.program import GpuProgram
 from draftlane_runtime.backend.gpu.tilings import Tilings
-from draftlane_runtime.backend.interface import Backend, Call, Fetched, Matrix, Program, quantize, round_up
+from draftlane_runtime.backend.gpu.weights import quantize, tile
+from draftlane_runtime.backend.interface import Backend, Call, Fetched, Matrix, Program, round_up
+from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.cache.pages import PAGE_TOKENS
 
 _ROW_ALIGNMENT = 16  # elements; Triton widens its loads only over addresses that it knows to be aligned
@@ -55,20 +56,14 @@ class GpuBackend(Backend):
             self._scratch[key] = self.zeros(*shape, dtype=dtype)
         return self._scratch[key]
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False) -> Matrix:
-        """As [outputs, inputs], padded with zeros to whole tiles. Each gate output is followed by its up output."""
-        if gated:
-            weight, bias = _interleave(weight), None if bias is None else _interleave(bias)
-        dtype, (weight, scales) = weight.dtype, quantize(weight) if int8 else (weight, None)
-        data = self.zeros(*matmul.padded_shape(weight), dtype=weight.dtype)
-        data[: weight.shape[0], : weight.shape[1]] = weight
-        padding = 0, len(data) - len(weight)
-        bias, scales = (None if each is None else self.vector(pad(each.float(), padding)) for each in (bias, scales))
-        return Matrix(data, dtype, bias, scales, gated)
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
+    ) -> Matrix:
+        weight = quantize(weight) if int8 and isinstance(weight, Tensor) else weight
+        return tile(weight, bias, self.device.place, gated=gated)
 
     def blank_matrix(self, outputs: int, inputs: int) -> Matrix:
-        shape = matmul.padded_shape(torch.empty(outputs, inputs, dtype=torch.bfloat16, device="meta"))
-        return Matrix(self.zeros(*shape, dtype=torch.bfloat16), torch.bfloat16, None, None)
+        return self.pack(self.zeros(1, dtype=torch.bfloat16).expand(outputs, inputs))
 
     def write_outputs(self, matrix: Matrix, first: int, weights: NDArray[Any]) -> None:
         """Padded here, since torch would make a strided copy through a new tensor on the device."""
@@ -116,7 +111,3 @@ class GpuBackend(Backend):
 
     def wait(self) -> None:
         self._wait_for_last()
-
-
-def _interleave(stacked: Tensor) -> Tensor:
-    return torch.stack(stacked.chunk(2), 1).flatten(0, 1)

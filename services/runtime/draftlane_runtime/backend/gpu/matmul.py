@@ -11,9 +11,9 @@ from torch import Tensor
 
 from draftlane_runtime.backend.gpu.launch import Op, jit, tiles
 from draftlane_runtime.backend.gpu.parts import Parts, add_parts, arguments
-from draftlane_runtime.backend.interface import Matrix, round_up
+from draftlane_runtime.backend.gpu.weights import COLUMNS as _COLUMNS
+from draftlane_runtime.backend.gpu.weights import DEPTH_BY_ITEM_SIZE, Tiled, load_weights
 
-_COLUMNS, _DEPTH_BY_ITEM_SIZE = 64, {1: 128, 2: 128, 4: 16}  # weights are padded to these
 _WANTED_PROGRAMS = 264  # two for each of an H100's processors. A constant, since it decides bits.
 _MOST_SPLITS, _LEAST_STEPS = 8, 4
 _JOINED_ROWS = 16
@@ -67,11 +67,16 @@ def matmul_kernel(
     count: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,  # [WIDTH, SPLITS * STEPS * DEPTH]
+    scales: tl.tensor,  # None unless it is quantized
+    zeros: tl.tensor,
     parts: tl.tensor,  # None with one split
     num_parts: tl.tensor,
-    scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    STRIDE: tl.constexpr,
     INPUTS: tl.constexpr,
     X_STRIDE: tl.constexpr,
     STEPS: tl.constexpr,
@@ -95,21 +100,25 @@ def matmul_kernel(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     live, read = row < rows, column if WIDTH % COLUMNS == 0 else tl.minimum(column, WIDTH - 1)
     xs = x + row[:, None] * X_STRIDE
-    weights = weight + read.to(tl.int64)[None, :] * (SPLITS * STEPS * DEPTH)
+    output = read.to(tl.int64)
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for turn in range(TURNS):
         part = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
         for step in range(STEPS):
-            k = ((tl.program_id(2) + turn) * STEPS + step) * DEPTH + tl.arange(0, DEPTH)
+            first = ((tl.program_id(2) + turn) * STEPS + step) * DEPTH
+            k = first + tl.arange(0, DEPTH)
             wanted = live[:, None] if INPUTS == SPLITS * STEPS * DEPTH else live[:, None] & (k < INPUTS)[None, :]
-            left, right = tl.load(xs + k[None, :], wanted, 0.0), tl.load(weights + k[:, None])
-            if scales is not None:  # int8 in memory, widened in registers
-                right = right.to(left.dtype)
+            left = tl.load(xs + k[None, :], wanted, 0.0)
+            if scales is None:
+                right = tl.load(weight + output[None, :] * STRIDE + k[:, None])
+            else:
+                right = load_weights(
+                    weight, scales, zeros, output[:, None], first, KIND, GROUP, GROUPS, STRIDE, COLUMNS, DEPTH
+                )
+                right = tl.trans(right.to(left.dtype))
             part = tl.dot(left.to(right.dtype), right, part, input_precision="ieee")
         total = part if TURNS == 1 else total + part
     if SPLITS == 1:
-        if scales is not None:
-            total *= tl.load(scales + read)[None, :]
         if bias is not None:
             total += tl.load(bias + read)[None, :]
         _finish(total, out, row, live, OUTPUTS, OUT_STRIDE, GATED, GELU, ADD, ROWS, COLUMNS)
@@ -124,7 +133,6 @@ def join_splits_kernel(
     count: tl.tensor,
     parts: tl.tensor,
     num_parts: tl.tensor,
-    scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     SPLITS: tl.constexpr,
@@ -141,19 +149,15 @@ def join_splits_kernel(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live, column = row < tl.load(count), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = tl.broadcast_to(live[:, None], ROWS, COLUMNS)
-    total = add_parts(parts, num_parts, scales, bias, row[:, None], column, mask, SPLITS, PART_ROWS, PART_WIDTH)
+    total = add_parts(parts, num_parts, bias, row[:, None], column, mask, SPLITS, PART_ROWS, PART_WIDTH)
     _finish(total, out, row, live, OUTPUTS, OUT_STRIDE, GATED, GELU, ADD, ROWS, COLUMNS)
-
-
-def padded_shape(weight: Tensor) -> tuple[int, int]:
-    return round_up(weight.shape[0], _COLUMNS), round_up(weight.shape[1], _DEPTH_BY_ITEM_SIZE[weight.itemsize])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Product:
     count: Tensor
     x: Tensor
-    weight: Matrix
+    weight: Tiled
     out: Tensor
     add: bool = False
     gelu: bool = False
@@ -161,18 +165,18 @@ class Product:
 
     @property
     def itemsize(self) -> int:
-        """Of what is multiplied, since int8 is widened first."""
+        """Of what is multiplied, since quantized weights are widened first."""
         return (self.weight.data if self.weight.scales is None else self.x).itemsize
 
     @property
     def small_tiling(self) -> Tiling:
         """Up to 64 rows, reading the weights takes longer than multiplying a whole tile, so one tile serves them."""
-        return Tiling(64, _COLUMNS, _DEPTH_BY_ITEM_SIZE[self.itemsize], warps=4 if self.itemsize == 2 else 8, stages=3)
+        return Tiling(64, _COLUMNS, DEPTH_BY_ITEM_SIZE[self.itemsize], warps=4 if self.itemsize == 2 else 8, stages=3)
 
     @property
     def splits(self) -> int:
         """A narrow matrix has too few tiles to keep the memory busy."""
-        width, inputs = self.weight.data.shape
+        width, inputs = self.weight.shape
         steps = inputs // self.small_tiling.depth
         most = min(_MOST_SPLITS, _WANTED_PROGRAMS // (width // _COLUMNS), steps // _LEAST_STEPS)
         return max((splits for splits in range(2, most + 1) if steps % splits == 0), default=1)
@@ -183,10 +187,10 @@ class Product:
         if self.splits == 1:
             return None
         sums = self.scratch(self.splits, len(self.x), len(self.weight.data))
-        return Parts(sums, self.scratch(1, dtype=torch.int32), self.weight.scales, self.weight.bias)
+        return Parts(sums, self.scratch(1, dtype=torch.int32), self.weight.bias)
 
     def multiply(self, tiling: Tiling, buckets: set[int] | None = None) -> Op:
-        (width, inputs), splits, parts = self.weight.data.shape, self.splits, arguments(self.parts)[0][:2]
+        (width, inputs), splits, parts = (weight := self.weight).shape, self.splits, arguments(self.parts)[0][:2]
         turns = splits if tiling.in_turn else 1
         walk = {"INPUTS": self.x.shape[1], "X_STRIDE": self.x.stride(0), "STEPS": inputs // tiling.depth // splits}
         walk |= {"DEPTH": tiling.depth, "WIDTH": width, "SPLITS": splits, "TURNS": turns, "PART_ROWS": len(self.x)}
@@ -195,8 +199,8 @@ class Product:
             matmul_kernel,
             # Rows vary fastest, so that the programs that share a tile of weights run together.
             lambda rows: (tiles(rows, tiling.rows), tiles(width, tiling.columns), splits // turns),
-            (self.count, self.x, self.weight.data, *parts, self.weight.scales, self.weight.bias, self.out),
-            self._ending | walk | tile,
+            (self.count, self.x, weight.data, weight.scales, weight.zeros, *parts, weight.bias, self.out),
+            self._ending | weight.constants | walk | tile,
             buckets,
         )
 

@@ -13,23 +13,21 @@ from draftlane_runtime.backend.gpu.launch import jit
 class Parts:
     sums: Tensor  # [splits, rows, width]
     count: Tensor  # of those that the last product wrote. A tiling that adds them itself writes one.
-    scales: Tensor | None
     bias: Tensor | None
 
 
 def arguments(parts: Parts | None) -> tuple[tuple[Tensor | None, ...], dict[str, object]]:
     """What a kernel passes on to `add_parts`."""
     if not parts:
-        return (None,) * 4, {"SPLITS": 0, "PART_ROWS": 0, "PART_WIDTH": 0}
+        return (None,) * 3, {"SPLITS": 0, "PART_ROWS": 0, "PART_WIDTH": 0}
     shape = dict(zip(("SPLITS", "PART_ROWS", "PART_WIDTH"), parts.sums.shape, strict=True))
-    return (parts.sums, parts.count, parts.scales, parts.bias), dict(shape)
+    return (parts.sums, parts.count, parts.bias), dict(shape)
 
 
 @jit
 def add_parts(
     parts: tl.tensor,
     num_parts: tl.tensor,
-    scales: tl.tensor,
     bias: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
@@ -42,8 +40,6 @@ def add_parts(
     places, count, total = parts + row * PART_WIDTH + column, tl.load(num_parts), tl.full(mask.shape, 0.0, tl.float32)
     for split in tl.static_range(SPLITS):
         total += tl.load(places + split * (PART_ROWS * PART_WIDTH), mask & (split < count), 0.0)
-    if scales is not None:
-        total *= tl.load(scales + column, column < PART_WIDTH, 0.0)
     if bias is not None:
         total += tl.load(bias + column, column < PART_WIDTH, 0.0)
     return total

@@ -15,6 +15,7 @@ from draftlane_runtime.backend.gpu.launch import Op, bucket_for, buckets, launch
 from draftlane_runtime.backend.gpu.matmul import Product
 from draftlane_runtime.backend.gpu.parts import Parts
 from draftlane_runtime.backend.gpu.tilings import Tilings
+from draftlane_runtime.backend.gpu.weights import Tiled
 from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program, TapTensors
 
 
@@ -58,12 +59,18 @@ class GpuProgram(Program):
         self._add(input_kernels.store_tokens(self._count, inputs, token_pages))
 
     def embed(self, table: Matrix, tokens: Tensor, out: Tensor, *, add: bool = False) -> None:
-        self._add(rowwise.gather(self._count, table.data, tokens, out, table.scales, add))
+        assert isinstance(table, Tiled)
+        self._add(rowwise.embed(self._count, table, tokens, out, add))
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         self._add(rowwise.gather(self._count, x, indices, out))
 
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor, *, add: bool = False, gelu: bool = False) -> None:
+        assert isinstance(weight, Tiled)
+        if weight.order is not None:
+            ordered = self._scratch(len(x), x.stride(0), dtype=x.dtype)[:, : x.shape[1]]
+            self.expand(x, weight.order, ordered)
+            x = ordered
         product = Product(count=self._count, x=x, weight=weight, out=out, add=add, gelu=gelu, scratch=self._scratch)
         self._add(*self._tilings.multiply(product, self._buckets))
         self._unjoined = product

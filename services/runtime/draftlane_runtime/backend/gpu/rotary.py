@@ -44,7 +44,6 @@ def _read(
     whole: tl.tensor,
     parts: tl.tensor,
     num_parts: tl.tensor,
-    scales: tl.tensor,
     bias: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
@@ -56,7 +55,7 @@ def _read(
     if parts is None:
         values = tl.load(whole + column, mask, 0.0)
     else:
-        values = add_parts(parts, num_parts, scales, bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
+        values = add_parts(parts, num_parts, bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
     return tl.where(mask, values, 0.0)
 
 
@@ -72,7 +71,6 @@ def rotate_store_kernel(
     extra_pages: tl.tensor,
     parts: tl.tensor,  # if given, the product that qkv has yet to get
     num_parts: tl.tensor,
-    scales: tl.tensor,
     bias: tl.tensor,
     SPLITS: tl.constexpr,
     PART_ROWS: tl.constexpr,
@@ -92,8 +90,8 @@ def rotate_store_kernel(
     mask, is_first = live & (dim < HEAD_DIM), dim < HEAD_DIM // 2
     whole, pair = qkv + row * QKV_STRIDE, angles + row * HEAD_DIM + dim % (HEAD_DIM // 2)
     column, across = head * HEAD_DIM + dim, head * HEAD_DIM + (dim + HEAD_DIM // 2) % HEAD_DIM
-    own = _read(whole, parts, num_parts, scales, bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
-    partner = _read(whole, parts, num_parts, scales, bias, row, across, mask, SPLITS, PART_ROWS, PART_WIDTH)
+    own = _read(whole, parts, num_parts, bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
+    partner = _read(whole, parts, num_parts, bias, row, across, mask, SPLITS, PART_ROWS, PART_WIDTH)
     cosine, sine = tl.load(pair, mask, 0.0), tl.load(pair + HEAD_DIM // 2, mask, 0.0)
     rotated = own * cosine + partner * tl.where(is_first, -1.0, 1.0) * sine
     tl.debug_barrier()  # every thread has read its partner before any overwrites it
@@ -103,7 +101,7 @@ def rotate_store_kernel(
         # Attention gives a later row's value the weight zero, which would not hide a NaN. Its key is masked outright,
         # so that carries the NaN instead, to the rows that do see it.
         column += KV_HEADS * HEAD_DIM
-        value = _read(whole, parts, num_parts, scales, bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
+        value = _read(whole, parts, num_parts, bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
         key = rotated + tl.sum(value * 0.0, 1)[:, None]
         key = tl.clamp(key, -LARGEST, LARGEST, tl.PropagateNan.ALL)
         value = tl.clamp(tl.where(value == value, value, 0.0), -LARGEST, LARGEST)

@@ -5,9 +5,11 @@ from torch import Tensor
 
 from draftlane_runtime.backend.gpu.launch import Op, jit, power_of_two, tiles
 from draftlane_runtime.backend.gpu.parts import Parts, add_parts, arguments
+from draftlane_runtime.backend.gpu.weights import Tiled, load_weights
 from draftlane_runtime.backend.interface import Norm
 
 _GATHERED_ROWS, _GATHERED_COLUMNS = 16, 256
+_EMBEDDED_DEPTH = 128  # quantized weights are padded to it
 _NORMED_ELEMENTS = 2048  # narrow vectors share a program
 
 
@@ -17,7 +19,6 @@ def gather_kernel(
     x: tl.tensor,
     indices: tl.tensor,
     out: tl.tensor,
-    scales: tl.tensor,
     ADD: tl.constexpr,
     WIDTH: tl.constexpr,
     X_STRIDE: tl.constexpr,
@@ -32,22 +33,60 @@ def gather_kernel(
     source = tl.load(indices + row, live, 0).to(tl.int64)
     values = tl.load(x + source[:, None] * X_STRIDE + column[None, :], mask)
     places = out + row[:, None] * OUT_STRIDE + column[None, :]
-    if scales is not None:
-        values = values.to(tl.float32) * tl.load(scales + source)[:, None]
     if ADD:
         values = values.to(tl.float32) + tl.load(places, mask)
     tl.store(places, values, mask)
 
 
-def gather(
-    count: Tensor, x: Tensor, indices: Tensor, out: Tensor, scales: Tensor | None = None, add: bool = False
-) -> Op:
+def gather(count: Tensor, x: Tensor, indices: Tensor, out: Tensor, add: bool = False) -> Op:
     shapes = {"WIDTH": out.shape[1], "X_STRIDE": x.stride(0), "OUT_STRIDE": out.stride(0)}
     return Op(
         gather_kernel,
         lambda rows: (tiles(rows, _GATHERED_ROWS), tiles(out.shape[1], _GATHERED_COLUMNS)),
-        (count, x, indices, out, scales),
+        (count, x, indices, out),
         shapes | {"ADD": add, "ROWS": _GATHERED_ROWS, "COLUMNS": _GATHERED_COLUMNS},
+    )
+
+
+@jit
+def embed_quantized_kernel(
+    count: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    tokens: tl.tensor,
+    out: tl.tensor,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ADD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    row, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * DEPTH
+    live, column = row < tl.load(count), first + tl.arange(0, DEPTH)[None, :]
+    token, mask = tl.load(tokens + row, live, 0).to(tl.int64), live & (column < WIDTH)
+    values = load_weights(weight, scales, zeros, token, first, KIND, GROUP, GROUPS, STRIDE, ROWS, DEPTH)
+    if order is not None:
+        column = tl.load(order + column, column < WIDTH, 0)
+    if ADD:
+        values += tl.load(out + row * OUT_STRIDE + column, mask)
+    tl.store(out + row * OUT_STRIDE + column, values, mask)
+
+
+def embed(count: Tensor, table: Tiled, tokens: Tensor, out: Tensor, add: bool) -> Op:
+    if table.scales is None:
+        return gather(count, table.data, tokens, out, add)
+    shapes = {"WIDTH": out.shape[1], "OUT_STRIDE": out.stride(0), "ROWS": _GATHERED_ROWS, "DEPTH": _EMBEDDED_DEPTH}
+    return Op(
+        embed_quantized_kernel,
+        lambda rows: (tiles(rows, _GATHERED_ROWS), tiles(out.shape[1], _EMBEDDED_DEPTH)),
+        (count, table.data, table.scales, table.zeros, table.order, tokens, out),
+        table.constants | shapes | {"ADD": add},
     )
 
 
@@ -60,7 +99,6 @@ def norm_kernel(
     out: tl.tensor,
     parts: tl.tensor,  # if given, a product that is added to x first
     num_parts: tl.tensor,
-    scales: tl.tensor,
     parts_bias: tl.tensor,
     SPLITS: tl.constexpr,
     PART_ROWS: tl.constexpr,
@@ -79,7 +117,7 @@ def norm_kernel(
     mask = (row < tl.load(count)) & (index < WIDTH)
     values = tl.load(x + row * X_STRIDE + column, mask, 0.0)
     if parts is not None:
-        values += add_parts(parts, num_parts, scales, parts_bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
+        values += add_parts(parts, num_parts, parts_bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
         tl.debug_barrier()  # threads may share an element, and all must read it before one writes
         tl.store(x + row * X_STRIDE + column, values, mask)
     if bias is not None:

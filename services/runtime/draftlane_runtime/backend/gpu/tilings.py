@@ -47,9 +47,11 @@ class Tilings:
 
     def multiply(self, product: Product, buckets: Sequence[int]) -> list[Op]:
         by_tiling, weight = defaultdict[Tiling, set[int]](set), product.weight
+        stored = f"{weight.kind} by {weight.group}{' with zeros' * (weight.zeros is not None)} to " * bool(weight.kind)
+        stored += str(weight.dtype)
         for bucket in buckets:
             tiling = fastest(product, bucket, self._device)
-            name = f"{'x'.join(map(str, weight.data.shape))} {weight.data.dtype}{' gated' * weight.gated}: {tiling}"
+            name = f"{'x'.join(map(str, weight.shape))} {stored}{' gated' * weight.gated}: {tiling}"
             if tiling != product.small_tiling and not self._allows(name, partial(self.compare, product, tiling)):
                 tiling = product.small_tiling
             by_tiling[tiling].add(bucket)

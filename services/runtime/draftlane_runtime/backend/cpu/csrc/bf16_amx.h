@@ -1,22 +1,8 @@
 /* One block of bf16 arithmetic on AMX tiles, 32 rows at a time. */
 #pragma once
 
+#include "amx.h"
 #include "weight_compression.h"
-
-enum { AMX_ROWS = 16 };
-
-/* The compiler is not told what memory a tile instruction touches. */
-#define BARRIER() __asm__ volatile("" ::: "memory")
-
-/* Tiles 0 to 3 are sums, 4 and 5 are rows, and 6 and 7 are the halves of a k-block. */
-INLINE void configure_tiles(int height) {
-    _Alignas(LINE) uint8_t config[LINE] = {1};
-    for (int tile = 0; tile < 8; tile++) {
-        config[16 + 2 * tile] = LINE;
-        config[48 + tile] = tile < 6 ? height : AMX_ROWS;
-    }
-    __asm__ volatile("ldtilecfg %0" ::"m"(config) : "memory");
-}
 
 INLINE void zero_sums(void) {
     _tile_zero(0);
@@ -26,7 +12,7 @@ INLINE void zero_sums(void) {
 }
 
 /* With `pair`, it also takes the tile of rows that is `apart` bytes further on. */
-INLINE void multiply_tiles(const int dtype, const bool pair, int height, const char *x, size_t apart,
+INLINE void multiply_tiles(const bool pair, int height, const char *x, size_t apart,
                            const uint16_t *block, int kblocks, float *sums, bool load, bool store, Chore *chore) {
     enum { STRIDE = PANEL * sizeof(float) };
     float *lower = sums + height * PANEL;
@@ -47,7 +33,7 @@ INLINE void multiply_tiles(const int dtype, const bool pair, int height, const c
             _tile_dpbf16ps(2, 5, 6);
             _tile_dpbf16ps(3, 5, 7);
         }
-        do_chore(dtype, chore, chore->pace);
+        do_chore(chore, chore->pace);
     }
     if (store) {
         _tile_stored(0, sums, STRIDE);

@@ -6,7 +6,7 @@
 
 enum { DOT_ROWS = 6 }; /* 24 of the 32 registers hold chains */
 
-INLINE void dot_tile(const int dtype, const int rows, int height, const char *x, const uint16_t *block, int kblocks,
+INLINE void dot_tile(const int rows, int height, const char *x, const uint16_t *block, int kblocks,
                      float *sums, Chore *chore) {
     for (int kblock = 0; kblock < kblocks; kblock++, x += height * LINE, block += KBLOCK_WEIGHTS) {
         __m512 chains[2][DOT_ROWS][2];
@@ -22,7 +22,7 @@ INLINE void dot_tile(const int dtype, const int rows, int height, const char *x,
                 UNROLL for (int half = 0; half < 2; half++)
                     chain[half] = _mm512_dpbf16_ps(chain[half], weights[half], inputs);
             }
-            if (line % 2 && line / 2 < chore->pace) do_chore(dtype, chore, 1);
+            if (line % 2 && line / 2 < chore->pace) do_chore(chore, 1);
         }
         UNROLL for (int row = 0; row < rows; row++)
             UNROLL for (int half = 0; half < 2; half++) {
@@ -33,9 +33,9 @@ INLINE void dot_tile(const int dtype, const int rows, int height, const char *x,
 }
 
 #define DOT_CASE(ROWS)                                                                                                 \
-    case ROWS: dot_tile(dtype, ROWS, height, x, block, kblocks, sums, chore); break;
+    case ROWS: dot_tile(ROWS, height, x, block, kblocks, sums, chore); break;
 
-INLINE void dot_any_tile(const int dtype, int rows, int height, const char *x, const uint16_t *block, int kblocks,
+INLINE void dot_any_tile(int rows, int height, const char *x, const uint16_t *block, int kblocks,
                          float *sums, Chore *chore) {
     switch (rows) { DOT_CASE(1) DOT_CASE(2) DOT_CASE(3) DOT_CASE(4) DOT_CASE(5) DOT_CASE(6) }
 }

@@ -4,6 +4,9 @@
 
 #include "vector.h"
 
+/* Rows of a tile, and how many leave registers for both of their chains at once. */
+enum { KBLOCK_ROWS = 6, BOTH_CHAINS_ROWS = TILE_ROWS > KBLOCK_ROWS ? KBLOCK_ROWS : 2 };
+
 /* To nearest even, and to zero below LEAST_FACTOR. */
 INLINE Floats round_to_bf16(Floats x) {
     const Words bits = (Words)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000u;
@@ -11,51 +14,58 @@ INLINE Floats round_to_bf16(Floats x) {
     return choose((Words)((Floats)(bits & 0x7fffffffu) < LEAST_FACTOR), splat(0), kept);
 }
 
+/* A k-block's chains from `first` to `last`, 0 being the even inputs' and 1 the odd inputs'. They are for the LANES
+ * columns at `pairs`, and those GROUP further on. */
+INLINE void sum_chains(const int rows, const int first, const int last, const char *pairs, const float *x,
+                       Floats *even, Floats *odd, Prefetch *prefetch) {
+    UNROLL for (int chain = first; chain <= last; chain++)
+        UNROLL for (int v = 0; v < 2 * rows; v++) (chain ? odd : even)[v] = splat(0);
+    _Pragma("GCC unroll 2") for (const char *end = pairs + KBLOCK_BYTES / 2; pairs != end; pairs += LINE, x += 2 * rows)
+        UNROLL for (int chain = first; chain <= last; chain++) {
+            fetch_early(prefetch->next);
+            prefetch->next += prefetch->step;
+            Floats weights[2], *total = chain ? odd : even;
+            UNROLL for (int half = 0; half < 2; half++) {
+                const Words both = (Words)load(pairs + half * (KBLOCK_BYTES / 2));
+                weights[half] = (Floats)(chain ? both & 0xffff0000u : both << 16);
+            }
+            UNROLL for (int row = 0; row < rows; row++)
+                UNROLL for (int half = 0; half < 2; half++)
+                    total[2 * row + half] = FMA(splat(x[chain * rows + row]), weights[half], total[2 * row + half]);
+        }
+}
+
 /* `x` is [k][row], and rounded already. */
 INLINE void multiply_kblocks(const int rows, const char *kblock, const float *x, int depth, float *sums,
                            Prefetch *prefetch) {
-    const char *ahead = prefetch->next;
+    Prefetch ahead = *prefetch;
     for (int first_k = 0; first_k < depth; first_k += KBLOCK_DEPTH, kblock += KBLOCK_BYTES, x += KBLOCK_DEPTH * rows)
-        for (int strip = 0; strip < GROUP_VECTORS; strip++) {
-            Floats chains[2][TILE_ROWS][2];
-            UNROLL for (int odd = 0; odd < 2; odd++) {
-                Floats total[TILE_ROWS][2];
-                UNROLL for (int row = 0; row < rows; row++) total[row][0] = total[row][1] = splat(0);
-                _Pragma("GCC unroll 2") for (int line = 0; line < KBLOCK_DEPTH / 2; line++, ahead += prefetch->step) {
-                    fetch_early(ahead);
-                    Floats weights[2];
-                    UNROLL for (int half = 0; half < 2; half++) {
-                        Words pairs = (Words)load(kblock + 2 * kblock_slot(2 * line, half * GROUP + strip * LANES));
-                        weights[half] = (Floats)(odd ? pairs & 0xffff0000u : pairs << 16);
-                    }
-                    UNROLL for (int row = 0; row < rows; row++) {
-                        Floats input = splat(x[(2 * line + odd) * rows + row]);
-                        UNROLL for (int half = 0; half < 2; half++)
-                            total[row][half] = FMA(input, weights[half], total[row][half]);
-                    }
-                }
-                UNROLL for (int row = 0; row < rows; row++)
-                    UNROLL for (int half = 0; half < 2; half++) chains[odd][row][half] = total[row][half];
+        for (size_t column = 0; column < GROUP; column += LANES) {
+            Floats even[2 * KBLOCK_ROWS], odd[2 * KBLOCK_ROWS];
+            if (rows <= BOTH_CHAINS_ROWS) {
+                sum_chains(rows, 0, 1, kblock + 4 * column, x, even, odd, &ahead);
+            } else {
+                sum_chains(rows, 0, 0, kblock + 4 * column, x, even, odd, &ahead);
+                __asm__("" : "+m"(even)); /* or the compiler would spill inside the loop */
+                sum_chains(rows, 1, 1, kblock + 4 * column, x, even, odd, &ahead);
             }
-            UNROLL for (int row = 0; row < rows; row++)
-                UNROLL for (int half = 0; half < 2; half++) {
-                    float *sum = sums + row * PANEL + half * GROUP + strip * LANES;
-                    store(sum, load(sum) + (chains[0][row][half] + chains[1][row][half]));
-                }
+            UNROLL for (int v = 0; v < 2 * rows; v++) {
+                float *sum = sums + column + v * GROUP;
+                store(sum, load(sum) + (even[v] + odd[v]));
+            }
         }
-    prefetch->next = ahead;
+    *prefetch = ahead;
 }
 
 /* Reads inputs [first_k, end_k) of one column from k-blocks that start at `first_k`. */
 INLINE void embed_from_kblocks(const Embed *op, int row, const uint16_t *kblocks, int first_k, int end_k) {
     const int token = op->tokens[row];
-    const float scale = op->table.scales ? op->table.scales[token] : 1;
     float *out = op->out + (size_t)row * op->out_stride;
     for (int k = first_k; k < end_k; k++) {
         const int place = op->table.dotted ? dot_order(k) : k;
         const uint32_t bits = (uint32_t)kblocks[kblock_slot(place - first_k, token % PANEL)] << 16;
         float value;
         memcpy(&value, &bits, sizeof value);
-        out[k] = op->add ? out[k] + value * scale : value * scale;
+        out[k] = op->add ? out[k] + value : value;
     }
 }

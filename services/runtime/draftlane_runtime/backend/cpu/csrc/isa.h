@@ -1,6 +1,13 @@
 /* The body that every instruction set shares. Its includer defines ISA, ISA_NAME, LANES and TILE_ROWS. */
 #include "attention.h"
 #include "matmul.h"
+#include "matmul_integer.h"
 #include "norm.h"
+#include "quantized_rows.h"
 
-const Isa ISA = {ISA_NAME, matmul, embed, norm, rotate_store, attention, maximum, exponentiate};
+static void integer_matmul(const Run *run) { multiply_integers(run, multiply_integer_tiles); }
+
+#define COMMON_KERNELS                                                                                                 \
+    matmul, embed, embed_quantized, norm, rotate_store, attention, quantize_weights, maximum, exponentiate
+
+const Isa ISA = {ISA_NAME, COMMON_KERNELS, integer_matmul};

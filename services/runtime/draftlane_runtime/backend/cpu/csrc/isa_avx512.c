@@ -12,25 +12,25 @@
 #include "isa.h"
 #else
 #define FMA _mm512_fmadd_ps
-#define FROM_BYTES(from) _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(from))))
+#define DOT_PAIRS(dot, codes, inputs) ((dot) + (Ints)_mm512_madd_epi16((__m512i)(codes), (__m512i)(inputs)))
 #define FROM_HALVES(from) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(from)))
 #define TO_HALVES(to, x) _mm256_storeu_si256((__m256i *)(to), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT))
 
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512vl,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512vl,fma,avx512bw"))), apply_to = function)
 #include "isa.h"
 #pragma clang attribute pop
 #else
-#pragma GCC target("avx512f,avx512dq,avx512vl,fma")
+#pragma GCC target("avx512f,avx512dq,avx512vl,fma,avx512bw")
 #include "isa.h"
 #endif
 
-#if defined(WITH_BF16_SETS) && defined(__clang__)
+#if defined(WITH_DOT_SETS) && defined(__clang__)
 #pragma clang attribute push(                                                                                          \
     __attribute__((target("avx512f,avx512dq,avx512vl,fma,avx512bw,avx512bf16,amx-tile,amx-bf16"))), apply_to = function)
 #include "matmul_bf16.h"
 #pragma clang attribute pop
-#elif defined(WITH_BF16_SETS)
+#elif defined(WITH_DOT_SETS)
 #pragma GCC target("avx512f,avx512dq,avx512vl,fma,avx512bw,avx512bf16,amx-tile,amx-bf16")
 #include "matmul_bf16.h"
 #endif

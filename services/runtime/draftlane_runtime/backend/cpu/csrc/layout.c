@@ -22,7 +22,8 @@ static inline void pack_elements(const PackJob *job, int panel, const size_t byt
         }
 }
 
-static inline __attribute__((always_inline)) void pack_kblocks(const PackJob *job, int panel, const size_t bytes) {
+static void pack_kblocks(const PackJob *job, int panel) {
+    const size_t bytes = 2;
     const float least_factor = LEAST_FACTOR;
     const int depth = job->matrix->depth, columns = least(PANEL, job->columns - panel * PANEL);
     const size_t panel_bytes = (size_t)stored_depth(job->matrix) * PANEL * bytes;
@@ -42,7 +43,7 @@ static inline __attribute__((always_inline)) void pack_kblocks(const PackJob *jo
         }
     uint32_t least_bits;
     memcpy(&least_bits, &least_factor, sizeof least_bits);
-    for (uint16_t *weight = (uint16_t *)to; bytes == 2 && (char *)weight < to + panel_bytes; weight++)
+    for (uint16_t *weight = (uint16_t *)to; (char *)weight < to + panel_bytes; weight++)
         *weight = (*weight & 0x7fff) < least_bits >> 16 ? 0 : *weight;
 }
 
@@ -50,9 +51,8 @@ static void pack_panel(const void *job, int panel, int thread) {
     (void)thread;
     const int dtype = ((const PackJob *)job)->matrix->dtype;
     if (dtype == F32) pack_elements(job, panel, 4);
-    else if (dtype == KBLOCKS) pack_kblocks(job, panel, 2);
-    else if (dtype == KBLOCKS_I8) pack_kblocks(job, panel, 1);
-    else if (dtype == I8) pack_elements(job, panel, 1);
+    else if (dtype == KBLOCKS) pack_kblocks(job, panel);
+    else if (dtype == FP8) pack_elements(job, panel, 1);
     else pack_elements(job, panel, 2);
 }
 

@@ -41,7 +41,7 @@ static void pack_row(const void *job, int row, int thread) {
 }
 
 /* Passes every tile of rows over k-blocks [first, first + k-blocks) of a panel. */
-INLINE void multiply_block(const int dtype, const bool amx, const Tiling *tiling, const uint16_t *block, int first,
+INLINE void multiply_block(const bool amx, const Tiling *tiling, const uint16_t *block, int first,
                            int kblocks, float *sums, Chore *chore) {
     const int height = tiling->height;
     const size_t apart = tiling->kblocks * tile_bytes(tiling);
@@ -49,20 +49,20 @@ INLINE void multiply_block(const int dtype, const bool amx, const Tiling *tiling
     if (!amx) {
         if (!first) memset(sums, 0, (size_t)tiling->run->rows * PANEL * sizeof *sums);
         for (int left = tiling->run->rows; left > 0; left -= height, x += apart, sums += height * PANEL)
-            dot_any_tile(dtype, least(left, height), height, x, block, kblocks, sums, chore);
+            dot_any_tile(least(left, height), height, x, block, kblocks, sums, chore);
         return;
     }
     const bool resident = tiling->tiles <= 2 && tiling->group_panels == 1; /* the sums never leave their tiles */
     const bool load = first && !resident, store = first + kblocks == tiling->kblocks || !resident;
     for (int left = tiling->tiles; left > 0; left -= 2, x += 2 * apart, sums += 2 * height * PANEL) {
         if (!first) zero_sums();
-        if (left > 1) multiply_tiles(dtype, true, height, x, apart, block, kblocks, sums, load, store, chore);
-        else multiply_tiles(dtype, false, height, x, apart, block, kblocks, sums, load, store, chore);
+        if (left > 1) multiply_tiles(true, height, x, apart, block, kblocks, sums, load, store, chore);
+        else multiply_tiles(false, height, x, apart, block, kblocks, sums, load, store, chore);
     }
     BARRIER();
 }
 
-INLINE void multiply_panel_group(const int dtype, const bool amx, const Tiling *tiling, int first_panel, float *all_sums) {
+INLINE void multiply_panel_group(const bool amx, const Tiling *tiling, int first_panel, float *all_sums) {
     const Matmul *op = tiling->run->op;
     const int passes = ceil_div(tiling->tiles, amx ? 2 : 1), pace = ceil_div(KBLOCK_WEIGHTS / UNIT, passes);
     const int block_kblocks = amx && passes > 2 ? LONG_BLOCK : SHORT_BLOCK;
@@ -82,12 +82,12 @@ INLINE void multiply_panel_group(const int dtype, const bool amx, const Tiling *
             const int first = turn / panels * block_kblocks, kblocks = least(block_kblocks, tiling->kblocks - first);
             const uint16_t *block = blocks + turn % 2 * block_kblocks * KBLOCK_WEIGHTS;
             float *sums = all_sums + (size_t)(turn % panels) * tiling->tiles * tiling->height * PANEL;
-            multiply_block(dtype, amx, tiling, block, first, kblocks, sums, &chore);
+            multiply_block(amx, tiling, block, first, kblocks, sums, &chore);
             if (first + kblocks == tiling->kblocks)
                 finish_panel(op, tiling->run->rows, first_panel + turn % panels, sums);
         }
-        do_chore(dtype, &chore, next_weights);
-        if (next_weights) patch(dtype, &chore.from, next_block, next_first * KBLOCK_WEIGHTS, next_weights);
+        do_chore(&chore, next_weights);
+        if (next_weights) patch(&chore.from, next_block, next_first * KBLOCK_WEIGHTS, next_weights);
         wideners[next % panels] = chore.from;
         __asm__ volatile("" ::"r"(blocks) : "memory");
     }
@@ -98,10 +98,8 @@ static void multiply_any_panel_group(const void *job, int panel_group, int threa
     const Matrix *weight = &((const Matmul *)tiling->run->op)->weight;
     const int first = panel_group * tiling->group_panels;
     float *sums = private_scratch(tiling->run, thread);
-    if (weight->dotted && weight->dtype == COMPRESSED) multiply_panel_group(COMPRESSED, false, tiling, first, sums);
-    else if (weight->dotted) multiply_panel_group(KBLOCKS_I8, false, tiling, first, sums);
-    else if (weight->dtype == COMPRESSED) multiply_panel_group(COMPRESSED, true, tiling, first, sums);
-    else multiply_panel_group(KBLOCKS_I8, true, tiling, first, sums);
+    if (weight->dotted) multiply_panel_group(false, tiling, first, sums);
+    else multiply_panel_group(true, tiling, first, sums);
 }
 
 static void bf16_matmul(const Run *run) {
@@ -120,18 +118,18 @@ static void bf16_matmul(const Run *run) {
 static void widen_and_embed_row(const void *job, int row, int thread) {
     (void)thread;
     const Embed *op = ((const Run *)job)->op;
-    const int dtype = op->table.dtype;
     Widener from = start_widening(&op->table, op->tokens[row] / PANEL);
     _Alignas(LINE) uint16_t kblock[KBLOCK_WEIGHTS];
     for (int k = 0; k < op->table.depth; k += KBLOCK_DEPTH) {
-        for (int first = 0; first < KBLOCK_WEIGHTS; first += UNIT) widen_unit(dtype, &from, kblock + first);
-        patch(dtype, &from, kblock, k * PANEL, KBLOCK_WEIGHTS);
+        for (int first = 0; first < KBLOCK_WEIGHTS; first += UNIT) widen_unit(&from, kblock + first);
+        patch(&from, kblock, k * PANEL, KBLOCK_WEIGHTS);
         embed_from_kblocks(op, row, kblock, k, least(op->table.depth, k + KBLOCK_DEPTH));
     }
 }
 
 static void widen_and_embed(const Run *run) { pool_for(run->pool, run->rows, widen_and_embed_row, run); }
 
-/* A matrix says which of the two it was packed for. */
-const Isa isa_amx = {"amx", bf16_matmul, widen_and_embed, norm, rotate_store, attention, maximum, exponentiate};
-const Isa isa_dots = {"avx512bf16", bf16_matmul, widen_and_embed, norm, rotate_store, attention, maximum, exponentiate};
+const Isa isa_vnni = {"avx512vnni", COMMON_KERNELS, vnni_matmul};
+/* A compressed matrix says which of these two it was packed for. */
+const Isa isa_dots = {"avx512bf16", COMMON_KERNELS, vnni_matmul, bf16_matmul, widen_and_embed};
+const Isa isa_amx = {"amx", COMMON_KERNELS, amx_integer_matmul, bf16_matmul, widen_and_embed};

@@ -1,6 +1,7 @@
 /* The Python binding. Tensors arrive as addresses: kernels.py checks their shapes and keeps them alive. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <fenv.h>
 
 #include "program.h"
 
@@ -15,8 +16,9 @@ static int handle(PyObject *capsule, void *pointer) {
 
 static int matrix(PyObject *tuple, void *pointer) {
     Matrix *m = pointer;
-    return PyArg_ParseTuple(tuple, "O&iiiO&O&i", address, &m->data, &m->dtype, &m->panels, &m->depth, address,
-                            &m->scales, address, &m->starts, &m->dotted);
+    return PyArg_ParseTuple(tuple, "O&iiiO&iiO&O&O&iiii", address, &m->data, &m->dtype, &m->panels, &m->depth, address,
+                            &m->starts, &m->dotted, &m->block, address, &m->scales, address, &m->zeros, address,
+                            &m->order, &m->scale_dtype, &m->group, &m->input_limit, &m->rotated);
 }
 
 static int cache(PyObject *tuple, void *pointer) {
@@ -120,12 +122,29 @@ FUNCTION(pack) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(quantize) {
+    Pool *pool;
+    Quantization job;
+    int isa, outputs;
+    PARSE("O&iO&iiiiO&O&", handle, &pool, &isa, address, &job.weights, &job.dtype, &outputs, &job.depth, &job.block,
+          address, &job.codes, address, &job.scales);
+    if (!supported_isa(isa)) return PyErr_Format(PyExc_ValueError, "no instruction set %d", isa);
+    Py_BEGIN_ALLOW_THREADS
+    fenv_t callers;
+    fegetenv(&callers);
+    fesetenv(FE_DFL_ENV);
+    pool_for(pool, outputs, supported_isa(isa)->quantize, &job);
+    fesetenv(&callers);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 FUNCTION(compress) {
     Pool *pool;
     Matrix kblocks;
     Compression job = {.kblocks = &kblocks};
     PARSE("O&O&O&O&", handle, &pool, matrix, &kblocks, address, &job.starts, address, &job.out);
-#if defined(WITH_BF16_SETS)
+#if defined(WITH_DOT_SETS)
     Py_BEGIN_ALLOW_THREADS
     compress(pool, &job);
     Py_END_ALLOW_THREADS
@@ -179,16 +198,17 @@ FUNCTION(matmul) {
              &op->out, &op->out_stride, &op->epilogue);
     size_t column_bytes = round_up(program->max_rows + GROUP, GROUP) * sizeof(float); /* tiles may pad the rows */
     const Isa *isa = program->isa;
-#if defined(WITH_BF16_SETS)
-    if (op->weight.dtype < KBLOCKS && (isa == &isa_amx || isa == &isa_dots)) isa = &isa_avx512; /* a blank matrix */
-#endif
-    return append(program, &step, isa->matmul, stored_depth(&op->weight) * column_bytes,
+    const int dtype = op->weight.dtype;
+    const Kernel kernel = dtype < COMPRESSED ? isa->matmul : dtype < QUADS ? isa->compressed_matmul : isa->integer_matmul;
+    return append(program, &step, kernel, stored_depth(&op->weight) * column_bytes,
                   MAX_GROUP_PANELS * PANEL * column_bytes);
 }
 
 FUNCTION(embed) {
     PARSE_OP(embed, "O&O&O&ii", matrix, &op->table, address, &op->tokens, address, &op->out, &op->out_stride, &op->add);
-    return append(program, &step, program->isa->embed, 0, 0);
+    const Isa *isa = program->isa;
+    const Kernel whole = op->table.dtype == COMPRESSED ? isa->embed_compressed : isa->embed;
+    return append(program, &step, op->table.scales ? isa->embed_quantized : whole, 0, 0);
 }
 
 FUNCTION(gather) {
@@ -264,7 +284,7 @@ static PyMethodDef methods[] = {
     METHOD(norm),             METHOD(angles),      METHOD(rotate_store),   METHOD(attention), METHOD(sample),
     METHOD(advance),          METHOD(compress),    METHOD(copy_words),     METHOD(copy_pages),
     METHOD(store_tokens),     METHOD(tap),         METHOD(narrow),         METHOD(widen),    METHOD(expand),
-    {0},
+    METHOD(quantize),         {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};
@@ -275,8 +295,9 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (CONSTANT(KERNEL_VERSION) || CONSTANT(NOISE_VERSION) || CONSTANT(GROUP) || CONSTANT(PANEL) ||
                    CONSTANT(BF16) || CONSTANT(F16) || CONSTANT(F32) || CONSTANT(STORE) || CONSTANT(ADD) ||
-                   CONSTANT(I8) || CONSTANT(SWIGLU) || CONSTANT(GELU) || CONSTANT(KBLOCK_DEPTH) || CONSTANT(KBLOCKS) ||
-                   CONSTANT(KBLOCKS_I8) || CONSTANT(COMPRESSED)))
+                   CONSTANT(FP8) || CONSTANT(SWIGLU) || CONSTANT(GELU) || CONSTANT(KBLOCK_DEPTH) || CONSTANT(KBLOCKS) ||
+                   CONSTANT(COMPRESSED) || CONSTANT(QUADS) || CONSTANT(PAIRS8) || CONSTANT(PAIRS4) ||
+                   CONSTANT(DEPTH_BLOCK) || CONSTANT(MAX_INTEGER_BLOCK) || CONSTANT(QUANTIZED_VERSION)))
         Py_CLEAR(module);
     return module;
 }

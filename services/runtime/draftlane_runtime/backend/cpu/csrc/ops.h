@@ -11,12 +11,17 @@
 enum {
     KERNEL_VERSION = 2,
     NOISE_VERSION = 1,
+    QUANTIZED_VERSION = 1, /* raised in place of KERNEL_VERSION if only quantized weights give other bits */
+    LINE = 64,         /* bytes */
     GROUP = 16,        /* partial sums in a reduction along a row, whatever the vector width */
     PANEL = 2 * GROUP, /* output columns stored together */
     DEPTH_BLOCK = 256, /* a matmul sums this many products from zero, then adds the blocks in order */
     KBLOCK_DEPTH = 32,   /* the inputs that one AMX instruction sums over */
     KBLOCK_WEIGHTS = KBLOCK_DEPTH * PANEL,
     KBLOCK_BYTES = 2 * KBLOCK_WEIGHTS,
+    MAX_INTEGER_BLOCK = 128, /* so that 255 * 32767 times this fits 31 bits */
+    PREFETCH_BYTES = 4096,
+    SERIAL_PACK_ELEMENTS = 16384, /* fewer inputs are not worth waking other threads for */
     MAX_GROUP_PANELS = 8, /* panels that a thread may have in hand */
     PAGE_TOKENS = GROUP,
     TILE_QUERIES = 6,
@@ -24,30 +29,41 @@ enum {
     MAX_TOP_LOGPROBS = 20,
 };
 
-/* The last three are for bf16 arithmetic: KBLOCKS where it is emulated, and otherwise KBLOCKS_I8 or COMPRESSED. */
-enum { BF16, F16, F32, I8, KBLOCKS, KBLOCKS_I8, COMPRESSED };
+/* bf16 arithmetic uses KBLOCKS where it is emulated, and otherwise COMPRESSED. The last three are unsigned integers. */
+enum { BF16, F16, F32, FP8, KBLOCKS, COMPRESSED, QUADS, PAIRS8, PAIRS4 };
 enum { STORE, ADD, SWIGLU, GELU };
 
 /* In bf16 arithmetic a smaller factor counts as zero. Then no sum is ever denormal, which bf16 instructions flush. */
 #define LEAST_FACTOR 0x1p-50f
 
 #if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12) && !defined(EMULATE_AVX512)
-#define WITH_BF16_SETS
+#define WITH_DOT_SETS
 #endif
 
-static inline int element_bytes(int dtype) { return dtype == F32 ? 4 : dtype == I8 || dtype == KBLOCKS_I8 ? 1 : 2; }
+static inline int element_bytes(int dtype) { return dtype == F32 ? 4 : dtype == FP8 ? 1 : 2; }
+static inline int code_bits(int dtype) { return dtype == PAIRS4 ? 4 : dtype > COMPRESSED ? 8 : 8 * element_bytes(dtype); }
+static inline int middle_code(int dtype) { return 1 << (code_bits(dtype) - 1); }
 static inline int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 static inline int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
 static inline int least(int a, int b) { return a < b ? a : b; }
 static inline int greatest(int a, int b) { return a > b ? a : b; }
 
-/* [panels][depth][PANEL]. In bf16, column c shares a 32-bit word with c + GROUP: a shift and a mask widen both. */
+/* [panels][depth][PANEL]. In bf16, column c shares a 32-bit word with c + GROUP: a shift and a mask widen both.
+ * Integers are [panels][words][PANEL], a word being consecutive inputs of one column. QUADS are in order. In PAIRS the
+ * even inputs fill the low half, and the odd ones the high, so a shift and a mask give two neighbours in 16 bits. */
 typedef struct {
     void *data;
     int dtype, panels, depth;
-    const float *scales;   /* with 8-bit weights, what each column is multiplied by; otherwise NULL */
     const int64_t *starts; /* if COMPRESSED, where in `data` each panel is */
     int dotted;            /* its inputs are in dot_order */
+    int block;             /* inputs that are summed from zero: DEPTH_BLOCK, unless it is quantized */
+    /* If it is quantized, a weight is (code - zero) * scale. A group is whole blocks. */
+    const void *scales;   /* [panels][groups][PANEL] */
+    const uint8_t *zeros; /* likewise, or NULL if all are the middle code */
+    const int32_t *order; /* see input_at, or NULL */
+    int scale_dtype, group;
+    int input_limit; /* the largest whole number that an input may become */
+    int rotated;     /* see hadamard */
 } Matrix;
 
 /* In bf16 arithmetic a panel is [kblocks][2][KBLOCK_DEPTH / 2][GROUP][2]: each half of a k-block is one AMX tile. */
@@ -60,8 +76,22 @@ static inline int kblock_slot(int k, int column) {
 static inline int dot_order(int k) { return (k & ~3) | (k & 1) << 1 | !(k & 2); }
 
 static inline int stored_depth(const Matrix *matrix) {
-    return matrix->dtype < KBLOCKS ? matrix->depth : round_up(matrix->depth, KBLOCK_DEPTH);
+    if (matrix->dtype < KBLOCKS) return matrix->depth;
+    return round_up(matrix->depth, matrix->dtype < QUADS ? KBLOCK_DEPTH : matrix->block);
 }
+
+/* For all but COMPRESSED. */
+static inline const char *panel_data(const Matrix *matrix, int panel) {
+    return (const char *)matrix->data + (size_t)panel * stored_depth(matrix) * PANEL * code_bits(matrix->dtype) / 8;
+}
+
+/* [outputs][depth] weights into rotated 8-bit codes, with a bf16 scale for each block. `depth` is whole blocks. */
+typedef struct {
+    const void *weights;
+    int dtype, depth, block;
+    char *codes;
+    uint16_t *scales;
+} Quantization;
 
 /* With no `out`, it only puts the size of each panel p in starts[p + 1]. */
 typedef struct {
@@ -279,13 +309,15 @@ static inline void *private_scratch(const Run *run, int thread) { return run->pr
 /* The kernels that are compiled once for each instruction set. */
 struct Isa {
     const char *name;
-    Kernel matmul, embed, norm, rotate_store, attention;
+    Kernel matmul, embed, embed_quantized, norm, rotate_store, attention;
+    Task quantize; /* of a Quantization */
     /* `count` is a multiple of GROUP in both. */
     float (*maximum)(const float *x, int count); /* NaN if any element is */
     float (*exponentiate)(const float *x, int count, float shift, float scale, float *out); /* returns the sum */
+    Kernel integer_matmul, compressed_matmul, embed_compressed;
 };
 
-extern const Isa isa_amx, isa_dots, isa_avx512, isa_avx2, isa_portable;
+extern const Isa isa_amx, isa_dots, isa_vnni, isa_avx512, isa_avx2, isa_portable;
 
 typedef struct {
     int first_row, first_query, queries;
@@ -294,7 +326,11 @@ typedef struct {
 static inline int score_stride(const Attention *op) { return (op->cache.most_pages + TILE_PAGES) * PAGE_TOKENS; }
 
 void pack_matrix(Pool *pool, const Matrix *matrix, const void *source, int columns);
-void compress(Pool *pool, const Compression *job); /* only WITH_BF16_SETS */
+/* These three only WITH_DOT_SETS. */
+void compress(Pool *pool, const Compression *job);
+void vnni_matmul(const Run *run);
+void amx_integer_matmul(const Run *run);
+
 void copy_words(const Run *run);
 void copy_pages(const Run *run);
 void store_tokens(const Run *run);

@@ -5,31 +5,33 @@
 
 enum { ALIGNMENT = 64 };
 
-#if defined(WITH_BF16_SETS)
+#if defined(WITH_DOT_SETS)
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 /* Linux faults a process that uses the tiles without asking. */
 static bool amx_is_granted(void) {
-    enum { BF16_AND_TILES = 1 << 22 | 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    enum { BF16_TILES_INT8 = 1 << 22 | 1 << 24 | 1 << 25, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
     unsigned a, b, c, d;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & BF16_AND_TILES) == BF16_AND_TILES &&
-           __builtin_cpu_supports("avx512bf16") && !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & BF16_TILES_INT8) == BF16_TILES_INT8 &&
+           !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
 }
 #endif
 
 const Isa *supported_isa(int index) {
-#if defined(WITH_BF16_SETS)
-    if (amx_is_granted() && index-- == 0) return &isa_amx;
-    if (__builtin_cpu_supports("avx512bf16") && index-- == 0) return &isa_dots;
+#if defined(WITH_DOT_SETS)
+    const bool vnni = __builtin_cpu_supports("avx512vnni"), bf16 = vnni && __builtin_cpu_supports("avx512bf16");
+    if (bf16 && amx_is_granted() && index-- == 0) return &isa_amx;
+    if (bf16 && index-- == 0) return &isa_dots;
+    if (vnni && index-- == 0) return &isa_vnni;
 #endif
 #if defined(__x86_64__)
 #if defined(EMULATE_AVX512)
     const bool avx512 = true;
 #else
     const bool avx512 =
-        __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 #endif
     if (avx512 && index-- == 0) return &isa_avx512;
     /* Every processor with these two has F16C, which older compilers cannot ask about. */

@@ -1,5 +1,6 @@
 /* Vector arithmetic for a width of LANES floats. Each operation is one IEEE operation per element, so results do not
- * depend on LANES. The including file supplies those that C cannot spell: FMA and three conversions. */
+ * depend on LANES. The including file supplies those that C cannot spell: FMA, DOT_PAIRS and two
+ * conversions. */
 #pragma once
 
 #include <math.h>
@@ -12,8 +13,11 @@
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
-enum { GROUP_VECTORS = GROUP / LANES };
+enum { GROUP_VECTORS = GROUP / LANES, FP8_FACTOR = 256 };
 
 #ifndef FMA
 #include "vector_portable.h"
@@ -28,6 +32,9 @@ typedef struct {
 /* Into L2. AMX has no room in L1, and with prefetches into L1, Zen 4 reads weights half as fast. */
 INLINE void fetch_early(const char *line) { __builtin_prefetch(line, 0, 2); }
 
+/* A kernel that outruns memory prefetches in bursts, and some are dropped. Asking again saves about 6% on Zen 4. */
+INLINE void fetch_again(const char *now) { fetch_early(now + PREFETCH_BYTES); }
+
 INLINE Floats splat(float x) { return x - (Floats){0}; } /* subtracting keeps the sign of -0 */
 
 INLINE Floats load(const void *from) {
@@ -40,9 +47,14 @@ INLINE void store(void *to, Floats x) { memcpy(to, &x, sizeof x); }
 
 INLINE Floats choose(Words mask, Floats yes, Floats no) { return (Floats)((mask & (Words)yes) | (~mask & (Words)no)); }
 
-/* For all but BF16. */
+/* For F32, F16 and FP8. An FP8's bits are moved to where an F16 has them, which divides it by FP8_FACTOR. */
 INLINE Floats load_as(const int dtype, const char *from, int index) {
-    if (dtype == I8) return (Floats)FROM_BYTES(from + index);
+    if (dtype == FP8) {
+        Shorts halves = {0};
+        UNROLL for (int i = 0; i < LANES; i++) halves[i] = (int8_t)from[index + i];
+        halves = halves * 128 & ~0x4000;
+        return (Floats)FROM_HALVES(&halves);
+    }
     return dtype == F32 ? load(from + 4 * index) : (Floats)FROM_HALVES(from + 2 * index);
 }
 

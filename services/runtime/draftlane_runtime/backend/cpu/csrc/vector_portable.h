@@ -31,13 +31,11 @@ INLINE void to_halves(uint16_t *to, Floats x) {
     for (int i = 0; i < LANES; i++) to[i] = to_half(x[i]);
 }
 
-INLINE Floats from_bytes(const char *from) {
-    Floats x = {0};
-    UNROLL for (int i = 0; i < LANES; i++) x[i] = (int8_t)from[i];
-    return x;
+INLINE Ints dot_pairs(Ints dot, Words codes, Ints inputs) {
+    return dot + (Ints)(codes & 0xffff) * ((Ints)((Words)inputs << 16) >> 16) + (Ints)(codes >> 16) * (inputs >> 16);
 }
 
-#define FROM_BYTES from_bytes
+#define DOT_PAIRS dot_pairs
 #define FMA fused_multiply_add
 #define FROM_HALVES from_halves
 #define TO_HALVES to_halves

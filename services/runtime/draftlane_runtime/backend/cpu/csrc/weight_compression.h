@@ -7,7 +7,7 @@
 
 #include "vector.h"
 
-enum { UNIT = 128, COMPRESSED_UNIT_BYTES = UNIT * 3 / 2, CODES = 16, LINE = 64, SAMPLE_STRIDE = 17, UNITS_AHEAD = 64 };
+enum { UNIT = 128, COMPRESSED_UNIT_BYTES = UNIT * 3 / 2, CODES = 16, SAMPLE_STRIDE = 17, UNITS_AHEAD = 64 };
 
 typedef struct {
     uint8_t high_bytes[CODES];
@@ -15,7 +15,7 @@ typedef struct {
     uint32_t patches[]; /* index in the panel << 8 | high byte, ascending; then UINT32_MAX */
 } Compressed;
 
-/* Turns a panel of COMPRESSED or KBLOCKS_I8 back into bf16 k-blocks, a unit at a time. */
+/* Turns a COMPRESSED panel back into bf16 k-blocks, a unit at a time. */
 typedef struct {
     __m512i high_bytes;
     const char *next;
@@ -23,23 +23,19 @@ typedef struct {
 } Widener;
 
 INLINE Widener start_widening(const Matrix *matrix, int panel) {
-    if (matrix->dtype == KBLOCKS_I8)
-        return (Widener){.next = (const char *)matrix->data + (size_t)panel * stored_depth(matrix) * PANEL};
     const Compressed *header = (const Compressed *)((const char *)matrix->data + matrix->starts[panel]);
     const __m512i high_bytes = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)header->high_bytes));
     return (Widener){high_bytes, (const char *)header + header->header_bytes, header->patches};
 }
 
-INLINE void widen_unit(const int dtype, Widener *from, uint16_t *to) {
-    const int bytes = dtype == KBLOCKS_I8 ? UNIT : COMPRESSED_UNIT_BYTES;
+INLINE void widen_unit(Widener *from, uint16_t *to) {
+    const int bytes = COMPRESSED_UNIT_BYTES;
     const char *unit = from->next;
     __m512i *out = (__m512i *)to;
     from->next += bytes;
-    UNROLL for (int at = 0; at < bytes; at += LINE) fetch_early(unit + UNITS_AHEAD * bytes + at);
-    if (dtype == KBLOCKS_I8) {
-        UNROLL for (int v = 0; v < 4; v++)
-            out[v] = (__m512i)_mm512_cvtne2ps_pbh(FROM_BYTES(unit + 32 * v + 16), FROM_BYTES(unit + 32 * v));
-        return;
+    UNROLL for (int at = 0; at < bytes; at += LINE) {
+        fetch_early(unit + UNITS_AHEAD * bytes + at);
+        fetch_again(unit + at);
     }
     const __m512i codes = _mm512_load_si512(unit), nibble = _mm512_set1_epi8(CODES - 1);
     UNROLL for (int half = 0; half < 2; half++) {
@@ -58,14 +54,14 @@ typedef struct {
     int pace; /* units for each k-block that is multiplied */
 } Chore;
 
-INLINE void do_chore(const int dtype, Chore *chore, int units) {
+INLINE void do_chore(Chore *chore, int units) {
     for (; units && chore->to < chore->end; units--, chore->to += UNIT)
-        widen_unit(dtype, &chore->from, chore->to);
+        widen_unit(&chore->from, chore->to);
 }
 
 /* Completes `count` of the panel's weights from `first` on, which have been widened into `kblocks`. */
-INLINE void patch(const int dtype, Widener *from, uint16_t *kblocks, uint32_t first, uint32_t count) {
-    for (; dtype == COMPRESSED && *from->patch >> 8 < first + count; from->patch++)
+INLINE void patch(Widener *from, uint16_t *kblocks, uint32_t first, uint32_t count) {
+    for (; *from->patch >> 8 < first + count; from->patch++)
         ((uint8_t *)kblocks)[2 * ((*from->patch >> 8) - first) + 1] = (uint8_t)*from->patch;
 }
 

@@ -1,0 +1,1 @@
+"""Published quantized checkpoints: a file for each format."""

@@ -1,0 +1,90 @@
+"""compressed-tensors, which llm-compressor writes: FP8, and 8-bit or 4-bit integers."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftlane_runtime.backend.quantized import Quantized
+from draftlane_runtime.errors import ModelError
+from draftlane_runtime.loading.quantization.format import Format, Stored, fp8_codes, in_groups, spread_scales, unpack
+
+_FORMATS = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"
+
+
+class CompressedTensors(Format):
+    """Layers may have different schemes. Each layer's is told by its tensors."""
+
+    method = "compressed-tensors"
+
+    def __init__(self, settings: Mapping[str, Any], dtype: torch.dtype) -> None:
+        super().__init__(settings, dtype)
+        self.setting(settings, "format", *_FORMATS)
+        self.setting(settings, "transform_config", None, {})
+        self.setting(settings.get("sparsity_config") or {}, "format", "dense")
+        self._blocks: list[tuple[int, int]] = []
+        kinds, has_int8_inputs = set(), []
+        for scheme in (settings.get("config_groups") or {}).values():
+            if not isinstance(scheme, dict):
+                raise ModelError(f"quantization setting config_groups names a preset, which is not supported: {scheme}")
+            self.setting(scheme, "format", *_FORMATS)
+            if weights := scheme.get("weights"):
+                kinds.add(kind := self._read_scheme(weights))
+                inputs = scheme.get("input_activations") or {}
+                has_int8_inputs += [inputs.get("type") == "int"] * (kind == "int8")
+        self._int8_inputs = all(has_int8_inputs) and "int4" not in kinds
+        self.name = f"{self.method} {' and '.join(sorted(kinds))}"
+
+    def _read_scheme(self, weights: Mapping[str, Any]) -> str:
+        is_float = self.setting(weights, "type", "int", "float") == "float"
+        bits = self.setting(weights, "num_bits", *((8,) if is_float else (8, 4)))
+        self.setting(weights, "symmetric", *((True,) if is_float else (True, False)))
+        if self.setting(weights, "strategy", "group", "tensor", "channel", "block") == "block":
+            size = weights["block_structure"]
+            height, width = map(int, size.split("x")) if isinstance(size, str) else size
+            self._blocks.append((height, self.group_size(width, "block_structure")))
+        else:
+            self._blocks.append((1, self.group_size(weights.get("group_size"))))
+        return "fp8" if is_float else f"int{bits}"
+
+    def read(self, layer: Stored, outputs: int, inputs: int) -> Quantized | None:
+        if not layer.has("weight_scale"):
+            return None
+        scales, group = spread_scales(layer, layer.take("weight_scale"), (outputs, inputs), self._blocks)
+        if layer.has("weight_packed"):
+            if layer.take("weight_shape", (2,), [torch.int64, torch.int32]).tolist() != [outputs, inputs]:
+                raise layer.refuse(f"has another weight_shape than the {(outputs, inputs)} that the config implies")
+            words = layer.take("weight_packed", None, [torch.int32])
+            if not (bits := next((n for n in (4, 8) if words.shape == (outputs, math.ceil(inputs * n / 32))), 0)):
+                raise layer.refuse(f"has packed weights of shape {tuple(words.shape)}, in neither 4 nor 8 bits")
+            codes = unpack(words, bits, inputs)
+        elif (codes := layer.take("weight", (outputs, inputs), [torch.int8, torch.float8_e4m3fn])).is_floating_point():
+            return Quantized(kind="fp8", codes=fp8_codes(layer, codes), scales=scales, group=group, dtype=self.dtype)
+        else:
+            bits, codes = 8, _unsigned(codes, 8)
+        weight = Quantized(
+            kind="int4" if bits == 4 else "int8", codes=codes, scales=scales, group=group, dtype=self.dtype
+        )
+        weight = replace(weight, int8_inputs=bits == 8 and self._int8_inputs)
+        if layer.has("weight_zero_point"):
+            weight = replace(weight, zeros=self._read_zeros(layer, bits, codes.shape, scales.shape[1]))
+        if layer.has("weight_g_idx"):
+            return in_groups(layer, weight, layer.take("weight_g_idx", (inputs,), [torch.int32]))
+        return weight
+
+    def _read_zeros(self, layer: Stored, bits: int, shape: torch.Size, groups: int) -> Tensor:
+        zeros = layer.take("weight_zero_point", None, [torch.int8, torch.int32])
+        if zeros.dtype == torch.int8:
+            zeros = spread_scales(layer, _unsigned(zeros, bits), shape, self._blocks)[0]
+        elif zeros.dim() == 2:  # packed along the outputs
+            zeros = unpack(zeros.T, bits, shape[0]).T
+        if zeros.shape != (shape[0], groups):
+            raise layer.refuse("has zero points that do not match its scales")
+        return zeros
+
+
+def _unsigned(signed: Tensor, bits: int) -> Tensor:
+    return signed.view(torch.uint8) + (1 << bits - 1)

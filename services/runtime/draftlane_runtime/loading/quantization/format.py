@@ -1,0 +1,94 @@
+"""What the formats share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from draftlane_runtime.backend.quantized import GROUP_UNIT, Quantized
+from draftlane_runtime.errors import ModelError
+
+
+class Stored(Protocol):
+    """A checkpoint's tensors, by the rest of a name that starts with one layer's."""
+
+    def has(self, part: str) -> bool: ...
+
+    def take(self, part: str, shape: Sequence[int] | None = None, dtypes: Collection[torch.dtype] = ...) -> Tensor:
+        """In any shape if none is given, and by default in any of the dtypes that a model's weights may have."""
+
+    def refuse(self, cause: str) -> ModelError: ...
+
+
+class Format(ABC):
+    """Which layers are quantized is read from the tensors, so no list of ignored layers is needed."""
+
+    method: ClassVar[str]  # as in quantization_config
+    name: str  # for people
+
+    def __init__(self, settings: Mapping[str, Any], dtype: torch.dtype) -> None:
+        """Raises ModelError for a variant that is not served. `dtype` is the one that the config gives the model."""
+        self.dtype = dtype
+
+    @abstractmethod
+    def read(self, layer: Stored, outputs: int, inputs: int) -> Quantized | None:
+        """None if this layer is not quantized."""
+
+    def setting(self, settings: Mapping[str, Any], name: str, *served: object) -> Any:
+        """If it is left out, it has the first value."""
+        value = served[0] if settings.get(name) is None else settings[name]
+        if (value := value.lower() if isinstance(value, str) else value) not in served:
+            shown = "" if isinstance(value, dict) else f" = {value!r}"
+            raise ModelError(f"quantization setting {name}{shown} is not supported for {self.method}")
+        return value
+
+    def group_size(self, size: object, name: str = "group_size") -> int:
+        """0 if all of an output's inputs share a scale."""
+        if size is None or size == -1:
+            return 0
+        if not isinstance(size, int) or size <= 0 or size % GROUP_UNIT:
+            cause = f"it must be a multiple of {GROUP_UNIT}"
+            raise ModelError(f"quantization setting {name} = {size!r} is not supported for {self.method}: {cause}")
+        return size
+
+
+def count_groups(inputs: int, group: int) -> int:
+    return math.ceil(inputs / (group or inputs))
+
+
+def unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` codes of each row of int32, which hold them from their low bits up."""
+    codes = words.contiguous().view(torch.uint8)
+    return (torch.stack([codes & 15, codes >> 4], -1).flatten(1) if bits == 4 else codes)[:, :count]
+
+
+def spread_scales(
+    layer: Stored, scales: Tensor, shape: Sequence[int], blocks: Collection[Sequence[int]]
+) -> tuple[Tensor, int]:
+    """From a scale for the tensor, each output, or each block. Returns [outputs, groups], and the group."""
+    outputs, inputs = shape
+    for height, group in blocks:
+        if scales.shape == (math.ceil(outputs / height), count_groups(inputs, group)):
+            return scales.repeat_interleave(height, 0)[:outputs], group if scales.shape[1] > 1 else 0
+    if scales.numel() == 1 or scales.shape in ((outputs,), (outputs, 1)):
+        return scales.reshape(-1, 1).expand(outputs, 1), 0
+    raise layer.refuse(f"has scales of shape {tuple(scales.shape)}, which the config does not explain")
+
+
+def fp8_codes(layer: Stored, weight: Tensor) -> Tensor:
+    if ((codes := weight.view(torch.uint8)) & 0x7F).max() == 0x7F:
+        raise layer.refuse("has a weight that is NaN")
+    return codes
+
+
+def in_groups(layer: Stored, weight: Quantized, group_of_input: Tensor) -> Quantized:
+    """With act-order, a group's inputs are scattered. This puts them together."""
+    groups, order = group_of_input.sort(stable=True)
+    in_order = torch.arange(inputs := len(order))
+    if not torch.equal(groups.long(), in_order // (weight.group or inputs)):
+        raise layer.refuse(f"has a g_idx whose groups do not have {weight.group or inputs} inputs each")
+    return weight if torch.equal(order, in_order) else replace(weight, codes=weight.codes[:, order], order=order.int())

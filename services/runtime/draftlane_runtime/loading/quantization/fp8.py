@@ -1,0 +1,38 @@
+"""FP8 E4M3, as AutoFP8 and transformers write it: a scale for each tensor, output or block."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from draftlane_runtime.backend.quantized import Quantized
+from draftlane_runtime.errors import ModelError
+from draftlane_runtime.loading.quantization.format import Format, Stored, fp8_codes, spread_scales
+
+
+class Fp8(Format):
+    method = name = "fp8"
+
+    def __init__(self, settings: Mapping[str, Any], dtype: torch.dtype) -> None:
+        super().__init__(settings, dtype)
+        self.setting(settings, "fmt", "e4m3")
+        self.setting(settings, "scale_fmt", "float")
+        self.setting(settings, "activation_scheme", "dynamic", "static")
+        self._blocks = []
+        match settings.get("weight_block_size"):
+            case [int(height), width] if height > 0:
+                self._blocks.append((height, self.group_size(width, "weight_block_size")))
+            case other if other is not None:
+                raise ModelError(f"quantization setting weight_block_size = {other!r} is not two sizes")
+
+    def read(self, layer: Stored, outputs: int, inputs: int) -> Quantized | None:
+        # Despite its name, weight_scale_inv multiplies too.
+        if not (part := next(filter(layer.has, ("weight_scale_inv", "weight_scale")), None)):
+            return None
+        codes = fp8_codes(layer, layer.take("weight", (outputs, inputs), [torch.float8_e4m3fn]))
+        scales, group = spread_scales(layer, layer.take(part), codes.shape, self._blocks)
+        return Quantized(kind="fp8", codes=codes, scales=scales, group=group, dtype=self.dtype)
+
+
+class FbgemmFp8(Fp8):
+    method = "fbgemm_fp8"

@@ -1,0 +1,47 @@
+"""GPTQ, as AutoGPTQ and GPTQModel write it: 4-bit or 8-bit codes, packed along the inputs."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from draftlane_runtime.backend.quantized import Quantized
+from draftlane_runtime.loading.quantization.format import Format, Stored, count_groups, in_groups, unpack
+
+
+class Gptq(Format):
+    method = "gptq"
+
+    def __init__(self, settings: Mapping[str, Any], dtype: torch.dtype) -> None:
+        super().__init__(settings, dtype)
+        self._bits = self.setting(settings, "bits", 4, 8)
+        self._group = self.group_size(settings.get("group_size", 128))
+        key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
+        self._is_v1 = self.setting(settings, key, "gptq", "gptq_v2") == "gptq"
+        self._has_order = bool(settings.get("desc_act"))
+        self.setting(settings, "pack_dtype", "int32")
+        self.setting(settings, "is_marlin_format", False)
+        for name in ("dynamic", "adapter", "rotation"):
+            self.setting(settings, name, None, {})
+        self.name = f"gptq int{self._bits}"
+
+    def read(self, layer: Stored, outputs: int, inputs: int) -> Quantized | None:
+        if not layer.has("qweight"):
+            return None
+        bits, groups = self._bits, count_groups(inputs, self._group)
+        words = layer.take("qweight", (math.ceil(inputs * bits / 32), outputs), [torch.int32])
+        zeros = layer.take("qzeros", (groups, math.ceil(outputs * bits / 32)), [torch.int32])
+        if self._is_v1:  # it stores each zero point less one, and a borrow runs on through the word
+            zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
+        weight = Quantized(
+            kind="int4" if bits == 4 else "int8",
+            codes=unpack(words.T, bits, inputs),
+            scales=layer.take("scales", (groups, outputs)).T,
+            zeros=unpack(zeros, bits, outputs).T,
+            group=self._group,
+            dtype=self.dtype,
+        )
+        if self._has_order or layer.has("g_idx"):
+            return in_groups(layer, weight, layer.take("g_idx", (inputs,), [torch.int32]))
+        return weight

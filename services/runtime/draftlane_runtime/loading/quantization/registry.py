@@ -1,0 +1,27 @@
+"""Finds a checkpoint's format. What none implements is refused by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from draftlane_runtime.errors import ModelError
+from draftlane_runtime.loading.quantization.awq import Awq
+from draftlane_runtime.loading.quantization.compressed_tensors import CompressedTensors
+from draftlane_runtime.loading.quantization.format import Format
+from draftlane_runtime.loading.quantization.fp8 import FbgemmFp8, Fp8
+from draftlane_runtime.loading.quantization.gptq import Gptq
+
+_FORMATS = Awq, CompressedTensors, FbgemmFp8, Fp8, Gptq
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def read_format(config: Mapping[str, Any]) -> Format | None:
+    if not (settings := config.get("quantization_config") or config.get("compression_config")):
+        return None
+    method = str(settings.get("quant_method") if isinstance(settings, dict) else settings).lower()
+    if not (format_ := next((each for each in _FORMATS if each.method == method), None)):
+        supported = ", ".join(each.method for each in _FORMATS)
+        raise ModelError(f"quantization method {method} is not supported (supported: {supported})")
+    # A GPU multiplies quantized weights in 16 bits, whatever the rest of the model is in.
+    return format_(settings, _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.bfloat16))

@@ -1,0 +1,152 @@
+"""Checkpoints that each format's own library writes, against what that library reads and computes from them."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support.models import edit_weights, load, logits_in_chunks, save_model, some_tokens
+from tests.support.quantized import (
+    DOWN,
+    SHAPE,
+    distance,
+    quantize_checkpoint,
+    resident_weights,
+    round_to_groups,
+    scattered,
+)
+
+pytestmark = pytest.mark.references
+
+TOKENS = some_tokens(40)
+# Of the worst row of logits, as a share of its size. The libraries compute in 16 bits, or round activations to 8.
+WEIGHTS_ONLY, INT8_INPUTS, FP8_INPUTS = 0.02, 0.2, 0.5
+
+
+def import_alone(name):
+    """Without its package's __init__, which imports an older transformers' internals."""
+    parts = name.split(".")
+    for depth in range(1, len(parts)):
+        if (parent := ".".join(parts[:depth])) not in sys.modules:
+            locations = find_spec(parent).submodule_search_locations
+            sys.modules[parent] = ModuleType(parent)
+            sys.modules[parent].__path__ = locations
+    return import_module(name)
+
+
+def assert_agrees(folder, unpacked, reference, limit):
+    model = load(folder, cache_dtype="fp32")
+    assert torch.equal(resident_weights(model).to(unpacked.dtype), unpacked)
+    expected = reference.requires_grad_(False)(torch.tensor([TOKENS])).logits[0].float()
+    print(found := distance(logits_in_chunks(model, TOKENS, [40]), expected))
+    assert found < limit
+
+
+def with_layers_replaced(folder, config, make_layer):
+    """Writes the checkpoint from the library's own layers, and returns a model that runs them."""
+    reference = AutoModelForCausalLM.from_pretrained(save_model(folder, dtype=torch.float16, **SHAPE))
+    layers = {name: make_layer(each) for name, each in reference.named_modules() if name.endswith("_proj")}
+
+    def change(tensors):
+        for name, layer in layers.items():
+            del tensors[f"{name}.weight"]
+            tensors |= {f"{name}.{part}": tensor.contiguous() for part, tensor in layer.state_dict().items()}
+            reference.set_submodule(name, layer)
+
+    edit_weights(folder, change)
+    quantize_checkpoint(folder, config, None)
+    return reference
+
+
+@pytest.mark.parametrize("group", [32, 128])
+def test_autoawq(tmp_path, monkeypatch, group):
+    gemm = import_alone("awq.modules.linear.gemm")
+    monkeypatch.setattr(gemm, "TRITON_AVAILABLE", False)
+
+    def make_layer(linear):
+        _, scales, zeros, values = round_to_groups(linear.weight.data, 4, group, False)
+        linear.weight.data = values.half()
+        return gemm.WQLinear_GEMM.from_linear(linear, 4, group, scales=scales.T, zeros=zeros.T)
+
+    config = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True, "version": "gemm"}
+    down = (reference := with_layers_replaced(tmp_path, config, make_layer)).get_submodule(DOWN)
+    unpacked = gemm.dequantize_gemm(down.qweight, down.qzeros, down.scales, 4, group).T
+    assert_agrees(tmp_path, unpacked, reference, WEIGHTS_ONLY)
+
+
+@pytest.mark.parametrize(
+    ("bits", "group", "act_order"), [(4, 128, False), (4, 32, True), (8, 64, True), (4, -1, False)]
+)
+def test_autogptq(tmp_path, bits, group, act_order):
+    def make_layer(linear):
+        outputs, inputs = linear.weight.shape
+        order = scattered(inputs) if act_order else torch.arange(inputs)
+        _, scales, zeros, values = round_to_groups(linear.weight.data[:, order], bits, max(group, 0), False)
+        linear.weight.data = values[:, order.argsort()]
+        layer = import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear(
+            bits, group, inputs, outputs, True
+        )
+        layer.pack(linear, scales.float(), zeros.float(), (order.argsort() // layer.group_size).int())
+        return layer.half()
+
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": act_order, "sym": False}
+    down = (reference := with_layers_replaced(tmp_path, config, make_layer)).get_submodule(DOWN)
+    assert_agrees(tmp_path, down(torch.eye(down.infeatures).half()).T, reference, WEIGHTS_ONLY)
+
+
+@pytest.mark.parametrize(
+    ("preset", "limit"),
+    [
+        *((preset, WEIGHTS_ONLY) for preset in ("W4A16", "W4A16_ASYM", "W8A16")),
+        ("W8A8", INT8_INPUTS),
+        *((preset, FP8_INPUTS) for preset in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK")),
+    ],
+)
+def test_compressed_tensors(tmp_path, preset, limit):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.compressors import decompress_module
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model = AutoModelForCausalLM.from_pretrained(save_model(tmp_path, dtype=torch.float16, **SHAPE))
+    apply_quantization_config(model, QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"]))
+    layers = [each for each in model.modules() if hasattr(each, "weight_scale")]
+    for layer in layers:
+        rows, columns = layer.weight_scale.shape if layer.weight_scale.dim() == 2 else (1, 1)
+        blocks = layer.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
+        scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), layer.quantization_scheme.weights)
+        for name, value in {
+            "weight_scale": scales,
+            "weight_zero_point": zeros,
+            "input_scale": torch.tensor(0.1),
+        }.items():
+            if (parameter := getattr(layer, name, None)) is not None:
+                parameter.data.copy_(value.reshape(parameter.shape))
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    decompress_module(down := model.get_submodule(DOWN))
+    assert_agrees(tmp_path, down.weight.data.clone(), model, limit)
+
+
+@pytest.mark.parametrize("block", [[128, 128], [64, 32], None])
+def test_transformers_fp8(tmp_path, block):
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    config = FineGrainedFP8Config(weight_block_size=block)
+    quantizer = Fp8Quantize(SimpleNamespace(quantization_config=config))
+
+    def quantize(weight):
+        return {name.removeprefix("a."): each for name, each in quantizer.convert({"a.weight": [weight]}).items()}, None
+
+    quantize_checkpoint(save_model(tmp_path, dtype=torch.float16, **SHAPE), config.to_dict(), quantize)
+    reference = AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=FineGrainedFP8Config(dequantize=True)
+    )
+    assert_agrees(tmp_path, reference.get_parameter(f"{DOWN}.weight").data, reference, WEIGHTS_ONLY)
