@@ -42,8 +42,7 @@ def assert_agrees(folder, unpacked, reference, limit):
     model = load(folder, cache_dtype="fp32")
     assert torch.equal(resident_weights(model).to(unpacked.dtype), unpacked)
     expected = reference.requires_grad_(False)(torch.tensor([TOKENS])).logits[0].float()
-    print(found := distance(logits_in_chunks(model, TOKENS, [40]), expected))
-    assert found < limit
+    assert distance(logits_in_chunks(model, TOKENS, [40]), expected) < limit
 
 
 def with_layers_replaced(folder, config, make_layer):
@@ -64,8 +63,12 @@ def with_layers_replaced(folder, config, make_layer):
 
 @pytest.mark.parametrize("group", [32, 128])
 def test_autoawq(tmp_path, monkeypatch, group):
+    def multiply(x, qweight, scales, qzeros, splits):
+        """In place of the library's CUDA kernel."""
+        return x @ gemm.dequantize_gemm(qweight, qzeros, scales, 4, group)
+
     gemm = import_alone("awq.modules.linear.gemm")
-    monkeypatch.setattr(gemm, "TRITON_AVAILABLE", False)
+    monkeypatch.setattr(gemm, "awq_ext", SimpleNamespace(gemm_forward_cuda=multiply))
 
     def make_layer(linear):
         _, scales, zeros, values = round_to_groups(linear.weight.data, 4, group, False)
@@ -145,7 +148,9 @@ def test_transformers_fp8(tmp_path, block):
     def quantize(weight):
         return {name.removeprefix("a."): each for name, each in quantizer.convert({"a.weight": [weight]}).items()}, None
 
-    quantize_checkpoint(save_model(tmp_path, dtype=torch.float16, **SHAPE), config.to_dict(), quantize)
+    quantize_checkpoint(
+        save_model(tmp_path, dtype=torch.float16, num_key_value_heads=4, **SHAPE), config.to_dict(), quantize
+    )
     reference = AutoModelForCausalLM.from_pretrained(
         tmp_path, quantization_config=FineGrainedFP8Config(dequantize=True)
     )

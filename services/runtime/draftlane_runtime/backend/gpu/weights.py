@@ -73,7 +73,9 @@ def tile(weight: Tensor | Quantized, bias: Tensor | None, place: torch.device, *
 
 
 @jit
-def _by_group(values: tl.tensor, first: Any, GROUP: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr) -> Any:
+def _by_group(
+    values: tl.tensor, first: tl.tensor, GROUP: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr
+) -> Any:
     """Loads each value once, and spreads it over its inputs."""
     if GROUP % DEPTH == 0:
         spread = tl.load(values + first // GROUP)
@@ -90,7 +92,7 @@ def load_weights(
     scales: tl.tensor,
     zeros: tl.tensor,
     output: tl.tensor,  # int64 [OUTPUTS, 1]
-    first: Any,
+    first: tl.tensor,
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,

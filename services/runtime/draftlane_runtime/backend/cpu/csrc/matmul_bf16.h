@@ -9,7 +9,7 @@
 
 enum {
     SHORT_BLOCK = 4, /* in k-blocks */
-    LONG_BLOCK = 8, /* for many rows on AMX, whose sums leave their tiles after each block */
+    LONG_BLOCK = 8, /* for many rows, whose sums leave AMX's tiles, or L1, after each block */
     L2_SHARE = 1 << 20, /* rows that take more than this are not read again for each panel */
 };
 
@@ -65,7 +65,7 @@ INLINE void multiply_block(const bool amx, const Tiling *tiling, const uint16_t 
 INLINE void multiply_panel_group(const bool amx, const Tiling *tiling, int first_panel, float *all_sums) {
     const Matmul *op = tiling->run->op;
     const int passes = ceil_div(tiling->tiles, amx ? 2 : 1), pace = ceil_div(KBLOCK_WEIGHTS / UNIT, passes);
-    const int block_kblocks = amx && passes > 2 ? LONG_BLOCK : SHORT_BLOCK;
+    const int block_kblocks = passes > (amx ? 2 : 8) ? LONG_BLOCK : SHORT_BLOCK;
     const int panels = least(tiling->group_panels, op->weight.panels - first_panel);
     const int turns = ceil_div(tiling->kblocks, block_kblocks) * panels;
     _Alignas(LINE) uint16_t blocks[2 * LONG_BLOCK * KBLOCK_WEIGHTS];

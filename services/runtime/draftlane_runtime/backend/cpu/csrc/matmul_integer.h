@@ -7,7 +7,7 @@
 #include "epilogue.h"
 #include "quantize.h"
 
-enum { FAR_BYTES = 16384, FEW_ROWS = 7 };
+enum { FAR_BYTES = 16384, FEW_ROWS = 7, PACED_ROWS = 2 };
 
 typedef struct {
     float scale;
@@ -77,11 +77,22 @@ INLINE Ints add_products(const int dtype, Ints dot, Words codes, Ints inputs) {
     return DOT_PAIRS(dot, codes, inputs);
 }
 
+/* Spends nine cycles, in which memory could not have brought two more lines anyway. Prefetches then go out evenly, and
+ * on Zen 4 a pass of one row takes up to a quarter less time. */
+INLINE unsigned pace(unsigned idle) {
+    UNROLL for (int step = 0; step < 3; step++) {
+        idle *= idle;
+        __asm__ volatile("" : "+r"(idle));
+    }
+    return idle;
+}
+
 INLINE void integer_tile(const int dtype, const int rows, Block *block, size_t first, float *sums) {
     const int bits = code_bits(dtype), parts = dtype == QUADS ? 1 : 16 / bits;
     const size_t step = block->prefetch.step, line_bytes = (size_t)block->rows * LINE;
     const RowBlock *row_blocks = block->row_blocks + first;
     const char *ahead = block->prefetch.next;
+    unsigned idle = 0;
     sums += first * PANEL;
     for (int column = 0; column < GROUP; column += LANES) {
         Ints dots[TILE_ROWS][2];
@@ -98,6 +109,7 @@ INLINE void integer_tile(const int dtype, const int rows, Block *block, size_t f
                 fetch_early(ahead);
                 fetch_early(ahead + step);
                 if (rows <= FEW_ROWS) fetch_again(codes), fetch_again(codes + LINE);
+                if (dtype == QUADS && rows <= PACED_ROWS) idle = pace(idle);
                 UNROLL for (int part = 0; part < parts; part++) {
                     Words weights[2];
                     UNROLL for (int v = 0; v < 2; v++) {
