@@ -23,7 +23,7 @@ def _as_packed(file: tarfile.TarInfo) -> tarfile.TarInfo | None:
 
 def main(out: Path = Path("dist/gpu-kit.tar.gz"), python: str = "3.12", machine: str = "x86_64") -> None:
     """PYTHON and MACHINE are those that the kit will run on."""
-    platforms = [f"--platform=manylinux{tag}_{machine}" for tag in ("_2_28", "_2_17", "2014")]
+    platforms = [f"--platform=manylinux{tag}_{machine}" for tag in ("_2_31", "_2_28", "_2_17", "2014")]
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as wheels:
         flags = "--quiet", "--no-deps", "--only-binary=:all:", f"--python-version={python}", f"--dest={wheels}"

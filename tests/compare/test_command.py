@@ -36,5 +36,5 @@ async def test_real_engines_run_and_missing_ones_are_explained(cluster, tiny, si
     assert {run["tokens"] / len(run["prompts"]) for run in whole} == {6}
     assert found["changed_replies"]["Draftlane, drafted"] == {"with_width": [0, 2], "with_drafting": [0, 5]}
     table = (tmp_path / "comparison.md").read_text()
-    assert (table.count("its Python did not start"), table.count("it is unreachable")) == (2, 1)
+    assert (table.count("its Python did not start"), table.count("it is unreachable")) == (4, 1)
     assert "transformers, plain" in (tmp_path / "comparison.svg").read_text()

@@ -48,8 +48,9 @@ def window(key, tokens, fusion=None, position=0, **fields):
 
 def test_each_lane_gets_its_own_fusions_features_and_no_logit_changes(tiny, device):
     made = [fusion_of(seed=norm, norm=norm, epsilon=0.25) for norm in TapNorm]
-    service, tokens, fusions = target_with(tiny, *made, device=device), TOKENS[:9], [fusion for fusion, _ in made]
-    (untapped,) = step(target_with(tiny, head_bytes=0, device=device), window("a", tokens))
+    options = {"device": device, "cpu_arithmetic": "fp32"}
+    service, tokens, fusions = target_with(tiny, *made, **options), TOKENS[:9], [fusion for fusion, _ in made]
+    (untapped,) = step(target_with(tiny, head_bytes=0, **options), window("a", tokens))
     *verdicts, bystander = step(service, *(window(f.digest, tokens, f) for f in fusions), window("none", tokens))
     (afterwards,) = step(service, window("afterwards", tokens))
     assert {tuple(each.digests) for each in (*verdicts, bystander, afterwards)} == {tuple(untapped.digests)}
@@ -124,6 +125,7 @@ def test_one_reply_has_a_bounded_number_of_the_latest_features_and_decoding_lane
 
 
 @pytest.mark.parametrize("taps", [(3,), (5, 0, 2, 1, 4)])
+@pytest.mark.slow
 def test_a_feature_of_a_target_4096_wide_takes_8_kib_on_the_wire_however_many_taps(cluster, tmp_path, taps):
     shape = {"hidden_size": 4096, "intermediate_size": 8, "num_hidden_layers": 6, "num_attention_heads": 2}
     node = cluster.target(save_model(tmp_path, **shape))

@@ -23,6 +23,7 @@ def report(folder):
     return json.loads((folder / "report.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_matrix_over_two_drafters_with_a_slow_link(cluster, tiny, similar, tmp_path):
     (prompts := tmp_path / "<b>$x^$[red].txt").write_text("one\ntwo\n")
     services = at(cluster.target(tiny), cluster.drafter(tiny), cluster.drafter(similar))
@@ -93,6 +94,7 @@ async def test_an_interrupted_run_keeps_its_cells_and_resumes(cluster, tiny, tmp
     assert after["cells"][: len(before["cells"])] == before["cells"]
 
 
+@pytest.mark.slow
 def test_a_failed_gate_exits_1_an_undecided_one_3_and_a_mismatch_fails_regardless(cluster, tiny, unrelated, tmp_path):
     target = cluster.target(tiny)
     flags = "bench", "--quick", "--streams=1", *at(target, cluster.drafter(unrelated)), "--out", tmp_path
@@ -112,6 +114,7 @@ def test_a_failed_gate_exits_1_an_undecided_one_3_and_a_mismatch_fails_regardles
     run(*flags).assert_clean_failure("fixed", "differs from plain")
 
 
+@pytest.mark.slow
 def test_arrivals_beside_streams_that_do_not_fit_the_cache(cluster, tiny, tmp_path):
     (prompts := tmp_path / "mine.txt").write_text("one\ntwo\n")
     services = at(cluster.target(tiny, cache_bytes=12 * 8192), cluster.drafter(tiny))

@@ -197,6 +197,7 @@ def test_streams_that_never_decode_together_are_an_error(pages):
         measure(World(MACHINES["gpu"], 0.8, max_rows=2), Policy("fixed"), pages=pages, streams=[4], tokens=8)
 
 
+@pytest.mark.slow
 def test_arrivals_are_poisson_and_queueing_counts_against_the_slo():
     def cells(rate):
         world = World(Machine(lambda rows: 10, lambda rows: 1), 1.0, noise=0, max_rows=32)

@@ -24,6 +24,7 @@ def oracle(tmp_path, target, drafter, *flags):
     return command, json.loads(out.read_text())
 
 
+@pytest.mark.slow
 def test_the_receipt_covers_32_cells_and_the_services_whole_life(tiny, similar, tmp_path):
     command = run(
         "oracle", "--tokens=16", "--run-ahead=on", "--target-model", tiny, "--drafter-model", similar, cwd=tmp_path

@@ -137,6 +137,7 @@ async def test_children_do_not_outlive_a_killed_command(long_winded):
     await eventually(lambda: not command.processes())
 
 
+@pytest.mark.slow
 async def test_a_drafter_process_killed_mid_reply_changes_no_token(cluster, long_winded):
     target = cluster.target(long_winded)
     flags = (

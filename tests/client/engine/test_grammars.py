@@ -195,6 +195,7 @@ async def test_an_explosive_grammar_is_refused_while_other_streams_go_on(cluster
     assert psutil.Process().memory_info().rss - before < 2**27
 
 
+@pytest.mark.slow
 async def test_even_a_random_model_s_finished_replies_are_valid(cluster, tmp_path):
     closing = {token: 4 if chr(token) in '"]},' else -4 * (token > 127) for token in range(256)}
     sampling = Sampling(temperature=1, seed=5, logit_bias=closing)

@@ -79,6 +79,7 @@ async def test_swap_drafter_and_status(cluster, tiny, similar, tmp_path):
         assert json.loads((await run_beside("swap-drafter", "none", at, "--json", env=env)).stdout)["drafters"] == []
 
 
+@pytest.mark.slow
 async def test_bench_load_tests_a_gateway(cluster, tiny, tmp_path):
     target = cluster.target(tiny)
     target.slow_down(0.005)  # or a reply could end before the next one's request has arrived

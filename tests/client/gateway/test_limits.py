@@ -139,6 +139,7 @@ async def test_bodies_in_flight_are_bounded_and_a_small_one_still_gets_in(cluste
         assert (await gateway.call("POST", COMPLETIONS, data=body[: 2**19]))[0] == 200
 
 
+@pytest.mark.slow
 async def test_a_reader_that_lags_pauses_only_its_own_lanes_and_then_gets_the_same_reply(cluster, tiny):
     target, fields = cluster.target(tiny), WIDE | {"return_token_ids": True, "max_tokens": 480, "top_logprobs": 5}
     async with serving([target], [cluster.drafter(tiny)]) as gateway:
@@ -312,6 +313,7 @@ CHANGES = st.dictionaries(st.sampled_from(NAMES.split()), st.sampled_from(EDGES)
 BODIES = VALUES | st.builds(lambda messages: {"messages": messages}, MESSAGES)
 
 
+@pytest.mark.slow
 async def test_any_json_body_gets_a_200_or_a_4xx(cluster, tiny):
     loop, statuses = asyncio.get_running_loop(), set()
 

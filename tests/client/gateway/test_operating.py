@@ -61,6 +61,7 @@ def command(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 async def test_one_request_is_followed_through_three_processes_and_no_secret_shows(daemon, tiny, collector, tmp_path):
     (keys := tmp_path / "keys").write_text("search = secret-1\nbilling=secret-2\n")
     flags = f"--target-model={tiny}", f"--drafter-model={tiny}", "--kv-cache-size=1MiB", f"--api-keys-file={keys}"

@@ -104,7 +104,7 @@ async def test_tokenize_counts_past_the_context_and_within_limits(cluster, tiny)
 async def test_echo_gives_the_prompt_s_log_probabilities_however_it_is_read(cluster, tiny):
     prompt, target = (
         some_tokens(100, vocabulary=128),
-        cluster.target(tiny, max_rows=24, cache_dtype="fp32", runs_ahead=True),
+        cluster.target(tiny, max_rows=24, cache_dtype="fp32", cpu_arithmetic="fp32", runs_ahead=True),
     )
     reference = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32).requires_grad_(False)
     expected = reference(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)

@@ -31,7 +31,7 @@ def held_share(rounds):
         pytest.param(("cpu", 0.8, 0, 1), marks=pytest.mark.slow),
         ("cpu", 0.6, 5, 4),
         ("cpu", 0.8, 0, 16),
-        ("gpu", 0.3, 50, 1),
+        pytest.param(("gpu", 0.3, 50, 1), marks=pytest.mark.slow),
         ("gpu", 0.95, 5, 8),
         pytest.param(("gpu", 0.8, 0, 64), marks=pytest.mark.slow),
         pytest.param(("gpu", 0.6, 5, 64), marks=pytest.mark.slow),  # a backlog that would take many holds

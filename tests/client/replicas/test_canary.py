@@ -119,6 +119,7 @@ def test_a_canary_gets_its_share_and_ends_by_itself():
     assert in_use(status) == (["drafter"], None)
 
 
+@pytest.mark.slow
 async def test_the_command_over_real_sockets(cluster, tiny, unrelated):
     target, poor, good = cluster.target(tiny), cluster.drafter(unrelated), cluster.drafter(tiny)
     target.slow_down(0.01)

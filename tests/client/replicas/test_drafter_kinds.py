@@ -71,6 +71,7 @@ async def test_the_drafter_in_the_manual_works(cluster, tiny):
         process.kill()
 
 
+@pytest.mark.slow
 def test_one_bench_run_compares_the_kinds_on_a_model_with_no_chat_template(cluster, tmp_path):
     model = save_model(tmp_path / "base", "gpt2")
     (model / "chat_template.jinja").unlink()

@@ -42,6 +42,7 @@ def record(monkeypatch):
     return record
 
 
+@pytest.mark.slow
 async def test_a_drafter_replica_added_under_load_gets_new_lanes_and_old_lanes_keep_their_cache(cluster, tiny, record):
     target, requests = cluster.target(tiny), requests_for(8, max_tokens=400)
     expected, first = await undisturbed(target, requests), record.add(cluster.drafter, tiny)

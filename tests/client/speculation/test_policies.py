@@ -59,6 +59,7 @@ async def test_with_copy_first_a_good_copy_saves_the_hold(looping, copy_first):
     assert (reasons.count("copy") > 6) == copy_first
 
 
+@pytest.mark.slow
 async def test_drafting_resumes_when_a_real_link_recovers(cluster, tiny):
     target, request = (
         with_free_rows(cluster.target(tiny)),

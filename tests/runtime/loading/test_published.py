@@ -115,4 +115,5 @@ def test_the_numerics_id_follows_all_that_turns_text_into_tokens(folder):
 
 def test_the_numerics_id_stays_what_it_was(tiny):
     """Streams fail over only between equal ids. If this must change, the changelog has to say so."""
-    assert load(tiny).numerics_id == "cpu-02c31955e056104cd13a"
+    assert load(tiny).numerics_id == "cpu-016b29780cb2e582f3d1"
+    assert load(tiny, cpu_arithmetic="fp32").numerics_id == "cpu-02c31955e056104cd13a"
