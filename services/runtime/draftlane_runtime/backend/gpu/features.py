@@ -53,7 +53,7 @@ def tap(x: Tensor, layer: int, taps: TapTensors) -> Op:
     (max_rows, width), cell = taps.sums.shape, torch.full((1,), layer, dtype=torch.int32, device=x.device)
     shapes = {"SLOTS": len(taps.inputs) // max_rows, "MAX_ROWS": max_rows, "X_STRIDE": x.stride(0), **_shape(taps)}
     tensors = taps.count, x, cell, taps.row_fusions, taps.slots, taps.inputs, taps.sums, taps.mean_squares
-    return Op(tap_kernel, lambda rows: (rows,), tensors, shapes | {"PADDED": power_of_two(width), "num_warps": 8})
+    return Op(tap_kernel, lambda rows: (rows,), tensors, shapes | {"PADDED": power_of_two(width), "num_warps": 16})
 
 
 @jit
