@@ -81,7 +81,7 @@ class Pair:
         options = {"cache_dtype": "fp32", **options}
         self.head = HeadService(load_head(head, target, **options))
         own = {"device": options.get("device", "cpu"), "cache_dtype": "fp32", **(target_options or {})}
-        self.target = TargetService(load(target, **{"head_bytes": None, **own}))
+        self.target = TargetService(load(target, **{"head_bytes": None, "cpu_arithmetic": "fp32", **own}))
         self.digest, self._keys = self.head.model.fusion.digest, map(str, count())
         self.target.verifier.fusions.put(self.head.model.fusion, [self.head.model.fusion_weights])
 
