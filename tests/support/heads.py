@@ -78,7 +78,7 @@ def as_floats(features):
 
 class Pair:
     def __init__(self, target, head, target_options=None, **options):
-        options = {"cache_dtype": "fp32", **options}
+        options = {"cache_dtype": "fp32", "cpu_arithmetic": "fp32", **options}
         self.head = HeadService(load_head(head, target, **options))
         own = {"device": options.get("device", "cpu"), "cache_dtype": "fp32", **(target_options or {})}
         self.target = TargetService(load(target, **{"head_bytes": None, "cpu_arithmetic": "fp32", **own}))
