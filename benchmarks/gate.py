@@ -4,6 +4,7 @@ import math
 import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
@@ -26,31 +27,33 @@ def _pooled(cells: list[Cell]) -> str:
     return f"{mean:.3f} ({mean / math.exp(error):.3f} to {mean * math.exp(error):.3f})"
 
 
+def _judged(cell: Cell) -> str:
+    return "{:.3f} ({:.3f} to {:.3f}) {}".format(cell["ratio_to_plain"], *cell["ratio_interval"], cell["verdict"])
+
+
 def main(context: typer.Context, out: Annotated[Path, typer.Option()] = Path("bench-report")) -> None:
     flags = "--fixed-depth=0", f"--gate={NEVER_SLOWER}", f"--out={out}", *context.args
     subprocess.run([sys.executable, "-m", "draftlane", "bench", *flags], stdout=sys.stderr, check=True)
     report = read_stored(out / "report.json", "report", FORMAT_VERSION)
-    pairs = [(cell, plain) for cell in report["cells"] for plain in report["cells"] if _is_baseline(plain, cell)]
+    by_load: dict[tuple[str, int], list[Cell]] = defaultdict(list)
+    for cell in report["cells"]:
+        by_load[workload_of(cell), cell["streams"]].append(cell)
+    by_arm = list(zip(*by_load.values(), strict=True))[1:]  # plain comes first
     print_table(
-        ("workload", "streams", "plain tokens/s", "to plain", "95% interval", "verdict", "kept / slots", "seconds"),
+        ["workload", "streams", "seconds", "plain tokens/s", *(cells[0]["arm"] for cells in by_arm)],
         (
             [
-                *(workload_of(cell), str(cell["streams"]), f"{plain['tokens_per_second']:.1f}"),
-                *(f"{cell['ratio_to_plain']:.3f}", "{:.3f} to {:.3f}".format(*cell["ratio_interval"]), cell["verdict"]),
-                *(f"{cell['kept_over_budget_slots'] or 0:.0%}", f"{cell['seconds'] + plain['seconds']:.0f}"),
+                *(workload, str(streams), f"{sum(cell['seconds'] for cell in cells):.0f}"),
+                *(f"{cells[0]['tokens_per_second']:.1f}", *map(_judged, cells[1:])),
             ]
-            for cell, plain in pairs
+            for (workload, streams), cells in by_load.items()
         ),
     )
-    if crowded := [cell for cell, _ in pairs if cell["streams"] >= _CROWDED]:
-        print(f"Pooled over {_CROWDED} streams and more: {_pooled(crowded)}")
-    print(f"All {sum(cell['tokens_compared'] for cell, _ in pairs):,} tokens compared are equal.")
+    for cells in by_arm:
+        if crowded := [cell for cell in cells if cell["streams"] >= _CROWDED]:
+            print(f"{cells[0]['arm']}, pooled over {_CROWDED} streams and more: {_pooled(crowded)}")
+    print(f"All {sum(cell['tokens_compared'] for cells in by_arm for cell in cells):,} tokens compared are equal.")
     _CHART.write_bytes(draw_figures(report)["speed_up"])
-
-
-def _is_baseline(plain: Cell, cell: Cell) -> bool:
-    is_same_load = all(plain[name] == cell[name] for name in ("workload", "temperature", "streams"))
-    return is_same_load and plain["arm"] == "plain" != cell["arm"]
 
 
 if __name__ == "__main__":

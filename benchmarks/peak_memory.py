@@ -18,9 +18,9 @@ async def measure(model: str, cache_mib: int, quantize: Quantization) -> None:
         await asyncio.gather(*(coordinator.generate(Request([lane] * 60, max_tokens=4)) for lane in range(16)))
         process = at.children["target"].process
         status = Path(f"/proc/{process and process.pid}/status").read_text()
-    peak_bytes = 1024 * next(int(line.split()[1]) for line in status.splitlines() if line.startswith("VmHWM"))
-    print(f"peak {peak_bytes / 1e9:.2f} GB, with {weight_bytes / 1e9:.2f} GB of weights and a {cache_mib} MiB cache")
-    print(f"{peak_bytes / weight_bytes:.2f} times the weights, cache included")
+    peak, end = (1024 * int(status.partition(name)[2].split()[0]) / 1e9 for name in ("VmHWM:", "VmRSS:"))
+    print(f"a checkpoint of {weight_bytes / 1e9:.2f} GB and a {cache_mib} MiB cache")
+    print(f"resident: {peak:.2f} GB at the peak, {end:.2f} GB in the end")
 
 
 def main(model: str = DEFAULT_TARGET, cache_mib: int = 192, quantize: Quantization = "none") -> None:
