@@ -21,7 +21,7 @@ Turns = AsyncGenerator[None, None]
 Item = TypeVar("Item")
 
 _SLICE_ROUNDS = 2  # of the arm that makes the most tokens in a round
-_RUN_PASSES = 16  # in a slice, at least, once a target runs ahead: a run takes a few to stop
+_RUN_PASSES = 16  # in a slice, at least, while a target runs ahead: a run takes a few to stop
 _ARRIVAL_BLOCKS, _LEAST_ARRIVALS = 6, 8  # blocks that fill the time allowed; requests in each
 # With less than this, a narrow interval may be luck.
 _LEAST_TURNS: dict[Method, int] = {"slices": 40, "blocks": 10}
@@ -49,9 +49,11 @@ async def in_slices(drivers: Sequence[DirectDriver], generator: random.Random) -
         for driver in drivers:
             await stack.enter_async_context(driver.resident())
         tokens, all_totals = 0.0, [driver.run.totals for driver in drivers]
+        run_passes = 0
         for order in balanced_orders(drivers, generator):
             a_lane = max(totals["tokens"] / max(1, totals["tokens"] - totals["accepted"]) for totals in all_totals)
-            least = _RUN_PASSES * any(totals["passes_run_ahead"] for totals in all_totals)
+            before, run_passes = run_passes, sum(totals["passes_run_ahead"] for totals in all_totals)
+            least = _RUN_PASSES * (run_passes > before)
             tokens += drivers[0].load.streams * max(least, round(_SLICE_ROUNDS * max(1.0, a_lane)))
             for driver in order:
                 await driver.slice(tokens)

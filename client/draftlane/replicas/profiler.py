@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.pricing.costs import HoldTable, PassTable
+from draftlane.pricing.prices import interpolate
 from draftlane.protocol import ServiceInfo, Timing
 from draftlane.rpc.clients import HOLD_TIMEOUT, DrafterClient
 from draftlane.rpc.target import STEP_TIMEOUT, TargetClient
@@ -92,6 +93,21 @@ def _never_falling(samples: dict[int, list[float]]) -> dict[int, float]:
     )
 
 
+def _without_false_steps(samples: dict[int, list[float]], coarse: Iterable[int]) -> dict[int, list[float]]:
+    """A size between two coarse ones stays on the line between those, unless it is further off than noise explains.
+
+    It has had fewer calls, so it tends to read high. The rows after it would then look free, and be filled with drafts.
+    """
+    line = _never_falling({rows: samples[rows] for rows in coarse})
+    noise = max(statistics.median_high(times) / max(1e-6, min(times)) for times in samples.values())
+    believed = {}
+    for rows, times in samples.items():
+        expected = interpolate(line, rows)
+        is_step = not expected / noise <= statistics.median_low(times) <= expected * noise
+        believed[rows] = times if is_step else [expected]
+    return believed
+
+
 async def measure_target(client: TargetClient, info: ServiceInfo, seconds: float) -> PassTable:
     lane_rows = min(_ROWS_A_LANE, info.max_context, info.page_tokens)
     most = min(info.max_rows, max(1, client.free_pages) * lane_rows)
@@ -107,12 +123,12 @@ async def measure_target(client: TargetClient, info: ServiceInfo, seconds: float
         await call(1)  # the first pass also pays for page faults
         watch = _CallTimer(seconds)
         await watch.sweep(call, sorted({min(rows, most) for rows in _COARSE_ROWS}), samples, least=6, until=0.3)
-        await watch.sweep(call, list(samples), samples)
+        await watch.sweep(call, coarse := list(samples), samples)
         await watch.sweep(call, [rows for rows in _FINE_ROWS if rows < max(samples)] * 2, samples)
         await watch.sweep(call, sorted(samples) * (_REPEATS - 2), samples)
     finally:
         client.release([cursor.key for cursor in cursors.values()])
-    return PassTable(compute_ms=_never_falling(samples), **watch.transit)
+    return PassTable(compute_ms=_never_falling(_without_false_steps(samples, coarse)), **watch.transit)
 
 
 async def measure_drafter(client: DrafterClient, info: ServiceInfo, max_depth: int, seconds: float) -> HoldTable:
