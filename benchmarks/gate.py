@@ -46,7 +46,7 @@ def main(context: typer.Context, out: Annotated[Path, typer.Option()] = Path("be
                 *(workload, str(streams), f"{sum(cell['seconds'] for cell in cells):.0f}"),
                 *(f"{cells[0]['tokens_per_second']:.1f}", *map(_judged, cells[1:])),
             ]
-            for (workload, streams), cells in by_load.items()
+            for (workload, streams), cells in sorted(by_load.items())
         ),
     )
     for cells in by_arm:
