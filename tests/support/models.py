@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from draftlane_runtime.cache.pages import PageTable
 from draftlane_runtime.loading.load import load_drafter, load_model
 from draftlane_runtime.model import ModelOptions
 from draftlane_runtime.runner import ModelRunner, Span
+from draftlane_target.probes.reference import load_reference
 
 EOS, START = 256, 257
 VOCABULARY = 259
@@ -33,6 +34,7 @@ SHAPE = {
     "bos_token_id": START,
     "eos_token_id": EOS,
 }
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
 
 
 def byte_characters():
@@ -60,10 +62,15 @@ def uniform(seed, shape):
     return torch.from_numpy(np.random.RandomState(seed).randint(-1024, 1025, shape) / 1024).float()
 
 
-def build_model(family="llama", *, seed=0, noise=0.0, **config):
-    """With a little `noise`, the model often agrees with the one of the same seed that has none."""
+def build_model(family="llama", *, seed=0, noise=0.0, within=None, **config):
+    """With a little `noise`, the model often agrees with the one of the same seed that has none. `within` is a
+    multimodal family, whose text model it is."""
     shape = {**SHAPE, **config} | ({"n_inner": 300} if family == "gpt2" else {})
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape), dtype=torch.float32)
+    kind, config = AutoModelForCausalLM, AutoConfig.for_model(family, **shape)
+    if within:
+        parts = {"text_config": config, "vision_config": VISION, "tie_word_embeddings": config.tie_word_embeddings}
+        kind, config = AutoModelForImageTextToText, AutoConfig.for_model(within, **parts)
+    model = kind.from_config(config, dtype=torch.float32)
     for index, (name, parameter) in enumerate(sorted(model.named_parameters())):
         values = uniform(1000 * seed + index, parameter.shape) + noise * uniform(500 + index, parameter.shape)
         parameter.data = 1 + values / 4 if re.search(r"norm|ln_.\.weight", name) else values / 4
@@ -143,10 +150,9 @@ def logits_in_chunks(model, tokens, sizes):
 
 def largest_error(folder, tokens, cache_dtype="fp32", **options):
     """Of any logit, against transformers."""
-    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-    ours = logits_in_chunks(
-        load(folder, cache_dtype=cache_dtype, threads=2, cpu_arithmetic="fp32", **options), tokens, [70, 1, 5]
-    )
+    model = load(folder, cache_dtype=cache_dtype, threads=2, cpu_arithmetic="fp32", **options)
+    ours = logits_in_chunks(model, tokens, [70, 1, 5])
+    reference = load_reference(folder, model.runner.max_context, torch.float32)
     return (ours - reference(torch.tensor([tokens])).logits[0]).abs().max().item()
 
 

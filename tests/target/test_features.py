@@ -46,6 +46,16 @@ def window(key, tokens, fusion=None, position=0, **fields):
     return Window(own, True, want_digests=True, fusion_digest=fusion.digest if fusion else "", **fields)
 
 
+def test_gemmas_taps_are_its_hidden_states_with_the_embedding_scaled(tmp_path):
+    folder = save_model(tmp_path, "gemma3_text", pad_token_id=None)
+    service = target_with(folder, made := fusion_of(), cpu_arithmetic="fp32")
+    (verdict,) = step(service, window("a", TOKENS, made[0]))
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    states = reference(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
+    expected = (torch.stack([states[1][0], states[0][0]]) @ uniform(0, (2, WIDTH, WIDTH)).bfloat16().float().mT).sum(0)
+    assert (as_floats(verdict.features).view(-1, WIDTH) - expected).norm() < 0.003 * expected.norm()
+
+
 def test_each_lane_gets_its_own_fusions_features_and_no_logit_changes(tiny, device):
     made = [fusion_of(seed=norm, norm=norm, epsilon=0.25) for norm in TapNorm]
     options = {"device": device, "cpu_arithmetic": "fp32"}

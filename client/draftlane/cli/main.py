@@ -16,7 +16,7 @@ from draftlane.cli.decide import decide
 from draftlane.cli.generate import generate
 from draftlane.cli.options import with_option_groups
 from draftlane.cli.oracle import oracle
-from draftlane.cli.probe import probe
+from draftlane.cli.probe import check_model, probe
 from draftlane.cli.serve import serve
 from draftlane.cli.services import drafter, target
 from draftlane.cli.variables import check_variables, variable_for
@@ -29,7 +29,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, decide, serve, status, swap_drafter, oracle, probe, calibrate, bench, target, drafter):
+_CHECKS = check_model, oracle, probe, calibrate, bench
+for command in (generate, decide, serve, status, swap_drafter, *_CHECKS, target, drafter):
     app.command()(with_option_groups(command))
 
 

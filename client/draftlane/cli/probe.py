@@ -1,9 +1,9 @@
-"""`draftlane probe`. The probes' own code is imported only when one runs."""
+"""`draftlane probe` and `draftlane check-model`. The probes' own code is imported only when one runs."""
 
 import json
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -16,6 +16,10 @@ from draftlane.errors import DraftlaneError
 
 _MOST_TEXT_MIB = 256
 
+_Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.")]
+_Device = Annotated[str, Option(parser=parse_device, metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+_AsJson = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
+
 
 def probe(
     name: Annotated[
@@ -23,8 +27,8 @@ def probe(
         Argument(help="margin, sampler, prefix, tree or quality."),
     ],
     model: Annotated[str, Option("--model", "--target-model", help="A hub name or a folder.")] = DEFAULT_TARGET,
-    revision: Annotated[str | None, Option(help="A hub branch, tag or commit.")] = None,
-    device: Annotated[str, Option(parser=parse_device, metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    revision: _Revision = None,
+    device: _Device = "auto",
     kv_cache_dtype: CacheDtype = "fp16",
     cpu_arithmetic: CpuArithmetic = "auto",
     quantize: Quantization = "none",
@@ -34,7 +38,7 @@ def probe(
         str | None, Option(help="For quality: the model that --model was quantized from. [default: --model]")
     ] = None,
     repeats: Annotated[int | None, Option(min=1, help="Timed runs. [default: prefix 5, tree 15]")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")] = False,
+    as_json: _AsJson = False,
 ) -> None:
     """Check row invariance, or what quantization costs, in this process, on your model and hardware."""
     own: dict[str, object] = {"repeats": repeats}
@@ -46,13 +50,42 @@ def probe(
     elif text or reference:
         raise BadParameter("--text and --reference are for probe quality")
     options = {"revision": revision, "device": device, "cache_dtype": kv_cache_dtype, "cpu_arithmetic": cpu_arithmetic}
+    with counted_progress(f"probe {name}", None):
+        found = _runner().run_probe(
+            name, model, options | {"quantize": None if quantize == "none" else quantize}, **own
+        )
+    _show(found, as_json)
+
+
+def check_model(
+    model: Annotated[str, Argument(help="A hub name or a folder.")],
+    weights: Annotated[
+        bool, Option("--weights", help="Load it too: run the start-up check, and compare logits with transformers.")
+    ] = False,
+    revision: _Revision = None,
+    device: _Device = "auto",
+    max_context: Annotated[int | None, Option(min=2, help="Tokens in a lane. [default: the model's]")] = None,
+    kv_cache_dtype: CacheDtype = "fp16",
+    quantize: Quantization = "none",
+    as_json: _AsJson = False,
+) -> None:
+    """Say from its config whether a model is served, and how much memory it needs."""
+    options = {"revision": revision, "device": device, "max_context": max_context, "cache_dtype": kv_cache_dtype}
+    options |= {"quantize": None if quantize == "none" else quantize}
+    with counted_progress("checking", None):
+        found = _runner().run_check(model, options, with_weights=weights)
+    _show(found, as_json)
+
+
+def _runner() -> Any:
     try:
-        run_probe = import_module("draftlane_target.probes.runner").run_probe
+        return import_module("draftlane_target.probes.runner")
     except ImportError as error:
         fix = "install draftlane[services]"
         raise DraftlaneError(f"the services are not installed ({error.name} is missing): {fix}") from error
-    with counted_progress(f"probe {name}", None):
-        found = run_probe(name, model, options | {"quantize": None if quantize == "none" else quantize}, **own)
+
+
+def _show(found: Any, as_json: bool) -> None:
     if as_json:
         print(json.dumps(found.as_json()))
     else:

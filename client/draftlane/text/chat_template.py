@@ -45,7 +45,9 @@ class ChatTemplate:
             self._literals = {node.data for node in tree.find_all(nodes.TemplateData)}
             self._literals |= {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
             self.literal_text = "\0".join(self._literals)
-            self._reads_tools = any(node.name == "tools" for node in tree.find_all(nodes.Name))
+            # One that lists tools but never writes a message's calls would lose them.
+            names = {node.name for node in tree.find_all(nodes.Name)}
+            self._reads_tools = "tools" in names and "tool_calls" in source
             self._template = environment.from_string(source)
             self.render(self.prepare([Message("user", "Hello")]))
         except jinja2.TemplateSyntaxError as error:

@@ -7,3 +7,8 @@ class ModelError(DraftlaneError):
 
 class DeviceLostError(DraftlaneError):
     """The device has failed, and only a new process can use it again."""
+
+
+def cause_of(error: Exception) -> str:
+    """In one line. The libraries that read a model's files raise errors of every type for a damaged one."""
+    return " ".join((str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}").split())

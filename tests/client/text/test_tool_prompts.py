@@ -32,6 +32,11 @@ def test_a_template_with_no_tools_gets_them_as_text_that_a_result_cannot_close()
     assert (text.count("</tool_response>"), text.count("</tools>")) == (1, 1)
 
 
+def test_a_template_that_lists_tools_but_writes_no_calls_still_shows_them():
+    own = encoder("{% for tool in tools or [] %}<tool_call>{{ tool }}{% endfor %}" + TEMPLATES["none"])
+    assert '<tool_call>\n{"name": "f"' in own.tokenizer.decode(own.encode(*chat_with("x")), skip_special_tokens=False)
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_with_no_choice_of_tool_none_is_described(name):
     own, messages = encoder(TEMPLATES[name]), [Message("user", "Hi")]

@@ -21,7 +21,7 @@ def round_up(count: int, unit: int) -> int:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A linear layer, in its back end's layout. A gated one yields silu(gate) * up."""
+    """A linear layer, in its back end's layout. A gated one yields silu(gate) * up, or gelu(gate) * up."""
 
     data: Tensor
     dtype: torch.dtype  # the checkpoint's
@@ -44,6 +44,11 @@ class Norm:
 
     weight: Tensor
     bias: Tensor | None = None
+
+
+class QueryScales(NamedTuple):
+    values: Tensor  # one for each `period` positions
+    period: int
 
 
 @dataclass(frozen=True)
@@ -123,17 +128,23 @@ class Program(ABC):
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor, *, add: bool = False, gelu: bool = False) -> None: ...
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor) -> None:
-        """Each run of a row that is as long as the weight is normalised alone. `out` may be `x`."""
+    def scale(self, x: Tensor, factor: float) -> None: ...
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor, *, add: bool = False) -> None:
+        """Each run of a row that is as long as the weight is normalised alone. `out` may be `x`. Only an RMS norm
+        can be added to `out`."""
 
     @abstractmethod
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         """Returns the tensor that will hold each row's rotary cosines and sines."""
 
     @abstractmethod
-    def rotate_store(self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView) -> None:
-        """Rotates the queries in `qkv`, and writes its rotated keys and its values to the cache. Only the queries
-        can be read from `qkv` afterwards."""
+    def rotate_store(
+        self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView, query_scales: QueryScales | None = None
+    ) -> None:
+        """Rotates and scales the queries in `qkv`, and writes its rotated keys and its values to the cache. Only the
+        queries can be read from `qkv` afterwards. A head's dimensions past the width of `angles` are not rotated."""
 
     @abstractmethod
     def attention(

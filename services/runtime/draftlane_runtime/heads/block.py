@@ -27,16 +27,16 @@ class BlockHead:
         hidden, kept = (backend.activations(rows, config.hidden_size) for _ in range(2))
 
         context = recording.context
-        angles = parts.angles(program := context.program, context.positions)
+        rotations = parts.rotations(program := context.program, context.positions)
         normed = parts.norm(program, recording.features, self.feature_norm)
-        for layer, cache in zip(self.layers, context.caches, strict=True):
-            parts.store_keys(program, layer, normed, angles, cache)
+        for layer, rotation, cache in zip(self.layers, rotations, context.caches, strict=True):
+            parts.store_keys(program, layer, normed, rotation, cache)
 
         block = recording.block
-        angles = parts.angles(program := block.program, block.positions)
+        rotations = parts.rotations(program := block.program, block.positions)
         program.embed(self.embedding, block.tokens, out=hidden)
         for index, (layer, cache) in enumerate(zip(self.layers, block.caches, strict=True)):
-            parts.store_keys(program, layer, parts.norm(program, hidden, layer.attention_norm), angles, cache)
+            parts.store_keys(program, layer, parts.norm(program, hidden, layer.attention_norm), rotations[index], cache)
             last_keys = None if self.block.is_causal[index] else recording.last_keys
             program.attention(parts.qkv, config.heads, cache, self.block.windows[index], parts.attended, last_keys)
             parts.after_attention(program, layer, parts.attended, hidden)

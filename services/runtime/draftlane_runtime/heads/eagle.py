@@ -33,7 +33,7 @@ class EagleHead:
             program.embed(self.embedding, rows.tokens, out=embedded)
             program.norm(embedded, layer.attention_norm, epsilon, out=pair[:, :width])
             program.norm(feature, self.feature_norm, epsilon, out=pair[:, width:])
-            parts.store_keys(program, layer, pair, parts.angles(program, rows.positions), rows.caches[0])
+            parts.store_keys(program, layer, pair, parts.rotations(program, rows.positions)[0], rows.caches[0])
 
         # With one layer, a row's keys depend on no other row, and no later row reads its output.
         store_keys(recording.context, features)

@@ -11,7 +11,7 @@ from draftlane_runtime.backend.interface import Backend
 from draftlane_runtime.backend.select import open_backend
 from draftlane_runtime.cache.pages import PagePool
 from draftlane_runtime.drafting import DraftLoop
-from draftlane_runtime.errors import ModelError
+from draftlane_runtime.errors import ModelError, cause_of
 from draftlane_runtime.heads.formats import is_head
 from draftlane_runtime.invariance import find_variance
 from draftlane_runtime.loading import sizing
@@ -23,6 +23,7 @@ from draftlane_runtime.loading.quantization.registry import read_format
 from draftlane_runtime.loading.reader import CheckpointReader, list_tensors
 from draftlane_runtime.loading.tokenizer import read_vocabulary
 from draftlane_runtime.model import Head, Model, ModelOptions
+from draftlane_runtime.models import multimodal
 from draftlane_runtime.models.registry import read_family
 from draftlane_runtime.runner import ModelRunner
 from draftlane_runtime.sampler import Sampler, mask_bytes
@@ -57,21 +58,20 @@ def _loading(name: str, options: ModelOptions) -> Iterator[Backend]:
         fix = "lower --kv-cache-fraction, --max-rows or --max-context, or free the GPU"
         raise ModelError(f"cannot load model {name}: {backend.hardware} ran out of memory: {fix}") from error
     except Exception as error:
-        # The libraries that read a model's files raise errors of every type for a damaged one.
-        cause = error if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-        raise ModelError(f"cannot load model {name}: {' '.join(str(cause).split())}") from error
+        raise ModelError(f"cannot load model {name}: {cause_of(error)}") from error
 
 
 def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progress: Progress) -> Model:
-    config = (family := read_family(checkpoint.folder)).config
+    config = (family := read_family(checkpoint.folder, options.max_context)).config
     format_ = read_format(checkpoint.raw_config)
-    max_context = options.max_context or config.max_context
-    if max_context > (longest := max(config.max_context, config.scaled_context)):
-        raise ModelError(f"its context is {longest} tokens, fewer than the {max_context} asked for")
+    max_context = sizing.choose_context(options, config)
     vocabulary = read_vocabulary(checkpoint.folder)
     files = checkpoint.fetch_weights(progress)
     size = sum(file.stat().st_size for file in files)
-    reader = CheckpointReader(list_tensors(files), size, backend, progress, quantize=options.quantize, format_=format_)
+    tensors = list_tensors(files)
+    if checkpoint.raw_config.get("model_type") in multimodal.ARCHITECTURES:
+        tensors = multimodal.text_tensors(tensors)
+    reader = CheckpointReader(tensors, size, backend, progress, quantize=options.quantize, format_=format_)
     reader.require_room()
     network = family.load(reader)
     reader.require_all_read()

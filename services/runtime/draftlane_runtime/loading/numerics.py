@@ -46,11 +46,15 @@ def numerics_id(
 
 def _model_record(config: ModelConfig) -> dict[str, Any]:
     """What the tensors' names and shapes do not already say."""
-    return {
+    first = config.ropes[0]
+    record = {
         "heads": config.heads,
         "kv_heads": config.cache_specs[0].kv_heads,
         "windows": [spec.window for spec in config.cache_specs],
         "norm_epsilon": config.norm_epsilon,
-        "rope_frequencies": config.rope.frequencies,
-        "rope_scale": config.rope.scale,
+        "rope_frequencies": first.frequencies,
+        "rope_scale": first.scale,
     }
+    if any(rope != first or rope.query_scales for rope in config.ropes):
+        record["ropes"] = [[rope.frequencies, rope.scale, rope.query_scales, rope.period] for rope in config.ropes]
+    return record

@@ -24,6 +24,12 @@ def require_room(weight_bytes: int, backend: Backend) -> None:
         )
 
 
+def choose_context(options: ModelOptions, config: ModelConfig) -> int:
+    if (max_context := options.max_context or config.max_context) > config.longest_context:
+        raise ModelError(f"its context is {config.longest_context} tokens, fewer than the {max_context} asked for")
+    return max_context
+
+
 def count_rows(options: ModelOptions, backend: Backend, config: ModelConfig, max_context: int) -> int:
     """By default, fewer than the device would like, if their buffers would take much of what the cache does not."""
     # Logits and the sampler's two copies, the activations with their partial sums, and three page tables.

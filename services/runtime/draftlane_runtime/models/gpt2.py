@@ -19,7 +19,7 @@ class Gpt2(Family):
         "add_cross_attention": (None, False),
     }
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, max_context: int | None = None) -> None:
         head_dim, rest = divmod(source.n_embd, source.n_head)
         if rest or head_dim % 2:
             raise ModelError("n_embd must be an even multiple of n_head")
@@ -31,7 +31,7 @@ class Gpt2(Family):
             heads=source.n_head,
             cache_specs=(AttentionSpec(kv_heads=source.n_head, head_dim=head_dim),) * source.n_layer,
             norm_epsilon=source.layer_norm_epsilon,
-            rope=Rope((0.0,) * (head_dim // 2)),  # a turn by nothing changes no value
+            ropes=(Rope.none(head_dim),) * source.n_layer,
             max_context=source.n_positions,
         )
 
@@ -55,4 +55,5 @@ class Gpt2(Family):
             mlp_norm=reader.norm(f"{prefix}.ln_2", hidden, bias=True),
             gate_up=reader.transposed(f"{prefix}.mlp.c_fc", mlp, hidden),
             down=reader.transposed(f"{prefix}.mlp.c_proj", hidden, mlp),
+            gelu=True,
         )

@@ -20,9 +20,13 @@ class ModelConfig:
     heads: int
     cache_specs: tuple[AttentionSpec, ...]  # one for each layer
     norm_epsilon: float
-    rope: Rope
+    ropes: tuple[Rope, ...]  # likewise by layer
     max_context: int
     scaled_context: int = 0  # what linear rope scaling reaches, if the config's length is from before the scaling
+
+    @property
+    def longest_context(self) -> int:
+        return max(self.max_context, self.scaled_context)
 
 
 class WeightReader(Protocol):
@@ -63,12 +67,14 @@ class Family(ABC):
     model_type: ClassVar[str]  # as in config.json
     architecture: ClassVar[str]
     only: ClassVar[Mapping[str, tuple[object, ...]]] = {}  # settings, with the only values that the family implements
+    serves: ClassVar[tuple[str, ...]] = ()  # settings that other families refuse, and that it reads
+    copied_class: ClassVar[str] = ""  # in auto_map, if its makers publish the code that transformers has too
 
     config: ModelConfig
 
     @abstractmethod
-    def __init__(self, source: Any) -> None:
-        """From a transformers config. Raises ModelError for what it does not implement."""
+    def __init__(self, source: Any, max_context: int | None = None) -> None:
+        """From a transformers config, for a service with that context. Raises ModelError for what it lacks."""
 
     @abstractmethod
     def load(self, reader: WeightReader) -> Network: ...

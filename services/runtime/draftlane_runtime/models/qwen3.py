@@ -9,6 +9,6 @@ class Qwen3(LlamaLike):
     model_type, architecture = "qwen3", "Qwen3ForCausalLM"
     qk_norm = True
 
-    def __init__(self, source: Any) -> None:
-        super().__init__(source)
+    def __init__(self, source: Any, max_context: int | None = None) -> None:
+        super().__init__(source, max_context)
         self.qkv_bias = self.output_bias = source.attention_bias

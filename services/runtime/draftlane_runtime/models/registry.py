@@ -4,11 +4,13 @@ import pkgutil
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from draftlane_runtime import models
 from draftlane_runtime.errors import ModelError
+from draftlane_runtime.models import multimodal
 from draftlane_runtime.models.interface import Family
 
 # Settings that change the arithmetic, and the only values of each that we implement. A family's own list overrules it.
@@ -34,15 +36,34 @@ def families() -> dict[str, type[Family]]:
     return {each.model_type: each for each in classes if issubclass(each, Family) and hasattr(each, "model_type")}
 
 
-def read_family(folder: Path) -> Family:
-    raw, known = PreTrainedConfig.get_config_dict(folder)[0], families()
-    family = known.get(model_type := str(raw.get("model_type")))
-    architectures = raw.get("architectures") or [family.architecture if family else model_type]
-    if not family or family.architecture not in architectures:
-        supported = ", ".join(each.architecture for each in known.values())
-        raise ModelError(f"architecture {architectures[0]} ({model_type}) is not supported (supported: {supported})")
-    require_implemented(raw | {"quantization_config": None}, family.only, model_type)
-    return family(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+def read_family(folder: Path, max_context: int | None = None) -> Family:
+    """Of a multimodal checkpoint, its text model's."""
+    raw = PreTrainedConfig.get_config_dict(folder)[0] | {"quantization_config": None}
+    known, model_type = families(), str(raw.get("model_type"))
+    architectures = {name: each.architecture for name, each in known.items()} | multimodal.ARCHITECTURES
+    named = raw.get("architectures") or [architectures.get(model_type, model_type)]
+    if architectures.get(model_type) not in named:
+        supported = ", ".join(architectures.values())
+        raise ModelError(f"architecture {named[0]} ({model_type}) is not supported (supported: {supported})")
+    if family := known.get(model_type):
+        _require_served(raw, family)
+        return family(AutoConfig.from_pretrained(folder, trust_remote_code=False), max_context)
+
+    require_implemented(raw, {}, model_type)
+    source = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    if not (family := known.get(source.model_type)):
+        raise ModelError(f"its text model is {source.model_type}, which is not supported")
+    _require_served(raw.get("text_config") or {}, family)
+    source.tie_word_embeddings |= bool(raw.get("tie_word_embeddings"))
+    return family(source, max_context)
+
+
+def _require_served(raw: Mapping[str, Any], family: type[Family]) -> None:
+    settings = {name: value for name, value in raw.items() if name not in family.serves}
+    code = (raw.get("auto_map") or {}).get("AutoModelForCausalLM", "")
+    if family.copied_class and code.rpartition("--")[2] == family.copied_class:  # it may name a repository first
+        del settings["auto_map"]
+    require_implemented(settings, family.only, family.model_type)
 
 
 def require_implemented(settings: Mapping[str, object], only: Mapping[str, tuple[object, ...]], kind: str) -> None:

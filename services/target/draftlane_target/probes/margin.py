@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
-from transformers.utils.logging import disable_progress_bar
 
 from draftlane_proto.errors import DraftlaneError
 from draftlane_runtime.cache.pages import PageTable
@@ -17,6 +15,7 @@ from draftlane_runtime.loading.quantization.registry import read_format
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
 from draftlane_target.probes.finding import Finding, largest_change
+from draftlane_target.probes.reference import load_reference
 from draftlane_target.probes.texts import PROMPTS, UNRELATED, Texts
 
 Batch = Sequence[Sequence[int]]
@@ -55,10 +54,9 @@ def _compare(alone: Tensor, batched: Tensor, texts: Texts) -> dict[str, Any]:
 
 
 def run(model: Model, repeats: int | None) -> Finding:
-    disable_progress_bar()
     stock: Any = None
     if not read_format(model.checkpoint.raw_config):  # for which transformers would need its maker's library
-        stock = AutoModelForCausalLM.from_pretrained(model.checkpoint.folder, dtype="auto")
+        stock = load_reference(model.checkpoint.folder, model.runner.max_context)
         stock.to(model.runner.logits.device)
     texts, prompts = Texts(model), list[dict[str, Any]]()
     other = texts.encode(UNRELATED, first=True)

@@ -1,4 +1,4 @@
-"""Loads a model and runs one probe on it."""
+"""Runs one probe on a model."""
 
 import logging
 import warnings
@@ -7,7 +7,7 @@ from typing import Any
 
 from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.model import ModelOptions
-from draftlane_target.probes import margin, prefix, quality, sampler, tree
+from draftlane_target.probes import check_model, margin, prefix, quality, sampler, tree
 from draftlane_target.probes.finding import Finding
 
 _PROBES: dict[str, Callable[..., Finding]] = {
@@ -21,10 +21,19 @@ _ROWS = 512  # one pass holds the context with its branches
 
 
 def run_probe(name: str, model_name: str, options: Mapping[str, Any], **own: Any) -> Finding:
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
+    _silence_libraries()
     model = load_model(model_name, ModelOptions(max_rows=_ROWS, cache_fraction=0.25, **options))
     finding = _PROBES[name](model, **own)
     about = {"probe": name, "model": model_name, "revision": model.checkpoint.revision or None}
     finding.facts = {**about, "numerics_id": model.numerics_id, "hardware": model.backend.hardware, **finding.facts}
     return finding
+
+
+def run_check(model_name: str, options: Mapping[str, Any], *, with_weights: bool) -> Finding:
+    _silence_libraries()
+    return check_model.run(model_name, ModelOptions(**options), with_weights=with_weights)
+
+
+def _silence_libraries() -> None:
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")

@@ -48,6 +48,8 @@ MODELS = {
     "1B, int4": ((128_256, 2048, 8192, 32, 8, 64), torch.float16, torch.float16, False, ("int4", 128, True)),
     "1B, int4 by 32": ((128_256, 2048, 8192, 32, 8, 64), torch.bfloat16, torch.float16, False, ("int4", 32, False)),
     "1B, fp8": ((128_256, 2048, 8192, 32, 8, 64), torch.bfloat16, torch.float16, False, ("fp8", 128, False)),
+    # With partial rope and scaled queries too, which other families have.
+    "gemma": ((262_208, 2560, 10_240, 8, 4, 256), torch.bfloat16, torch.float16, True, False, False, False, True),
     "ragged": ((259, 72, 300, 6, 2, 20), torch.float32, torch.float32, True),
 }
 
@@ -59,7 +61,7 @@ class Shapes(Interpreter):
         work()
 
 
-def record(sizes, dtype, cache_dtype, extras, quantized=False, gpt2=False, head=False, *, layers=2):
+def record(sizes, dtype, cache_dtype, extras, quantized=False, gpt2=False, head=False, gemma=False, *, layers=2):
     kernels, (vocabulary, hidden, mlp, heads, kv_heads, head_dim) = GpuBackend(Shapes()), sizes
 
     def linear(outputs, inputs, **options):
@@ -84,15 +86,19 @@ def record(sizes, dtype, cache_dtype, extras, quantized=False, gpt2=False, head=
         mlp_norm=norm,
         gate_up=mlps[0],
         down=mlps[1],
+        gelu=gpt2 or gemma,
+        **dict.fromkeys(("output_norm", "down_norm") * gemma, norm),
     )
     table = linear(vocabulary, hidden)
     weights = Transformer(
         embedding=table,
+        embedding_scale=50.6 if gemma else 1,
         positions=table if gpt2 else None,
         layers=tuple(replace(layer) for _ in range(layers)),
         final_norm=norm,
         head=table,
     )
+    rope = Rope((1.0,) * 48).scaling_queries([1.0, 1.1], 16_384) if gemma else Rope.none(head_dim)
     config = ModelConfig(
         vocabulary_size=vocabulary,
         hidden_size=hidden,
@@ -100,7 +106,7 @@ def record(sizes, dtype, cache_dtype, extras, quantized=False, gpt2=False, head=
         heads=heads,
         cache_specs=(AttentionSpec(kv_heads=kv_heads, head_dim=head_dim, window=21 if extras else None),) * layers,
         norm_epsilon=1e-5,
-        rope=Rope((1.0,) * (head_dim // 2)),
+        ropes=(rope,) * layers,
         max_context=32_768,
     )
     inputs = InputBatch(kernels, 2048, 32_768, tap_tables(2, 2048))

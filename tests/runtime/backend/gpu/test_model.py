@@ -5,6 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftlane_runtime.runner import Span
+from draftlane_target.probes.reference import load_reference
+from tests.support.families import WITH_OWN_KERNELS, family_settings
 from tests.support.models import load, logits_in_chunks, same_bits, save_model, some_tokens, table
 from tests.support.quantized import DOWN, FORMATS, ONE_OF_EACH, distance, resident_weights, save_quantized, save_widened
 
@@ -29,6 +31,15 @@ def test_a_model_agrees_with_transformers_and_every_chunking_gives_the_same_bits
     assert (whole - reference(torch.tensor([TOKENS])).logits[0]).abs().max() < LARGEST_ERRORS[dtype_name]
     for sizes in ([1, 2, 3, 5, 9, 17, 33], [65, 8, 1]):
         assert same_bits(logits_in_chunks(model, TOKENS, sizes), whole), sizes
+
+
+@pytest.mark.parametrize("name", WITH_OWN_KERNELS)
+def test_partial_rope_scaled_queries_and_gemmas_layer_do_too(tmp_path, name):
+    folder = save_model(tmp_path, dtype=torch.float32, **family_settings(name, seed=1))
+    model = load(folder, device="cuda", cache_dtype="fp32", max_rows=64)
+    whole, reference = logits_in_chunks(model, TOKENS[:40], [40]), load_reference(folder, model.runner.max_context)
+    assert (whole - reference(torch.tensor([TOKENS[:40]])).logits[0]).abs().max() < LARGEST_ERRORS["fp32"]
+    assert same_bits(logits_in_chunks(model, TOKENS[:40], [1, 33, 6]), whole)
 
 
 def test_a_row_is_the_same_at_any_place_among_other_lanes(tmp_path):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from draftlane_runtime import _kernels
 from draftlane_runtime.backend.cpu.packing import DTYPES, Packed, pointer
-from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program, TapTensors
+from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program, QueryScales, TapTensors
 from draftlane_runtime.cache.pages import pages_for
 
 
@@ -71,24 +71,32 @@ class CpuProgram(Program):
         assert isinstance(weight, Packed)
         self._kept.append(weight)
         width = weight.panels * (_kernels.GROUP if weight.gated else _kernels.PANEL)
-        epilogue = (
-            _kernels.SWIGLU if weight.gated else _kernels.GELU if gelu else _kernels.ADD if add else _kernels.STORE
-        )
+        if weight.gated:
+            epilogue = _kernels.GEGLU if gelu else _kernels.SWIGLU
+        else:
+            epilogue = _kernels.GELU if gelu else _kernels.ADD if add else _kernels.STORE
         tensors = self._address(weight.bias), *self._rows(x, weight.inputs), *self._rows(out, width)
         _kernels.matmul(self.native, weight.fields, *tensors, epilogue)
 
-    def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor) -> None:
+    def scale(self, x: Tensor, factor: float) -> None:
+        _kernels.scale(self.native, *self._rows(x), x.shape[1], factor)
+
+    def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor, *, add: bool = False) -> None:
         tensors = *self._rows(x), self._address(norm.weight), self._address(norm.bias), *self._rows(out, x.shape[1])
-        _kernels.norm(self.native, *tensors, len(norm.weight), x.shape[1] // len(norm.weight), epsilon)
+        _kernels.norm(self.native, *tensors, len(norm.weight), x.shape[1] // len(norm.weight), epsilon, add)
 
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         out = torch.empty(self._max_rows, 2 * len(frequencies), dtype=torch.float32)
         _kernels.angles(self.native, *map(self._address, (positions, frequencies, out)), len(frequencies), scale)
         return out
 
-    def rotate_store(self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView) -> None:
+    def rotate_store(
+        self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView, query_scales: QueryScales | None = None
+    ) -> None:
         self._kept.append(cache)
-        _kernels.rotate_store(self.native, _cache_fields(cache), *self._rows(qkv), self._address(angles), heads)
+        scales = (self._address(query_scales.values), query_scales.period) if query_scales else (0, 0)
+        rotation = self._address(angles), heads, angles.shape[1] // 2, *scales
+        _kernels.rotate_store(self.native, _cache_fields(cache), *self._rows(qkv), *rotation)
 
     def attention(
         self,

@@ -3,7 +3,7 @@ the splits are added in order, so the order of an output's sums is the same in e
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -33,6 +33,13 @@ class Tiling(NamedTuple):
 
 
 @jit
+def _activate(x: tl.tensor, GELU: tl.constexpr) -> Any:
+    """GELU as in csrc/vector.h, or SiLU."""
+    exponent = (x + x * x * x * 0.044715) * -1.5957691216 if GELU else -x
+    return x / (1 + tl.exp(exponent))
+
+
+@jit
 def _finish(
     total: tl.tensor,
     out: tl.tensor,
@@ -48,12 +55,10 @@ def _finish(
 ) -> None:
     if GATED:
         gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
-        values = gate / (1 + tl.exp(-gate)) * up
+        values = _activate(gate, GELU) * up
         column = tl.program_id(1) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
     else:
-        values = total
-        if GELU:  # as in csrc/vector.h
-            values /= 1 + tl.exp((total + total * total * total * 0.044715) * -1.5957691216)
+        values = _activate(total, GELU) if GELU else total
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     places = out + row[:, None] * OUT_STRIDE + column[None, :]
     mask = live[:, None] & (column < OUTPUTS)[None, :]

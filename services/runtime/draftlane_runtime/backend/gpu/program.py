@@ -16,7 +16,7 @@ from draftlane_runtime.backend.gpu.matmul import Product
 from draftlane_runtime.backend.gpu.parts import Parts
 from draftlane_runtime.backend.gpu.tilings import Tilings
 from draftlane_runtime.backend.gpu.weights import Tiled
-from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program, TapTensors
+from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program, QueryScales, TapTensors
 
 
 class GpuProgram(Program):
@@ -75,16 +75,22 @@ class GpuProgram(Program):
         self._add(*self._tilings.multiply(product, self._buckets))
         self._unjoined = product
 
-    def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor) -> None:
-        self._add(rowwise.normalise(self._count, x, norm, epsilon, out, self._take_parts(x, added=True)))
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._add(rowwise.scale(self._count, x, factor))
+
+    def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor, *, add: bool = False) -> None:
+        self._add(rowwise.normalise(self._count, x, norm, epsilon, out, self._take_parts(x, added=True), add=add))
 
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         out = torch.zeros(self._buckets[-1], 2 * len(frequencies), device=self._device.place)
         self._add(rotary.angles(self._count, positions, frequencies, scale, out))
         return out
 
-    def rotate_store(self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView) -> None:
-        self._add(rotary.rotate_store(self._count, qkv, angles, heads, cache, self._take_parts(qkv, added=False)))
+    def rotate_store(
+        self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView, query_scales: QueryScales | None = None
+    ) -> None:
+        parts = self._take_parts(qkv, added=False)
+        self._add(rotary.rotate_store(self._count, qkv, angles, heads, cache, query_scales=query_scales, parts=parts))
 
     def attention(
         self,

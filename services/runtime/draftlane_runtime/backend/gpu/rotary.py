@@ -8,7 +8,7 @@ from torch import Tensor
 
 from draftlane_runtime.backend.gpu.launch import Op, jit, power_of_two, tiles
 from draftlane_runtime.backend.gpu.parts import Parts, add_parts, arguments
-from draftlane_runtime.backend.interface import CacheView
+from draftlane_runtime.backend.interface import CacheView, QueryScales
 
 _ROWS = 16
 
@@ -36,6 +36,7 @@ def angles_kernel(
 def angles(count: Tensor, positions: Tensor, frequencies: Tensor, scale: float, out: Tensor) -> Op:
     pairs = len(frequencies)
     constants = {"PAIRS": pairs, "SCALE": scale, "ROWS": _ROWS, "PADDED_PAIRS": power_of_two(pairs)}
+    constants["num_warps"] = 8 if pairs > 32 else 4  # with fewer, it may spill registers
     return Op(angles_kernel, lambda rows: (tiles(rows, _ROWS),), (count, positions, frequencies, out), constants)
 
 
@@ -69,6 +70,7 @@ def rotate_store_kernel(
     lanes: tl.tensor,
     positions: tl.tensor,
     extra_pages: tl.tensor,
+    query_scales: tl.tensor,
     parts: tl.tensor,  # if given, the product that qkv has yet to get
     num_parts: tl.tensor,
     bias: tl.tensor,
@@ -81,21 +83,27 @@ def rotate_store_kernel(
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     PADDED: tl.constexpr,
+    PAIRS: tl.constexpr,
+    PERIOD: tl.constexpr,
     LARGEST: tl.constexpr,  # in the cache's dtype, which saturates
     ROWS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     head, dim = tl.program_id(1), tl.arange(0, PADDED)[None, :]  # a query's head, or past those a key's
     live = row < tl.load(count)
-    mask, is_first = live & (dim < HEAD_DIM), dim < HEAD_DIM // 2
-    whole, pair = qkv + row * QKV_STRIDE, angles + row * HEAD_DIM + dim % (HEAD_DIM // 2)
-    column, across = head * HEAD_DIM + dim, head * HEAD_DIM + (dim + HEAD_DIM // 2) % HEAD_DIM
+    mask, is_first = live & (dim < HEAD_DIM), dim < PAIRS
+    whole, pair = qkv + row * QKV_STRIDE, angles + row * (2 * PAIRS) + dim % PAIRS
+    column, across = head * HEAD_DIM + dim, head * HEAD_DIM + (dim + PAIRS) % (2 * PAIRS)
     own = _read(whole, parts, num_parts, bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
     partner = _read(whole, parts, num_parts, bias, row, across, mask, SPLITS, PART_ROWS, PART_WIDTH)
-    cosine, sine = tl.load(pair, mask, 0.0), tl.load(pair + HEAD_DIM // 2, mask, 0.0)
+    cosine, sine = tl.load(pair, mask, 0.0), tl.load(pair + PAIRS, mask, 0.0)
     rotated = own * cosine + partner * tl.where(is_first, -1.0, 1.0) * sine
+    if 2 * PAIRS < HEAD_DIM:
+        rotated = tl.where(dim < 2 * PAIRS, rotated, own)
     tl.debug_barrier()  # every thread has read its partner before any overwrites it
     if head < HEADS:
+        if query_scales is not None:
+            rotated *= tl.load(query_scales + tl.load(positions + row, live, 0) // PERIOD)
         tl.store(whole + column, tl.clamp(rotated, -LARGEST, LARGEST, tl.PropagateNan.ALL), mask)
     else:
         # Attention gives a later row's value the weight zero, which would not hide a NaN. Its key is masked outright,
@@ -126,13 +134,22 @@ def cache_constants(qkv: Tensor, heads: int, cache: CacheView) -> dict[str, obje
     return {"QKV_STRIDE": qkv.stride(0), **heads_of, "PAGE_TOKENS": page_tokens, "PADDED": padded}
 
 
-def rotate_store(count: Tensor, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView, parts: Parts | None) -> Op:
-    tensors, of_parts = arguments(parts)
+def rotate_store(
+    count: Tensor,
+    qkv: Tensor,
+    angles: Tensor,
+    heads: int,
+    cache: CacheView,
+    *,
+    query_scales: QueryScales | None,
+    parts: Parts | None,
+) -> Op:
+    (tensors, of_parts), (scales, period) = arguments(parts), query_scales or (None, 0)
+    paging = cache.pages, cache.page_tables, cache.lanes, cache.positions, cache.extra_pages
+    own = {"PAIRS": angles.shape[1] // 2, "PERIOD": period, "LARGEST": torch.finfo(cache.pages.dtype).max}
     return Op(
         rotate_store_kernel,
         lambda rows: (tiles(rows, _ROWS), heads + cache.pages.shape[1]),
-        (count, qkv, angles, cache.pages, cache.page_tables, cache.lanes, cache.positions, cache.extra_pages, *tensors),
-        cache_constants(qkv, heads, cache)
-        | of_parts
-        | {"LARGEST": torch.finfo(cache.pages.dtype).max, "ROWS": _ROWS, "num_warps": 8},
+        (count, qkv, angles, *paging, scales, *tensors),
+        cache_constants(qkv, heads, cache) | of_parts | own | {"ROWS": _ROWS, "num_warps": 8},
     )

@@ -91,6 +91,32 @@ def embed(count: Tensor, table: Tiled, tokens: Tensor, out: Tensor, add: bool) -
 
 
 @jit
+def scale_kernel(
+    count: tl.tensor,
+    x: tl.tensor,
+    FACTOR: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    places, mask = x + row * STRIDE + column, (row < tl.load(count)) & (column < WIDTH)
+    tl.store(places, tl.load(places, mask) * FACTOR, mask)
+
+
+def scale(count: Tensor, x: Tensor, factor: float) -> Op:
+    shapes = {"WIDTH": x.shape[1], "STRIDE": x.stride(0), "ROWS": _GATHERED_ROWS, "COLUMNS": _GATHERED_COLUMNS}
+    return Op(
+        scale_kernel,
+        lambda rows: (tiles(rows, _GATHERED_ROWS), tiles(x.shape[1], _GATHERED_COLUMNS)),
+        (count, x),
+        shapes | {"FACTOR": factor},
+    )
+
+
+@jit
 def norm_kernel(
     count: tl.tensor,
     x: tl.tensor,
@@ -108,6 +134,7 @@ def norm_kernel(
     X_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     EPSILON: tl.constexpr,
+    ADD: tl.constexpr,
     VECTORS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
@@ -126,10 +153,15 @@ def norm_kernel(
     values = values * scale * tl.load(weight + index, index < WIDTH, 0.0)
     if bias is not None:
         values += tl.load(bias + index, index < WIDTH, 0.0)
+    if ADD:
+        values += tl.load(out + row * OUT_STRIDE + column, mask, 0.0)
+        tl.debug_barrier()
     tl.store(out + row * OUT_STRIDE + column, values, mask)
 
 
-def normalise(count: Tensor, x: Tensor, norm: Norm, epsilon: float, out: Tensor, parts: Parts | None) -> Op:
+def normalise(
+    count: Tensor, x: Tensor, norm: Norm, epsilon: float, out: Tensor, parts: Parts | None, *, add: bool
+) -> Op:
     tensors, of_parts = arguments(parts)
     segments, padded = x.shape[1] // len(norm.weight), power_of_two(len(norm.weight))
     vectors = max(1, _NORMED_ELEMENTS // padded)
@@ -142,6 +174,7 @@ def normalise(count: Tensor, x: Tensor, norm: Norm, epsilon: float, out: Tensor,
             **shapes,
             **of_parts,
             "EPSILON": epsilon,
+            "ADD": add,
             "VECTORS": vectors,
             "PADDED": padded,
             "num_warps": 8 if padded <= 4096 else 16,

@@ -11,7 +11,7 @@ from draftlane_runtime.loading.quantization.format import Format, Stored, count_
 
 
 class Awq(Format):
-    method, name = "awq", "awq int4"
+    method, name, bits = "awq", "awq int4", 4
 
     def __init__(self, settings: Mapping[str, Any], dtype: torch.dtype) -> None:
         super().__init__(settings, dtype)

@@ -36,6 +36,7 @@ class CompressedTensors(Format):
                 inputs = scheme.get("input_activations") or {}
                 has_int8_inputs += [inputs.get("type") == "int"] * (kind == "int8")
         self._int8_inputs = all(has_int8_inputs) and "int4" not in kinds
+        self.bits = 4 if kinds == {"int4"} else 8
         self.name = f"{self.method} {' and '.join(sorted(kinds))}"
 
     def _read_scheme(self, weights: Mapping[str, Any]) -> str:

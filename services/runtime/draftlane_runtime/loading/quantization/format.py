@@ -29,6 +29,7 @@ class Format(ABC):
 
     method: ClassVar[str]  # as in quantization_config
     name: str  # for people
+    bits = 8  # of a weight; the most, if layers differ
 
     def __init__(self, settings: Mapping[str, Any], dtype: torch.dtype) -> None:
         """Raises ModelError for a variant that is not served. `dtype` is the one that the config gives the model."""

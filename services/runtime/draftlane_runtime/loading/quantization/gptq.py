@@ -15,7 +15,7 @@ class Gptq(Format):
 
     def __init__(self, settings: Mapping[str, Any], dtype: torch.dtype) -> None:
         super().__init__(settings, dtype)
-        self._bits = self.setting(settings, "bits", 4, 8)
+        self.bits = self.setting(settings, "bits", 4, 8)
         self._group = self.group_size(settings.get("group_size", 128))
         key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
         self._is_v1 = self.setting(settings, key, "gptq", "gptq_v2") == "gptq"
@@ -24,12 +24,12 @@ class Gptq(Format):
         self.setting(settings, "is_marlin_format", False)
         for name in ("dynamic", "adapter", "rotation"):
             self.setting(settings, name, None, {})
-        self.name = f"gptq int{self._bits}"
+        self.name = f"gptq int{self.bits}"
 
     def read(self, layer: Stored, outputs: int, inputs: int) -> Quantized | None:
         if not layer.has("qweight"):
             return None
-        bits, groups = self._bits, count_groups(inputs, self._group)
+        bits, groups = self.bits, count_groups(inputs, self._group)
         words = layer.take("qweight", (math.ceil(inputs * bits / 32), outputs), [torch.int32])
         zeros = layer.take("qzeros", (groups, math.ceil(outputs * bits / 32)), [torch.int32])
         if self._is_v1:  # it stores each zero point less one, and a borrow runs on through the word

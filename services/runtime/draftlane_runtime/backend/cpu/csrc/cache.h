@@ -53,9 +53,14 @@ static void rotate_store_head(const void *job, int kv_head, int thread) {
     for (int row = 0; row < run->rows; row++) {
         float *queries = op->qkv + (size_t)row * op->qkv_stride;
         float *key = queries + (op->heads + kv_head) * dim;
-        const float *row_angles = op->angles + (size_t)row * dim;
-        for (int head = 0; head < group; head++) rotate(queries + (kv_head * group + head) * dim, row_angles, dim / 2);
-        rotate(key, row_angles, dim / 2);
+        const float *row_angles = op->angles + (size_t)row * 2 * op->pairs;
+        queries += kv_head * group * dim;
+        for (int head = 0; head < group; head++) rotate(queries + head * dim, row_angles, op->pairs);
+        rotate(key, row_angles, op->pairs);
+        if (op->query_scales) {
+            const float scale = op->query_scales[cache->positions[row] / op->period];
+            for (int i = 0; i < group * dim; i++) queries[i] *= scale;
+        }
         const int slot = cache->positions[row] % PAGE_TOKENS;
         const int own = cache->lanes[row] + cache->positions[row] / PAGE_TOKENS;
         const int extra_pages = cache->extra_pages ? cache->extra_pages[row] : -1;

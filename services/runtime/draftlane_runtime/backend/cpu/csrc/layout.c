@@ -1,4 +1,4 @@
-/* Operations that only move data. */
+/* Operations that only move or scale data. */
 #include <string.h>
 
 #include "ops.h"
@@ -66,4 +66,10 @@ void gather(const Run *run) {
     for (size_t row = 0; row < (size_t)run->rows; row++)
         memcpy(op->out + row * op->out_stride, op->x + (size_t)op->indices[row] * op->x_stride,
                op->width * sizeof(float));
+}
+
+void scale_rows(const Run *run) {
+    const Scale *op = run->op;
+    for (size_t row = 0; row < (size_t)run->rows; row++)
+        for (int i = 0; i < op->width; i++) op->x[row * op->stride + i] *= op->factor;
 }

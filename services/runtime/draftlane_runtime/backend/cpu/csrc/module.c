@@ -217,9 +217,14 @@ FUNCTION(gather) {
     return append(program, &step, gather, 0, 0);
 }
 
+FUNCTION(scale) {
+    PARSE_OP(scale, "O&iif", address, &op->x, &op->stride, &op->width, &op->factor);
+    return append(program, &step, scale_rows, 0, 0);
+}
+
 FUNCTION(norm) {
-    PARSE_OP(norm, "O&iO&O&O&iiif", address, &op->x, &op->x_stride, address, &op->weight, address, &op->bias, address,
-             &op->out, &op->out_stride, &op->width, &op->segments, &op->epsilon);
+    PARSE_OP(norm, "O&iO&O&O&iiifi", address, &op->x, &op->x_stride, address, &op->weight, address, &op->bias, address,
+             &op->out, &op->out_stride, &op->width, &op->segments, &op->epsilon, &op->add);
     return append(program, &step, program->isa->norm, 0, 0);
 }
 
@@ -230,8 +235,8 @@ FUNCTION(angles) {
 }
 
 FUNCTION(rotate_store) {
-    PARSE_OP(rotate_store, "O&O&iO&i", cache, &op->cache, address, &op->qkv, &op->qkv_stride, address, &op->angles,
-             &op->heads);
+    PARSE_OP(rotate_store, "O&O&iO&iiO&i", cache, &op->cache, address, &op->qkv, &op->qkv_stride, address, &op->angles,
+             &op->heads, &op->pairs, address, &op->query_scales, &op->period);
     return append(program, &step, program->isa->rotate_store, 0, 0);
 }
 
@@ -284,7 +289,7 @@ static PyMethodDef methods[] = {
     METHOD(norm),             METHOD(angles),      METHOD(rotate_store),   METHOD(attention), METHOD(sample),
     METHOD(advance),          METHOD(compress),    METHOD(copy_words),     METHOD(copy_pages),
     METHOD(store_tokens),     METHOD(tap),         METHOD(narrow),         METHOD(widen),    METHOD(expand),
-    METHOD(quantize),         {0},
+    METHOD(quantize),         METHOD(scale),       {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};
@@ -297,7 +302,8 @@ PyMODINIT_FUNC PyInit__kernels(void) {
                    CONSTANT(BF16) || CONSTANT(F16) || CONSTANT(F32) || CONSTANT(STORE) || CONSTANT(ADD) ||
                    CONSTANT(FP8) || CONSTANT(SWIGLU) || CONSTANT(GELU) || CONSTANT(KBLOCK_DEPTH) || CONSTANT(KBLOCKS) ||
                    CONSTANT(COMPRESSED) || CONSTANT(QUADS) || CONSTANT(PAIRS8) || CONSTANT(PAIRS4) ||
-                   CONSTANT(DEPTH_BLOCK) || CONSTANT(MAX_INTEGER_BLOCK) || CONSTANT(QUANTIZED_VERSION)))
+                   CONSTANT(DEPTH_BLOCK) || CONSTANT(MAX_INTEGER_BLOCK) || CONSTANT(QUANTIZED_VERSION) ||
+                   CONSTANT(GEGLU)))
         Py_CLEAR(module);
     return module;
 }

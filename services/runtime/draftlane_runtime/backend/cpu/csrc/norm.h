@@ -36,7 +36,10 @@ static void norm_row(const void *job, int row, int thread) {
         for (int i = 0; i < whole; i += GROUP) add_squares(partial, x + i);
         add_squares(partial, memcpy(tail, x + whole, (size_t)(width - whole) * sizeof *x));
         float scale = 1.f / sqrtf(sum_group(partial) / (float)width + op->epsilon);
-        for (int i = 0; i < width; i++) out[i] = x[i] * scale * op->weight[i];
+        if (op->add)
+            for (int i = 0; i < width; i++) out[i] += x[i] * scale * op->weight[i];
+        else
+            for (int i = 0; i < width; i++) out[i] = x[i] * scale * op->weight[i];
         if (op->bias)
             for (int i = 0; i < width; i++) out[i] += op->bias[i];
     }

@@ -31,7 +31,7 @@ enum {
 
 /* bf16 arithmetic uses KBLOCKS where it is emulated, and otherwise COMPRESSED. The last three are unsigned integers. */
 enum { BF16, F16, F32, FP8, KBLOCKS, COMPRESSED, QUADS, PAIRS8, PAIRS4 };
-enum { STORE, ADD, SWIGLU, GELU };
+enum { STORE, ADD, GELU, SWIGLU, GEGLU }; /* the last two are gated */
 
 /* In bf16 arithmetic a smaller factor counts as zero. Then no sum is ever denormal, which bf16 instructions flush. */
 #define LEAST_FACTOR 0x1p-50f
@@ -121,7 +121,7 @@ typedef struct {
     const float *x;
     float *out;
     int x_stride, out_stride;
-    int epilogue; /* SWIGLU: a panel is GROUP gate columns, then GROUP up columns, and gives GROUP outputs */
+    int epilogue; /* if gated, a panel is GROUP gate columns, then GROUP up columns, and gives GROUP outputs */
 } Matmul;
 
 typedef struct {
@@ -139,11 +139,18 @@ typedef struct {
 } Gather;
 
 typedef struct {
+    float *x;
+    int width, stride;
+    float factor;
+} Scale;
+
+typedef struct {
     const float *x, *weight;
     const float *bias; /* NULL for an RMS norm. A layer norm has one, and subtracts the mean first */
     float *out;
     int width, segments, x_stride, out_stride; /* a row is `segments` vectors of `width`, each normalised alone */
     float epsilon;
+    int add; /* to `out`; only without a bias */
 } Norm;
 
 typedef struct {
@@ -159,7 +166,9 @@ typedef struct {
     Cache cache;
     float *qkv;
     const float *angles;
-    int qkv_stride, heads;
+    int qkv_stride, heads, pairs;
+    const float *query_scales; /* one for each `period` positions, or NULL */
+    int period;
 } RotateStore;
 
 typedef struct {
@@ -335,6 +344,7 @@ void copy_words(const Run *run);
 void copy_pages(const Run *run);
 void store_tokens(const Run *run);
 void gather(const Run *run);
+void scale_rows(const Run *run);
 void angles(const Run *run);
 void sample(const Run *run);
 void advance(const Run *run);

@@ -14,6 +14,7 @@ typedef struct {
         Matmul matmul;
         Embed embed;
         Gather gather;
+        Scale scale;
         Norm norm;
         Angles angles;
         RotateStore rotate_store;

@@ -1,0 +1,26 @@
+"""Ministral 3: Mistral, with queries that grow each time the position passes the length that it was trained on."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from draftlane_runtime.models.llama import LlamaLike
+
+_GROWTH = "llama_4_scaling_beta"
+
+
+class Ministral3(LlamaLike):
+    model_type, architecture = "ministral3", "Ministral3ForCausalLM"
+    only: ClassVar[Mapping[str, tuple[object, ...]]] = {"layer_types": (None,)}
+
+    def __init__(self, source: Any, max_context: int | None = None) -> None:
+        super().__init__(source, max_context)
+        config, parameters = self.config, source.rope_parameters
+        if growth := parameters.get(_GROWTH):
+            period, longest = parameters["original_max_position_embeddings"], config.longest_context
+            scales = [1 + growth * math.log1p(count) for count in range(longest // period + 1)]
+            self.config = replace(config, ropes=tuple(rope.scaling_queries(scales, period) for rope in config.ropes))
+
+    def rope_parameters(self, source: Any, layer_type: str) -> dict[str, Any]:
+        return {**source.rope_parameters, _GROWTH: None, "max_position_embeddings": None}

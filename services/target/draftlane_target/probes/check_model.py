@@ -1,0 +1,96 @@
+"""Is a model served, and in how much memory? The config says that much, and the weights say whether it is right."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from draftlane_runtime.errors import ModelError, cause_of
+from draftlane_runtime.heads.formats import is_head
+from draftlane_runtime.loading import estimate
+from draftlane_runtime.loading.checkpoint import Checkpoint, find_checkpoint
+from draftlane_runtime.loading.load import load_model
+from draftlane_runtime.loading.quantization.registry import read_format
+from draftlane_runtime.loading.sizing import choose_context
+from draftlane_runtime.model import ModelOptions
+from draftlane_runtime.models.registry import read_family
+from draftlane_target.probes.finding import Finding
+from draftlane_target.probes.quality import divergences, read_logits
+from draftlane_target.probes.reference import load_reference
+from draftlane_target.probes.texts import CONTEXT, Texts
+
+_MOST_DIVERGENCE = 0.1  # in nats. Rounding gives a tenth of this or less, and int8 on a small model about half.
+_COMPARED_TOKENS = 256
+
+
+def run(name: str, options: ModelOptions, *, with_weights: bool) -> Finding:
+    try:
+        checkpoint = find_checkpoint(name, options.revision, fetch=lambda _: None)
+        finding = _from_config(checkpoint, options)
+    except Exception as error:
+        raise ModelError(f"cannot serve {name}: {cause_of(error)}") from error
+    if with_weights:
+        _add_checks(finding, checkpoint, options)
+    else:
+        finding.summary = [*finding.summary, "Only its config was read. --weights loads it, and checks its logits."]
+    return finding
+
+
+def _from_config(checkpoint: Checkpoint, options: ModelOptions) -> Finding:
+    if is_head(raw := checkpoint.raw_config):
+        raise ModelError("it is a head, which only a drafter can serve")
+    family, format_ = read_family(checkpoint.folder, options.max_context), read_format(raw)
+    context = choose_context(options, family.config)
+    weights = estimate.weight_bytes(family, raw, int8=options.quantize == "int8")
+    by_device = {
+        device: estimate.token_bytes(family.config, options.cache_dtype, gpu=device == "gpu")
+        for device in ("cpu", "gpu")
+    }
+    quantization = format_.name if format_ else options.quantize
+    facts = {"model": checkpoint.name, "revision": checkpoint.revision or None, "family": family.model_type}
+    return Finding(
+        failure=None,
+        facts=facts
+        | {"quantization": quantization, "max_context": context}
+        | {"estimated_weight_bytes": weights, "cache_bytes_per_token": by_device},
+        headings=("", "weights, estimated", "cache for a token", f"for {context:,} tokens"),
+        rows=[
+            [
+                device.upper(),
+                f"{weights / 2**30:.2f} GiB",
+                f"{size / 2**10:.1f} KiB",
+                f"{size * context / 2**30:.2f} GiB",
+            ]
+            for device, size in by_device.items()
+        ],
+        summary=[f"It is served, as {family.model_type}{f' in {quantization}' if quantization else ''}."],
+    )
+
+
+def _add_checks(finding: Finding, checkpoint: Checkpoint, options: ModelOptions) -> None:
+    """Our copy is let go before transformers loads its own."""
+    model = load_model(checkpoint.name, replace(options, check_invariance=True, cache_fraction=0.1))
+    folder, context = model.checkpoint.folder, model.runner.max_context
+    tokens = Texts(model).encode(CONTEXT, first=True)[: min(_COMPARED_TOKENS, context)]
+    ours = read_logits(model, tokens)
+    finding.facts |= {"numerics_id": model.numerics_id, "hardware": model.backend.hardware}
+    finding.summary = [*finding.summary, f"It passes the start-up check on {model.backend.hardware}."]
+    del model
+    if read_format(checkpoint.raw_config):
+        line = "Its logits were not compared: transformers would need its maker's library. See `probe quality`."
+    else:
+        theirs = _reference_logits(folder, context, tokens)
+        divergence = divergences(theirs, ours).mean().nan_to_num(1e308).item()
+        agreement = (theirs.argmax(1) == ours.argmax(1)).double().mean().item()
+        finding.facts |= {"kl_divergence": divergence, "top_token_agreement": agreement}
+        line = f"Beside transformers, over {len(tokens)} tokens: a KL divergence of {divergence:.2g}, "
+        line += f"and the same top token in {agreement:.1%}."
+        if divergence > _MOST_DIVERGENCE:
+            finding.failure = f"its KL divergence from transformers is {divergence:.2g}, over {_MOST_DIVERGENCE}"
+    finding.summary = [*finding.summary, line]
+
+
+def _reference_logits(folder: Path, max_context: int, tokens: tuple[int, ...]) -> Tensor:
+    logits: Tensor = load_reference(folder, max_context)(torch.tensor([tokens])).logits[0]
+    return logits

@@ -1,0 +1,21 @@
+"""A checkpoint in transformers, to compare with."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.utils.logging import disable_progress_bar
+
+from draftlane_runtime.models import multimodal
+from draftlane_runtime.models.rope import long_rope_factors
+
+
+def load_reference(folder: Path | str, max_context: int, dtype: torch.dtype | str = "auto") -> Any:
+    """With long rope, it keeps to the factors that a service of that context uses."""
+    disable_progress_bar()
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if (rope := getattr(config.get_text_config(), "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        rope["short_factor"] = rope["long_factor"] = rope[long_rope_factors(rope, max_context)]
+    kind: Any = AutoModelForImageTextToText if config.model_type in multimodal.ARCHITECTURES else AutoModelForCausalLM
+    return kind.from_pretrained(folder, config=config, dtype=dtype, trust_remote_code=False).requires_grad_(False)

@@ -1,0 +1,88 @@
+import json
+
+import pytest
+
+from draftlane_runtime.backend.kv_cache import page_bytes
+from draftlane_runtime.errors import ModelError
+from draftlane_runtime.loading.sizing import CACHE_DTYPES
+from draftlane_runtime.models.gemma3 import Gemma3
+from draftlane_runtime.models.llama import LlamaLike
+from draftlane_target.probes.runner import run_check
+from tests.support.command import run
+from tests.support.families import family_settings, long_rope
+from tests.support.models import SMOL, load, save_model
+from tests.support.quantized import save_quantized
+
+CPU = {"device": "cpu"}
+PHI = {"hidden_size": 3072, "num_attention_heads": 24, "num_key_value_heads": 8, "vocab_size": 200_064}
+PHI |= {"partial_rotary_factor": 0.75, "max_position_embeddings": 131_072, "tie_word_embeddings": True}
+GEMMA = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34}
+# What published configs set, and the text model's weights in billions.
+PUBLISHED = {
+    "Phi-4-mini": ({"model_type": "phi3", **PHI, "rope_scaling": long_rope(48)["rope_parameters"]}, 3.84),
+    "SmolLM3-3B": ({"model_type": "smollm3"}, 3.08),
+    "Mistral Small 3.1": ({"model_type": "mistral3"}, 23.57),
+    "Gemma 3 4B": ({"model_type": "gemma3", "text_config": GEMMA}, 3.88),
+}
+
+
+@pytest.fixture(autouse=True)
+def logging_stays_on(monkeypatch):
+    monkeypatch.setattr("logging.disable", lambda level: None)
+
+
+def facts(folder, *, with_weights=False, **options):
+    return run_check(str(folder), CPU | options, with_weights=with_weights).as_json()
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_config_alone_gives_the_size_of_the_weights(tmp_path, name):
+    config, billions = PUBLISHED[name]
+    (tmp_path / "config.json").write_text(json.dumps(config | {"torch_dtype": "bfloat16"}))
+    assert facts(tmp_path)["estimated_weight_bytes"] / 2e9 == pytest.approx(billions, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["awq", "fp8 block", "ct w4a16 act-order"])
+def test_the_estimate_for_a_quantized_checkpoint_is_near_its_size(tmp_path, name):
+    save_quantized(tmp_path, name)
+    size, found = (tmp_path / "model.safetensors").stat().st_size, facts(tmp_path, with_weights=True)
+    assert found["estimated_weight_bytes"] == pytest.approx(size, rel=0.1)
+    assert (found["passed"], "kl_divergence" in found) == (True, False)
+
+
+def test_the_cache_for_a_token_is_what_the_back_end_takes(tmp_path, device):
+    model = load(save_model(tmp_path, head_dim=40), device=device, max_rows=1)
+    taken = page_bytes(model.runner.config.cache_specs, model.backend, CACHE_DTYPES["fp16"])
+    assert facts(tmp_path)["cache_bytes_per_token"]["cpu" if device == "cpu" else "gpu"] * 16 == taken
+
+
+def test_with_the_weights_it_passes_a_sound_model_and_fails_a_wrong_one(tmp_path, monkeypatch):
+    folder = save_model(tmp_path, **family_settings("gemma3"))
+    assert facts(folder, with_weights=True)["passed"]
+    monkeypatch.setattr(Gemma3, "norm", LlamaLike.norm)
+    assert not facts(folder, with_weights=True)["passed"]
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "named"),
+    [
+        ('{"model_type": "jamba"}', {}, "jamba"),
+        ('{"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}', {}, "hqq"),
+        ('{"model_type": "llama"}', {"max_context": 10**6}, "context is 2048"),
+        ('{"model_type": "llama", "draft_vocab_size": 9}', {}, "a head"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', {}, "hidden_size"),
+        ("{", {}, "JSON"),
+    ],
+)
+def test_it_names_what_is_missing(tmp_path, config, options, named):
+    (tmp_path / "config.json").write_text(config)
+    with pytest.raises(ModelError, match=f"^cannot serve .*{named}"):
+        facts(tmp_path, **options)
+
+
+@pytest.mark.slow
+def test_the_command_on_a_real_model():
+    found = json.loads(run("check-model", SMOL, "--weights", "--json").stdout)
+    assert (found["passed"], found["family"], found["cache_bytes_per_token"]["gpu"]) == (True, "llama", 23_040)
+    assert found["kl_divergence"] < 0.01
+    run("check-model", SMOL, "--max-context=9000").assert_clean_failure("context is 8192")
