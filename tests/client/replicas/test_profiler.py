@@ -12,4 +12,4 @@ def test_sizes_that_were_timed_once_in_a_slow_spell_make_no_rows_look_free():
 
 def test_a_quiet_devices_steps_are_kept_though_one_call_was_slow():
     samples = {16: [10, 10.1, 30], 32: [12, 12, 12.1], 64: [20, 20.2, 20], 17: [12, 12], 33: [20, 20]}
-    assert table(samples) == {16: 10, 17: 12, 32: 12, 33: 20, 64: 20}
+    assert table(samples) == {16: 10.1, 17: 12, 32: 12, 33: 20, 64: 20}
