@@ -20,7 +20,7 @@ from draftlane_target.probes.quality import divergences, read_logits
 from draftlane_target.probes.reference import load_reference
 from draftlane_target.probes.texts import CONTEXT, Texts
 
-_MOST_DIVERGENCE = 0.1  # in nats. Rounding gives a tenth of this or less, and int8 on a small model about half.
+_MOST_DIVERGENCE = 0.1  # in nats: far above what rounding gives, so that only a fault in the arithmetic fails
 _COMPARED_TOKENS = 256
 
 
