@@ -26,6 +26,7 @@ from draftlane.request import fresh_salt
 from draftlane.rpc.target import TargetClient
 from draftlane.text.tokenizer import PromptEncoder
 from draftlane_runtime.loading.checkpoint import find_checkpoint
+from draftlane_runtime.loading.estimate import cache_bytes
 from draftlane_runtime.models.registry import read_family
 
 _SHORT_CONTEXT = 400
@@ -88,7 +89,7 @@ async def _growth(at: Deployment, model: str, short: Request, long: Request, rou
         read_family(checkpoint.folder).config,
         sum(f.stat().st_size for f in checkpoint.folder.glob("*.safetensors")),
     )
-    token_bytes = sum(s.kv_heads * s.head_dim for s in config.cache_specs) * 2 * 2  # keys and values, in fp16
+    token_bytes = cache_bytes(config, config.max_context, "fp16", gpu=False)[0]
     caches = [token_bytes * (len(request.prompt) + (request.max_tokens or 0)) for request in (short, long)]
     explained = (weights + caches[1]) / (weights + caches[0])
     print(f"time a token, long over short: {statistics.median(ratios):.3f}; bytes read explain {explained:.3f}")

@@ -5,6 +5,7 @@ import json
 import statistics
 import subprocess
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -21,7 +22,8 @@ from draftlane_runtime.cache.pages import PageTable
 from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.machine import usable_threads
 from draftlane_runtime.model import Model, ModelOptions
-from draftlane_runtime.models.layers import Transformer
+from draftlane_runtime.models.layers.mlp import Experts, Mlp
+from draftlane_runtime.models.layers.transformer import Transformer
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import SampleRequest
 
@@ -29,10 +31,21 @@ _PEAK_ROWS = 64  # the peak is timed over this many rows' matrix arithmetic
 
 
 def matrices(model: Model) -> dict[str, list[Matrix]]:
-    """All that a pass reads in full, by kind."""
-    kinds = "qkv", "output", "gate_up", "down"
+    """What a pass of one row reads, by kind. A layer's first few experts stand for those that it would choose."""
     assert isinstance(model.network, Transformer)
-    by_kind = {kind: [getattr(layer, kind) for layer in model.network.layers] for kind in kinds}
+    by_kind: dict[str, list[Matrix]] = defaultdict(list)
+    for layer in model.network.layers:
+        by_kind["qkv"].append(layer.mixer.input)
+        by_kind["output"].append(layer.output)
+        if isinstance(mlp := layer.mlp, Experts):
+            by_kind["router"].append(mlp.router)
+            by_kind["gate_up"] += mlp.gate_ups[: mlp.routing.per_row]
+            by_kind["down"] += mlp.downs[: mlp.routing.per_row]
+        elif isinstance(mlp, Mlp):
+            by_kind["gate_up"].append(mlp.gate_up)
+            by_kind["down"].append(mlp.down)
+        else:
+            raise typer.BadParameter("this kind of layer is not counted")
     return by_kind | {"head": [model.network.head]}
 
 
@@ -85,10 +98,11 @@ def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[
     size = sum(matrix.nbytes for matrix in weights)
     peak: dict[str, Callable[[], object]] = {}
     if model.backend.kind == "cpu":
-        readers, config = cpu_readers(weights), runner.config
-        attention = sum(2 * (config.heads + spec.kv_heads) * spec.head_dim for spec in config.cache_specs)
-        mlp = sum((3 if gate_up.gated else 2) * config.mlp_size for gate_up in matrices(model)["gate_up"])
-        peak["peak"] = cpu_multiplier(_PEAK_ROWS * config.hidden_size * (attention + mlp + config.vocabulary_size))
+        from draftlane_runtime._kernels import PANEL
+        from draftlane_runtime.backend.cpu.packing import Packed
+
+        readers, packed = cpu_readers(weights), [each for each in weights if isinstance(each, Packed)]
+        peak["peak"] = cpu_multiplier(_PEAK_ROWS * sum(each.panels * PANEL * each.inputs for each in packed))
     else:
         from benchmarks.gpu_rivals import gpu_readers
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 _FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 SHAPES = {
@@ -23,8 +23,11 @@ SHAPES = {
         "wide": (1024, 4096, 2048, 1, 32, 8),  # with features as large as the 8B's
         "small": (5000, 1024, 1024, 2, 8, 2),  # it has every kind of launch
         "tiny": (512, 64, 64, 1, 2, 1),
+        "experts": (16_384, 2048, 768, 3, 32, 4),  # 2 GB: three layers of Qwen3-30B-A3B's, with half its experts
+        "for experts": (16_384, 256, 768, 2, 4, 2),  # a drafter for that
     }.items()
 }
+_EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128}
 _END_OF_TEXT = 256
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}<reply>"
 
@@ -34,11 +37,15 @@ def write_model(
 ) -> None:
     """If `loud`, the layers outweigh the embedding and attention is sharp, so that a fault in either shows."""
     sizes: Any = SHAPES[shape] | {"max_position_embeddings": {"8B": 40_960, "small": 16_384}.get(shape, 8192)}
-    config: Any = LlamaConfig(
-        **sizes | {"num_hidden_layers": layers or sizes["num_hidden_layers"]}, eos_token_id=_END_OF_TEXT
+    sizes |= {"num_hidden_layers": layers or sizes["num_hidden_layers"], "eos_token_id": _END_OF_TEXT}
+    has_experts = shape == "experts"
+    config: Any = (
+        AutoConfig.for_model("qwen3_moe", **sizes, **_EXPERTS)
+        if has_experts
+        else AutoConfig.for_model("llama", **sizes)
     )
     config.save_pretrained(folder)
-    _write_tokenizer(folder, config.vocab_size)
+    write_tokenizer(folder, config.vocab_size)
     generator = torch.Generator(device).manual_seed(0)
     index: dict[str, str] = {}
     hidden, mlp, kv = config.hidden_size, config.intermediate_size, config.num_key_value_heads * config.head_dim
@@ -55,11 +62,18 @@ def write_model(
     head, ones = linear(config.vocab_size, hidden, 2), torch.ones(hidden)
     write({"lm_head": head, "model.embed_tokens": head.roll(-1, 0) * (hidden**0.5 / 2), "model.norm": ones})
     for layer in range(config.num_hidden_layers):
-        inward = {"self_attn.q": hidden, "self_attn.k": kv, "self_attn.v": kv, "mlp.gate": mlp, "mlp.up": mlp}
+        queries = config.num_attention_heads * config.head_dim
+        mlps = [f"mlp.experts.{expert}" for expert in range(config.num_experts)] if has_experts else ["mlp"]
+        inward = {"self_attn.q": queries, "self_attn.k": kv, "self_attn.v": kv}
+        inward |= {f"{name}.{part}": mlp for name in mlps for part in ("gate", "up")}
         tensors = {
             f"{name}_proj": linear(outputs, hidden, 1 + loud * name.endswith("q")) for name, outputs in inward.items()
         }
-        tensors |= {"self_attn.o_proj": linear(hidden, hidden, quiet), "mlp.down_proj": linear(hidden, mlp, quiet)}
+        tensors["self_attn.o_proj"] = linear(hidden, queries, quiet)
+        tensors |= {f"{name}.down_proj": linear(hidden, mlp, quiet) for name in mlps}
+        if has_experts:
+            tensors["mlp.gate"] = linear(len(mlps), hidden)
+            tensors |= {f"self_attn.{part}_norm": torch.ones(config.head_dim) for part in "qk"}
         write(tensors | {"input_layernorm": ones, "post_attention_layernorm": ones}, f"model.layers.{layer}.")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
@@ -90,7 +104,7 @@ def write_head(folder: Path, shape: str, block_size: int) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def _write_tokenizer(folder: Path, size: int) -> None:
+def write_tokenizer(folder: Path, size: int) -> None:
     """Text is read as bytes. Every other id has a spelling, so that replies cost what real ones do to decode."""
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>", "<reply>"]
     pieces += (f"t{index}" for index in range(len(pieces), size))

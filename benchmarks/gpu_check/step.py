@@ -24,6 +24,7 @@ STEPS = {
     "calibration": Step("services", 180),
     "load_test": Step("services", 420, "report"),
     "quantized": Step("exactness", 240),
+    "families": Step("families", 420),
     "repeats": Step("exactness", 150),
     "tiles": Step("speed", 180),
     "sanitizer": Step("exactness", 240),

@@ -38,6 +38,8 @@ class ServiceInfo:
     max_taps: int = 0
     grammar_engine: str = ""
     scores_prompts: bool = False
+    window_pages: int = 0
+    lane_window_pages: int = 0
 
     def suits(self, target: "ServiceInfo") -> bool:
         return self.shares_tokens_with(target) and not self.head_misfit(target)
@@ -60,7 +62,15 @@ class ServiceInfo:
         return min(self.max_context, self.cache_tokens)
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
+        """That a lane counts as: see window_pages in model.proto."""
+        pages = -(-tokens // self.page_tokens)
+        if not self.window_pages:
+            return pages
+        return max(pages, min(pages, self.lane_window_pages) * self.total_pages // self.window_pages)
+
+    def can_recompute(self, tokens: int) -> bool:
+        """Any earlier row of a lane this long."""
+        return not self.inexact and (not self.window_pages or tokens <= (self.lane_window_pages - 1) * self.page_tokens)
 
 
 @dataclass(frozen=True)

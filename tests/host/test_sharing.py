@@ -9,14 +9,26 @@ from hypothesis import strategies as st
 
 from draftlane_host.lane_table import HistoryMissingError, LaneTable, NoRoomError
 from draftlane_runtime.cache.pages import PagePool, pages_for
+from draftlane_runtime.cache.spec import CacheSize
+from draftlane_runtime.cache.windowed import WindowedPool
 from tests.support.cluster import plain_entry
 
 
 class Cache:
-    def __init__(self, pages):
-        self.slots = [[None] * 16 for _ in range(pages)]
-        self.pool = PagePool(pages, lambda source, to: self.slots.__setitem__(to, list(self.slots[source])))
-        self.table, self.lanes = LaneTable(self.pool, 200, 100, share_prefixes=True), {}
+    def __init__(self, pages, window_pages=0, window=0):
+        self.slots, self.window_slots = ([[None] * 16 for _ in range(count)] for count in (pages, window_pages))
+        self.window, size = window, CacheSize(pages, window_pages, window)
+        self.pool = WindowedPool(size, self.copy) if window else PagePool(pages, self.copy)
+        self.table, self.lanes = LaneTable(self.pool, 999, 100, share_prefixes=True), {}
+
+    def rows_of(self, page):
+        if self.window:
+            assert self.pool.places[page] >= 0
+        return [self.slots[page], *([self.window_slots[self.pool.places[page]]] if self.window else [])]
+
+    def copy(self, source, destination):
+        for theirs, own in zip(self.rows_of(source), self.rows_of(destination), strict=True):
+            own[:] = theirs
 
     def send(self, key, tokens, position=0, salt=b"", guess=False, drafts=()):
         """Returns how many tokens were computed."""
@@ -28,18 +40,23 @@ class Cache:
             self.lanes = self.table._lanes
         drafts = list(drafts) if self.table.make_room(lane, len(tokens) + len(drafts)) else []
         for at in range(len(lane.history), len(tokens) + len(drafts)):
-            self.slots[lane.pages[at // 16]][at % 16] = salt, (tokens + drafts)[: at + 1]
+            for rows in self.rows_of(lane.pages[at // 16]):
+                rows[at % 16] = salt, (tokens + drafts)[: at + 1]
         self.table.commit(lane, fresh, drafts)
         return len(fresh)
 
     def check(self):
         users = Counter(page for lane in self.lanes.values() for page in lane.pages)
-        assert self.pool.free == self.pool.total - len(users)
+        held = {page for lane in self.lanes.values() for page in lane.pages[lane.pages.first_held :]}
+        places = self.pool.window_pages - len(held) if self.window else self.pool.total
+        assert self.pool.free == min(places, self.pool.total - len(users))
         assert [users[page] for page in range(self.pool.total)] == self.pool._users
         for lane in self.lanes.values():
             assert len(lane.pages) == pages_for(len(lane.history))
             for at in range(len(lane.history)):
                 assert self.slots[lane.pages[at // 16]][at % 16] == (lane.salt, lane.history.tokens[: at + 1])
+                if at > lane.committed - self.window:  # which its next row reads
+                    assert self.rows_of(lane.pages[at // 16])[-1][at % 16] == (lane.salt, lane.history.tokens[: at + 1])
 
 
 CALLS = st.tuples(
@@ -53,10 +70,13 @@ CALLS = st.tuples(
 )
 
 
-@settings(max_examples=300)
-@given(st.sampled_from([5, 9, 30]), st.lists(CALLS, min_size=10, max_size=40))
-def test_counts_and_contents_stay_true_through_sharing_rollback_cancellation_and_eviction(pages, calls):
-    cache, generations = Cache(pages), Counter()
+@settings(max_examples=400)
+@given(
+    st.sampled_from([(5,), (9,), (30,), (30, 6, 3), (30, 9, 17), (12, 8, 30)]),
+    st.lists(CALLS, min_size=10, max_size=40),
+)
+def test_counts_and_contents_stay_true_through_sharing_rollback_cancellation_and_eviction(size, calls):
+    cache, generations = Cache(*size), Counter()
     for action, lane, length, fork, back, salt, drafts in calls:
         key, tokens = f"{lane} {generations[lane]}", [0 if at < fork else lane % 2 + 1 for at in range(length)]
         if action == "release":
@@ -67,7 +87,7 @@ def test_counts_and_contents_stay_true_through_sharing_rollback_cancellation_and
                 cache.send(key, tokens, max(0, length - 1 - back), salt, action == "guess", drafts)
         cache.check()
     cache.table.release(list(cache.lanes))
-    cache.send("evicts all that it can", [9] * 16 * min(pages, 12))
+    cache.send("evicts all that it can", [9] * 16 * min(cache.pool.free, 12))
     cache.check()
 
 
@@ -97,3 +117,26 @@ def test_a_lane_as_large_as_the_cache_still_runs_when_it_matches_part_of_a_page(
     cache.send("a", [1] * 32)
     cache.table.release(["a"])
     assert cache.send("b", [1] * 31 + [2]) == 16
+
+
+def in_chunks(cache, key, tokens):
+    for start in range(0, len(tokens), 16):
+        cache.send(key, tokens[: start + 16], start)
+
+
+def test_where_a_lane_ended_stays_resumable_while_a_long_one_passes_through():
+    cache = Cache(99, 6, 17)
+    in_chunks(cache, "a", [1] * 100)
+    cache.table.release(["a"])
+    in_chunks(cache, "long", [2] * 640)
+    assert cache.send("next turn", [1] * 110, 96, guess=True) == 14
+
+
+def test_a_shared_prefix_whose_state_was_lost_is_computed_once_more_and_then_kept():
+    cache = Cache(200, 6, 17)
+    in_chunks(cache, "a", [1] * 64 + [2] * 320)
+    with pytest.raises(HistoryMissingError):
+        cache.send("b", second := [1] * 64 + [3] * 320, 64, guess=True)
+    in_chunks(cache, "b", second)
+    assert cache.send("c", [1] * 64 + [4], 64, guess=True) == 1
+    cache.check()

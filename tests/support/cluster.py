@@ -14,7 +14,7 @@ from draftlane_proto.history import History
 from draftlane_proto.messages import Entry
 from draftlane_proto.v1 import model_pb2
 from draftlane_target.service import TargetService
-from tests.support.models import load, load_head, some_tokens
+from tests.support.models import empty_the_cache, load, load_head, some_tokens
 
 
 class Node:
@@ -32,7 +32,7 @@ class Node:
         self.start(listen)
 
     def start(self, listen=None):
-        self.model.pages.__init__(self.model.pages.total, self.model.pages.copy)
+        empty_the_cache(self.model)
         self.service = self.kind(self.model)
         if self.kind is TargetService:
             self.service.identity["runs_ahead"] = self.runs_ahead
@@ -71,7 +71,7 @@ class Node:
 
     @property
     def is_empty(self):
-        return len(self.service.lanes) == 0 and self.model.pages.free == self.model.pages.total
+        return len(self.service.lanes) == 0 and self.model.pages.spare == self.model.pages.total
 
 
 class Cluster:

@@ -5,6 +5,12 @@ import random
 from tests.support.models import uniform
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 32}
+SMALL_DELTA = {
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
 
 
 def long_rope(pairs, **more):
@@ -24,6 +30,19 @@ def family_settings(name, seed=0):
     gemma = {"family": "gemma3_text", "sliding_window": window, "layer_types": kinds, "query_pre_attn_scalar": 90}
     stretched = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
     ministral = {"family": "ministral3", "rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}
+    shared = {"num_hidden_layers": 4, "layer_types": kinds * 2, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    gemma4 = {"family": "gemma4_text", "sliding_window": window, "layer_types": kinds, "global_head_dim": head_dim + 16}
+    gemma4 |= {"final_logit_softcapping": 3.0, "vocab_size_per_layer_input": 259, "hidden_size_per_layer_input": 20}
+    count, per_row, width = draw([3, 7, 19]), draw([1, 2, 3]), draw([21, 50])
+    experts = {"num_experts": count, "num_experts_per_tok": per_row, "moe_intermediate_size": width}
+    large = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    large |= {"enable_moe_block": True, "num_experts": count, "top_k_experts": per_row, "moe_intermediate_size": width}
+    lfm2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_L_cache": draw([2, 3, 4])}
+    lfm2 |= {"conv_bias": bool(seed % 2), "block_multiple_of": 8}
+    qwen3_5 = {"family": "qwen3_5_text", "num_hidden_layers": 3, "linear_conv_kernel_dim": draw([3, 4])}
+    qwen3_5 |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    qwen3_5 |= {"linear_num_key_heads": kv_heads, "linear_num_value_heads": kv_heads * draw([1, 3])}
+    qwen3_5 |= {"linear_key_head_dim": draw([9, 16]), "linear_value_head_dim": draw([11, 70])}
     return (
         shape
         | {
@@ -39,9 +58,23 @@ def family_settings(name, seed=0):
             "mistral3": {"family": "mistral", "within": "mistral3", "sliding_window": None},
             "gemma3_text": gemma,
             "gemma3": gemma | {"within": "gemma3", "rope_parameters": {"full_attention": stretched}},
+            "mistral": {"family": "mistral", "sliding_window": window},
+            "gemma4_text": gemma4 | shared,
+            "gemma4": gemma4 | large | {"within": "gemma4", "use_bidirectional_attention": "vision", "pad_token_id": 0},
+            "qwen3_moe": experts
+            | {"family": "qwen3_moe", "norm_topk_prob": seed != 1, "mlp_only_layers": [0] * (seed == 2)},
+            "mixtral": {"family": "mixtral", "num_local_experts": count, "num_experts_per_tok": per_row},
+            "lfm2": lfm2 | {"family": "lfm2"},
+            "lfm2_moe": lfm2 | experts | {"family": "lfm2_moe", "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+            "qwen3_5_text": qwen3_5,
+            "qwen3_5": qwen3_5 | {"within": "qwen3_5"},
         }[name]
     )
 
 
-FAMILIES = "phi3", "phi4", "smollm3", "ministral3", "mistral3", "gemma3_text", "gemma3"
-WITH_OWN_KERNELS = "phi4", "ministral3", "gemma3_text"
+TEXT_FAMILIES = (
+    *("phi3", "phi4", "smollm3", "ministral3", "mistral", "gemma3_text", "gemma4_text", "gemma4"),
+    *("qwen3_moe", "mixtral", "lfm2", "lfm2_moe", "qwen3_5_text"),
+)
+FAMILIES = *TEXT_FAMILIES, "mistral3", "gemma3", "qwen3_5"
+WITH_OWN_KERNELS = "phi4", "ministral3", "gemma4_text", "gemma4", "qwen3_moe", "lfm2_moe", "qwen3_5_text"

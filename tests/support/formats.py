@@ -10,6 +10,16 @@ from tests.support.models import EOS, TEMPLATE, build_model, byte_tokenizer
 
 _SPECIAL = "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<|start_header_id|>", "[THINK]", "[/THINK]"
 _UNFLAGGED = "<tool_call>", "</tool_call>", "<think>", "</think>"
+_SPECIAL += (
+    "<|tool_call>",
+    "<tool_call|>",
+    '<|"|>',
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call_start|>",
+    "<|tool_call_end|>",
+)
+_SPECIAL += "<|tool_call|>", "<|/tool_call|>"
 IDS = {text: 258 + index for index, text in enumerate(_SPECIAL + _UNFLAGGED)}
 
 
@@ -34,6 +44,14 @@ TEMPLATES = {
     "mistral-args": _template(
         _CHECKED_ID + "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}"
     ),
+    "qwen3-xml": _template(
+        "<tool_call><function={{ c.function.name }}>{% for key, value in c.function.arguments.items() %}"
+        "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function></tool_call>"
+    ),
+    "gemma4": _template("<|tool_call>call:{{ c.function.name }}{{ c.function.arguments | tojson }}<tool_call|>"),
+    # These two write no calls.
+    "lfm2": "{% if tools %}List of tools: [{{ tools | tojson }}]{% endif %}" + TEMPLATE,
+    "phi4": "{% for m in messages if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endfor %}" + TEMPLATE,
 }
 THINKING = _template(
     "<tool_call>{{ c.function | tojson }}</tool_call>",
@@ -63,7 +81,7 @@ def encoder(template):
 
 
 def save_chat_model(folder, template, **settings):
-    build_model(vocab_size=270, max_position_embeddings=2048, **settings).save_pretrained(folder)
+    build_model(vocab_size=280, max_position_embeddings=2048, **settings).save_pretrained(folder)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer(), eos_token="</s>", chat_template=template).save_pretrained(
         folder
     )

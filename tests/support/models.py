@@ -35,6 +35,7 @@ SHAPE = {
     "eos_token_id": EOS,
 }
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+VISIONS = {"qwen3_5": {"depth": 1, "num_heads": 2, "out_hidden_size": 8}, "gemma4": {"position_embedding_size": 8}}
 
 
 def byte_characters():
@@ -68,12 +69,21 @@ def build_model(family="llama", *, seed=0, noise=0.0, within=None, **config):
     shape = {**SHAPE, **config} | ({"n_inner": 300} if family == "gpt2" else {})
     kind, config = AutoModelForCausalLM, AutoConfig.for_model(family, **shape)
     if within:
-        parts = {"text_config": config, "vision_config": VISION, "tie_word_embeddings": config.tie_word_embeddings}
+        parts = {
+            "text_config": config,
+            "vision_config": VISION | VISIONS.get(within, {}),
+            "tie_word_embeddings": config.tie_word_embeddings,
+        }
         kind, config = AutoModelForImageTextToText, AutoConfig.for_model(within, **parts)
     model = kind.from_config(config, dtype=torch.float32)
     for index, (name, parameter) in enumerate(sorted(model.named_parameters())):
         values = uniform(1000 * seed + index, parameter.shape) + noise * uniform(500 + index, parameter.shape)
-        parameter.data = 1 + values / 4 if re.search(r"norm|ln_.\.weight", name) else values / 4
+        parameter.data = 1 + values / 4 if re.search(r"norm|ln_.\.weight|scale$", name) else values / 4
+        if name.endswith("A_log"):  # from states that last a few tokens to those that last the whole prompt
+            parameter.data = values * 3 - 2
+    for index, (name, buffer) in enumerate(sorted(model.named_buffers())):
+        if name.endswith(("layer_scalar", "expert_bias")):
+            buffer += uniform(index, buffer.shape) / 4
     return model
 
 
@@ -128,6 +138,11 @@ def load_head(folder, target, **options):
     return load_drafter(str(folder), ModelOptions(**defaults | options))
 
 
+def empty_the_cache(model):
+    pool = model.pages
+    pool.__init__(getattr(pool, "size", pool.total), pool.copy)
+
+
 def table(*pages):
     return PageTable(pages)
 
@@ -139,9 +154,10 @@ def some_tokens(count, seed=0, vocabulary=256):
 def logits_in_chunks(model, tokens, sizes):
     """Every row's logits, from feeding one lane in chunks of these sizes, over and over."""
     pages, rows, position = PageTable(), [], 0
-    assert model.pages.resize(pages, len(tokens))
     while position < len(tokens):
         chunk = tokens[position : position + sizes[len(rows) % len(sizes)]]
+        model.pages.slide(pages, position)
+        assert model.pages.resize(pages, position + len(chunk))
         rows.append(model.runner.forward([Span(chunk, position, pages, len(chunk))]).to("cpu", copy=True))
         position += len(chunk)
     model.pages.resize(pages, 0)

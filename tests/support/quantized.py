@@ -1,5 +1,6 @@
 """Tiny checkpoints in the published formats."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -152,12 +153,15 @@ FORMATS = {
 ONE_OF_EACH = "fp8 block", "ct w8a8", "ct w4a16 zeros", "awq", "gptq act-order", "gptq 8-bit"
 
 
+_QUANTIZED = r"(_proj|in_proj_qkv|in_proj_z|\.w[123])\.weight$"
+
+
 def quantize_checkpoint(folder, config, quantize):
     """Returns, by layer, the fp32 weights that it now stands for."""
     meant = {}
 
     def change(tensors):
-        for layer in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
+        for layer in [name.removesuffix(".weight") for name in tensors if re.search(_QUANTIZED, name)]:
             parts, meant[layer] = quantize(tensors.pop(f"{layer}.weight"))
             for part, tensor in parts.items():
                 tensors.setdefault(f"{layer}.{part}", tensor.contiguous())
@@ -194,6 +198,6 @@ def resident_weights(model):
     config, backend = model.runner.config, model.backend
     out, recorder = backend.activations(config.hidden_size, config.mlp_size), Recorder(backend, config.hidden_size)
     rows = backend.vector(torch.arange(config.hidden_size, dtype=torch.int32))
-    recorder.program.embed(model.network.layers[0].down, rows, out)
+    recorder.program.embed(model.network.layers[0].mlp.down, rows, out)
     recorder.run(config.hidden_size)
     return out.cpu()

@@ -6,7 +6,6 @@ from draftlane_runtime.backend.kv_cache import page_bytes
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.loading.sizing import CACHE_DTYPES
 from draftlane_runtime.models.gemma3 import Gemma3
-from draftlane_runtime.models.llama import LlamaLike
 from draftlane_target.probes.runner import run_check
 from tests.support.command import run
 from tests.support.families import family_settings, long_rope
@@ -52,14 +51,14 @@ def test_the_estimate_for_a_quantized_checkpoint_is_near_its_size(tmp_path, name
 
 def test_the_cache_for_a_token_is_what_the_back_end_takes(tmp_path, device):
     model = load(save_model(tmp_path, head_dim=40), device=device, max_rows=1)
-    taken = page_bytes(model.runner.config.cache_specs, model.backend, CACHE_DTYPES["fp16"])
+    taken = page_bytes(model.runner.config.cache_specs, model.backend.page_shape, CACHE_DTYPES["fp16"])
     assert facts(tmp_path)["cache_bytes_per_token"]["cpu" if device == "cpu" else "gpu"] * 16 == taken
 
 
 def test_with_the_weights_it_passes_a_sound_model_and_fails_a_wrong_one(tmp_path, monkeypatch):
     folder = save_model(tmp_path, **family_settings("gemma3"))
     assert facts(folder, with_weights=True)["passed"]
-    monkeypatch.setattr(Gemma3, "norm", LlamaLike.norm)
+    monkeypatch.setattr(Gemma3, "norms_less_one", False)
     assert not facts(folder, with_weights=True)["passed"]
 
 

@@ -51,7 +51,8 @@ def test_prefix_sees_a_page_that_is_shared_wrongly(model, monkeypatch):
     find = PrefixCache.find
 
     def the_first_page_again(cache, salt, table, index, tokens):
-        return table[0] if (page := find(cache, salt, table, index, tokens)) is not None and index == 1 else page
+        pages = [*table[:index], *find(cache, salt, table, index, tokens)]
+        return [pages[0 if at == 1 else at] for at in range(index, len(pages))]
 
     monkeypatch.setattr(PrefixCache, "find", the_first_page_again)
     assert "Largest changes" in run_probe("prefix", model, CPU, repeats=1).failure

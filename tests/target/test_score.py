@@ -10,7 +10,7 @@ from draftlane_proto.trees import Branch, count_rows
 from draftlane_proto.v1 import model_pb2, target_pb2, target_pb2_grpc
 from draftlane_target.scorer import score
 from tests.support.cluster import entry, plain_entry
-from tests.support.models import load, logits_in_chunks, same_bits, save_model, some_tokens
+from tests.support.models import empty_the_cache, load, logits_in_chunks, same_bits, save_model, some_tokens
 
 PATHS = st.lists(
     st.tuples(st.sampled_from([0, 1, 14, 17]), st.lists(st.integers(0, 2), min_size=1, max_size=4)),
@@ -38,7 +38,7 @@ def test_each_branch_has_the_bits_of_a_lane_alone_and_shared_tokens_have_one_row
     @settings(max_examples=60 if device == "cpu" else 4)
     @given(st.sampled_from([1, 15, 16, 21]), st.sampled_from([1, 3, 21]), PATHS)
     def check(length, fresh, paths):
-        model.pages.__init__(model.pages.total, model.pages.copy)
+        empty_the_cache(model)
         trunk, lanes, position = some_tokens(length), lanes_for(model), max(0, length - fresh)
         branches = [Branch((7,) * stem + tuple(end), len(end)) for stem, end in paths]
         if position:

@@ -45,11 +45,15 @@ class GatewayOptions:
     share_prefixes: Annotated[
         Literal["tenant", "key", "all"], Option(help="Among which requests. A cache_salt always separates.")
     ] = "tenant"
-    tool_call_parser: Annotated[str, Option(help="hermes, llama3_json or mistral. auto goes by the chat template.")] = (
-        "auto"
-    )
+    tool_call_parser: Annotated[
+        str,
+        Option(
+            help="gemma4, hermes, lfm2, llama3_json, mistral, phi4_mini_json or qwen3_coder. "
+            "auto goes by the chat template."
+        ),
+    ] = "auto"
     reasoning_parser: Annotated[
-        str, Option(help="qwen3, deepseek_r1, mistral or none. auto goes by the chat template.")
+        str, Option(help="qwen3, deepseek_r1, mistral, gemma4 or none. auto goes by the chat template.")
     ] = "auto"
     generation_config: Annotated[
         Literal["auto", "none"], Option(help="Whether the model's generation_config.json gives sampling defaults.")

@@ -1,6 +1,7 @@
 """Times real calls to a service, to fill its cost table."""
 
 import asyncio
+import random
 import statistics
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -28,8 +29,13 @@ _FINE_ROWS = (17, 33, 65, 129, 192, 193, 257, 9, 2, 3, 5, 7, 10, 14, 20, 24, 48,
 Point = TypeVar("Point")
 
 
-def dummy_entry(cursor: CacheCursor, tokens: int = 1) -> Entry:
-    """Its tokens and salt change from call to call, or the service would find them cached."""
+def varied_tokens(cursor: CacheCursor, count: int, vocabulary_size: int) -> list[int]:
+    """Equal tokens would choose the same experts, and make further rows look cheap."""
+    return random.Random(f"{cursor.key} {cursor.sequence}").choices(range(max(2, vocabulary_size)), k=count)
+
+
+def dummy_entry(cursor: CacheCursor, tokens: int = 1, vocabulary_size: int = 2) -> Entry:
+    """Its salt changes from call to call, or the service would find its tokens cached."""
     cursor.sequence += 1
     salt = f"{cursor.key} {cursor.sequence}".encode()
     return Entry(
@@ -37,17 +43,17 @@ def dummy_entry(cursor: CacheCursor, tokens: int = 1) -> Entry:
         sequence=cursor.sequence,
         position=0,
         history_hash=0,
-        tokens=[cursor.sequence % 2] * tokens,
+        tokens=varied_tokens(cursor, tokens, vocabulary_size),
         sampling=Sampling(),
         prompt_length=tokens,
         salt=salt,
     )
 
 
-def dummy_hold(cursor: CacheCursor, fusion: Fusion | None, depth: int, rows: int = 1) -> Hold:
+def dummy_hold(cursor: CacheCursor, fusion: Fusion | None, depth: int, rows: int = 1, vocabulary_size: int = 2) -> Hold:
     """A head's rows are features, and one more token follows them."""
     if not fusion:
-        return Hold(dummy_entry(cursor, rows), depth)
+        return Hold(dummy_entry(cursor, rows, vocabulary_size), depth)
     return Hold(dummy_entry(cursor, rows + 1), depth, features=[Features(0, bytes(rows * fusion.vector_bytes))])
 
 
@@ -110,12 +116,15 @@ def _without_false_steps(samples: dict[int, list[float]], coarse: Iterable[int])
 
 async def measure_target(client: TargetClient, info: ServiceInfo, seconds: float) -> PassTable:
     lane_rows = min(_ROWS_A_LANE, info.max_context, info.page_tokens)
-    most = min(info.max_rows, max(1, client.free_pages) * lane_rows)
+    most = min(info.max_rows, max(1, client.free_pages // info.pages_for(1)) * lane_rows)
     cursors: defaultdict[int, CacheCursor] = defaultdict(CacheCursor)
 
+    def window(cursor: CacheCursor, rows: int) -> Window:
+        drafts = varied_tokens(cursor, rows, info.vocabulary_size)[1:]
+        return Window(dummy_entry(cursor, 1, info.vocabulary_size), True, drafts)
+
     async def call(rows: int) -> Timing:
-        sizes = [min(lane_rows, rows - start) for start in range(0, rows, lane_rows)]
-        windows = [Window(dummy_entry(cursors[lane]), True, [0] * (size - 1)) for lane, size in enumerate(sizes)]
+        windows = [window(cursors[start], min(lane_rows, rows - start)) for start in range(0, rows, lane_rows)]
         return (await client.step(info.numerics_id, windows, STEP_TIMEOUT))[1]
 
     samples: dict[int, list[float]] = defaultdict(list)
@@ -141,7 +150,10 @@ async def measure_drafter(client: DrafterClient, info: ServiceInfo, max_depth: i
     async def call(point: tuple[int, int]) -> Timing:
         """Depth 0 stands for a one-draft hold with a backlog."""
         lanes, depth = point
-        holds = [dummy_hold(cursors[lane], info.fusion, depth or 1, 1 if depth else backlog) for lane in range(lanes)]
+        holds = [
+            dummy_hold(cursors[lane], info.fusion, depth or 1, 1 if depth else backlog, info.vocabulary_size)
+            for lane in range(lanes)
+        ]
         _, timing = await client.propose(info.instance_id, holds, HOLD_TIMEOUT)
         if not depth:
             backlog_wire_ms.append(timing.network_ms)

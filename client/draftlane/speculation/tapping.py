@@ -62,10 +62,14 @@ class Tapping:
 
     def fill_gaps(self, asked: FeatureRequests, decoding: Sequence[DraftState], rows: int) -> None:
         """Has one lane's missing features recomputed, the latest first, in a pass that has `rows` so far."""
-        taps, spare = asked.taps, 0 if self._target.info.inexact else self._target.info.max_rows - rows
+        taps, spare = asked.taps, self._target.info.max_rows - rows
+        decoding_rows, decoding = (
+            len(decoding),
+            [s for s in decoding if self._target.info.can_recompute(len(s.lane.history))],
+        )
         lacking = [(s, s.assignment) for s in decoding if s.lane in taps and s.assignment and s.assignment.missing]
         for state, assignment in sorted(lacking, key=lambda each: each[1].num_missing) if spare else ():
-            if count := min(spare, len(assignment.missing), self._policy.rows_to_recompute(state, len(decoding), rows)):
+            if count := min(spare, len(assignment.missing), self._policy.rows_to_recompute(state, decoding_rows, rows)):
                 taps[state.lane] = Tap(taps[state.lane].digest, assignment.missing[-count:])
                 assignment.missing, asked.recomputed_rows = assignment.missing[:-count], count
                 return

@@ -1,23 +1,23 @@
 """Separates tool calls from a reply's text, with the same result however that is split."""
 
 import string
-from collections.abc import Container
+from collections.abc import Mapping
 from contextlib import suppress
 
 from draftlane.chat.checks import json_object
-from draftlane.text.call_formats.interface import CallFormat
+from draftlane.text.call_formats.interface import Call, CallFormat, Schema
+from draftlane.text.call_formats.tagged import TaggedFormat
+from draftlane.text.call_groups import Group, JsonGroup, TaggedGroup
 from draftlane.text.markers import split_at
-
-Call = tuple[str, str]  # a name and its arguments
 
 
 class CallParser:
     """A call is held back until it is whole. One that is cut off, malformed or of an unknown tool is ordinary text."""
 
-    def __init__(self, call_format: CallFormat, names: Container[str], *, only_one: bool) -> None:
+    def __init__(self, call_format: CallFormat, schemas: Mapping[str, Schema], *, only_one: bool) -> None:
         self.is_done = False
-        self._format, self._names, self._only_one = call_format, names, only_one
-        self._group: _Group | None = None
+        self._format, self._schemas, self._only_one = call_format, schemas, only_one
+        self._group: Group | None = None
         self._blank: list[str] | None = []  # since the start or the last call, or None once there is more than that
         self._partial, self._has_called = "", False  # of an opener
         self._content: list[str] = []
@@ -44,89 +44,42 @@ class CallParser:
             rest = text.lstrip(string.whitespace + self._format.separators * self._has_called)
             self._blank.append(text[: len(text) - len(rest)])
             if (text := rest).startswith("{") and not self._format.needs_opener:
-                self._group = _Group(self._format, "")
+                self._group = JsonGroup(self._format, "")
                 return text
         before, self._partial, after = split_at(self._format.opener, self._partial + text)
         self._emit(before)
-        self._group = None if after is None else _Group(self._format, self._format.opener)
+        self._group = None if after is None else self._open_group()
         return after or ""
 
-    def _in_group(self, group: "_Group", text: str) -> str:
+    def _open_group(self) -> Group:
+        if isinstance(self._format, TaggedFormat):
+            return TaggedGroup(self._format, self._schemas)
+        return JsonGroup(self._format, self._format.opener)
+
+    def _in_group(self, group: Group, text: str) -> str:
         for index, character in enumerate(text):
             if not (fits := group.add(character)) or group.is_whole:
                 self._end_group(group, is_whole=fits)
                 return text[index + fits :]
         return ""
 
-    def _end_group(self, group: "_Group", *, is_whole: bool) -> None:
-        self._group, calls = None, group.calls() if is_whole else []
-        if calls and all(name in self._names for name, _ in calls):
+    def _end_group(self, group: Group, *, is_whole: bool) -> None:
+        self._group, calls = None, self._calls_in(group) if is_whole else []
+        if calls and all(name in self._schemas for name, _ in calls):
             self._calls += calls[:1] if self._only_one else calls
             self._blank, self._has_called, self.is_done = [], True, self._only_one
         else:
             self._emit(group.text)
 
-    def _emit(self, text: str) -> None:
-        if text:
-            self._content += [*(self._blank or ()), text]
-            self._blank = None
-
-
-class _Group:
-    """From an opener on. The JSON's end is found by its brackets, so a marker within a string is only text."""
-
-    def __init__(self, call_format: CallFormat, opener: str) -> None:
-        self._format, self._opener = call_format, opener
-        self._head: list[str] = []
-        self._value: list[str] = []
-        self._tail: list[str] = []
-        self._head_length = self._depth = self._num_closed = 0  # the last counts the closer's characters
-        self._is_in_string = self._is_escaped = False
-
-    @property
-    def text(self) -> str:
-        return "".join([self._opener, *self._head, *self._value, *self._tail])
-
-    @property
-    def lacks_only_closer(self) -> bool:
-        return bool(self._value) and not (self._depth or self._num_closed)
-
-    @property
-    def is_whole(self) -> bool:
-        return bool(self._value) and not self._depth and self._num_closed == len(self._format.closer)
-
-    def add(self, character: str) -> bool:
-        """False, if it cannot go on with that."""
-        if self._depth or (not self._value and character in self._format.json_starts):
-            self._add_to_value(character)
-        elif not self._value:
-            self._head_length += not character.isspace()
-            if self._head_length > self._format.longest_head:
-                return False
-            self._head.append(character)
-        else:
-            is_next = character == self._format.closer[self._num_closed]
-            if not (is_next or (character.isspace() and not self._num_closed)):
-                return False
-            self._tail.append(character)
-            self._num_closed += is_next
-        return True
-
-    def calls(self) -> list[Call]:
+    @staticmethod
+    def _calls_in(group: Group) -> list[Call]:
         with suppress(ValueError):
-            json_object("a call", f'{{"": {(value := "".join(self._value))}}}')
-            calls = self._format.read("".join(self._head), value)
-            for _, arguments in calls:
+            for _, arguments in (calls := group.calls()):
                 json_object("arguments", arguments)
             return calls
         return []
 
-    def _add_to_value(self, character: str) -> None:
-        self._value.append(character)
-        if self._is_escaped:
-            self._is_escaped = False
-        elif self._is_in_string:
-            self._is_escaped, self._is_in_string = character == "\\", character != '"'
-        else:
-            self._is_in_string = character == '"'
-            self._depth += (character in "{[") - (character in "}]")
+    def _emit(self, text: str) -> None:
+        if text:
+            self._content += [*(self._blank or ()), text]
+            self._blank = None

@@ -42,8 +42,10 @@ class ChatTemplate:
             return
         try:
             tree = (environment := _environment()).parse(source)
-            self._literals = {node.data for node in tree.find_all(nodes.TemplateData)}
-            self._literals |= {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+            own = choose_call_format("auto", "\0".join(_literals(tree)))
+            if own and own.preamble and "tool_calls" not in source:
+                tree = environment.parse(source := " ".join(own.preamble.split()) + source)
+            self._literals = _literals(tree)
             self.literal_text = "\0".join(self._literals)
             # One that lists tools but never writes a message's calls would lose them.
             names = {node.name for node in tree.find_all(nodes.Name)}
@@ -107,6 +109,11 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _literals(tree: nodes.Template) -> set[str]:
+    constants = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+    return constants | {node.data for node in tree.find_all(nodes.TemplateData)}
 
 
 def _environment() -> jinja2.Environment:

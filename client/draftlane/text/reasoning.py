@@ -9,13 +9,19 @@ from draftlane_proto.history import common_length
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    opener: str
+    marker: str
     closer: str
     gap: str  # between the closer and the answer
+    label: str = ""  # between the marker and the thinking
+
+    @property
+    def opener(self) -> str:
+        return self.marker + self.label
 
 
 _THINK = ReasoningFormat("<think>", "</think>", "\n\n")
 _FORMATS = {"qwen3": _THINK, "deepseek_r1": _THINK, "mistral": ReasoningFormat("[THINK]", "[/THINK]", "")}
+_FORMATS["gemma4"] = ReasoningFormat("<|channel>", "<channel|>", "", "thought\n")
 
 
 def choose_reasoning_format(name: str, template_text: str) -> ReasoningFormat | None:
@@ -41,7 +47,7 @@ class Thinking:
         return (
             None
             if end.endswith(reasoning_format.closer)
-            else cls(reasoning_format, end.endswith(reasoning_format.opener))
+            else cls(reasoning_format, end.endswith(reasoning_format.opener.rstrip()))
         )
 
 

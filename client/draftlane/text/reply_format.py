@@ -34,7 +34,7 @@ class ReplyFormat:
         if request.is_chat and (found := choose_reasoning_format(chat.reasoning_parser, template.literal_text)):
             end = b"".join(map(encoder.token_bytes.of, prompt[-_PROMPT_END_TOKENS:])).decode(errors="replace")
             thinking = Thinking.after(end, found)
-            markers += (found.opener, found.closer) if thinking else ()
+            markers += (found.marker, found.closer) if thinking else ()
         special_ids, added = encoder.token_bytes.special_ids, encoder.controls.ids
         ids = {marker: added[marker] for marker in markers if marker in added}
         # llguidance takes any added token in angle brackets for special.
@@ -59,8 +59,8 @@ class ReplyParser:
         chat, self._format = reply_format.chat, reply_format.call_format
         self._reasoning = ReasoningParser(reply_format.thinking) if reply_format.thinking else None
         only_one = isinstance(chat.tool_choice, Tool) or not chat.parallel_tool_calls
-        names = {tool.name for tool in chat.callable_tools}
-        self._calls = CallParser(self._format, names, only_one=only_one) if self._format else None
+        schemas = {tool.name: tool.parameters for tool in chat.callable_tools}
+        self._calls = CallParser(self._format, schemas, only_one=only_one) if self._format else None
         self._digest = hashlib.sha256(reply_name.encode())
         self.reasoning_tokens = self._num_tokens = 0
 

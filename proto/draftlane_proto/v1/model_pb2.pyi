@@ -243,6 +243,8 @@ class InfoResponse(google.protobuf.message.Message):
     FUSION_DIGESTS_FIELD_NUMBER: builtins.int
     GRAMMAR_ENGINE_FIELD_NUMBER: builtins.int
     SCORES_PROMPTS_FIELD_NUMBER: builtins.int
+    WINDOW_PAGES_FIELD_NUMBER: builtins.int
+    LANE_WINDOW_PAGES_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     instance_id: builtins.str
     """Changes at every restart."""
@@ -313,6 +315,12 @@ class InfoResponse(google.protobuf.message.Message):
     """
     scores_prompts: builtins.bool
     """Targets only. It understands `scored` in a window."""
+    window_pages: builtins.int
+    """Sliding and recurrent layers may have fewer pages than `total_pages`: this many, of which a lane holds no more than
+    `lane_window_pages`. Each counts as `total_pages` / `window_pages` pages, in `free_pages` and in a Demand, and a
+    lane counts as the greater of its two kinds. 0 if every layer has every page.
+    """
+    lane_window_pages: builtins.int
     @property
     def share(self) -> global___Share:
         """If the request had a demand."""
@@ -365,9 +373,11 @@ class InfoResponse(google.protobuf.message.Message):
         fusion_digests: collections.abc.Iterable[builtins.str] | None = ...,
         grammar_engine: builtins.str = ...,
         scores_prompts: builtins.bool = ...,
+        window_pages: builtins.int = ...,
+        lane_window_pages: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fusion", b"fusion", "share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "fusion", b"fusion", "fusion_digests", b"fusion_digests", "grammar_engine", b"grammar_engine", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "hidden_size", b"hidden_size", "inexact", b"inexact", "instance_id", b"instance_id", "learns", b"learns", "max_context", b"max_context", "max_depth", b"max_depth", "max_rows", b"max_rows", "max_taps", b"max_taps", "model", b"model", "num_layers", b"num_layers", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "runs_ahead", b"runs_ahead", "scores_prompts", b"scores_prompts", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "fusion", b"fusion", "fusion_digests", b"fusion_digests", "grammar_engine", b"grammar_engine", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "hidden_size", b"hidden_size", "inexact", b"inexact", "instance_id", b"instance_id", "lane_window_pages", b"lane_window_pages", "learns", b"learns", "max_context", b"max_context", "max_depth", b"max_depth", "max_rows", b"max_rows", "max_taps", b"max_taps", "model", b"model", "num_layers", b"num_layers", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "runs_ahead", b"runs_ahead", "scores_prompts", b"scores_prompts", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size", "window_pages", b"window_pages"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 

@@ -65,6 +65,8 @@ class CachedLane:
     salt: bytes = b""
     published: int = 0  # how many of its first pages are in the prefix cache
     cached_tokens: int = 0
+    prompt_length: int = 0
+    longest_match: int = 0  # with the prefix cache, though the window pages may not have let it start there
     version: int = 0  # rises when it is opened or dropped, which takes it from any pass that is still running
     features: bytearray = field(default_factory=bytearray)  # a head's: see draftlane_drafter.head_context
     matcher: Matcher | None = None
@@ -107,6 +109,7 @@ class LaneTable:
         if entry.sequence < lane.sequence:
             raise InvalidRequestError("a later call for this lane has already arrived")
         lane.sequence, lane.used_at, lane.version = entry.sequence, self._clock(), lane.version + 1
+        lane.prompt_length = entry.prompt_length
         if entry.salt != lane.salt:
             self._roll_back(lane, 0)
             lane.salt, lane.matcher = entry.salt, None
@@ -121,7 +124,8 @@ class LaneTable:
 
         if reusable or entry.position < kept:
             self._resume(lane, entry.position, reusable)
-            kept = len(lane.history.tokens)
+            if (kept := len(lane.history.tokens)) < entry.position:
+                raise HistoryMissingError(kept)
         lane.committed = kept
         index, offset = divmod(kept, PAGE_TOKENS)
         if (offset and not self.pages.make_writable(lane.pages, index)) or not self.pages.resize(lane.pages, entry.end):
@@ -146,6 +150,7 @@ class LaneTable:
     ) -> None:
         """Records what a pass has written, and offers the full pages to other lanes, up to `shareable` tokens. Of the
         room beyond that, the lane keeps only `spare` tokens'."""
+        before = len(lane.history.tokens)
         lane.history.extend(tokens)
         lane.committed, lane.used_at = len(lane.history.tokens), self._clock()
         if drafts:
@@ -156,19 +161,39 @@ class LaneTable:
             tokens_in_page = lane.history.tokens[start : start + PAGE_TOKENS]
             self.prefixes.publish(lane.salt, lane.pages, lane.published, tokens_in_page)
             lane.published += 1
+        if self.pages.window_pages:
+            self._slide(lane, before)
+
+    def _slide(self, lane: CachedLane, before: int) -> None:
+        """Other lanes are likely to start where this one left the others, or at its prompt's last page."""
+        for position in (lane.longest_match, (lane.prompt_length - 1) // PAGE_TOKENS * PAGE_TOKENS):
+            if before <= position <= lane.published * PAGE_TOKENS:
+                self.pages.checkpoint(lane.pages, position)
+        self.pages.slide(lane.pages, lane.committed - 1)
 
     def _resume(self, lane: CachedLane, position: int, tokens: Sequence[int]) -> None:
-        """Leaves the lane with as many of `tokens`, which start at `position`, as it or the prefix cache has."""
-        self._roll_back(lane, position + common_length(lane.history.tokens[position:], tokens))
-        while self.prefixes and (index := len(lane.history) // PAGE_TOKENS) == lane.published:
-            own, start = lane.history.tokens[index * PAGE_TOKENS :], len(lane.history) - position
-            more = tokens[start : start + PAGE_TOKENS - len(own)]
-            if not more or (page := self.prefixes.find(lane.salt, lane.pages, index, [*own, *more])) is None:
-                break
-            self.pages.share(lane.pages, index, page)
-            lane.history.extend(more)
-            lane.committed, lane.published = len(lane.history), index + 1
-            lane.cached_tokens += len(more)
+        """Leaves the lane with as many of `tokens`, which start at `position`, as it or the prefix cache has.
+
+        With window pages, it may be left with fewer than `position`.
+        """
+        self._roll_back(lane, own := position + common_length(lane.history.tokens[position:], tokens))
+        index, more = own // PAGE_TOKENS, tokens[own - position :]
+        found, length = list[int](), 0
+        if self.prefixes and more and index == lane.published:
+            found = self.prefixes.find(
+                lane.salt, lane.pages, index, [*lane.history.tokens[index * PAGE_TOKENS :], *more]
+            )
+        if found:
+            lane.longest_match = max(lane.longest_match, end := (index + len(found)) * PAGE_TOKENS)
+            length = self.pages.resumable([*lane.pages[:index], *found], end)
+        if length > own:
+            self.pages.adopt(lane.pages, index, found[: length // PAGE_TOKENS - index])
+            lane.history.extend(more[: length - own])
+            lane.committed, lane.published = length, length // PAGE_TOKENS
+            lane.cached_tokens += length - own
+        elif (length := self.pages.resumable(lane.pages, own)) < own:
+            self._roll_back(lane, length)
+        self.pages.resume(lane.pages, length)
 
     def _roll_back(self, lane: CachedLane, length: int) -> None:
         lane.history.truncate(length)
@@ -213,6 +238,7 @@ class LaneTable:
 
     def _drop(self, key: str, *, expired: bool) -> None:
         if lane := self._lanes.pop(key, None):
+            self.pages.checkpoint(lane.pages, lane.published * PAGE_TOKENS)
             self.pages.resize(lane.pages, 0)
             lane.version += 1
             self._on_end(lane)

@@ -96,7 +96,7 @@ class Service(model_pb2_grpc.ModelServiceServicer):
         self.totals.add(report)
 
     def describe(self, report: model_pb2.CallReport) -> None:
-        report.instance_id, report.free_pages = self.instance_id, self.lanes.pages.free
+        report.instance_id, report.free_pages = self.instance_id, self.lanes.pages.spare
         report.draining = self.lanes.draining
 
     @contextmanager
@@ -124,7 +124,9 @@ class Service(model_pb2_grpc.ModelServiceServicer):
             max_rows=self.max_rows,
             page_tokens=PAGE_TOKENS,
             total_pages=self.lanes.pages.total,
-            free_pages=self.lanes.pages.free,
+            free_pages=self.lanes.pages.spare,
+            window_pages=self.lanes.pages.window_pages,
+            lane_window_pages=self.lanes.pages.lane_window_pages,
             shares_prefixes=self.lanes.prefixes is not None,
             draining=self.lanes.draining,
             stalled=self.stalled or self.device_lost,

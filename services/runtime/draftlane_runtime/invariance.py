@@ -20,7 +20,7 @@ _RAGGED = (1, 0), (4, 1), (8, 1), (2, 1), (15, 1), (32, 1), (64, 1), (128, 1), (
 
 def find_variance(runner: ModelRunner, sampler: Sampler, pool: PagePool, most_tokens: int) -> str | None:
     """Says what differed, if anything did. Every page must be free."""
-    length = min(most_tokens, runner.max_context, max(1, pool.total - 1) * PAGE_TOKENS)
+    length = min(most_tokens, runner.max_context, max(1, pool.free - 1) * PAGE_TOKENS)
     tokens = random.Random(0).choices(range(runner.config.vocabulary_size), k=length)
     pages, other_pages = PageTable(), PageTable()
     pool.resize(pages, length)

@@ -1,5 +1,7 @@
 """What a model's runner and a head's have in common."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,34 +9,60 @@ from draftlane_runtime.backend.batch import InputBatch
 from draftlane_runtime.backend.interface import CacheView, Launch
 from draftlane_runtime.backend.kv_cache import KVCache
 from draftlane_runtime.backend.page_tables import DevicePageTables
+from draftlane_runtime.cache.pages import PagePool
+from draftlane_runtime.cache.spec import AttentionSpec, CacheSize
+from draftlane_runtime.cache.windowed import WindowedPool
 from draftlane_runtime.models.interface import ModelConfig
 
 
 class PagedRunner:
     """A KV cache, with the page tables and page copies that every call brings up to date."""
 
-    def __init__(self, config: ModelConfig, inputs: InputBatch, num_pages: int, cache_dtype: torch.dtype) -> None:
-        self.config, self.max_rows, self.max_context = config, inputs.max_rows, inputs.max_context
-        self.inputs, self.cache = inputs, KVCache(config.cache_specs, inputs.backend, num_pages, cache_dtype)
-        self._tables = DevicePageTables(inputs, num_pages)
+    def __init__(self, config: ModelConfig, inputs: InputBatch, size: CacheSize, cache_dtype: torch.dtype) -> None:
+        self.config, self.max_rows, self.max_context, self._size = config, inputs.max_rows, inputs.max_context, size
+        self.inputs, self.cache = inputs, KVCache(config.cache_specs, inputs.backend, size, cache_dtype)
+        self._windows = WindowedPool(size, self._copy_page) if size.window_pages else None
+        self.pages = self._windows or PagePool(size.pages, self._copy_page)
+        self._tables = DevicePageTables(inputs, size.pages, self._windows)
         self._page_copies: list[int] = []  # sources and destinations, for the next call
+        self._window_copies: list[int] = []
         self._copy_pages = inputs.backend.program(self.max_rows, inputs.table("copy_count"))
         for group in self.cache.groups:
             self._copy_pages.copy_pages(group, inputs.table("page_copies"))
+        for group in self.cache.window_groups:
+            self._copy_pages.copy_pages(group, inputs.table("window_copies"))
         self._copy_pages.seal()
 
-    def copy_page(self, source: int, destination: int) -> None:
+    def _copy_page(self, source: int, destination: int) -> None:
         """It is done at the start of the next pass. Not to be called between `stage` and the call."""
         self._tables.check((source, destination))
         if len(self._page_copies) == 2 * self.max_rows:
             self._begin_call()
             self.inputs.backend.run(self.inputs.finish([self._stage_copies()]))
+        if self._windows:
+            self._window_copies += self._tables.places((source, destination))
         self._page_copies += source, destination
 
     def _views(self, lanes: Tensor, positions: Tensor, extra_pages: Tensor | None = None) -> list[CacheView]:
-        places = self.inputs.on_device.words, lanes, positions, extra_pages
-        layers = zip(self.cache.layers, self.config.cache_specs, strict=True)
-        return [CacheView(pages, spec.head_dim, self.max_context, *places) for pages, spec in layers]
+        words, views = self.inputs.on_device.words, []
+        for (pages, *more), spec in zip(self.cache.layers, self.config.cache_specs, strict=True):
+            view = CacheView(
+                pages=pages,
+                recurrence=tuple(more),
+                head_dim=spec.head_dim if isinstance(spec, AttentionSpec) else 0,
+                max_context=self.max_context,
+                page_tables=words,
+                lanes=lanes,
+                first_lane=self.inputs.starts["lane_tables"],
+                positions=positions,
+                extra_pages=extra_pages,
+                page_lists=words,
+            )
+            if self._size.is_windowed(spec):
+                extra = self.inputs.table("window_extra_pages")
+                view = replace(view, page_tables=words[self.inputs.window_offset :], extra_pages=extra)
+            views.append(view)
+        return views
 
     def _begin_call(self) -> None:
         if not self.inputs.is_empty:  # the last call failed before it was made, so the device lacks what it had
@@ -46,4 +74,7 @@ class PagedRunner:
     def _stage_copies(self) -> Launch:
         copies, self._page_copies = self._page_copies, []
         self.inputs.fill("page_copies", copies)
+        if self._window_copies:
+            self.inputs.fill("window_copies", self._window_copies)
+            self._window_copies = []
         return self._copy_pages, len(copies) // 2

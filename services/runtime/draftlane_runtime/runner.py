@@ -8,8 +8,9 @@ from torch import Tensor
 
 from draftlane_runtime.backend.batch import InputBatch
 from draftlane_runtime.backend.interface import Launch
-from draftlane_runtime.cache.fork import Fork, count_pages
+from draftlane_runtime.cache.fork import Fork, count_pages, lane_of
 from draftlane_runtime.cache.pages import PAGE_TOKENS, PageTable
+from draftlane_runtime.cache.spec import CacheSize
 from draftlane_runtime.models.interface import ModelConfig, Network, Recording
 from draftlane_runtime.paged_runner import PagedRunner
 from draftlane_runtime.taps import PlacedFusion, Taps
@@ -42,11 +43,11 @@ class ModelRunner(PagedRunner):
         config: ModelConfig,
         network: Network,
         inputs: InputBatch,
-        num_pages: int,
+        size: CacheSize,
         cache_dtype: torch.dtype,
         taps: Taps | None = None,
     ) -> None:
-        super().__init__(config, inputs, num_pages, cache_dtype)
+        super().__init__(config, inputs, size, cache_dtype)
         self.taps, backend, tensors = taps, inputs.backend, inputs.on_device
         self.logits = backend.activations(self.max_rows, config.vocabulary_size)  # on the device
         self._all_rows = backend.program(self.max_rows, tensors.row_count)
@@ -81,7 +82,7 @@ class ModelRunner(PagedRunner):
         lanes: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
-        extra_pages: dict[int, int] = {}
+        extra_pages: dict[int, Sequence[int]] = {}
         most_tokens = inputs.table_size * PAGE_TOKENS
         for span in spans:
             first_row, count, position = len(tokens), len(span.tokens), span.position
@@ -90,11 +91,13 @@ class ModelRunner(PagedRunner):
                 0 <= position < end <= room <= most_tokens and end <= self.max_context and span.logit_rows <= count
             ):
                 raise ValueError(f"the span at [{position}, {end}) is outside the runner's limits")
+            if self._windows and self._windows.first_read(position) < lane_of(span.pages).first_held:
+                raise ValueError(f"the span at [{position}, {end}) reads pages that its lane has let go")
             if span.wanted or span.extra_pages:
                 self._check_tree(span)
                 wanted += [first_row + at - position for at in span.wanted]
                 for at, pages in (span.extra_pages or {}).items():
-                    extra_pages[first_row + at - position] = inputs.append([len(pages), *pages])
+                    extra_pages[first_row + at - position] = pages
             tokens += span.tokens
             lanes += [place(span.pages)] * count
             positions += range(position, end)
@@ -106,7 +109,10 @@ class ModelRunner(PagedRunner):
         inputs.fill("tokens", tokens)
         inputs.fill("lanes", lanes)
         inputs.fill("positions", positions)
-        inputs.fill("extra_pages", [extra_pages.get(row, -1) for row in range(len(tokens))])
+        self._fill_lists("extra_pages", extra_pages, len(tokens))
+        if self._windows:
+            places = {row: self._tables.places(pages) for row, pages in extra_pages.items()}
+            self._fill_lists("window_extra_pages", places, len(tokens))
         inputs.fill("wanted", wanted)
         inputs.fill("row_count", [len(tokens)])
         inputs.fill("logit_count", [len(wanted)])
@@ -119,6 +125,12 @@ class ModelRunner(PagedRunner):
 
     def launches(self, rows: int, logit_rows: int) -> list[Launch]:
         return [(self._all_rows, rows), (self._logit_rows, logit_rows)]
+
+    def _fill_lists(self, table: str, by_row: Mapping[int, Sequence[int]], rows: int) -> None:
+        starts = [-1] * rows
+        for row, pages in by_row.items():
+            starts[row] = self.inputs.append([len(pages), *pages])
+        self.inputs.fill(table, starts)
 
     def _check_tree(self, span: Span) -> None:
         rows, extra_pages = range(span.position, span.position + len(span.tokens)), span.extra_pages or {}

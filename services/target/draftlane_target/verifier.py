@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from draftlane_host.grammars import Grammars
-from draftlane_host.lane_table import REFUSALS, GrammarMissingError, LaneTable, status_of
+from draftlane_host.lane_table import REFUSALS, CachedLane, GrammarMissingError, LaneTable, status_of
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.fusion import MAX_FEATURE_BYTES
 from draftlane_proto.messages import Outcome, Status, TokenLogprobs, Verdict, Window
@@ -107,7 +107,7 @@ class Verifier:
                 raise GrammarMissingError
             work.matcher = matcher if window.sample else None
         if window.fusion_digest:
-            work.tapping = self._tapping(window)
+            work.tapping = self._tapping(window, lane)
             work.verdict.lacks_fusion = not work.tapping
         return work
 
@@ -119,10 +119,10 @@ class Verifier:
         choices = (self._model.sampler.choice(results, row, sampling) for row in rows)
         return [TokenLogprobs(choice.logprob, choice.top) for choice in choices if choice]
 
-    def _tapping(self, window: Window) -> Tapping | None:
+    def _tapping(self, window: Window, lane: CachedLane) -> Tapping | None:
         if not (fusion := self.fusions.use(window.fusion_digest)):
             return None
-        end = 0 if self._model.inexact else min(window.recompute.stop, window.entry.position)
+        end = 0 if self._model.inexact or lane.pages.first_held else min(window.recompute.stop, window.entry.position)
         return Tapping(fusion, range(window.recompute.start, end))
 
     def _fit_drafts(self, work: Work) -> list[int]:

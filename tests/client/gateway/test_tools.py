@@ -24,6 +24,10 @@ OPENERS = {
     "hermes": "<tool_call>",
     "mistral-list": "[TOOL_CALLS]",
     "mistral-args": "[TOOL_CALLS]",
+    "qwen3-xml": "<tool_call>",
+    "gemma4": "<|tool_call>",
+    "lfm2": "<|tool_call_start|>",
+    "phi4": "<|tool_call|>",
 }
 BRIEF_THOUGHT = {"logit_bias": {IDS["</think>"]: 2.5, EOS: -100}, "seed": 3}
 
@@ -77,7 +81,7 @@ async def test_every_choice_of_tool_works_in_every_format(gateway):
         "tools": TOOLS,
         "tool_choice": "required",
         "logit_bias": {EOS: -100, ord("]"): -100},
-        "max_tokens": 1300,
+        "max_tokens": 1700 if gateway.template == "qwen3-xml" else 1300,
     }
     several, reason, _ = await both_ways(gateway, **going_on)
     assert (len(functions(several)), reason) == (1 if gateway.template == "llama3" else 16, "tool_calls")
@@ -103,7 +107,7 @@ async def test_every_choice_of_tool_works_in_every_format(gateway):
         CHAT, messages=[*HELLO, replayed, *results], tools=TOOLS, max_tokens=1, return_token_ids=True
     )
     prompt = bytes(token for token in later["prompt_token_ids"] if token < 256)
-    assert (b"Rain" in prompt, prompt.count(b'"days"')) == (True, 3)
+    assert (b"Rain" in prompt, prompt.count(b"days")) == (True, 3)
 
 
 async def test_thinking_has_its_own_field_and_a_schema_applies_after_it(gateway):
@@ -137,7 +141,7 @@ async def test_flags_override_the_parsers(cluster, tmp_path):
         reply = await gateway.post(CHAT, messages=HELLO, tools=TOOLS, tool_choice=NAMED, return_token_ids=True)
     assert reply["choices"][0]["token_ids"][0] == IDS["[TOOL_CALLS]"]
     assert functions(reply["choices"][0]["message"]) == ["weather"]
-    with pytest.raises(ValueError, match="hermes, llama3_json, mistral"):
+    with pytest.raises(ValueError, match="hermes, lfm2, llama3_json, mistral"):
         ApiOptions(tool_call_parser="xml")
 
 

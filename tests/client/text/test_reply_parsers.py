@@ -6,9 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from draftlane.text.call_formats.gemma4 import Gemma4
 from draftlane.text.call_formats.hermes import Hermes
+from draftlane.text.call_formats.lfm2 import Lfm2
 from draftlane.text.call_formats.llama3 import Llama3
 from draftlane.text.call_formats.mistral import MistralArgs, MistralList
+from draftlane.text.call_formats.phi4 import Phi4
+from draftlane.text.call_formats.qwen3_xml import Qwen3Xml
 from draftlane.text.call_formats.registry import all_formats, choose_call_format
 from draftlane.text.call_parser import CallParser
 from draftlane.text.reasoning import ReasoningFormat, ReasoningParser, Thinking
@@ -24,10 +28,17 @@ WRITERS = {
     Llama3: lambda calls: "<|python_tag|>" + "; ".join(as_json(*call, "parameters") for call in calls),
     MistralList: lambda calls: f"[TOOL_CALLS] [{', '.join(as_json(*call) for call in calls)}]",
     MistralArgs: lambda calls: "".join(f"[TOOL_CALLS]{name}[ARGS]{arguments}" for name, arguments in calls),
+    # These three as they write arguments of an unusual shape. test_tagged_calls.py has their own syntax.
+    Qwen3Xml: lambda calls: "\n".join(f"<tool_call>\n<function={f}>\n{x}\n</function>\n</tool_call>" for f, x in calls),
+    Gemma4: lambda calls: "".join(f"<|tool_call>call:{name}{arguments}<tool_call|>" for name, arguments in calls),
+    Lfm2: lambda calls: f"<|tool_call_start|>[{', '.join(f'{f}(**{x})' for f, x in calls)}]<|tool_call_end|>",
+    Phi4: lambda calls: f"<|tool_call|>[{', '.join(as_json(*call) for call in calls)}]<|/tool_call|>",
 }
 PIECES = ["<tool_call>", "</tool_call>", "<tool", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", *'{}[]"\\ \n;fé']
 tricky = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
-arguments = st.dictionaries(tricky, tricky | st.integers() | st.lists(tricky, max_size=2), max_size=2).map(json.dumps)
+PIECES += ["<tool_call|>", "<|tool_call_end|>", "</parameter>", '<|"|>', "'", "f(", "="]
+values = tricky | st.integers() | st.lists(tricky, max_size=2)
+arguments = st.dictionaries(tricky, values, max_size=2).map(lambda each: json.dumps(each, ensure_ascii=False))
 calls = st.lists(st.tuples(st.sampled_from(["f", "get.it"]), arguments), min_size=1, max_size=3)
 cuts = st.lists(st.integers(0, 400), max_size=30)
 each_format = pytest.mark.parametrize("kind", WRITERS)
@@ -38,7 +49,7 @@ def split(text, places):
 
 
 def parse(kind, pieces, *, is_cut_off=False, only_one=False):
-    parser = CallParser(kind(), {"f", "get.it"}, only_one=only_one)
+    parser = CallParser(kind(), {"f": {}, "get.it": {}}, only_one=only_one)
     parts = [*map(parser.feed, pieces), parser.finish(is_cut_off=is_cut_off)]
     return "".join(text for text, _ in parts), [call for _, found in parts for call in found]
 
@@ -79,7 +90,7 @@ def test_a_call_that_is_cut_off_is_text(kind):
 @each_format
 @pytest.mark.parametrize(
     "call",
-    [("g", "{}"), ("f", "{'a': 1}"), ("f", '{"a": NaN}'), ("f", '{"a": 1,}'), ("f", "[]"), ("f", '{"a": "\\ud800"}')],
+    [("g", "{}"), ("f", "{'a' 1}"), ("f", '{"a": NaN}'), ("f", '{"a": 1,}'), ("f", "[]"), ("f", '{"a": "\\ud800"}')],
 )
 def test_a_malformed_call_is_text(kind, call):
     assert parse(kind, [text := WRITERS[kind]([call])]) == (text, [])

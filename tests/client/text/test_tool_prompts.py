@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from draftlane import ChatOptions, InvalidRequestError, Message, Tool, ToolCall
@@ -6,7 +8,7 @@ from tests.support.formats import IDS, TEMPLATES, THINKING, WEATHER, encoder
 
 
 def chat_with(text):
-    call = ToolCall(f"id{text}", "f", f'{{"{text}": ["{text}"]}}')
+    call = ToolCall(f"id{text}", "f", json.dumps({text: [text]}))
     messages = [
         Message("user", "Hi"),
         Message("assistant", "", tool_calls=[call], reasoning=text),

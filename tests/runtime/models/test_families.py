@@ -1,16 +1,15 @@
-"""Phi, SmolLM3, Mistral 3 and Gemma 3: beside transformers, and beside themselves."""
+"""Each family beside transformers, and beside itself."""
 
 import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from draftlane import Policy
 from draftlane_runtime.errors import ModelError
-from tests.support.cluster import connect, content, requests_for, together, undisturbed
-from tests.support.command import run
-from tests.support.families import FAMILIES, WITH_OWN_KERNELS, family_settings
+from tests.support.families import FAMILIES, SMALL_DELTA, WITH_OWN_KERNELS, family_settings
 from tests.support.models import (
+    build_model,
     edit_config,
     edit_weights,
     largest_error,
@@ -18,11 +17,23 @@ from tests.support.models import (
     logits_in_chunks,
     same_bits,
     save_model,
+    save_tokenizer,
     some_tokens,
 )
 from tests.support.quantized import distance, save_quantized, save_widened
 
 TOKENS = some_tokens(120)
+# Every expert is chosen, so that rounding cannot change which.
+QUANTIZED = {
+    "phi3": ("awq", {}),
+    "gemma3_text": ("fp8 block", {}),
+    "mixtral": ("gptq act-order", {"num_local_experts": 2, "num_hidden_layers": 1}),
+    "qwen3_moe": (
+        "awq",
+        {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "num_hidden_layers": 1},
+    ),
+    "qwen3_5_text": ("ct w8a16", {"full_attention_interval": 2, "head_dim": 16} | SMALL_DELTA),
+}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -42,28 +53,6 @@ def test_every_chunking_and_instruction_set_gives_the_same_bits(tmp_path, name, 
         assert same_bits(logits_in_chunks(model, TOKENS, sizes), expected), sizes
 
 
-@pytest.mark.parametrize("name", [*WITH_OWN_KERNELS, "smollm3"])
-async def test_drafted_by_its_int8_copy_among_other_lanes_it_gives_the_same_bits(cluster, tmp_path, name):
-    folder, requests = save_model(tmp_path, **family_settings(name)), requests_for(4)
-    target, drafter = cluster.target(folder), cluster.drafter(folder, quantize="int8")
-    expected = await undisturbed(target, requests)
-    async with connect(target, drafter, policy=Policy("fixed", 4)) as coordinator:
-        replies = await together(coordinator, requests)
-    assert list(map(content, replies)) == expected
-    assert 0 < sum(each.accepted for each in replies) < sum(each.drafted for each in replies)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [*WITH_OWN_KERNELS, "smollm3"])
-def test_it_passes_the_oracle(tmp_path, name):
-    folder = save_model(tmp_path / "model", **family_settings(name))
-    models = f"--target-model={folder}", f"--drafter-model={folder}", "--drafter-kind=int8"
-    command = run("oracle", *models, "--tokens=40", "--workload=code", "--streams=1,4", cwd=tmp_path)
-    assert command.code == 0, command.stderr
-    summary = json.loads((tmp_path / "oracle.json").read_text())["summary"]
-    assert (summary["cells"], summary["exactness_failures"]) == (4, 0)
-
-
 def test_long_rope_follows_the_services_context_and_is_in_the_numerics_id(tmp_path):
     folder = save_model(tmp_path, **family_settings("phi4"))
     short, long, longest = (load(folder, max_context=context) for context in (64, 65, 512))
@@ -75,7 +64,14 @@ def test_long_rope_follows_the_services_context_and_is_in_the_numerics_id(tmp_pa
 
 @pytest.mark.parametrize(
     ("name", "change"),
-    [("smollm3", {"no_rope_layers": [1, 1]}), ("gemma3_text", {"query_pre_attn_scalar": 91})],
+    [
+        ("smollm3", {"no_rope_layers": [1, 1]}),
+        ("gemma3_text", {"query_pre_attn_scalar": 91}),
+        ("gemma4_text", {"final_logit_softcapping": 4.0}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("mixtral", {"num_experts_per_tok": 1}),
+        ("lfm2_moe", {"routed_scaling_factor": 2.0}),
+    ],
 )
 def test_a_setting_that_no_tensor_shows_is_in_the_numerics_id(tmp_path, name, change):
     before = load(save_model(tmp_path, **family_settings(name))).numerics_id
@@ -98,7 +94,12 @@ def test_phis_own_copy_of_its_code_is_not_custom_code(tmp_path):
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("mistral3", {"text_config": {"model_type": "mixtral"}}, "mixtral"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "rms_norm_eps"),
+        ("mixtral", {"num_experts_per_tok": 99}, "99 of"),
+        ("lfm2", {"block_use_swiglu": False}, "block_use_swiglu"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("mistral3", {"text_config": {"model_type": "olmo2"}}, "olmo2"),
         ("mistral3", {"text_config": {"model_type": "mistral", "hidden_act": "gelu"}}, "hidden_act"),
     ],
 )
@@ -126,11 +127,21 @@ def test_a_multimodal_checkpoint_is_its_text_model_under_either_naming(tmp_path,
     assert load(folder).numerics_id == alone.numerics_id
 
 
-@pytest.mark.parametrize(("family", "format_"), [("phi3", "awq"), ("gemma3_text", "fp8 block")])
-def test_a_quantized_checkpoint_is_near_its_weights_written_out(tmp_path, family, format_):
-    settings = {"family": family, "pad_token_id": None}
-    meant = save_quantized(tmp_path / "packed", format_, **settings)
-    wide = save_widened(tmp_path / "wide", meant, format_, **settings)
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_quantized_checkpoint_is_near_its_weights_written_out(tmp_path, name, device):
+    format_, settings = QUANTIZED[name]
+    meant = save_quantized(tmp_path / "packed", format_, family=name, pad_token_id=None, **settings)
+    wide = save_widened(tmp_path / "wide", meant, format_, family=name, pad_token_id=None, **settings)
     options = {"cache_dtype": "fp32", "cpu_arithmetic": "fp32"}
-    found, expected = (logits_in_chunks(load(each, **options), TOKENS, [70]) for each in (tmp_path / "packed", wide))
-    assert distance(found, expected) < 0.005
+    found = logits_in_chunks(load(tmp_path / "packed", device=device, max_rows=32, **options), TOKENS[:24], [24])
+    expected = logits_in_chunks(load(wide, **options), TOKENS[:24], [24])
+    assert distance(found.cpu(), expected) < (0.005 if device == "cpu" else 0.05)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "lfm2_moe"])
+def test_experts_may_be_stored_in_one_tensor(tmp_path, name):
+    apart = load(save_model(tmp_path / "apart", **family_settings(name)))
+    build_model(**family_settings(name)).bfloat16().save_pretrained(tmp_path, save_original_format=False)
+    save_tokenizer(tmp_path)
+    assert any(each.endswith("experts.gate_up_proj") for each in load_file(tmp_path / "model.safetensors"))
+    assert same_bits(*(logits_in_chunks(each, TOKENS, [70]) for each in (apart, load(tmp_path))))

@@ -1,14 +1,19 @@
 """What a format says, for both the parser and the grammar.
 
-A group of calls is an opener, a head, one JSON value and a closer. Only the JSON is never empty.
+A group of calls is an opener, a head, one JSON value and a closer. Only the JSON is never empty. tagged.py has
+the formats that are not JSON.
 """
 
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
 
+from draftlane.chat.checks import json_object
+
+Call = tuple[str, str]  # a name and its arguments
+Schema = Mapping[str, Any]
 Spell = Callable[[str], str]
 """Gives a marker in Lark: its token, if it has one."""
 Repeat = Callable[[str], str]
@@ -27,6 +32,7 @@ class CallFormat(ABC):
     needs_opener: ClassVar[bool] = True  # if not, a JSON object that starts the reply is a call, and only that
     separators: ClassVar[str] = ""  # between groups, besides whitespace
     arguments_key: ClassVar[str] = "arguments"
+    preamble: ClassVar[str] = ""  # in Jinja, for a template that writes no calls: it puts them in the messages' text
 
     @abstractmethod
     def is_written_by(self, template_text: str) -> bool: ...
@@ -38,7 +44,11 @@ class CallFormat(ABC):
     def call_rule(self, spell: Spell, name: str, arguments: str) -> str:
         return f"""{literal(f'{{"name": "{name}", "{self.arguments_key}": ')} {arguments} "}}\""""
 
-    def read(self, head: str, value: str) -> list[tuple[str, str]]:
+    def read_json(self, head: str, value: str) -> list[Call]:
+        json_object("a call", f'{{"": {value}}}')
+        return self.read(head, value)
+
+    def read(self, head: str, value: str) -> list[Call]:
         """The names and arguments in valid JSON, as they were written. Raises ValueError if it holds no calls."""
         return list(map(_read_call, _values_in(value) if value.startswith("[") else [value]))
 

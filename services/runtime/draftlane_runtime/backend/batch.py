@@ -47,18 +47,22 @@ class InputBatch:
         max_context: int,
         more_tables: Mapping[str, int] | None = None,
         more_upload: int = 0,
+        *,
+        has_windows: bool = False,
     ) -> None:
-        """The last two are in words."""
+        """The two that are more are in words. With windows, every page table has a twin, of the pages' places."""
         self.backend, self.max_rows, self.max_context = backend, max_rows, max_context
         self.num_calls = 0
         self.table_size = pages_for(max_context)
         sizes = dict.fromkeys(_COUNTS, 1) | {name: max_rows * words for name, words in _WORDS_A_ROW.items()}
         sizes |= more_tables or {}
-        sizes["branch_tables"] = max_rows * self.table_size
-        max_copies = len(sizes) + _COPIES_A_ROW * max_rows
-        upload = 2 + 3 * max_copies + sum(sizes.values()) + max_rows * (1 + PAGE_TOKENS + 2 * MAX_LOGIT_BIASES)
-        upload = self._upload_limit = upload + more_upload
-        sizes["lane_tables"] = max_rows * self.table_size
+        sizes |= {"window_extra_pages": max_rows, "window_copies": 2 * max_rows} if has_windows else {}
+        tables, twins = round_up(max_rows * self.table_size, _ALIGNMENT_WORDS), 1 + has_windows
+        max_copies = len(sizes) + twins * _COPIES_A_ROW * max_rows
+        upload = 2 + 3 * max_copies + sum(sizes.values()) + twins * (tables + max_rows * (1 + PAGE_TOKENS))
+        upload = self._upload_limit = upload + max_rows * 2 * MAX_LOGIT_BIASES + more_upload
+        self.window_offset = 2 * tables  # from a table to its twin
+        sizes |= {"branch_tables": tables, "lane_tables": tables, "window_tables": self.window_offset * has_windows}
         *starts, total = accumulate(round_up(size, _ALIGNMENT_WORDS) for size in (upload, *sizes.values()))
         self.starts, self._sizes = dict(zip(sizes, starts, strict=True)), sizes
         self._words = backend.zeros(total, dtype=torch.int32)

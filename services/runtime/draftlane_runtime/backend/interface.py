@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftlane_runtime.backend.quantized import Quantized
+from draftlane_runtime.cache.spec import DeltaSpec
 
 WEIGHT_DTYPES = torch.bfloat16, torch.float16, torch.float32
 
@@ -51,19 +53,42 @@ class QueryScales(NamedTuple):
     period: int
 
 
-@dataclass(frozen=True)
+class Activation(IntEnum):
+    IDENTITY, SIGMOID, SILU = range(3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a router's logits choose experts. Each gets a share of their softmax, or else its own sigmoid."""
+
+    per_row: int
+    scales: Tensor  # for each expert, on its final share
+    sigmoid: bool = False
+    biases: Tensor | None = None  # added to the sigmoids, only to rank them
+    normalise: bool = True  # the chosen shares are divided by their sum and `epsilon`
+    epsilon: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class CacheView:
     """One layer of the KV cache, and where each row of the pass belongs in it."""
 
-    pages: Tensor  # [pages, *page_shape]
+    pages: Tensor  # [pages, *page_shape], or for rows [pages, PAGE_TOKENS, width]
+    recurrence: tuple[Tensor, ...] = ()  # a delta rule's updates, as rows, and its states
     head_dim: int
     max_context: int
     page_tables: Tensor  # int32, end to end
     lanes: Tensor  # [rows]: where the row's page table starts. A lane's rows are adjacent, at consecutive positions.
+    first_lane: int = 0  # the tables that start before this are branches', whose rows follow their lane's
     positions: Tensor  # [rows]
-    # [rows]: -1, or where in the tables there is a count and then that many more pages to write the row to. Those
+    # [rows]: -1, or where in the lists there is a count and then that many more pages to write the row to. Those
     # belong to branches that leave this lane within the row's page.
     extra_pages: Tensor | None = None
+    page_lists: Tensor | None = None
+
+    @property
+    def of_updates(self) -> "CacheView":
+        return replace(self, pages=self.recurrence[0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +156,14 @@ class Program(ABC):
     def scale(self, x: Tensor, factor: float) -> None: ...
 
     @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """To cap * tanh(x / cap)."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation, out: Tensor) -> None:
+        """x * activation(gates). `out` may be `x`."""
+
+    @abstractmethod
     def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor, *, add: bool = False) -> None:
         """Each run of a row that is as long as the weight is normalised alone. `out` may be `x`. Only an RMS norm
         can be added to `out`."""
@@ -141,10 +174,20 @@ class Program(ABC):
 
     @abstractmethod
     def rotate_store(
-        self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView, query_scales: QueryScales | None = None
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        heads: int,
+        cache: CacheView,
+        query_scales: QueryScales | None = None,
+        *,
+        stores: bool = True,
     ) -> None:
         """Rotates and scales the queries in `qkv`, and writes its rotated keys and its values to the cache. Only the
-        queries can be read from `qkv` afterwards. A head's dimensions past the width of `angles` are not rotated."""
+        queries can be read from `qkv` afterwards. A head's dimensions past the width of `angles` are not rotated.
+
+        Unless it `stores`, there are only queries.
+        """
 
     @abstractmethod
     def attention(
@@ -158,6 +201,50 @@ class Program(ABC):
     ) -> None:
         """`last_keys` gives each row, in place of its own position, the one that it sees up to, and that the window
         counts back from. It is the same for all of a lane's rows."""
+
+    @abstractmethod
+    def store_rows(self, x: Tensor, cache: CacheView) -> None: ...
+
+    @abstractmethod
+    def convolve(self, cache: CacheView, taps: Tensor, bias: Tensor | None, out: Tensor, *, silu: bool = False) -> None:
+        """Each channel alone, over the stored rows. The last of `taps` is for the row itself."""
+
+    @abstractmethod
+    def delta_gates(self, x: Tensor, rates: Tensor, biases: Tensor, out: Tensor) -> None:
+        """From each head's b and then each one's a: the strengths, sigmoid(b), and the decays,
+        exp(-rate * softplus(a + bias))."""
+
+    @abstractmethod
+    def delta_rule(self, queries: Tensor, cache: CacheView, spec: DeltaSpec, out: Tensor) -> None:
+        """Once the rows' updates are stored. Each decays a head's state, and moves what that gives for its key towards
+        its value, by its strength. `out` gets what the state then gives for the row's query.
+
+        A span starts from the state of the page before, and replays the updates up to its first row.
+        """
+
+    @abstractmethod
+    def route(self, logits: Tensor, rule: Routing) -> tuple[Tensor, Tensor]:
+        """Returns the tensors that will hold each row's experts, best first, and their weights. A tie goes to the lower
+        index."""
+
+    @abstractmethod
+    def apply_experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        gate_ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        *,
+        width: int,
+        out: Tensor,
+        gelu: bool,
+    ) -> None:
+        """A row of `out` gets its experts' results side by side. Both lists are from Backend.stack, and `width` is
+        that between them. An expert that no row has chosen is not read."""
+
+    @abstractmethod
+    def mix(self, x: Tensor, weights: Tensor, out: Tensor, *, add: bool) -> None:
+        """The weighted sum of results that lie side by side, in that order."""
 
     @abstractmethod
     def tap(self, x: Tensor, layer: int, taps: TapTensors) -> None:
@@ -242,6 +329,9 @@ class Backend(ABC):
     default_rows: int  # of a pass
     busy_ms = 0.0  # in all calls so far
 
+    def __init__(self) -> None:
+        self._scratch: dict[tuple[object, ...], Tensor] = {}
+
     @property
     def refused_tilings(self) -> list[str]:
         """Faster ways to compute that are not used, since on this device they gave other bits."""
@@ -261,6 +351,10 @@ class Backend(ABC):
 
         `int8` quantizes a weight that is not quantized already.
         """
+
+    def stack(self, matrices: Sequence[Matrix]) -> Sequence[Matrix]:
+        """One for each expert."""
+        return matrices
 
     @abstractmethod
     def blank_matrix(self, outputs: int, inputs: int) -> Matrix:
@@ -292,4 +386,10 @@ class Backend(ABC):
         return self.submit(call)()
 
     def vector(self, values: Tensor) -> Tensor:
-        return self.zeros(len(values), dtype=values.dtype).copy_(values)
+        return self.zeros(*values.shape, dtype=values.dtype).copy_(values)
+
+    def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """It holds nothing from one operation to the next of that shape, so every layer shares it."""
+        if (key := (dtype, *shape)) not in self._scratch:
+            self._scratch[key] = self.zeros(*shape, dtype=dtype)
+        return self._scratch[key]

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from draftlane_runtime.backend.batch import InputBatch
 from draftlane_runtime.cache.fork import Fork
 from draftlane_runtime.cache.pages import PageTable
+from draftlane_runtime.cache.windowed import NO_PLACE, WindowedPool
 
 
 class DevicePageTables:
     """There is a slot for each row of a pass. A lane that has lost its slot to others sends its whole table again."""
 
-    def __init__(self, inputs: InputBatch, num_pages: int) -> None:
-        self._inputs, self._num_pages = inputs, num_pages
+    def __init__(self, inputs: InputBatch, num_pages: int, windows: WindowedPool | None = None) -> None:
+        self._inputs, self._num_pages, self._windows = inputs, num_pages, windows
         self.forget()
 
     def forget(self) -> None:
@@ -45,6 +46,13 @@ class DevicePageTables:
         if pages and not 0 <= min(pages) <= max(pages) < self._num_pages:
             raise ValueError("a page is outside the runner's limits")
 
+    def places(self, pages: Sequence[int]) -> list[int]:
+        """Among the window pages, for pages that are to be written or copied."""
+        assert self._windows
+        if NO_PLACE in (places := [self._windows.places[page] for page in pages]):
+            raise ValueError("a page has no place among the window pages")
+        return places
+
     def _place_fork(self, fork: Fork) -> int:
         start, lane, num_copied = self._next_branch, fork.lane, 0
         self._next_branch += self._inputs.table_size
@@ -52,9 +60,15 @@ class DevicePageTables:
             self._owners.move_to_end(lane.slot)
             num_copied = min(fork.num_shared, self._num_unchanged.get(lane.slot, lane.num_sent))
             self._inputs.copy(lane.slot, start, num_copied)
+            if self._windows:
+                self._inputs.copy(
+                    lane.slot + self._inputs.window_offset, start + self._inputs.window_offset, num_copied
+                )
         self._write(start + num_copied, [*lane[num_copied : fork.num_shared], *fork.own])
         return start
 
     def _write(self, destination: int, pages: list[int]) -> None:
         self.check(pages)
         self._inputs.write(destination, pages)
+        if windows := self._windows:  # a GPU may load keys from just behind the window, and ignores them
+            self._inputs.write(destination + self._inputs.window_offset, [max(0, windows.places[p]) for p in pages])

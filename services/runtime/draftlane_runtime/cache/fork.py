@@ -29,6 +29,10 @@ def count_pages(table: PageTable | Fork) -> int:
     return table.num_shared + len(table.own) if isinstance(table, Fork) else len(table)
 
 
+def lane_of(table: PageTable | Fork) -> PageTable:
+    return table.lane if isinstance(table, Fork) else table
+
+
 def fork_page(pool: PagePool, parent: Fork, own_page: int, *, position: int, num_cached: int) -> range:
     """The branch starts at `position`, and its page needs the lane's earlier rows of that page too.
 

@@ -1,7 +1,7 @@
 """Who uses each page of the KV cache. Bookkeeping only: the tensors belong to the runner."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 PAGE_TOKENS = 16  # as in csrc/ops.h
 
@@ -15,6 +15,7 @@ class PageTable(list[int]):
 
     slot = -1  # of that copy
     num_sent = 0  # how many of its first entries that copy has right
+    first_held = 0  # the pages before this one are behind its window: see WindowedPool
 
     def put(self, index: int, page: int) -> None:
         """In place of the one at `index`, or at the end."""
@@ -24,6 +25,8 @@ class PageTable(list[int]):
 
 class PagePool:
     """A page may be in several tables. A frozen one is never written, and keeps its contents until it is needed."""
+
+    window_pages = lane_window_pages = 0  # as in Info
 
     def __init__(self, total: int, copy: Callable[[int, int], None] = lambda source, destination: None) -> None:
         self.total, self.copy = total, copy
@@ -37,6 +40,11 @@ class PagePool:
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
+    @property
+    def spare(self) -> int:
+        """What Info calls free pages."""
+        return self.free
+
     def resize(self, table: PageTable, tokens: int) -> bool:
         """Makes a page table hold exactly `tokens`. If there is no room, changes nothing and returns False."""
         if (wanted := -(-tokens // PAGE_TOKENS)) == len(table):
@@ -46,8 +54,9 @@ class PagePool:
         while len(table) < wanted:
             table.append(self._take())
         while len(table) > wanted:
-            self._leave(table.pop())  # last first, so that no page is evicted before those that follow it
-        table.num_sent = min(table.num_sent, wanted)
+            page = table.pop()  # last first, so that no page is evicted before those that follow it
+            self._leave(page, is_held=len(table) >= table.first_held)
+        table.num_sent, table.first_held = min(table.num_sent, wanted), min(table.first_held, wanted)
         return True
 
     def freeze(self, page: int, on_eviction: Callable[[], None]) -> None:
@@ -58,8 +67,26 @@ class PagePool:
         self._users[page] += 1
         self._idle.pop(page, None)
         for old in table[index : index + 1]:
-            self._leave(old)
+            self._leave(old, is_held=index >= table.first_held)
         table.put(index, page)
+
+    def adopt(self, table: PageTable, index: int, pages: Sequence[int]) -> None:
+        """Shares these, from `index` on. The table must then `resume`."""
+        for offset, page in enumerate(pages):
+            self.share(table, index + offset, page)
+
+    def resumable(self, pages: Sequence[int], length: int) -> int:
+        """The greatest length, up to this one, that a lane with these pages can go on from."""
+        return length
+
+    def resume(self, table: PageTable, position: int) -> None:
+        """From a position that is resumable."""
+
+    def slide(self, table: PageTable, position: int) -> None:
+        """Lets go of what no row from here on reads."""
+
+    def checkpoint(self, table: PageTable, position: int) -> None:
+        """Tries to keep this position resumable, since other lanes are likely to start there."""
 
     def make_writable(self, table: PageTable, index: int) -> bool:
         """Replaces a frozen page with a copy. Returns False if there is no room for one."""
@@ -68,7 +95,7 @@ class PagePool:
                 return False
             table.put(index, self._take())
             self.copy(page, table[index])
-            self._leave(page)
+            self._leave(page, is_held=True)
         return True
 
     def _take(self) -> int:
@@ -80,7 +107,7 @@ class PagePool:
         self._users[page] = 1
         return page
 
-    def _leave(self, page: int) -> None:
+    def _leave(self, page: int, *, is_held: bool) -> None:
         self._users[page] -= 1
         if self._users[page]:
             return

@@ -5,7 +5,7 @@ Part of a page never matches. If it did, the length of the match would tell a ca
 
 from collections.abc import Sequence
 
-from draftlane_runtime.cache.pages import PagePool, PageTable
+from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool, PageTable
 
 _Key = tuple[int | bytes, tuple[int, ...]]  # the page before, or for a first page the salt; and the page's tokens
 
@@ -17,9 +17,15 @@ class PrefixCache:
         self._pool = pool
         self._pages: dict[_Key, int] = {}
 
-    def find(self, salt: bytes, table: Sequence[int], index: int, tokens: Sequence[int]) -> int | None:
-        """The page for `index` of the table that holds exactly `tokens`."""
-        return self._pages.get(_key(salt, table, index, tokens))
+    def find(self, salt: bytes, table: Sequence[int], index: int, tokens: Sequence[int]) -> list[int]:
+        """The pages for the table from `index` on, as far as any hold exactly `tokens`."""
+        found: list[int] = []
+        for start in range(0, len(tokens), PAGE_TOKENS):
+            own = tokens[start : start + PAGE_TOKENS]
+            if (page := self._pages.get((found[-1], tuple(own)) if found else _key(salt, table, index, own))) is None:
+                break
+            found.append(page)
+        return found
 
     def publish(self, salt: bytes, table: PageTable, index: int, tokens: Sequence[int]) -> None:
         """Offers a full page, after all before it. If one like it is known, the table takes that, bit for bit equal."""

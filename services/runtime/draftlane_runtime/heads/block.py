@@ -6,7 +6,9 @@ from draftlane_runtime.backend.interface import Matrix, Norm
 from draftlane_runtime.heads.formats import Block
 from draftlane_runtime.heads.interface import HeadRecording
 from draftlane_runtime.models.interface import ModelConfig
-from draftlane_runtime.models.layers import Layer, LayerRecorder
+from draftlane_runtime.models.layers.attention import Attention
+from draftlane_runtime.models.layers.recorder import Recorder
+from draftlane_runtime.models.layers.transformer import Layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +17,7 @@ class BlockHead:
     block: Block
     embedding: Matrix
     feature_norm: Norm
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer[Attention], ...]
     final_norm: Norm
     # A confidence is linear in what these two take, so it is one more output of each.
     output: Matrix
@@ -23,27 +25,29 @@ class BlockHead:
 
     def record(self, recording: HeadRecording) -> None:
         backend, rows, config = recording.backend, recording.max_rows, self.config
-        parts = LayerRecorder(config, backend, rows, self.layers[0])
-        hidden, kept = (backend.activations(rows, config.hidden_size) for _ in range(2))
+        context, block, hidden = recording.context, recording.block, backend.activations(rows, config.hidden_size)
+        recorder = Recorder(
+            backend=backend,
+            max_rows=rows,
+            epsilon=config.norm_epsilon,
+            program=context.program,
+            positions=context.positions,
+        )
+        normed = recorder.norm(recording.features, self.feature_norm, self.layers[0].mixer.input)
+        for layer, cache in zip(self.layers, context.caches, strict=True):
+            layer.mixer.store_keys(recorder, normed, cache)
 
-        context = recording.context
-        rotations = parts.rotations(program := context.program, context.positions)
-        normed = parts.norm(program, recording.features, self.feature_norm)
-        for layer, rotation, cache in zip(self.layers, rotations, context.caches, strict=True):
-            parts.store_keys(program, layer, normed, rotation, cache)
-
-        block = recording.block
-        rotations = parts.rotations(program := block.program, block.positions)
+        recorder = recorder.then(program := block.program, block.positions)
         program.embed(self.embedding, block.tokens, out=hidden)
         for index, (layer, cache) in enumerate(zip(self.layers, block.caches, strict=True)):
-            parts.store_keys(program, layer, parts.norm(program, hidden, layer.attention_norm), rotations[index], cache)
-            last_keys = None if self.block.is_causal[index] else recording.last_keys
-            program.attention(parts.qkv, config.heads, cache, self.block.windows[index], parts.attended, last_keys)
-            parts.after_attention(program, layer, parts.attended, hidden)
+            qkv = layer.mixer.store_keys(recorder, recorder.norm(hidden, layer.mixer_norm, layer.mixer.input), cache)
+            last_keys, attended = None if self.block.is_causal[index] else recording.last_keys, layer.mixed(recorder)
+            program.attention(qkv, config.heads, cache, self.block.windows[index], attended, last_keys)
+            layer.finish(recorder, attended, hidden)
 
-        program, slot_scores = recording.slots, backend.activations(*recording.scores.shape)
-        program.gather(hidden, recording.slot_rows, out=kept)
-        program.matmul(parts.norm(program, kept, self.final_norm), self.output, out=slot_scores)
+        recorder, slot_scores = recorder.then(program := recording.slots), backend.activations(*recording.scores.shape)
+        kept = recorder.gathered("kept", hidden, recording.slot_rows)
+        program.matmul(recorder.norm(kept, self.final_norm, self.output), self.output, out=slot_scores)
 
         program = recording.step.program
         program.gather(slot_scores, recording.step_slots, out=recording.scores)

@@ -13,6 +13,7 @@ from draftlane_runtime.backend.batch import InputBatch
 from draftlane_runtime.backend.interface import Backend, Launch, Program
 from draftlane_runtime.cache.fork import Fork, count_pages
 from draftlane_runtime.cache.pages import PAGE_TOKENS, PageTable, pages_for
+from draftlane_runtime.cache.spec import CacheSize
 from draftlane_runtime.drafting import Chains, Draft, DraftInput
 from draftlane_runtime.heads.formats import HeadConfig
 from draftlane_runtime.heads.interface import HeadNetwork, HeadRecording, Rows
@@ -58,14 +59,14 @@ class HeadRunner(PagedRunner):
         head: HeadConfig,
         network: HeadNetwork,
         inputs: InputBatch,
-        num_pages: int,
+        cache_size: CacheSize,
         cache_dtype: torch.dtype,
         *,
         token_ids: Tensor | None,
         eos_token_ids: Collection[int],
     ) -> None:
         """`token_ids` are the target's, for each of a reduced vocabulary."""
-        super().__init__(config := head.family.config, inputs, num_pages, cache_dtype)
+        super().__init__(config := head.family.config, inputs, cache_size, cache_dtype)
         backend, tensors, table, size = inputs.backend, inputs.on_device, inputs.table, head.draft_vocabulary
         block = self._block = head.block
         self.max_depth = block.size - block.first_slot if block else MAX_DEPTH

@@ -18,8 +18,6 @@ from draftlane_runtime.models.interface import WeightReader
 
 
 class TensorReader(WeightReader, Protocol):
-    def tensor(self, name: str, *shape: int) -> Tensor: ...
-
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix: ...
 
 
@@ -31,7 +29,7 @@ def read_network(head: HeadConfig, reader: TensorReader) -> HeadNetwork:
             config=config,
             embedding=embedding,
             feature_norm=reader.norm("layers.0.hidden_norm", width),
-            layer=family.layer(reader, "layers.0", qkv_inputs=2 * width),
+            layer=family.attention_layer(reader, "layers.0", 0, inputs=2 * width),
             final_norm=final_norm,
             output=reader.linear({"lm_head": head.draft_vocabulary}, width),
             norm_before_residual=head.norm_before_residual,
@@ -43,7 +41,7 @@ def read_network(head: HeadConfig, reader: TensorReader) -> HeadNetwork:
         block=head.block,
         embedding=embedding,
         feature_norm=reader.norm("hidden_norm", width),
-        layers=tuple(family.layer(reader, f"layers.{index}") for index in range(len(config.cache_specs))),
+        layers=tuple(family.attention_layer(reader, f"layers.{n}", n) for n in range(len(config.cache_specs))),
         final_norm=final_norm,
         output=output,
         markov=markov,

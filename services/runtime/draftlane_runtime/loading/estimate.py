@@ -1,17 +1,20 @@
 """The memory that a model will take, from its config alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from draftlane_runtime.backend.interface import Matrix, Norm, round_up
+from draftlane_runtime.cache.pages import PAGE_TOKENS
+from draftlane_runtime.cache.spec import longest_window, pages_in
 from draftlane_runtime.loading.quantization.registry import read_format
-from draftlane_runtime.loading.sizing import CACHE_DTYPES
+from draftlane_runtime.loading.sizing import bytes_a_page
 from draftlane_runtime.models.interface import Family, ModelConfig
 
 _SCALE_BITS = 0.125  # a weight's share of a 16-bit scale, in the usual group of 128
-_WHOLE = "embed_tokens", "lm_head", "wte", "wpe"  # which published formats leave as they are
+_WHOLE = "embed_tokens", "embed_tokens_per_layer", "lm_head", "wte", "wpe"  # which published formats leave as they are
 
 
 class _Counter:
@@ -23,10 +26,24 @@ class _Counter:
     def has(self, name: str) -> bool:
         return False
 
-    def norm(self, name: str, width: int, *, bias: bool = False) -> Norm:
-        return Norm(torch.empty(0))
+    def discard(self, *prefixes: str) -> None:
+        pass
 
-    def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return torch.zeros(shape)
+
+    def place(self, values: Tensor) -> Tensor:
+        return values
+
+    def norm(self, name: str, width: int, *, bias: bool = False) -> Norm:
+        return Norm(torch.zeros(width))
+
+    def experts(
+        self, name: str, parts: Sequence[str], count: int, *, hidden: int, width: int
+    ) -> tuple[Sequence[Matrix], Sequence[Matrix]]:
+        return [self.linear({name: 2 * width * count}, hidden)], [self.linear({name: hidden * count}, width)]
+
+    def linear(self, outputs: dict[str, int], inputs: int, **_: object) -> Matrix:
         for name, width in outputs.items():
             self.bits += width * inputs * (self._whole_bits if name.endswith(_WHOLE) else self._layer_bits)
         return Matrix(torch.empty(0), torch.float32)
@@ -42,8 +59,14 @@ def weight_bytes(family: Family, raw_config: Mapping[str, Any], *, int8: bool) -
     return int(counter.bits / 8)
 
 
-def token_bytes(config: ModelConfig, cache_dtype: str, *, gpu: bool) -> int:
-    """Of the cache. A head is padded to a multiple of 16, and on a GPU to a power of two."""
-    widths = [(spec.kv_heads, round_up(spec.head_dim, 16)) for spec in config.cache_specs]
-    elements = sum(heads * (1 << (width - 1).bit_length() if gpu else width) for heads, width in widths)
-    return 2 * elements * CACHE_DTYPES[cache_dtype].itemsize
+def cache_bytes(config: ModelConfig, max_context: int, cache_dtype: str, *, gpu: bool) -> tuple[int, int]:
+    """For each token of a lane, and the most that its window pages add to that."""
+
+    def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
+        """A head is padded to a multiple of 16, and on a GPU to a power of two."""
+        width = round_up(head_dim, 16)
+        return kv_heads, 2, PAGE_TOKENS, 1 << (width - 1).bit_length() if gpu else width
+
+    window = longest_window(config.cache_specs, max_context)
+    whole, windowed = bytes_a_page(config, window, page_shape, cache_dtype)
+    return whole // PAGE_TOKENS, windowed * pages_in(window)

@@ -8,7 +8,6 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from draftlane_runtime.backend.interface import Backend
-from draftlane_runtime.cache.pages import PagePool
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.heads.formats import HeadConfig, is_head, read_head
 from draftlane_runtime.heads.runner import HeadRunner, head_inputs
@@ -69,7 +68,7 @@ def load_head(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, p
     if rows < (least := max(2, head.block.size if head.block else 0)):
         raise ModelError(f"it needs --max-rows of at least {least}")
     inputs = head_inputs(backend, rows, max_context, config)
-    pages, dtype = sizing.count_pages(options, inputs, config), sizing.CACHE_DTYPES[options.cache_dtype]
+    pages, dtype = sizing.size_cache(options, inputs, config), sizing.CACHE_DTYPES[options.cache_dtype]
     runner = HeadRunner(
         head, network, inputs, pages, dtype, token_ids=token_ids, eos_token_ids=vocabulary.eos_token_ids
     )
@@ -78,7 +77,7 @@ def load_head(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, p
         vocabulary=vocabulary,
         backend=backend,
         runner=runner,
-        pages=PagePool(pages, runner.copy_page),
+        pages=runner.pages,
         options=options,
         quantization=reader.quantization,
         fusion=fusion,

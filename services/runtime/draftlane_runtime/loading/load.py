@@ -9,7 +9,7 @@ import torch
 from draftlane_runtime.backend.batch import InputBatch
 from draftlane_runtime.backend.interface import Backend
 from draftlane_runtime.backend.select import open_backend
-from draftlane_runtime.cache.pages import PagePool
+from draftlane_runtime.cache.spec import longest_window
 from draftlane_runtime.drafting import DraftLoop
 from draftlane_runtime.errors import ModelError, cause_of
 from draftlane_runtime.heads.formats import is_head
@@ -68,9 +68,7 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
     vocabulary = read_vocabulary(checkpoint.folder)
     files = checkpoint.fetch_weights(progress)
     size = sum(file.stat().st_size for file in files)
-    tensors = list_tensors(files)
-    if checkpoint.raw_config.get("model_type") in multimodal.ARCHITECTURES:
-        tensors = multimodal.text_tensors(tensors)
+    tensors = multimodal.text_tensors(list_tensors(files))
     reader = CheckpointReader(tensors, size, backend, progress, quantize=options.quantize, format_=format_)
     reader.require_room()
     network = family.load(reader)
@@ -78,10 +76,9 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
 
     rows, width = sizing.count_rows(options, backend, config, max_context), config.hidden_size
     num_taps = sizing.count_taps(options, backend, width, rows)
-    inputs = InputBatch(
-        backend, rows, max_context, tap_tables(num_taps, rows), rows * mask_bytes(config.vocabulary_size) // 4
-    )
-    pages = sizing.count_pages(options, inputs, config, reserved_bytes=num_taps * slot_bytes(width, rows))
+    window, mask_words = longest_window(config.cache_specs, max_context), rows * mask_bytes(config.vocabulary_size) // 4
+    inputs = InputBatch(backend, rows, max_context, tap_tables(num_taps, rows), mask_words, has_windows=bool(window))
+    pages = sizing.size_cache(options, inputs, config, window=window, reserved_bytes=num_taps * slot_bytes(width, rows))
     taps = Taps(inputs, width, num_taps) if num_taps else None
     runner = ModelRunner(config, network, inputs, pages, sizing.CACHE_DTYPES[options.cache_dtype], taps)
     sampler = Sampler(inputs, runner.logits, token_pages=runner.cache.tokens, eos_token_ids=vocabulary.eos_token_ids)
@@ -90,7 +87,6 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
     numerics = numerics_id(
         config, reader.digests, vocabulary, backend, cache_dtype=options.cache_dtype, quantization=quantization
     )
-    pool = PagePool(pages, runner.copy_page)
     return Model(
         checkpoint=checkpoint,
         vocabulary=vocabulary,
@@ -99,7 +95,7 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
         runner=runner,
         sampler=sampler,
         draft_loop=draft_loop,
-        pages=pool,
+        pages=runner.pages,
         options=options,
         quantization=reader.quantization,
         numerics_id=numerics,

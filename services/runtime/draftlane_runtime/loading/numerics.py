@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from draftlane_runtime.backend.interface import Backend
+from draftlane_runtime.cache.spec import AttentionSpec
 from draftlane_runtime.loading.tokenizer import Vocabulary
 from draftlane_runtime.models.interface import ModelConfig
 
@@ -46,15 +47,15 @@ def numerics_id(
 
 def _model_record(config: ModelConfig) -> dict[str, Any]:
     """What the tensors' names and shapes do not already say."""
-    first = config.ropes[0]
+    first, attention = config.ropes[0], [spec for spec in config.cache_specs if isinstance(spec, AttentionSpec)]
     record = {
         "heads": config.heads,
-        "kv_heads": config.cache_specs[0].kv_heads,
-        "windows": [spec.window for spec in config.cache_specs],
+        "kv_heads": attention[0].kv_heads if attention else 0,
+        "windows": [spec.window for spec in attention],
         "norm_epsilon": config.norm_epsilon,
         "rope_frequencies": first.frequencies,
         "rope_scale": first.scale,
     }
     if any(rope != first or rope.query_scales for rope in config.ropes):
         record["ropes"] = [[rope.frequencies, rope.scale, rope.query_scales, rope.period] for rope in config.ropes]
-    return record
+    return record | ({"settings": config.settings} if config.settings else {})

@@ -77,6 +77,10 @@ class CheckpointReader:
     def has(self, name: str) -> bool:
         return name in self.unread
 
+    def discard(self, *prefixes: str) -> None:
+        for name in [name for name in self.unread if name.startswith(prefixes)]:
+            del self.unread[name]
+
     def require_all_read(self) -> None:
         spare = _BUFFERS + (_ACTIVATION_SCALES if self._format else ())
         if unused := [name for name in self.unread if not name.endswith(spare)]:
@@ -101,20 +105,33 @@ class CheckpointReader:
         self._progress("loading", self._read_bytes, self._total_bytes)
         return tensor
 
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        return self._backend.pack(weight, bias, gated=gated, int8=self.is_int8)
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False, exact: bool = False
+    ) -> Matrix:
+        return self._backend.pack(weight, bias, gated=gated, int8=self.is_int8 and not exact)
+
+    def place(self, values: Tensor) -> Tensor:
+        return self._backend.vector(values.float())
 
     def norm(self, name: str, width: int, *, bias: bool = False) -> Norm:
         parts = ("weight", "bias") if bias else ("weight",)
-        return Norm(*(self._backend.vector(self.tensor(f"{name}.{part}", width).float()) for part in parts))
+        return Norm(*(self.place(self.tensor(f"{name}.{part}", width)) for part in parts))
 
     def transposed(self, name: str, outputs: int, inputs: int) -> Matrix:
         """A linear layer as GPT-2 stores it. Quantizers store it like any other."""
         weight = self._quantized(name, outputs, inputs) or self.tensor(f"{name}.weight", inputs, outputs).T
         return self.pack(weight, self.tensor(f"{name}.bias", outputs))
 
-    def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
-        """Packs the named layers, which share their input, as one matrix."""
+    def linear(
+        self,
+        outputs: dict[str, int],
+        inputs: int,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        rows: Sequence[range] = (),
+        exact: bool = False,
+    ) -> Matrix:
         weights = {
             name: self._quantized(name, width, inputs) or self.tensor(f"{name}.weight", width, inputs)
             for name, width in outputs.items()
@@ -123,7 +140,26 @@ class CheckpointReader:
         for name, width in outputs.items():  # AutoGPTQ gives every layer a bias
             if self._format and self.has(f"{name}.bias") and self.tensor(f"{name}.bias", width).any():
                 raise ModelError(f"its weights hold {name}.bias, which this architecture does not use")
-        return self.pack(_joined(weights), biases, gated=gated)
+
+        def chosen(by_output: Tensor) -> Tensor:
+            return torch.cat([by_output[each.start : each.stop] for each in rows]) if rows else by_output
+
+        weight = chosen(weight) if isinstance(weight := _joined(weights), Tensor) else weight.by_output(chosen)
+        return self.pack(weight, None if biases is None else chosen(biases), gated=gated, exact=exact)
+
+    def experts(
+        self, name: str, parts: Sequence[str], count: int, *, hidden: int, width: int
+    ) -> tuple[Sequence[Matrix], Sequence[Matrix]]:
+        if self.has(f"{name}.gate_up_proj"):
+            gate_ups = [
+                self.pack(each, gated=True) for each in self.tensor(f"{name}.gate_up_proj", count, 2 * width, hidden)
+            ]
+            downs = [self.pack(each) for each in self.tensor(f"{name}.down_proj", count, hidden, width)]
+        else:
+            names = [[f"{name}.{index}.{part}" for part in parts] for index in range(count)]
+            gate_ups = [self.linear({gate: width, up: width}, hidden, gated=True) for gate, up, _ in names]
+            downs = [self.linear({down: hidden}, width) for *_, down in names]
+        return self._backend.stack(gate_ups), self._backend.stack(downs)
 
     def _quantized(self, name: str, outputs: int, inputs: int) -> Quantized | None:
         if not (weight := self._format and self._format.read(_Layer(self, name), outputs, inputs)):

@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 from draftlane_runtime.cache.spec import AttentionSpec
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.models.interface import Family, ModelConfig, WeightReader
-from draftlane_runtime.models.layers import Layer, Transformer, read_embedding_and_head
+from draftlane_runtime.models.layers.attention import Attention
+from draftlane_runtime.models.layers.mlp import Mlp
+from draftlane_runtime.models.layers.transformer import Layer, Transformer, read_embedding_and_head
 from draftlane_runtime.models.rope import Rope
 
 
@@ -46,14 +48,18 @@ class Gpt2(Family):
             head=head,
         )
 
-    def _layer(self, reader: WeightReader, prefix: str) -> Layer:
-        hidden, mlp = self.config.hidden_size, self.config.mlp_size
+    def _layer(self, reader: WeightReader, prefix: str) -> Layer[Attention]:
+        config, hidden, width = self.config, self.config.hidden_size, self.config.mlp_size
+        qkv = reader.transposed(f"{prefix}.attn.c_attn", 3 * hidden, hidden)
         return Layer(
-            attention_norm=reader.norm(f"{prefix}.ln_1", hidden, bias=True),
-            qkv=reader.transposed(f"{prefix}.attn.c_attn", 3 * hidden, hidden),
+            mixer_norm=reader.norm(f"{prefix}.ln_1", hidden, bias=True),
+            mixer=Attention(heads=config.heads, spec=config.attention_spec(0), rope=config.ropes[0], input=qkv),
             output=reader.transposed(f"{prefix}.attn.c_proj", hidden, hidden),
-            mlp_norm=reader.norm(f"{prefix}.ln_2", hidden, bias=True),
-            gate_up=reader.transposed(f"{prefix}.mlp.c_fc", mlp, hidden),
-            down=reader.transposed(f"{prefix}.mlp.c_proj", hidden, mlp),
-            gelu=True,
+            mlp=Mlp(
+                norm=reader.norm(f"{prefix}.ln_2", hidden, bias=True),
+                width=width,
+                gate_up=reader.transposed(f"{prefix}.mlp.c_fc", width, hidden),
+                down=reader.transposed(f"{prefix}.mlp.c_proj", hidden, width),
+                gelu=True,
+            ),
         )

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
 from draftlane_runtime.backend.interface import Backend, CacheView, Matrix, Norm, Program, TapTensors
-from draftlane_runtime.cache.spec import AttentionSpec
+from draftlane_runtime.cache.spec import AttentionSpec, CacheSpec
 from draftlane_runtime.models.rope import Rope
 
 
@@ -18,15 +18,24 @@ class ModelConfig:
     hidden_size: int
     mlp_size: int
     heads: int
-    cache_specs: tuple[AttentionSpec, ...]  # one for each layer
+    cache_specs: tuple[CacheSpec, ...]  # one for each layer
     norm_epsilon: float
     ropes: tuple[Rope, ...]  # likewise by layer
     max_context: int
     scaled_context: int = 0  # what linear rope scaling reaches, if the config's length is from before the scaling
+    settings: Mapping[str, object] = field(default_factory=dict)  # a family's own that decide bits, for the numerics id
 
     @property
     def longest_context(self) -> int:
         return max(self.max_context, self.scaled_context)
+
+    def attention_spec(self, layer: int) -> AttentionSpec:
+        spec = self.cache_specs[layer]
+        assert isinstance(spec, AttentionSpec)
+        return spec
+
+    def with_settings(self, **settings: object) -> "ModelConfig":
+        return replace(self, settings={**self.settings, **settings})
 
 
 class WeightReader(Protocol):
@@ -36,7 +45,34 @@ class WeightReader(Protocol):
 
     def norm(self, name: str, width: int, *, bias: bool = False) -> Norm: ...
 
-    def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix: ...
+    def discard(self, *prefixes: str) -> None:
+        """Tensors that transformers ignores too."""
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """As it is stored."""
+
+    def place(self, values: Tensor) -> Tensor:
+        """On the device, in fp32."""
+
+    def linear(
+        self,
+        outputs: dict[str, int],
+        inputs: int,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        rows: Sequence[range] = (),
+        exact: bool = False,
+    ) -> Matrix:
+        """The named layers, which share their input, as one matrix. `rows` puts its outputs in another order.
+
+        An `exact` one is small, and decides much, so we never quantize it.
+        """
+
+    def experts(
+        self, name: str, parts: Sequence[str], count: int, *, hidden: int, width: int
+    ) -> tuple[Sequence[Matrix], Sequence[Matrix]]:
+        """Their gated matrices and their down ones. `parts` names an expert's gate, up and down, if it has its own."""
 
     def transposed(self, name: str, outputs: int, inputs: int) -> Matrix: ...
 

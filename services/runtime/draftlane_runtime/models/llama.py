@@ -1,82 +1,129 @@
-"""Llama 2 and 3, and SmolLM2. Other families differ from it in a few settings."""
+"""Llama 2 and 3, and SmolLM2. Other families differ from it in a few settings, or replace a part of its layer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
 from draftlane_runtime.backend.interface import Norm
-from draftlane_runtime.cache.spec import AttentionSpec
+from draftlane_runtime.cache.spec import AttentionSpec, CacheSpec
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.models.interface import Family, ModelConfig, WeightReader
-from draftlane_runtime.models.layers import Layer, Transformer, read_embedding_and_head
-from draftlane_runtime.models.rope import context_lengths, read_rope
+from draftlane_runtime.models.layers.attention import Attention
+from draftlane_runtime.models.layers.mlp import FeedForward, Mlp
+from draftlane_runtime.models.layers.transformer import Layer, Mixer, Transformer, read_embedding_and_head
+from draftlane_runtime.models.rope import Rope, context_lengths, read_rope
 
 
 class LlamaLike(Family):
-    qkv_bias = output_bias = mlp_bias = qk_norm = False
+    qkv_bias = output_bias = mlp_bias = gelu = False
     is_fused = False  # the queries, keys and values are one tensor, as are the gate and up
-    mlp_norm_name = "post_attention_layernorm"
+    norms_less_one = False  # their weights are stored so
+    epsilon_name = "rms_norm_eps"
+    # Of tensors:
+    mixer_norm_name, mlp_norm_name, final_norm_name = "input_layernorm", "post_attention_layernorm", "norm"
+    qk_norm_names: tuple[str, ...] = ()
+    output_name, mlp_name, mlp_names = "o_proj", "mlp", ("gate_proj", "up_proj", "down_proj")
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:
-        heads, kv_heads = source.num_attention_heads, source.num_key_value_heads
-        head_dim = getattr(source, "head_dim", None) or source.hidden_size // heads
-        if head_dim % 2 or heads % kv_heads:
-            raise ModelError("head_dim must be even, and num_key_value_heads must divide num_attention_heads")
-        windows = {"full_attention": None, "sliding_attention": getattr(source, "sliding_window", None)}
-        kinds = getattr(source, "layer_types", None) or ["sliding_attention"] * source.num_hidden_layers
-        if unknown := set(kinds) - set(windows):
-            raise ModelError(f"layer_types entry {min(unknown)!r} is not supported")
-        by_kind, length = {kind: self.rope_parameters(source, kind) for kind in windows}, source.max_position_embeddings
-        is_partial = any(each.get("partial_rotary_factor") not in (None, 1) for each in by_kind.values())
-        if is_partial and "partial_rotary_factor" not in self.serves:
-            raise ModelError("partial_rotary_factor is not supported")
-        context, scaled_context = context_lengths(by_kind["full_attention"], length)
-        read = partial(read_rope, head_dim=head_dim, length=length, max_context=max_context or context)
-        self._tied = source.tie_word_embeddings
+        self.source, length = source, source.max_position_embeddings
+        kinds = self.layer_types()
+        if len(kinds) != source.num_hidden_layers:
+            raise ModelError(f"layer_types has {len(kinds)} entries, for {source.num_hidden_layers} layers")
+        specs = tuple(self.cache_spec(index, kind) for index, kind in enumerate(kinds))
+        context, scaled_context = context_lengths(self.rope_parameters("full_attention"), length)
+
+        def rope(spec: CacheSpec, kind: str) -> Rope:
+            if not isinstance(spec, AttentionSpec):
+                return Rope(())
+            if spec.head_dim % 2 or source.num_attention_heads % spec.kv_heads:
+                raise ModelError("head_dim must be even, and num_key_value_heads must divide num_attention_heads")
+            is_partial = (parameters := self.rope_parameters(kind)).get("partial_rotary_factor") not in (None, 1)
+            if is_partial and "partial_rotary_factor" not in self.serves:
+                raise ModelError("partial_rotary_factor is not supported")
+            return read_rope(parameters, spec.head_dim, length=length, max_context=max_context or context)
+
         self.config = ModelConfig(
             vocabulary_size=source.vocab_size,
             hidden_size=source.hidden_size,
             mlp_size=source.intermediate_size,
-            heads=heads,
-            cache_specs=tuple(AttentionSpec(kv_heads=kv_heads, head_dim=head_dim, window=windows[k]) for k in kinds),
-            norm_epsilon=source.rms_norm_eps,
-            ropes=tuple(read(by_kind[kind]) for kind in kinds),
+            heads=source.num_attention_heads,
+            cache_specs=specs,
+            norm_epsilon=getattr(source, self.epsilon_name),
+            ropes=tuple(map(rope, specs, kinds)),
             max_context=context,
             scaled_context=scaled_context,
         )
 
-    def rope_parameters(self, source: Any, layer_type: str) -> dict[str, Any]:
-        return dict(source.rope_parameters)
+    def layer_types(self) -> Sequence[str]:
+        return getattr(self.source, "layer_types", None) or ["sliding_attention"] * self.source.num_hidden_layers
 
-    def norm(self, reader: WeightReader, name: str, width: int) -> Norm:
-        return reader.norm(name, width)
+    def cache_spec(self, index: int, kind: str) -> CacheSpec:
+        source = self.source
+        head_dim = getattr(source, "head_dim", None) or source.hidden_size // source.num_attention_heads
+        return AttentionSpec(kv_heads=source.num_key_value_heads, head_dim=head_dim, window=self.window(kind))
+
+    def window(self, kind: str) -> int | None:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise ModelError(f"layer_types entry {kind!r} is not supported")
+        return getattr(self.source, "sliding_window", None) if kind == "sliding_attention" else None
+
+    def rope_parameters(self, layer_type: str) -> dict[str, Any]:
+        return dict(self.source.rope_parameters)
+
+    def norm(self, reader: WeightReader, name: str, width: int = 0) -> Norm:
+        norm = reader.norm(name, width or self.config.hidden_size)
+        return Norm(norm.weight.add_(1)) if self.norms_less_one else norm
 
     def load(self, reader: WeightReader) -> Transformer:
-        config = self.config
-        embedding, head = read_embedding_and_head(reader, config, "model.embed_tokens", tied=self._tied)
-        layers = tuple(self.layer(reader, f"model.layers.{index}") for index in range(len(config.cache_specs)))
-        final_norm = self.norm(reader, "model.norm", config.hidden_size)
+        config, tied = self.config, self.source.tie_word_embeddings
+        embedding, head = read_embedding_and_head(reader, config, "model.embed_tokens", tied=tied)
+        layers = tuple(self.layer(reader, f"model.layers.{index}", index) for index in range(len(config.cache_specs)))
+        final_norm = self.norm(reader, f"model.{self.final_norm_name}")
         return Transformer(embedding=embedding, layers=layers, final_norm=final_norm, head=head)
 
-    def layer(self, reader: WeightReader, prefix: str, qkv_inputs: int | None = None) -> Layer:
-        spec, norm = self.config.cache_specs[0], partial(self.norm, reader)
-        config, attention, mlp, hidden = self.config, f"{prefix}.self_attn", f"{prefix}.mlp", self.config.hidden_size
-        query_size, kv_size = config.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        qkv = {f"{attention}.q_proj": query_size, f"{attention}.k_proj": kv_size, f"{attention}.v_proj": kv_size}
-        gate_up = {f"{mlp}.gate_proj": config.mlp_size, f"{mlp}.up_proj": config.mlp_size}
-        if self.is_fused:
-            qkv, gate_up = {f"{attention}.qkv_proj": sum(qkv.values())}, {f"{mlp}.gate_up_proj": 2 * config.mlp_size}
-        qk_norms = None
-        if self.qk_norm:
-            qk_norms = norm(f"{attention}.q_norm", spec.head_dim), norm(f"{attention}.k_norm", spec.head_dim)
+    def layer(self, reader: WeightReader, prefix: str, index: int) -> Layer[Mixer]:
+        return self.attention_layer(reader, prefix, index)
+
+    def attention_layer(self, reader: WeightReader, prefix: str, index: int, inputs: int = 0) -> Layer[Attention]:
+        hidden, name = self.config.hidden_size, f"{prefix}.self_attn"
+        attention = self.attention(reader, name, index, inputs or hidden)
         return Layer(
-            attention_norm=norm(f"{prefix}.input_layernorm", hidden),
-            qkv=reader.linear(qkv, qkv_inputs or hidden, bias=self.qkv_bias),
-            qk_norms=qk_norms,
-            output=reader.linear({f"{attention}.o_proj": hidden}, query_size, bias=self.output_bias),
-            mlp_norm=norm(f"{prefix}.{self.mlp_norm_name}", hidden),
-            gate_up=reader.linear(gate_up, hidden, bias=self.mlp_bias, gated=True),
-            down=reader.linear({f"{mlp}.down_proj": hidden}, config.mlp_size, bias=self.mlp_bias),
+            mixer_norm=self.norm(reader, f"{prefix}.{self.mixer_norm_name}"),
+            mixer=attention,
+            output=reader.linear({f"{name}.{self.output_name}": hidden}, attention.width, bias=self.output_bias),
+            mlp=self.mlp(reader, prefix, index),
+        )
+
+    def attention(self, reader: WeightReader, name: str, index: int, inputs: int) -> Attention:
+        config, spec = self.config, self.config.attention_spec(index)
+        widths = [config.heads * spec.head_dim, *[spec.kv_heads * spec.head_dim] * 2]
+        outputs = {f"{name}.{part}_proj": width for part, width in zip("qkv", widths, strict=True)}
+        qkv = reader.linear({f"{name}.qkv_proj": sum(widths)} if self.is_fused else outputs, inputs, bias=self.qkv_bias)
+        query_norm, key_norm = self.qk_norms(reader, name, spec.head_dim) or (None, None)
+        return Attention(
+            heads=config.heads, spec=spec, rope=config.ropes[index], input=qkv, query_norm=query_norm, key_norm=key_norm
+        )
+
+    def qk_norms(self, reader: WeightReader, name: str, head_dim: int) -> list[Norm]:
+        return [self.norm(reader, f"{name}.{part}", head_dim) for part in self.qk_norm_names]
+
+    def mlp(self, reader: WeightReader, prefix: str, index: int) -> FeedForward:
+        return self.dense_mlp(reader, prefix, self.config.mlp_size)
+
+    def dense_mlp(self, reader: WeightReader, prefix: str, width: int) -> Mlp:
+        hidden, name, linear = (
+            self.config.hidden_size,
+            f"{prefix}.{self.mlp_name}",
+            partial(reader.linear, bias=self.mlp_bias),
+        )
+        gate, up, down = (f"{name}.{part}" for part in self.mlp_names)
+        gate_up = {f"{name}.gate_up_proj": 2 * width} if self.is_fused else {gate: width, up: width}
+        return Mlp(
+            norm=self.norm(reader, f"{prefix}.{self.mlp_norm_name}"),
+            width=width,
+            gate_up=linear(gate_up, hidden, gated=True),
+            down=linear({down: hidden}, width),
+            gelu=self.gelu,
         )
 
 

@@ -22,5 +22,5 @@ class Ministral3(LlamaLike):
             scales = [1 + growth * math.log1p(count) for count in range(longest // period + 1)]
             self.config = replace(config, ropes=tuple(rope.scaling_queries(scales, period) for rope in config.ropes))
 
-    def rope_parameters(self, source: Any, layer_type: str) -> dict[str, Any]:
-        return {**source.rope_parameters, _GROWTH: None, "max_position_embeddings": None}
+    def rope_parameters(self, layer_type: str) -> dict[str, Any]:
+        return {**self.source.rope_parameters, _GROWTH: None, "max_position_embeddings": None}

@@ -1,12 +1,18 @@
-"""Checkpoints that hold a text model beside an image encoder. Only the text model is served."""
+"""Checkpoints that hold a text model beside encoders of images or sound. Only the text model is served."""
 
 import re
 from collections.abc import Mapping
 from typing import TypeVar
 
-ARCHITECTURES = {"mistral3": "Mistral3ForConditionalGeneration", "gemma3": "Gemma3ForConditionalGeneration"}
+ARCHITECTURES = {
+    "mistral3": "Mistral3ForConditionalGeneration",
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+}
 
-_FOR_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+# Also Qwen3.5's layer for predicting further tokens.
+_UNUSED = re.compile(r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|visual|multi_modal_projector|mtp)\.")
 _TEXT_ROOT = re.compile(r"^(model\.)?language_model\.(model\.)?")  # as published, or as transformers holds it
 
 Value = TypeVar("Value")
@@ -17,5 +23,5 @@ def text_tensors(tensors: Mapping[str, Value]) -> dict[str, Value]:
     return {
         _TEXT_ROOT.sub("" if "lm_head." in name else "model.", name): tensor
         for name, tensor in tensors.items()
-        if not _FOR_IMAGES.match(name)
+        if not _UNUSED.match(name)
     }

@@ -7,7 +7,7 @@ from draftlane_runtime.models.llama import LlamaLike
 
 class Qwen3(LlamaLike):
     model_type, architecture = "qwen3", "Qwen3ForCausalLM"
-    qk_norm = True
+    qk_norm_names = "q_norm", "k_norm"
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:
         super().__init__(source, max_context)

@@ -9,7 +9,7 @@ import numpy as np
 
 from draftlane_runtime.errors import ModelError
 
-_TYPES = "default", "linear", "llama3", "yarn", "longrope"
+_TYPES = "default", "linear", "llama3", "yarn", "longrope", "proportional"
 # As in transformers, a key has no effect on a type that does not read it. One that we do not know might have.
 _KNOWN_KEYS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "factor"),
@@ -51,6 +51,8 @@ def read_rope(parameters: Mapping[str, Any], head_dim: int, *, length: int, max_
     given = {key for key, value in parameters.items() if value is not None}
     if unknown := given - _KNOWN_KEYS:
         raise ModelError(f"rope parameter {min(unknown)!r} is not supported with rope type {kind!r}")
+    if kind == "proportional":
+        return _proportional(parameters, head_dim)
     width = int(head_dim * (parameters.get("partial_rotary_factor") or 1))
     if width % 2 or not 0 < width <= head_dim:
         raise ModelError(f"partial_rotary_factor must leave an even part of a head, and it leaves {width}")
@@ -82,6 +84,13 @@ def _long_rope(parameters: Mapping[str, Any], powers: Sequence[float], factor: f
     growth = math.log(max(factor, 1), parameters["original_max_position_embeddings"])
     frequencies = (_fp32(1 / _fp32(_fp32(each) * power)) for each, power in zip(factors, powers, strict=True))
     return Rope(tuple(frequencies), _fp32(parameters.get("attention_factor") or math.sqrt(1 + growth)))
+
+
+def _proportional(parameters: Mapping[str, Any], head_dim: int) -> Rope:
+    """The pairs and frequencies of a whole head, of which only the fastest turn."""
+    turning, factor = int((parameters.get("partial_rotary_factor") or 1) * head_dim // 2), parameters.get("factor") or 1
+    powers = [_fp32(parameters["rope_theta"] ** _fp32(i / head_dim)) for i in range(0, head_dim, 2)]
+    return Rope(tuple(_fp32(_fp32(1 / power) / factor) * (pair < turning) for pair, power in enumerate(powers)))
 
 
 def _factor(parameters: Mapping[str, Any], length: int) -> float:

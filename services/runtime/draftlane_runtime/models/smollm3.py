@@ -18,5 +18,5 @@ class SmolLm3(LlamaLike):
         has_rope, config = source.no_rope_layers, self.config  # despite its name
         if len(has_rope) < len(config.ropes):
             raise ModelError("no_rope_layers must have an entry for each layer")
-        none = Rope.none(config.cache_specs[0].head_dim)
+        none = Rope.none(config.attention_spec(0).head_dim)
         self.config = replace(config, ropes=tuple(r if has_rope[i] else none for i, r in enumerate(config.ropes)))

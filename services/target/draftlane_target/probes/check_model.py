@@ -44,7 +44,7 @@ def _from_config(checkpoint: Checkpoint, options: ModelOptions) -> Finding:
     context = choose_context(options, family.config)
     weights = estimate.weight_bytes(family, raw, int8=options.quantize == "int8")
     by_device = {
-        device: estimate.token_bytes(family.config, options.cache_dtype, gpu=device == "gpu")
+        device: estimate.cache_bytes(family.config, context, options.cache_dtype, gpu=device == "gpu")
         for device in ("cpu", "gpu")
     }
     quantization = format_.name if format_ else options.quantize
@@ -53,16 +53,21 @@ def _from_config(checkpoint: Checkpoint, options: ModelOptions) -> Finding:
         failure=None,
         facts=facts
         | {"quantization": quantization, "max_context": context}
-        | {"estimated_weight_bytes": weights, "cache_bytes_per_token": by_device},
-        headings=("", "weights, estimated", "cache for a token", f"for {context:,} tokens"),
+        | {
+            "estimated_weight_bytes": weights,
+            "cache_bytes_per_token": {device: size for device, (size, _) in by_device.items()},
+        }
+        | {"window_bytes_per_lane": {device: size for device, (_, size) in by_device.items()}},
+        headings=("", "weights, estimated", "cache for a token", "for a lane's window", f"for {context:,} tokens"),
         rows=[
             [
                 device.upper(),
                 f"{weights / 2**30:.2f} GiB",
                 f"{size / 2**10:.1f} KiB",
-                f"{size * context / 2**30:.2f} GiB",
+                f"{window / 2**20:.0f} MiB",
+                f"{(size * context + window) / 2**30:.2f} GiB",
             ]
-            for device, size in by_device.items()
+            for device, (size, window) in by_device.items()
         ],
         summary=[f"It is served, as {family.model_type}{f' in {quantization}' if quantization else ''}."],
     )

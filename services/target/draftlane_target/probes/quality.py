@@ -22,11 +22,13 @@ _COMPARED_ROWS = 32  # at a time, since they are held in float64
 
 def read_logits(model: Model, tokens: Sequence[int]) -> Tensor:
     """After each token, with no context but these."""
-    pages, rows = PageTable(), model.runner.max_rows
-    if not model.pages.resize(pages, len(tokens)):
-        raise DraftlaneError("there is too little memory for this probe's cache")
-    chunks = [(start, tokens[start : start + rows]) for start in range(0, len(tokens), rows)]
-    logits = [model.runner.forward([Span(chunk, at, pages, len(chunk))]).to("cpu", copy=True) for at, chunk in chunks]
+    pages, logits = PageTable(), []
+    for start in range(0, len(tokens), model.runner.max_rows):
+        chunk = tokens[start : start + model.runner.max_rows]
+        model.pages.slide(pages, start)
+        if not model.pages.resize(pages, start + len(chunk)):
+            raise DraftlaneError("there is too little memory for this probe's cache")
+        logits.append(model.runner.forward([Span(chunk, start, pages, len(chunk))]).to("cpu", copy=True))
     model.pages.resize(pages, 0)
     return torch.cat(logits)
 

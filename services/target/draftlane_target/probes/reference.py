@@ -18,4 +18,5 @@ def load_reference(folder: Path | str, max_context: int, dtype: torch.dtype | st
     if (rope := getattr(config.get_text_config(), "rope_parameters", None) or {}).get("rope_type") == "longrope":
         rope["short_factor"] = rope["long_factor"] = rope[long_rope_factors(rope, max_context)]
     kind: Any = AutoModelForImageTextToText if config.model_type in multimodal.ARCHITECTURES else AutoModelForCausalLM
-    return kind.from_pretrained(folder, config=config, dtype=dtype, trust_remote_code=False).requires_grad_(False)
+    options = {"config": config, "dtype": dtype, "experts_implementation": "eager", "trust_remote_code": False}
+    return kind.from_pretrained(folder, **options).requires_grad_(False)

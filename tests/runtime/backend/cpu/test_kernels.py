@@ -32,7 +32,8 @@ def test_the_cache_rounds_to_nearest_even_and_saturates(instruction_set):
     )
     kernels, width = CpuBackend(1, instruction_set), len(values)
     pages = torch.zeros(1, *kernels.page_shape(1, width), dtype=torch.float16)
-    cache = CacheView(pages, width, 1, *kernels.zeros(3, 1, dtype=torch.int32))
+    zeros = dict.fromkeys(("page_tables", "lanes", "positions"), kernels.zeros(1, dtype=torch.int32))
+    cache = CacheView(pages=pages, head_dim=width, max_context=1, **zeros)
     qkv, recorder = kernels.activations(1, 3 * width), Recorder(kernels, 1)
     qkv[0, 2 * width :] = values
     recorder.program.rotate_store(qkv, torch.zeros(1, width), 1, cache)

@@ -14,9 +14,11 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
+from benchmarks.random_families import FAMILIES
 from draftlane_runtime.backend.batch import InputBatch
 from draftlane_runtime.backend.gpu.cuda import prepare_compiler
 from draftlane_runtime.backend.gpu.interpreter import Interpreter
@@ -25,13 +27,17 @@ from draftlane_runtime.backend.gpu.launch import Op
 from draftlane_runtime.backend.gpu.tilings import Tilings
 from draftlane_runtime.backend.interface import Norm
 from draftlane_runtime.backend.quantized import Quantized
-from draftlane_runtime.cache.spec import AttentionSpec
+from draftlane_runtime.cache.spec import AttentionSpec, CacheSize
 from draftlane_runtime.drafting import DraftLoop
 from draftlane_runtime.heads.block import BlockHead
 from draftlane_runtime.heads.formats import Block, HeadConfig
 from draftlane_runtime.heads.runner import HeadRunner, head_inputs
+from draftlane_runtime.loading.reader import CheckpointReader
 from draftlane_runtime.models.interface import ModelConfig
-from draftlane_runtime.models.layers import Layer, Transformer
+from draftlane_runtime.models.layers.attention import Attention
+from draftlane_runtime.models.layers.mlp import Mlp
+from draftlane_runtime.models.layers.transformer import Layer, Transformer
+from draftlane_runtime.models.registry import families
 from draftlane_runtime.models.rope import Rope
 from draftlane_runtime.runner import ModelRunner
 from draftlane_runtime.sampler import Sampler
@@ -48,8 +54,6 @@ MODELS = {
     "1B, int4": ((128_256, 2048, 8192, 32, 8, 64), torch.float16, torch.float16, False, ("int4", 128, True)),
     "1B, int4 by 32": ((128_256, 2048, 8192, 32, 8, 64), torch.bfloat16, torch.float16, False, ("int4", 32, False)),
     "1B, fp8": ((128_256, 2048, 8192, 32, 8, 64), torch.bfloat16, torch.float16, False, ("fp8", 128, False)),
-    # With partial rope and scaled queries too, which other families have.
-    "gemma": ((262_208, 2560, 10_240, 8, 4, 256), torch.bfloat16, torch.float16, True, False, False, False, True),
     "ragged": ((259, 72, 300, 6, 2, 20), torch.float32, torch.float32, True),
 }
 
@@ -61,7 +65,7 @@ class Shapes(Interpreter):
         work()
 
 
-def record(sizes, dtype, cache_dtype, extras, quantized=False, gpt2=False, head=False, gemma=False, *, layers=2):
+def record(sizes, dtype, cache_dtype, extras, quantized=False, gpt2=False, head=False, *, layers=2):
     kernels, (vocabulary, hidden, mlp, heads, kv_heads, head_dim) = GpuBackend(Shapes()), sizes
 
     def linear(outputs, inputs, **options):
@@ -77,40 +81,37 @@ def record(sizes, dtype, cache_dtype, extras, quantized=False, gpt2=False, head=
 
     norm, head_norm = (Norm(*kernels.zeros(1 + gpt2, width, dtype=torch.float32)) for width in (hidden, head_dim))
     qkv, output = linear((heads + 2 * kv_heads) * head_dim, hidden), linear(hidden, heads * head_dim)
-    mlps = linear(mlp if gpt2 else 2 * mlp, hidden, gated=not gpt2), linear(hidden, mlp)
+    gate_up, down = linear(mlp if gpt2 else 2 * mlp, hidden, gated=not gpt2), linear(hidden, mlp)
+    spec, rope = AttentionSpec(kv_heads=kv_heads, head_dim=head_dim, window=21 if extras else None), Rope.none(head_dim)
+    norms = dict.fromkeys(("query_norm", "key_norm") * extras, head_norm)
     layer = Layer(
-        attention_norm=norm,
-        qkv=qkv,
-        qk_norms=(head_norm, head_norm) if extras else None,
+        mixer_norm=norm,
+        mixer=Attention(heads=heads, spec=spec, rope=rope, input=qkv, **norms),
         output=output,
-        mlp_norm=norm,
-        gate_up=mlps[0],
-        down=mlps[1],
-        gelu=gpt2 or gemma,
-        **dict.fromkeys(("output_norm", "down_norm") * gemma, norm),
+        mlp=Mlp(norm=norm, width=mlp, gate_up=gate_up, down=down, gelu=gpt2),
     )
     table = linear(vocabulary, hidden)
     weights = Transformer(
         embedding=table,
-        embedding_scale=50.6 if gemma else 1,
         positions=table if gpt2 else None,
         layers=tuple(replace(layer) for _ in range(layers)),
         final_norm=norm,
         head=table,
     )
-    rope = Rope((1.0,) * 48).scaling_queries([1.0, 1.1], 16_384) if gemma else Rope.none(head_dim)
     config = ModelConfig(
         vocabulary_size=vocabulary,
         hidden_size=hidden,
         mlp_size=mlp,
         heads=heads,
-        cache_specs=(AttentionSpec(kv_heads=kv_heads, head_dim=head_dim, window=21 if extras else None),) * layers,
+        cache_specs=(spec,) * layers,
         norm_epsilon=1e-5,
         ropes=(rope,) * layers,
         max_context=32_768,
     )
     inputs = InputBatch(kernels, 2048, 32_768, tap_tables(2, 2048))
-    runner = ModelRunner(config, weights, inputs, 1000, cache_dtype, Taps(inputs, hidden, 2) if head else None)
+    runner = ModelRunner(
+        config, weights, inputs, CacheSize(1000), cache_dtype, Taps(inputs, hidden, 2) if head else None
+    )
     trace = kernels.zeros(2048, vocabulary, dtype=torch.int32) if extras else None
     sampling = {"token_pages": runner.cache.tokens, "eos_token_ids": [] if extras else [1, 2], "trace": trace}
     DraftLoop(inputs, runner, Sampler(inputs, runner.logits, **sampling))
@@ -135,7 +136,21 @@ def record_head(kernels, config, weights, linear, cache_dtype):
     )
     head = HeadConfig(family=SimpleNamespace(config=config), taps=(0, 1), draft_vocabulary=size, block=block)
     inputs = head_inputs(kernels, 2048, 32_768, config)
-    HeadRunner(head, network, inputs, 1000, cache_dtype, token_ids=torch.arange(size), eos_token_ids=[1, 2])
+    HeadRunner(head, network, inputs, CacheSize(1000), cache_dtype, token_ids=torch.arange(size), eos_token_ids=[1, 2])
+
+
+class Blank(CheckpointReader):
+    def take(self, name, shape, dtypes):
+        return torch.zeros(shape, dtype=torch.bfloat16, device="meta" if len(shape) == 2 else "cpu")
+
+
+def record_family(name):
+    """With 8 experts, which load faster."""
+    kernels, settings = GpuBackend(Shapes()), FAMILIES[name] | ({"num_experts": 8} if "moe" in name else {})
+    family = families()[settings["model_type"]](AutoConfig.for_model(**settings), 32_768)
+    network = family.load(Blank({}, 0, kernels, print, quantize="int8" if name == "qwen3_moe" else None))
+    inputs = InputBatch(kernels, 2048, 32_768, has_windows=True)
+    ModelRunner(family.config, network, inputs, CacheSize(1000, 500, 1024, 128), torch.float16)
 
 
 def compile_all(architecture, models):
@@ -154,7 +169,7 @@ def compile_all(architecture, models):
     Shapes.architecture = architecture
     prepare_compiler(architecture)
     for name in models:
-        record(*MODELS[name])
+        record(*MODELS[name]) if name in MODELS else record_family(name)
         yield from ((name, op.kernel.__name__, compiled) for op, compiled in binaries.values())
         binaries.clear()
 
@@ -177,7 +192,7 @@ def spilled_bytes(compiled, architecture):
 if __name__ == "__main__":
     architecture, Shapes.shared_bytes = int(sys.argv[1]), int(sys.argv[2])
     seen = set()
-    for model, kernel, by_bucket in compile_all(architecture, sys.argv[3:] or MODELS):
+    for model, kernel, by_bucket in compile_all(architecture, sys.argv[3:] or [*MODELS, *FAMILIES]):
         if (hashes := frozenset(each.hash for each in by_bucket)) in seen:
             continue
         seen.add(hashes)

@@ -133,7 +133,10 @@ def test_a_gpus_passes_are_as_large_as_its_memory_affords(gib, rows):
     backend = MagicMock(default_rows=2048, spare_bytes=lambda: gib * 2**30)
     assert (
         count_rows(
-            ModelOptions(), backend, MagicMock(vocabulary_size=128_256, hidden_size=4096, mlp_size=14_336), 2**17
+            ModelOptions(),
+            backend,
+            MagicMock(cache_specs=(), vocabulary_size=128_256, hidden_size=4096, mlp_size=14_336),
+            2**17,
         )
         == rows
     )

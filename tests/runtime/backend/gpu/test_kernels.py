@@ -183,7 +183,8 @@ class Attention:
         tables = kernels.vector(
             torch.cat([torch.randperm(pages, generator=torch.manual_seed(0)), torch.full([200], pages)]).int()
         )
-        cache = CacheView(self.pages, head_dim, length, tables, self.lanes, self.positions)
+        paging = {"page_tables": tables, "lanes": self.lanes, "positions": self.positions}
+        cache = CacheView(pages=self.pages, head_dim=head_dim, max_context=length, **paging)
         self.qkv, self.first_other = kernels.activations(max_rows, self.values.shape[1]), pages
         self.out, self.recorder = kernels.activations(max_rows, heads * head_dim), Recorder(kernels, max_rows)
         self.storing = Recorder(kernels, max_rows)

@@ -34,7 +34,7 @@ def test_a_model_agrees_with_transformers_and_every_chunking_gives_the_same_bits
 
 
 @pytest.mark.parametrize("name", WITH_OWN_KERNELS)
-def test_partial_rope_scaled_queries_and_gemmas_layer_do_too(tmp_path, name):
+def test_each_family_with_kernels_of_its_own_does_too(tmp_path, name):
     folder = save_model(tmp_path, dtype=torch.float32, **family_settings(name, seed=1))
     model = load(folder, device="cuda", cache_dtype="fp32", max_rows=64)
     whole, reference = logits_in_chunks(model, TOKENS[:40], [40]), load_reference(folder, model.runner.max_context)

@@ -12,7 +12,7 @@ from torch import Tensor
 from draftlane_runtime import _kernels
 from draftlane_runtime.backend.cpu.arena import Arena
 from draftlane_runtime.backend.cpu.packing import BF16_SETS, Packer, blank_matrix, write_outputs
-from draftlane_runtime.backend.cpu.program import CpuProgram
+from draftlane_runtime.backend.cpu.program import CpuProgram, row_stride
 from draftlane_runtime.backend.interface import Backend, Call, Fetched, Matrix, Program, round_up
 from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.cache.pages import PAGE_TOKENS
@@ -40,6 +40,7 @@ class CpuBackend(Backend):
         self, threads: int | None = None, instruction_set: str | None = None, arithmetic: str = "auto"
     ) -> None:
         """`arithmetic` is fp32, bf16, auto for bf16 where the weights are, or if no bit matters, the fastest."""
+        super().__init__()
         self.instruction_set = instruction_set or instruction_sets()[0]
         if self.instruction_set not in instruction_sets():
             raise ModelError(f"this processor has {', '.join(instruction_sets())}, not {instruction_set}")
@@ -85,15 +86,13 @@ class CpuBackend(Backend):
         write_outputs(matrix, first, weights)
 
     def activations(self, rows: int, width: int, feeding: Matrix | None = None) -> Tensor:
-        # Room for a matmul's last panel, and a line more, or a power-of-two width puts all rows in one cache set.
-        stride = round_up(width, _kernels.PANEL) + _kernels.GROUP
-        return self.zeros(rows, stride, dtype=torch.float32)[:, :width]
+        return self.zeros(rows, row_stride(width), dtype=torch.float32)[:, :width]
 
     def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         return kv_heads, 2, PAGE_TOKENS * round_up(head_dim, _kernels.GROUP)
 
     def program(self, max_rows: int, count: Tensor) -> Program:
-        return CpuProgram(self.pool, self.instruction_set, max_rows, count)
+        return CpuProgram(self.pool, self.instruction_set, self.scratch, max_rows=max_rows, count=count)
 
     def submit(self, call: Call) -> Callable[[], Fetched]:
         self._last_submitted = self._queue.submit(self._bind(call))

@@ -1,5 +1,6 @@
 """Binds the C kernels to tensors."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 
 import torch
@@ -7,19 +8,44 @@ from torch import Tensor
 
 from draftlane_runtime import _kernels
 from draftlane_runtime.backend.cpu.packing import DTYPES, Packed, pointer
-from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program, QueryScales, TapTensors
+from draftlane_runtime.backend.interface import (
+    Activation,
+    BatchTensors,
+    CacheView,
+    Matrix,
+    Norm,
+    Program,
+    QueryScales,
+    Routing,
+    TapTensors,
+    round_up,
+)
 from draftlane_runtime.cache.pages import pages_for
+from draftlane_runtime.cache.spec import DeltaSpec
+
+
+def row_stride(width: int) -> int:
+    """Room for a matmul's last panel, and a line more, or a power-of-two width puts all rows in one cache set."""
+    return round_up(width, _kernels.PANEL) + _kernels.GROUP
 
 
 def _cache_fields(cache: CacheView) -> tuple[int, ...]:
     layer = cache.pages.data_ptr(), DTYPES[cache.pages.dtype], cache.pages.shape[1], cache.head_dim
     tables = cache.page_tables.data_ptr(), pages_for(cache.max_context)
-    return *layer, *tables, *map(pointer, (cache.lanes, cache.positions, cache.extra_pages))
+    return *layer, *tables, *map(pointer, (cache.lanes, cache.positions, cache.extra_pages, cache.page_lists))
 
 
 class CpuProgram(Program):
-    def __init__(self, pool: "_kernels._Pool", instruction_set: str, max_rows: int, count: Tensor) -> None:
-        self._max_rows = max_rows
+    def __init__(
+        self,
+        pool: "_kernels._Pool",
+        instruction_set: str,
+        scratch: Callable[..., Tensor],
+        *,
+        max_rows: int,
+        count: Tensor,
+    ) -> None:
+        self._max_rows, self._scratch = max_rows, scratch
         self._kept: list[object] = [pool]  # the native side holds only addresses
         index = _kernels.instruction_sets().index(instruction_set)
         self.native = _kernels.create_program(pool, index, max_rows, self._address(count))
@@ -81,6 +107,12 @@ class CpuProgram(Program):
     def scale(self, x: Tensor, factor: float) -> None:
         _kernels.scale(self.native, *self._rows(x), x.shape[1], factor)
 
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        _kernels.soft_cap(self.native, *self._rows(x), x.shape[1], cap)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation, out: Tensor) -> None:
+        _kernels.gate(self.native, *self._rows(x), *self._rows(gates), *self._rows(out), x.shape[1], activation)
+
     def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor, *, add: bool = False) -> None:
         tensors = *self._rows(x), self._address(norm.weight), self._address(norm.bias), *self._rows(out, x.shape[1])
         _kernels.norm(self.native, *tensors, len(norm.weight), x.shape[1] // len(norm.weight), epsilon, add)
@@ -91,12 +123,19 @@ class CpuProgram(Program):
         return out
 
     def rotate_store(
-        self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView, query_scales: QueryScales | None = None
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        heads: int,
+        cache: CacheView,
+        query_scales: QueryScales | None = None,
+        *,
+        stores: bool = True,
     ) -> None:
         self._kept.append(cache)
         scales = (self._address(query_scales.values), query_scales.period) if query_scales else (0, 0)
         rotation = self._address(angles), heads, angles.shape[1] // 2, *scales
-        _kernels.rotate_store(self.native, _cache_fields(cache), *self._rows(qkv), *rotation)
+        _kernels.rotate_store(self.native, _cache_fields(cache), *self._rows(qkv), *rotation, stores)
 
     def attention(
         self,
@@ -110,6 +149,63 @@ class CpuProgram(Program):
         self._kept.append(cache := cache if last_keys is None else replace(cache, positions=last_keys))
         tensors = *self._rows(qkv), *self._rows(out, heads * cache.head_dim)
         _kernels.attention(self.native, _cache_fields(cache), *tensors, heads, window or 0, cache.head_dim**-0.5)
+
+    def store_rows(self, x: Tensor, cache: CacheView) -> None:
+        self._kept.append(cache)
+        _kernels.store_rows(self.native, _cache_fields(cache), cache.pages.stride(1), *self._rows(x), x.shape[1])
+
+    def convolve(self, cache: CacheView, taps: Tensor, bias: Tensor | None, out: Tensor, *, silu: bool = False) -> None:
+        self._kept.append(cache)
+        tensors = self._address(taps), self._address(bias), *self._rows(out)
+        _kernels.convolve(self.native, _cache_fields(cache), cache.pages.stride(1), *tensors, *taps.shape, silu)
+
+    def delta_gates(self, x: Tensor, rates: Tensor, biases: Tensor, out: Tensor) -> None:
+        tensors = *self._rows(x), self._address(rates), self._address(biases), *self._rows(out)
+        _kernels.delta_gates(self.native, *tensors, len(rates))
+
+    def delta_rule(self, queries: Tensor, cache: CacheView, spec: DeltaSpec, out: Tensor) -> None:
+        self._kept.append(cache)
+        updates, states = cache.recurrence
+        tensors = updates.stride(1), states.data_ptr(), *self._rows(queries), *self._rows(out)
+        sizes = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, states.shape[-1]
+        _kernels.delta_rule(self.native, _cache_fields(cache.of_updates), *tensors, *sizes)
+
+    def route(self, logits: Tensor, rule: Routing) -> tuple[Tensor, Tensor]:
+        chosen, weights = (self._scratch(self._max_rows, rule.per_row, dtype=t) for t in (torch.int32, torch.float32))
+        tensors = map(self._address, (rule.biases, rule.scales, chosen, weights))
+        numbers = len(rule.scales), rule.per_row, rule.sigmoid, rule.normalise, rule.epsilon
+        _kernels.route(self.native, *self._rows(logits), *tensors, *numbers)
+        return chosen, weights
+
+    def apply_experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        gate_ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        *,
+        width: int,
+        out: Tensor,
+        gelu: bool,
+    ) -> None:
+        """Each expert is a section of the program, whose rows are those that chose it."""
+        experts, hidden, stride = len(gate_ups), x.shape[1], row_stride(max(x.shape[1], width))
+        counts = self._scratch(experts, dtype=torch.int32)
+        rows, slots = self._scratch(2, experts, self._max_rows, dtype=torch.int32)
+        own, gated = self._scratch(2, self._max_rows, stride)
+        lists = map(self._address, (chosen, counts, rows, slots))
+        _kernels.group_rows(self.native, *lists, experts, chosen.shape[1], self._max_rows)
+        for index, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True)):
+            _kernels.section(self.native, counts[index].data_ptr(), 4)
+            self.gather(x, rows[index], own)
+            self.matmul(own, gate_up, gated, gelu=gelu)
+            self.matmul(gated, down, own)
+            places = rows[index].data_ptr(), slots[index].data_ptr()
+            _kernels.scatter(self.native, *self._rows(own), *places, *self._rows(out), hidden)
+
+    def mix(self, x: Tensor, weights: Tensor, out: Tensor, *, add: bool) -> None:
+        tensors = *self._rows(x), self._address(weights), *self._rows(out)
+        _kernels.mix(self.native, *tensors, out.shape[1], weights.shape[1], add)
 
     def tap(self, x: Tensor, layer: int, taps: TapTensors) -> None:
         _kernels.tap(self.native, self._taps(taps), *self._rows(x), layer)

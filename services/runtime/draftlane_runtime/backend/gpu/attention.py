@@ -27,6 +27,7 @@ CHUNK_KEYS = KEYS.value * CHUNK_BLOCKS.value
 ROUND_KEYS = CHUNK_KEYS * SPLITS.value
 _PROGRAMS_A_PROCESSOR = 2  # further jobs take turns on the same programs, so that none is started for nothing
 _JOINED_ELEMENTS = 512
+_OTHER_BYTES = 35 * 2**10  # of shared memory, for queries and scores
 
 
 def padded_dim(head_dim: int) -> int:
@@ -74,13 +75,13 @@ class Attention:
         cache, (queries, tile_rows), kv_heads = self.cache, self._tile, self.cache.pages.shape[1]
         programs, jobs_a_row = tiles(_PROGRAMS_A_PROCESSOR * self.device.processors, kv_heads), self._num_parts
         tile = {"WINDOW": self.window or 0, "SCALE": cache.head_dim**-0.5, "TILE_ROWS": tile_rows, "QUERIES": queries}
-        # Half of the stages load page numbers, so 7 keep three blocks of keys on their way, and 5 two. Wider keys leave
-        # no shared memory for that.
-        is_narrow = cache.pages.itemsize * self._padded <= 256
-        options = {
-            "num_warps": self._warps if is_narrow else 8,
-            "num_stages": (5 if jobs is None else 7) if is_narrow else 1,
-        }
+        # Half of the stages load page numbers, so 7 keep three blocks of keys on their way, and 5 two. Wide keys may
+        # leave no shared memory for that.
+        key_bytes = cache.pages.itemsize * self._padded
+        blocks = min(
+            3 if jobs is None else 4, (self.device.shared_bytes - _OTHER_BYTES) // (2 * KEYS.value * key_bytes)
+        )
+        options = {"num_warps": self._warps if key_bytes <= 256 else 8, "num_stages": max(1, 2 * blocks - 1)}
         paging = cache.pages, cache.page_tables, cache.lanes, cache.positions, self.last_keys
         tensors = self._plan[0], jobs, self.qkv, *paging, *partial_sums, self.out
         output = {"OUT_STRIDE": self.out.stride(0), "PARTS": self._num_parts}
@@ -106,7 +107,7 @@ class Attention:
         """The queries in a tile, and the rows that they are from: each brings all its heads that share a key."""
         group = self.heads // self.cache.pages.shape[1]
         least = 16 * self._warps if self.cache.pages.itemsize == 2 else 16  # fp32 has no tensor cores
-        queries = max(least, power_of_two(group))
+        queries = max(16, min(least, least * 128 // self._padded), power_of_two(group))  # wide heads fill registers
         return queries, queries // group
 
     @property

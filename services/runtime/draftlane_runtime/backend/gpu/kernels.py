@@ -1,7 +1,7 @@
 """The GPU back end: its tensors, and its calls."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,11 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftlane_runtime.backend.gpu import attention
+from draftlane_runtime.backend.gpu import attention, experts
 from draftlane_runtime.backend.gpu.device import Device
 from draftlane_runtime.backend.gpu.program import GpuProgram
 from draftlane_runtime.backend.gpu.tilings import Tilings
-from draftlane_runtime.backend.gpu.weights import quantize, tile
+from draftlane_runtime.backend.gpu.weights import Tiled, quantize, tile
 from draftlane_runtime.backend.interface import Backend, Call, Fetched, Matrix, Program, round_up
 from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.cache.pages import PAGE_TOKENS
@@ -32,12 +32,12 @@ class GpuBackend(Backend):
     cache_dtypes = "fp16", "bf16", "fp32"
 
     def __init__(self, device: Device) -> None:
+        super().__init__()
         self.device, self.tilings = device, Tilings(device)
         self.kind, self.hardware, self.device_id = device.kind, device.name, device.uuid
         self.proof_tokens, self.default_rows = device.proof_tokens, device.default_rows
         # The compilers choose the order within a tile. Their output is no name for it: that differs with every shape.
         self.numerics = f"{device.kind} kernels {source_digest()} triton {triton.__version__} {device.compiler}"
-        self._scratch: dict[tuple[object, ...], Tensor] = {}
         self._wait_for_last: Callable[[], object] = lambda: None
 
     @property
@@ -50,17 +50,14 @@ class GpuBackend(Backend):
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device.place)
 
-    def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """It holds nothing from one operation to the next of that shape, so every layer shares it."""
-        if (key := (dtype, *shape)) not in self._scratch:
-            self._scratch[key] = self.zeros(*shape, dtype=dtype)
-        return self._scratch[key]
-
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
     ) -> Matrix:
         weight = quantize(weight) if int8 and isinstance(weight, Tensor) else weight
         return tile(weight, bias, self.device.place, gated=gated)
+
+    def stack(self, matrices: Sequence[Matrix]) -> Sequence[Matrix]:
+        return experts.stack([each for each in matrices if isinstance(each, Tiled)])
 
     def blank_matrix(self, outputs: int, inputs: int) -> Matrix:
         return self.pack(self.zeros(1, dtype=torch.bfloat16).expand(outputs, inputs))

@@ -27,9 +27,25 @@ class Tiling(NamedTuple):
     stages: int
     in_turn: bool = False  # one program takes all of a tile's splits
 
+    @property
+    def constants(self) -> dict[str, object]:
+        tile = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
+        return {**tile, "num_warps": self.warps, "num_stages": self.stages}
+
     def __str__(self) -> str:
         tile = f"{self.rows}x{self.columns}x{self.depth}"
         return f"{tile}, {self.warps} warps, {self.stages} stages{', in turn' * self.in_turn}"
+
+
+def multiplied_bytes(weight: Tiled, x: Tensor) -> int:
+    """Of an element, since quantized weights are widened first."""
+    return (weight.data if weight.scales is None else x).itemsize
+
+
+def small_tiling(weight: Tiled, x: Tensor) -> Tiling:
+    """Up to 64 rows, reading the weights takes longer than multiplying a whole tile, so one tile serves them."""
+    itemsize = multiplied_bytes(weight, x)
+    return Tiling(64, _COLUMNS, DEPTH_BY_ITEM_SIZE[itemsize], warps=4 if itemsize == 2 else 8, stages=3)
 
 
 @jit
@@ -40,13 +56,12 @@ def _activate(x: tl.tensor, GELU: tl.constexpr) -> Any:
 
 
 @jit
-def _finish(
+def finish(
     total: tl.tensor,
     out: tl.tensor,
-    row: tl.tensor,
+    starts: tl.tensor,  # of the rows
     live: tl.tensor,
     OUTPUTS: tl.constexpr,
-    OUT_STRIDE: tl.constexpr,
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     ADD: tl.constexpr,
@@ -60,7 +75,7 @@ def _finish(
     else:
         values = _activate(total, GELU) if GELU else total
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    places = out + row[:, None] * OUT_STRIDE + column[None, :]
+    places = out + starts[:, None] + column[None, :]
     mask = live[:, None] & (column < OUTPUTS)[None, :]
     if ADD:
         values += tl.load(places, mask, 0.0)
@@ -126,7 +141,7 @@ def matmul_kernel(
     if SPLITS == 1:
         if bias is not None:
             total += tl.load(bias + read)[None, :]
-        _finish(total, out, row, live, OUTPUTS, OUT_STRIDE, GATED, GELU, ADD, ROWS, COLUMNS)
+        finish(total, out, row * OUT_STRIDE, live, OUTPUTS, GATED, GELU, ADD, ROWS, COLUMNS)
     else:
         places = parts + (tl.program_id(2) * PART_ROWS + row[:, None]) * WIDTH + column[None, :]
         tl.store(places, total, live[:, None] & (column < WIDTH)[None, :])
@@ -155,7 +170,7 @@ def join_splits_kernel(
     live, column = row < tl.load(count), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = tl.broadcast_to(live[:, None], ROWS, COLUMNS)
     total = add_parts(parts, num_parts, bias, row[:, None], column, mask, SPLITS, PART_ROWS, PART_WIDTH)
-    _finish(total, out, row, live, OUTPUTS, OUT_STRIDE, GATED, GELU, ADD, ROWS, COLUMNS)
+    finish(total, out, row * OUT_STRIDE, live, OUTPUTS, GATED, GELU, ADD, ROWS, COLUMNS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,13 +185,11 @@ class Product:
 
     @property
     def itemsize(self) -> int:
-        """Of what is multiplied, since quantized weights are widened first."""
-        return (self.weight.data if self.weight.scales is None else self.x).itemsize
+        return multiplied_bytes(self.weight, self.x)
 
     @property
     def small_tiling(self) -> Tiling:
-        """Up to 64 rows, reading the weights takes longer than multiplying a whole tile, so one tile serves them."""
-        return Tiling(64, _COLUMNS, DEPTH_BY_ITEM_SIZE[self.itemsize], warps=4 if self.itemsize == 2 else 8, stages=3)
+        return small_tiling(self.weight, self.x)
 
     @property
     def splits(self) -> int:
@@ -198,14 +211,13 @@ class Product:
         (width, inputs), splits, parts = (weight := self.weight).shape, self.splits, arguments(self.parts)[0][:2]
         turns = splits if tiling.in_turn else 1
         walk = {"INPUTS": self.x.shape[1], "X_STRIDE": self.x.stride(0), "STEPS": inputs // tiling.depth // splits}
-        walk |= {"DEPTH": tiling.depth, "WIDTH": width, "SPLITS": splits, "TURNS": turns, "PART_ROWS": len(self.x)}
-        tile = {"ROWS": tiling.rows, "COLUMNS": tiling.columns, "num_warps": tiling.warps, "num_stages": tiling.stages}
+        walk |= {"WIDTH": width, "SPLITS": splits, "TURNS": turns, "PART_ROWS": len(self.x)}
         return Op(
             matmul_kernel,
             # Rows vary fastest, so that the programs that share a tile of weights run together.
             lambda rows: (tiles(rows, tiling.rows), tiles(width, tiling.columns), splits // turns),
             (self.count, self.x, weight.data, weight.scales, weight.zeros, *parts, weight.bias, self.out),
-            self._ending | weight.constants | walk | tile,
+            self._ending | weight.constants | walk | tiling.constants,
             buckets,
         )
 

@@ -1,13 +1,23 @@
 """Programs that are replayed as one graph for each bucket of rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from draftlane_runtime.backend.gpu import advance, features, rotary, rowwise, sample
+from draftlane_runtime.backend.gpu import (
+    advance,
+    elementwise,
+    experts,
+    features,
+    recurrent,
+    rotary,
+    routing,
+    rowwise,
+    sample,
+)
 from draftlane_runtime.backend.gpu import inputs as input_kernels
 from draftlane_runtime.backend.gpu.attention import Attention
 from draftlane_runtime.backend.gpu.device import Device, Work
@@ -16,7 +26,18 @@ from draftlane_runtime.backend.gpu.matmul import Product
 from draftlane_runtime.backend.gpu.parts import Parts
 from draftlane_runtime.backend.gpu.tilings import Tilings
 from draftlane_runtime.backend.gpu.weights import Tiled
-from draftlane_runtime.backend.interface import BatchTensors, CacheView, Matrix, Norm, Program, QueryScales, TapTensors
+from draftlane_runtime.backend.interface import (
+    Activation,
+    BatchTensors,
+    CacheView,
+    Matrix,
+    Norm,
+    Program,
+    QueryScales,
+    Routing,
+    TapTensors,
+)
+from draftlane_runtime.cache.spec import DeltaSpec
 
 
 class GpuProgram(Program):
@@ -30,6 +51,7 @@ class GpuProgram(Program):
         self._tapped = self
         self._unjoined: Product | None = None  # the next operation may add up its splits itself
         self._planned: object = None  # what attention's last plan was for
+        self._spans: Tensor | None = None  # once they are planned
 
     def seal(self) -> None:
         """The count is still zero on the device, so whatever capturing runs computes nothing."""
@@ -76,7 +98,13 @@ class GpuProgram(Program):
         self._unjoined = product
 
     def scale(self, x: Tensor, factor: float) -> None:
-        self._add(rowwise.scale(self._count, x, factor))
+        self._add(elementwise.scale(self._count, x, factor))
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._add(elementwise.scale(self._count, x, cap, caps=True))
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation, out: Tensor) -> None:
+        self._add(elementwise.gate(self._count, x, gates, activation, out))
 
     def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor, *, add: bool = False) -> None:
         self._add(rowwise.normalise(self._count, x, norm, epsilon, out, self._take_parts(x, added=True), add=add))
@@ -87,10 +115,21 @@ class GpuProgram(Program):
         return out
 
     def rotate_store(
-        self, qkv: Tensor, angles: Tensor, heads: int, cache: CacheView, query_scales: QueryScales | None = None
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        heads: int,
+        cache: CacheView,
+        query_scales: QueryScales | None = None,
+        *,
+        stores: bool = True,
     ) -> None:
         parts = self._take_parts(qkv, added=False)
-        self._add(rotary.rotate_store(self._count, qkv, angles, heads, cache, query_scales=query_scales, parts=parts))
+        self._add(
+            rotary.rotate_store(
+                self._count, qkv, angles, heads, cache, query_scales=query_scales, parts=parts, stores=stores
+            )
+        )
 
     def attention(
         self,
@@ -117,6 +156,47 @@ class GpuProgram(Program):
         planned = plan.constants, last_keys is None
         self._add(*[plan] * (planned != self._planned), *ops)
         self._planned = planned
+
+    def store_rows(self, x: Tensor, cache: CacheView) -> None:
+        self._add(recurrent.store_rows(self._count, x, cache))
+
+    def convolve(self, cache: CacheView, taps: Tensor, bias: Tensor | None, out: Tensor, *, silu: bool = False) -> None:
+        self._add(recurrent.convolve(self._count, cache, taps, bias, out, silu=silu))
+
+    def delta_gates(self, x: Tensor, rates: Tensor, biases: Tensor, out: Tensor) -> None:
+        self._add(recurrent.delta_gates(self._count, x, rates, biases, out))
+
+    def delta_rule(self, queries: Tensor, cache: CacheView, spec: DeltaSpec, out: Tensor) -> None:
+        if self._spans is None:
+            plan, self._spans = recurrent.plan_spans(self._count, cache, self._scratch)
+            self._add(plan)
+        self._add(recurrent.delta_rule(self._spans, queries, cache, spec, out))
+
+    def route(self, logits: Tensor, rule: Routing) -> tuple[Tensor, Tensor]:
+        chosen, weights = (self._scratch(len(logits), rule.per_row, dtype=t) for t in (torch.int32, torch.float32))
+        self._add(routing.route(self._count, logits, rule, chosen, weights))
+        return chosen, weights
+
+    def apply_experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        gate_ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        *,
+        width: int,
+        out: Tensor,
+        gelu: bool,
+    ) -> None:
+        stacks = [[each for each in stack if isinstance(each, Tiled)] for stack in (gate_ups, downs)]
+        self._add(
+            *experts.apply_experts(
+                self._count, x, chosen, *stacks, width=width, out=out, gelu=gelu, scratch=self._scratch
+            )
+        )
+
+    def mix(self, x: Tensor, weights: Tensor, out: Tensor, *, add: bool) -> None:
+        self._add(routing.mix(self._count, x, weights, out, add=add))
 
     def tap(self, x: Tensor, layer: int, taps: TapTensors) -> None:
         self._add(features.tap(x, layer, taps))

@@ -70,6 +70,7 @@ def rotate_store_kernel(
     lanes: tl.tensor,
     positions: tl.tensor,
     extra_pages: tl.tensor,
+    page_lists: tl.tensor,
     query_scales: tl.tensor,
     parts: tl.tensor,  # if given, the product that qkv has yet to get
     num_parts: tl.tensor,
@@ -121,9 +122,9 @@ def rotate_store_kernel(
         tl.store(places + page * page_size + PAGE_TOKENS * PADDED, value, mask)
         if extra_pages is not None:
             listed = tl.load(extra_pages + row, live, -1)
-            more = tl.load(page_tables + listed, listed >= 0, 0)
+            more = tl.load(page_lists + listed, listed >= 0, 0)
             for echo in range(tl.max(more)):
-                other = places + tl.load(page_tables + listed + 1 + echo, echo < more, 0).to(tl.int64) * page_size
+                other = places + tl.load(page_lists + listed + 1 + echo, echo < more, 0).to(tl.int64) * page_size
                 tl.store(other, key, mask & (echo < more))
                 tl.store(other + PAGE_TOKENS * PADDED, value, mask & (echo < more))
 
@@ -143,13 +144,14 @@ def rotate_store(
     *,
     query_scales: QueryScales | None,
     parts: Parts | None,
+    stores: bool,
 ) -> Op:
     (tensors, of_parts), (scales, period) = arguments(parts), query_scales or (None, 0)
-    paging = cache.pages, cache.page_tables, cache.lanes, cache.positions, cache.extra_pages
+    paging = cache.pages, cache.page_tables, cache.lanes, cache.positions, cache.extra_pages, cache.page_lists
     own = {"PAIRS": angles.shape[1] // 2, "PERIOD": period, "LARGEST": torch.finfo(cache.pages.dtype).max}
     return Op(
         rotate_store_kernel,
-        lambda rows: (tiles(rows, _ROWS), heads + cache.pages.shape[1]),
+        lambda rows: (tiles(rows, _ROWS), heads + cache.pages.shape[1] * stores),
         (count, qkv, angles, *paging, scales, *tensors),
         cache_constants(qkv, heads, cache) | of_parts | own | {"ROWS": _ROWS, "num_warps": 8},
     )

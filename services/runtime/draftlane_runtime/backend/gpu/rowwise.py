@@ -91,32 +91,6 @@ def embed(count: Tensor, table: Tiled, tokens: Tensor, out: Tensor, add: bool) -
 
 
 @jit
-def scale_kernel(
-    count: tl.tensor,
-    x: tl.tensor,
-    FACTOR: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    places, mask = x + row * STRIDE + column, (row < tl.load(count)) & (column < WIDTH)
-    tl.store(places, tl.load(places, mask) * FACTOR, mask)
-
-
-def scale(count: Tensor, x: Tensor, factor: float) -> Op:
-    shapes = {"WIDTH": x.shape[1], "STRIDE": x.stride(0), "ROWS": _GATHERED_ROWS, "COLUMNS": _GATHERED_COLUMNS}
-    return Op(
-        scale_kernel,
-        lambda rows: (tiles(rows, _GATHERED_ROWS), tiles(x.shape[1], _GATHERED_COLUMNS)),
-        (count, x),
-        shapes | {"FACTOR": factor},
-    )
-
-
-@jit
 def norm_kernel(
     count: tl.tensor,
     x: tl.tensor,

@@ -15,7 +15,6 @@ from draftlane_runtime.backend.gpu.attention import CHUNK_KEYS, ROUND_KEYS, Atte
 from draftlane_runtime.backend.gpu.device import Device
 from draftlane_runtime.backend.gpu.launch import Op, launch_all, tiles
 from draftlane_runtime.backend.gpu.matmul import Product, Tiling
-from draftlane_runtime.backend.interface import CacheView
 from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
 
 _LARGE, _WIDE = Tiling(128, 128, 64, warps=8, stages=4), Tiling(128, 256, 64, warps=8, stages=3)
@@ -79,9 +78,9 @@ class Tilings:
         qkv, out = self._random_like(attention.qkv), self._random_like(attention.out, torch.float32)
         rows = min(length, len(qkv) // 4)
         pages = self._random((pages_for(length), *cache.pages.shape[1:]), cache.pages.dtype)
-        places = map(self._vector, (range(len(pages)), [0] * rows, range(length - rows, length)))
+        table, lanes, positions = map(self._vector, (range(len(pages)), [0] * rows, range(length - rows, length)))
         trial = replace(attention, count=self._vector([rows]), qkv=qkv, out=out, last_keys=None, spread_rows=len(qkv))
-        trial = replace(trial, cache=CacheView(pages, cache.head_dim, cache.max_context, *places))
+        trial = replace(trial, cache=replace(cache, pages=pages, page_tables=table, lanes=lanes, positions=positions))
         return self._same(out[:rows], [trial.plan(), *trial.spread()], trial.in_turn())
 
     def _allows(self, name: str, compare: Callable[[], bool]) -> bool:

@@ -8,13 +8,12 @@ INLINE int padded_dim(const Cache *cache) { return round_up(cache->head_dim, GRO
 /* The size of one head's keys in one page. Its values follow, and are the same size. */
 INLINE int keys_bytes(const Cache *cache) { return PAGE_TOKENS * padded_dim(cache) * element_bytes(cache->dtype); }
 
-/* `place` is where in the page tables the page's number is. */
-INLINE char *listed_keys(const Cache *cache, int place, int kv_head) {
-    return cache->data + ((size_t)cache->page_tables[place] * cache->kv_heads + kv_head) * 2 * keys_bytes(cache);
+INLINE char *keys_in(const Cache *cache, size_t page_number, int kv_head) {
+    return cache->data + (page_number * cache->kv_heads + kv_head) * 2 * keys_bytes(cache);
 }
 
 INLINE char *page_keys(const Cache *cache, int row, int kv_head, int page) {
-    return listed_keys(cache, cache->lanes[row] + page, kv_head);
+    return keys_in(cache, cache->page_tables[cache->lanes[row] + page], kv_head);
 }
 
 /* Writes head_dim elements, `stride` apart. In fp16 they saturate; they never overflow to infinity. */
@@ -56,16 +55,18 @@ static void rotate_store_head(const void *job, int kv_head, int thread) {
         const float *row_angles = op->angles + (size_t)row * 2 * op->pairs;
         queries += kv_head * group * dim;
         for (int head = 0; head < group; head++) rotate(queries + head * dim, row_angles, op->pairs);
-        rotate(key, row_angles, op->pairs);
         if (op->query_scales) {
             const float scale = op->query_scales[cache->positions[row] / op->period];
             for (int i = 0; i < group * dim; i++) queries[i] *= scale;
         }
+        if (!op->stores) continue;
+        rotate(key, row_angles, op->pairs);
         const int slot = cache->positions[row] % PAGE_TOKENS;
-        const int own = cache->lanes[row] + cache->positions[row] / PAGE_TOKENS;
+        const int own = cache->page_tables[cache->lanes[row] + cache->positions[row] / PAGE_TOKENS];
         const int extra_pages = cache->extra_pages ? cache->extra_pages[row] : -1;
-        for (int echo = extra_pages < 0 ? 0 : cache->page_tables[extra_pages]; echo >= 0; echo--) {
-            char *keys = listed_keys(cache, echo ? extra_pages + echo : own, kv_head), *values = keys + keys_bytes(cache);
+        for (int echo = extra_pages < 0 ? 0 : cache->page_lists[extra_pages]; echo >= 0; echo--) {
+            char *keys = keys_in(cache, echo ? cache->page_lists[extra_pages + echo] : own, kv_head);
+            char *values = keys + keys_bytes(cache);
             store_head(cache, keys + slot * bytes, PAGE_TOKENS, key);
             store_head(cache, values + slot * padded_dim(cache) * bytes, 1, key + cache->kv_heads * dim);
         }

@@ -4,10 +4,13 @@
 #include "matmul_integer.h"
 #include "norm.h"
 #include "quantized_rows.h"
+#include "recurrent.h"
+#include "routing.h"
 
 static void integer_matmul(const Run *run) { multiply_integers(run, multiply_integer_tiles); }
 
 #define COMMON_KERNELS                                                                                                 \
-    matmul, embed, embed_quantized, norm, rotate_store, attention, quantize_weights, maximum, exponentiate
+    matmul, embed, embed_quantized, norm, rotate_store, attention, gate, soft_cap, store_rows, convolve, delta_gates,   \
+        delta_rule, route, quantize_weights, maximum, exponentiate
 
 const Isa ISA = {ISA_NAME, COMMON_KERNELS, integer_matmul};

@@ -23,9 +23,9 @@ static int matrix(PyObject *tuple, void *pointer) {
 
 static int cache(PyObject *tuple, void *pointer) {
     Cache *c = pointer;
-    return PyArg_ParseTuple(tuple, "O&iiiO&iO&O&O&", address, &c->data, &c->dtype, &c->kv_heads, &c->head_dim, address,
+    return PyArg_ParseTuple(tuple, "O&iiiO&iO&O&O&O&", address, &c->data, &c->dtype, &c->kv_heads, &c->head_dim, address,
                             &c->page_tables, &c->most_pages, address, &c->lanes, address, &c->positions, address,
-                            &c->extra_pages);
+                            &c->extra_pages, address, &c->page_lists);
 }
 
 static int batch(PyObject *tuple, void *pointer) {
@@ -235,8 +235,8 @@ FUNCTION(angles) {
 }
 
 FUNCTION(rotate_store) {
-    PARSE_OP(rotate_store, "O&O&iO&iiO&i", cache, &op->cache, address, &op->qkv, &op->qkv_stride, address, &op->angles,
-             &op->heads, &op->pairs, address, &op->query_scales, &op->period);
+    PARSE_OP(rotate_store, "O&O&iO&iiO&ii", cache, &op->cache, address, &op->qkv, &op->qkv_stride, address, &op->angles,
+             &op->heads, &op->pairs, address, &op->query_scales, &op->period, &op->stores);
     return append(program, &step, program->isa->rotate_store, 0, 0);
 }
 
@@ -246,6 +246,71 @@ FUNCTION(attention) {
     size_t tiles = (size_t)program->max_rows * ceil_div(op->heads / op->cache.kv_heads, TILE_QUERIES);
     size_t floats = (size_t)TILE_QUERIES * (round_up(op->cache.head_dim, GROUP) + score_stride(op));
     return append(program, &step, program->isa->attention, tiles * sizeof(QueryTile), floats * sizeof(float));
+}
+
+FUNCTION(gate) {
+    PARSE_OP(gate, "O&iO&iO&iii", address, &op->x, &op->x_stride, address, &op->gates, &op->gates_stride, address,
+             &op->out, &op->out_stride, &op->width, &op->activation);
+    return append(program, &step, program->isa->gate, 0, 0);
+}
+
+FUNCTION(soft_cap) {
+    PARSE_OP(scale, "O&iif", address, &op->x, &op->stride, &op->width, &op->factor);
+    return append(program, &step, program->isa->soft_cap, 0, 0);
+}
+
+FUNCTION(store_rows) {
+    PARSE_OP(store_rows, "O&iO&ii", cache, &op->cache, &op->stride, address, &op->x, &op->x_stride, &op->width);
+    return append(program, &step, program->isa->store_rows, 0, 0);
+}
+
+FUNCTION(convolve) {
+    PARSE_OP(convolve, "O&iO&O&O&iiii", cache, &op->cache, &op->stride, address, &op->weight, address, &op->bias, address,
+             &op->out, &op->out_stride, &op->taps, &op->width, &op->silu);
+    return append(program, &step, program->isa->convolve, 0, 0);
+}
+
+FUNCTION(delta_gates) {
+    PARSE_OP(delta_gates, "O&iO&O&O&ii", address, &op->x, &op->x_stride, address, &op->rates, address, &op->biases,
+             address, &op->out, &op->out_stride, &op->heads);
+    return append(program, &step, program->isa->delta_gates, 0, 0);
+}
+
+FUNCTION(delta_rule) {
+    PARSE_OP(delta_rule, "O&iO&O&iO&iiiiii", cache, &op->cache, &op->stride, address, &op->states, address, &op->queries,
+             &op->queries_stride, address, &op->out, &op->out_stride, &op->key_heads, &op->value_heads, &op->key_dim,
+             &op->value_dim, &op->padded_dim);
+    return append(program, &step, program->isa->delta_rule, 0, (size_t)op->key_dim * STATE_COLUMNS * sizeof(float));
+}
+
+FUNCTION(route) {
+    PARSE_OP(route, "O&iO&O&O&O&iiiif", address, &op->logits, &op->logits_stride, address, &op->biases, address,
+             &op->scales, address, &op->chosen, address, &op->weights, &op->experts, &op->per_row, &op->sigmoid,
+             &op->normalise, &op->epsilon);
+    return append(program, &step, program->isa->route, 0, 2 * round_up(op->experts, GROUP) * sizeof(float));
+}
+
+FUNCTION(group_rows) {
+    PARSE_OP(group_rows, "O&O&O&O&iii", address, &op->chosen, address, &op->counts, address, &op->rows, address,
+             &op->slots, &op->experts, &op->per_row, &op->max_rows);
+    return append(program, &step, group_rows, 0, 0);
+}
+
+FUNCTION(section) {
+    PARSE_OP(section, "O&i", address, &op->rows, &op->steps);
+    return append(program, &step, NULL, 0, 0);
+}
+
+FUNCTION(scatter) {
+    PARSE_OP(scatter, "O&iO&O&O&ii", address, &op->x, &op->x_stride, address, &op->rows, address, &op->slots, address,
+             &op->out, &op->out_stride, &op->width);
+    return append(program, &step, scatter, 0, 0);
+}
+
+FUNCTION(mix) {
+    PARSE_OP(mix, "O&iO&O&iiii", address, &op->x, &op->x_stride, address, &op->weights, address, &op->out,
+             &op->out_stride, &op->width, &op->per_row, &op->add);
+    return append(program, &step, mix_experts, 0, op->width * sizeof(float));
 }
 
 FUNCTION(sample) {
@@ -289,7 +354,9 @@ static PyMethodDef methods[] = {
     METHOD(norm),             METHOD(angles),      METHOD(rotate_store),   METHOD(attention), METHOD(sample),
     METHOD(advance),          METHOD(compress),    METHOD(copy_words),     METHOD(copy_pages),
     METHOD(store_tokens),     METHOD(tap),         METHOD(narrow),         METHOD(widen),    METHOD(expand),
-    METHOD(quantize),         METHOD(scale),       {0},
+    METHOD(quantize),         METHOD(scale),       METHOD(gate),           METHOD(soft_cap), METHOD(store_rows),
+    METHOD(convolve),         METHOD(delta_gates), METHOD(delta_rule),     METHOD(route),    METHOD(group_rows),
+    METHOD(section),          METHOD(scatter),     METHOD(mix),            {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};

@@ -26,12 +26,14 @@ enum {
     PAGE_TOKENS = GROUP,
     TILE_QUERIES = 6,
     TILE_PAGES = 4,
+    STATE_COLUMNS = 64, /* as in cache/spec.py */
     MAX_TOP_LOGPROBS = 20,
 };
 
 /* bf16 arithmetic uses KBLOCKS where it is emulated, and otherwise COMPRESSED. The last three are unsigned integers. */
 enum { BF16, F16, F32, FP8, KBLOCKS, COMPRESSED, QUADS, PAIRS8, PAIRS4 };
 enum { STORE, ADD, GELU, SWIGLU, GEGLU }; /* the last two are gated */
+enum { IDENTITY, SIGMOID, SILU };         /* as Activation in interface.py */
 
 /* In bf16 arithmetic a smaller factor counts as zero. Then no sum is ever denormal, which bf16 instructions flush. */
 #define LEAST_FACTOR 0x1p-50f
@@ -112,7 +114,7 @@ typedef struct {
     const int32_t *page_tables; /* end to end */
     int most_pages;             /* in one of them */
     const int32_t *lanes, *positions; /* [rows]; a lane is where its page table starts */
-    const int32_t *extra_pages;            /* [rows], or NULL: see CacheView in interface.py */
+    const int32_t *extra_pages, *page_lists; /* both may be NULL: see CacheView in interface.py */
 } Cache;
 
 typedef struct {
@@ -169,6 +171,7 @@ typedef struct {
     int qkv_stride, heads, pairs;
     const float *query_scales; /* one for each `period` positions, or NULL */
     int period;
+    int stores; /* or the row has only queries */
 } RotateStore;
 
 typedef struct {
@@ -179,6 +182,67 @@ typedef struct {
     int window; /* keys a row may see, its own included; 0 for all */
     float scale;
 } Attention;
+
+typedef struct {
+    const float *x, *gates;
+    float *out;
+    int x_stride, gates_stride, out_stride, width, activation;
+} Gate;
+
+/* In these three, the cache is [pages][PAGE_TOKENS][stride] of fp32. */
+typedef struct {
+    Cache cache;
+    const float *x;
+    int stride, x_stride, width;
+} StoreRows;
+
+typedef struct {
+    Cache cache;
+    const float *weight, *bias; /* [taps][width], and [width] or NULL */
+    float *out;
+    int stride, out_stride, width, taps, silu;
+} Convolve;
+
+typedef struct {
+    Cache cache;
+    const float *queries;
+    float *states, *out;
+    int stride, queries_stride, out_stride, key_heads, value_heads, key_dim, value_dim, padded_dim;
+} DeltaRule;
+
+typedef struct {
+    const float *x, *rates, *biases;
+    float *out;
+    int x_stride, out_stride, heads;
+} DeltaGates;
+
+/* See Routing in interface.py. */
+typedef struct {
+    const float *logits, *biases, *scales;
+    int32_t *chosen; /* [rows][per_row], as are the weights */
+    float *weights;
+    int logits_stride, experts, per_row, sigmoid, normalise;
+    float epsilon;
+} Route;
+
+typedef struct {
+    const int32_t *chosen;
+    int32_t *counts, *rows, *slots; /* [experts], and then two of [experts][max_rows] */
+    int experts, per_row, max_rows;
+} GroupRows;
+
+typedef struct {
+    const float *x;
+    const int32_t *rows, *slots;
+    float *out;
+    int x_stride, out_stride, width;
+} Scatter;
+
+typedef struct {
+    const float *x, *weights;
+    float *out;
+    int x_stride, out_stride, width, per_row, add;
+} Mix;
 
 /* These four are mirrored, field for field, in batch.py, sampler.py and drafting.py. Starts are places in the words. */
 typedef struct {
@@ -319,6 +383,7 @@ static inline void *private_scratch(const Run *run, int thread) { return run->pr
 struct Isa {
     const char *name;
     Kernel matmul, embed, embed_quantized, norm, rotate_store, attention;
+    Kernel gate, soft_cap, store_rows, convolve, delta_gates, delta_rule, route;
     Task quantize; /* of a Quantization */
     /* `count` is a multiple of GROUP in both. */
     float (*maximum)(const float *x, int count); /* NaN if any element is */
@@ -345,6 +410,9 @@ void copy_pages(const Run *run);
 void store_tokens(const Run *run);
 void gather(const Run *run);
 void scale_rows(const Run *run);
+void group_rows(const Run *run);
+void scatter(const Run *run);
+void mix_experts(const Run *run);
 void angles(const Run *run);
 void sample(const Run *run);
 void advance(const Run *run);

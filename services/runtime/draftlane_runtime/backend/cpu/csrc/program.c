@@ -60,6 +60,18 @@ bool program_add(Program *program, const Step *step, size_t shared_bytes, size_t
     return true;
 }
 
+static void run_steps(const Program *program, const Step *steps, int count, int rows) {
+    for (const Step *step = steps; rows && step < steps + count; step++) {
+        if (step->kernel) {
+            step->kernel(&(Run){&step->op, program->isa, program->pool, rows, program->scratch,
+                                program->scratch + program->shared_bytes, program->private_bytes});
+        } else {
+            run_steps(program, step + 1, step->op.section.steps, *step->op.section.rows);
+            step += step->op.section.steps;
+        }
+    }
+}
+
 bool program_run(const Program *program) {
     const int rows = *program->rows;
     if (rows < 0 || rows > program->max_rows) return false;
@@ -67,9 +79,7 @@ bool program_run(const Program *program) {
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);
-    for (const Step *step = program->steps; rows && step < program->steps + program->count; step++)
-        step->kernel(&(Run){&step->op, program->isa, program->pool, rows, program->scratch,
-                            program->scratch + program->shared_bytes, program->private_bytes});
+    run_steps(program, program->steps, program->count, rows);
     fesetenv(&callers);
     return true;
 }

@@ -5,9 +5,16 @@
 
 #include "ops.h"
 
+/* The next steps have a row count of their own, which is no more than the program's. */
 typedef struct {
-    Kernel kernel;
+    const int32_t *rows;
+    int steps;
+} Section;
+
+typedef struct {
+    Kernel kernel; /* NULL for a section */
     union {
+        Section section;
         CopyWords copy_words;
         CopyPages copy_pages;
         StoreTokens store_tokens;
@@ -19,6 +26,15 @@ typedef struct {
         Angles angles;
         RotateStore rotate_store;
         Attention attention;
+        Gate gate;
+        StoreRows store_rows;
+        Convolve convolve;
+        DeltaGates delta_gates;
+        DeltaRule delta_rule;
+        Route route;
+        GroupRows group_rows;
+        Scatter scatter;
+        Mix mix;
         Sample sample;
         Advance advance;
         Tap tap;

@@ -1,0 +1,51 @@
+"""The step for experts, windows and recurrent layers."""
+
+import random
+import statistics
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks.gpu_check.bench import Bench, is_interpreted
+from benchmarks.random_families import FAMILIES, write_family
+from benchmarks.timing import alternate
+from draftlane.errors import DraftlaneError
+from draftlane_runtime.cache.pages import PageTable
+from draftlane_runtime.invariance import find_variance
+from draftlane_runtime.runner import Span
+from draftlane_target.probes.quality import read_logits
+from draftlane_target.probes.reference import load_reference
+
+_MEDIAN_ERROR = 0.05  # of a row's own size. Rounding gives a few rows other experts, so the worst says little.
+
+
+def families(bench: Bench) -> None:
+    """Each against transformers in fp32, then the start-up check, and a few passes' times."""
+    failed = []
+    for name in FAMILIES:
+        bench.record(**{name: (found := check(bench, name))})
+        if found["variance"] or not found["median_error"] < _MEDIAN_ERROR:
+            failed.append(f"{name}: {found['variance'] or 'its logits are far from those of transformers'}")
+    if failed:
+        raise DraftlaneError("; ".join(failed))
+
+
+def check(bench: Bench, name: str) -> dict[str, Any]:
+    write_family(folder := bench.models / name, name, bench.scale.device, reduced=is_interpreted())
+    ours = bench.load(folder, cache_bytes=2**24 if is_interpreted() else 2**32)
+    runner, pages = ours.runner, PageTable()
+    tokens = random.Random(0).choices(range(runner.config.vocabulary_size), k=bench.scale.rows[-1] + 20)
+    reference = load_reference(folder, runner.max_context, torch.float32).to(bench.scale.device)
+    expected = reference(torch.tensor([tokens], device=bench.scale.device)).logits[0].cpu()
+    errors = (read_logits(ours, tokens) - expected).norm(dim=1) / expected.norm(dim=1)
+    variance = find_variance(runner, ours.sampler, ours.pages, ours.backend.proof_tokens)
+    ours.pages.resize(pages, len(tokens))
+    passes = {rows: partial(runner.forward, [Span(tokens[:rows], 0, pages, 1)]) for rows in bench.scale.rows}
+    return {
+        "median_error": float(errors.median()),
+        "largest_error": float(errors.max()),
+        "variance": variance,
+        "refused_tilings": ours.backend.refused_tilings,
+        "pass_ms": {rows: statistics.median(ms) for rows, ms in alternate(passes, bench.scale.rounds).items()},
+    }

@@ -1,0 +1,41 @@
+"""Random checkpoints of the families that are more than Llama's layer: a few layers, at published widths."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.random_models import write_tokenizer
+
+_WINDOWS = ["sliding_attention", "full_attention"]
+_SETTINGS: dict[str, dict[str, Any]] = {
+    # Qwen3-30B-A3B
+    "qwen3_moe": {"layer_types": ["full_attention"] * 2, "head_dim": 128, "norm_topk_prob": True},
+    # Qwen3.5-9B
+    "qwen3_5_text": {"layer_types": ["linear_attention", "linear_attention", "full_attention"]},
+    # LFM2-8B-A1B
+    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"], "num_dense_layers": 1},
+    # Gemma 4 E4B
+    "gemma4_text": {"layer_types": _WINDOWS * 2, "num_kv_shared_layers": 2, "final_logit_softcapping": 30.0}
+    | {"hidden_size": 2560, "intermediate_size": 10_240, "num_key_value_heads": 2}
+    | {"vocab_size_per_layer_input": 32_768},
+}
+FAMILIES: dict[str, dict[str, Any]] = {
+    name: settings | {"model_type": name, "num_hidden_layers": len(settings["layer_types"]), "vocab_size": 32_768}
+    for name, settings in _SETTINGS.items()
+}
+_REDUCED: dict[str, Any] = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32}
+_REDUCED |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "global_head_dim": 16}
+_REDUCED |= {"num_experts": 2, "num_experts_per_tok": 2, "hidden_size_per_layer_input": 16}
+_REDUCED |= {f"linear_num_{part}_heads": 1 for part in ("key", "value")}
+_REDUCED |= {f"linear_{part}_head_dim": 16 for part in ("key", "value")}
+
+
+def write_family(folder: Path, name: str, device: str, *, reduced: bool) -> None:
+    torch.manual_seed(0)
+    with torch.device(device):
+        config = AutoConfig.for_model(**FAMILIES[name] | (_REDUCED if reduced else {}))
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    write_tokenizer(folder, config.vocab_size)

@@ -1,0 +1,34 @@
+/* Chooses each row's experts: see route in interface.py. */
+#pragma once
+
+#include "elementwise.h"
+
+static void route_row(const void *job, int row, int thread) {
+    const Route *op = ((const Run *)job)->op;
+    const int padded = round_up(op->experts, GROUP);
+    const float *logits = op->logits + (size_t)row * op->logits_stride;
+    float *shares = private_scratch(job, thread), *ranks = shares + padded, total = 1;
+    for (int expert = 0; expert < padded; expert++) ranks[expert] = expert < op->experts ? logits[expert] : -INFINITY;
+    if (op->sigmoid) {
+        for (int i = 0; i < padded; i += LANES) store(shares + i, sigmoid(load(ranks + i)));
+        for (int i = 0; i < op->experts; i++) ranks[i] = shares[i] + (op->biases ? op->biases[i] : 0);
+    } else {
+        total = exponentiate(ranks, padded, maximum(ranks, padded), 1, shares);
+    }
+    /* NaN marks those that are taken, so one from the logits ranks last. It lives on in the shares. */
+    for (int expert = 0; expert < op->experts; expert++)
+        if (ranks[expert] != ranks[expert]) ranks[expert] = -INFINITY;
+    int32_t *chosen = op->chosen + row * op->per_row;
+    float sum = 0;
+    for (int slot = 0; slot < op->per_row; slot++) {
+        int best = -1;
+        for (int expert = 0; expert < op->experts; expert++)
+            if (best < 0 ? ranks[expert] == ranks[expert] : ranks[expert] > ranks[best]) best = expert;
+        chosen[slot] = best, ranks[best] = NAN, sum += shares[best];
+    }
+    if (op->normalise) total = sum + op->epsilon;
+    for (int slot = 0; slot < op->per_row; slot++)
+        op->weights[row * op->per_row + slot] = shares[chosen[slot]] / total * op->scales[chosen[slot]];
+}
+
+static void route(const Run *run) { pool_for(run->pool, run->rows, route_row, run); }

@@ -1,0 +1,51 @@
+"""Attention, from a layer's normed input up to its output matrix."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from draftlane_runtime.backend.interface import Activation, CacheView, Matrix, Norm
+from draftlane_runtime.cache.spec import AttentionSpec
+from draftlane_runtime.models.layers.recorder import Recorder
+from draftlane_runtime.models.rope import Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    heads: int
+    spec: AttentionSpec
+    rope: Rope
+    input: Matrix  # gives the queries, and then whichever it has of keys, values and gates
+    query_norm: Norm | None = None  # like the next two, on each head
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    values_are_keys: bool = False  # until each has its norm
+    is_gated: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.spec.head_dim
+
+    def record(self, recorder: Recorder, x: Tensor, cache: CacheView, out: Tensor) -> None:
+        qkv, attended = (
+            self.store_keys(recorder, x, cache),
+            recorder.buffer("ungated", self.width) if self.is_gated else out,
+        )
+        recorder.program.attention(qkv, self.heads, cache, self.spec.window, out=attended)
+        if self.is_gated:
+            recorder.program.gate(attended, qkv[:, -self.width :], Activation.SIGMOID, out=out)
+
+    def store_keys(self, recorder: Recorder, x: Tensor, cache: CacheView) -> Tensor:
+        """And values. Returns what starts with the queries."""
+        program, rotation, stores = recorder.program, recorder.rotation(self.rope), self.spec.shares_with is None
+        widths = [self.width, *[self.spec.kv_heads * self.spec.head_dim * stores] * 2, self.width * self.is_gated]
+        queries, keys, values, _ = torch.split(qkv := recorder.buffer("qkv", sum(widths)), widths, 1)
+        program.matmul(x, self.input, out=qkv[:, : sum(widths[:2])] if self.values_are_keys else qkv)
+        if self.value_norm:
+            program.norm(keys if self.values_are_keys else values, self.value_norm, recorder.epsilon, out=values)
+        for heads, norm in ((queries, self.query_norm), (keys, self.key_norm)):
+            if norm:
+                recorder.norm_in_place(heads, norm)
+        program.rotate_store(qkv, rotation.angles, self.heads, cache, rotation.query_scales, stores=stores)
+        return qkv

@@ -1,0 +1,52 @@
+"""A layer's second half, which takes each row alone: one MLP, or a few of many."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from draftlane_runtime.backend.interface import Matrix, Norm, Routing
+from draftlane_runtime.models.layers.recorder import Recorder
+
+
+class FeedForward(Protocol):
+    def record(self, recorder: Recorder, hidden: Tensor, out: Tensor, *, add: bool) -> None:
+        """`out` may be `hidden`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp:
+    norm: Norm
+    width: int
+    gate_up: Matrix  # if it is not gated, it is the up projection alone
+    down: Matrix
+    gelu: bool = False  # in place of SiLU
+
+    def record(self, recorder: Recorder, hidden: Tensor, out: Tensor, *, add: bool) -> None:
+        normed, gated = recorder.norm(hidden, self.norm, self.gate_up), recorder.buffer("gated", self.width, self.down)
+        recorder.program.matmul(normed, self.gate_up, out=gated, gelu=self.gelu)
+        recorder.program.matmul(gated, self.down, out=out, add=add)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    norm: Norm
+    router_norm: Norm | None = None  # if it has its own
+    router: Matrix
+    routing: Routing
+    width: int
+    gate_ups: Sequence[Matrix]
+    downs: Sequence[Matrix]
+    gelu: bool = False
+
+    def record(self, recorder: Recorder, hidden: Tensor, out: Tensor, *, add: bool) -> None:
+        program, logits = recorder.program, recorder.buffer("router", len(self.routing.scales))
+        normed = recorder.norm(hidden, self.router_norm or self.norm, self.gate_ups[0])
+        program.matmul(normed, self.router, out=logits)
+        chosen, weights = program.route(logits, self.routing)
+        if self.router_norm:
+            normed = recorder.norm(hidden, self.norm, self.gate_ups[0])
+        outputs = recorder.buffer("experts", self.routing.per_row * hidden.shape[1])
+        program.apply_experts(normed, chosen, self.gate_ups, self.downs, width=self.width, out=outputs, gelu=self.gelu)
+        program.mix(outputs, weights, out=out, add=add)

@@ -1,0 +1,68 @@
+"""What the parts of a network share while they record a program."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from draftlane_runtime.backend.interface import Backend, Matrix, Norm, Program, QueryScales
+from draftlane_runtime.models.rope import Rope
+
+
+class Rotation(NamedTuple):
+    angles: Tensor
+    query_scales: QueryScales | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recorder:
+    backend: Backend
+    max_rows: int
+    epsilon: float  # of the norms
+    program: Program
+    positions: Tensor | None = None
+    buffers: dict[object, Tensor] = field(default_factory=dict)
+    _rotations: dict[Rope, Rotation] = field(default_factory=dict, init=False)
+
+    def then(self, program: Program, positions: Tensor | None = None) -> "Recorder":
+        """For other rows, with the same buffers."""
+        return replace(self, program=program, positions=positions)
+
+    def buffer(self, name: str, width: int, feeding: Matrix | None = None) -> Tensor:
+        """Every layer that asks for it gets the same one."""
+        if (key := (name, width, feeding and feeding.dtype)) not in self.buffers:
+            self.buffers[key] = self.backend.activations(self.max_rows, width, feeding)
+        return self.buffers[key]
+
+    def norm(self, x: Tensor, norm: Norm, feeding: Matrix) -> Tensor:
+        self.program.norm(x, norm, self.epsilon, out=(normed := self.buffer("normed", x.shape[1], feeding)))
+        return normed
+
+    def norm_in_place(self, x: Tensor, norm: Norm) -> None:
+        self.program.norm(x, norm, self.epsilon, out=x)
+
+    def add_normed(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        self.program.norm(x, norm, self.epsilon, out=out, add=True)
+
+    def gathered(self, name: str, x: Tensor, rows: Tensor, feeding: Matrix | None = None) -> Tensor:
+        self.program.gather(x, rows, out=(kept := self.buffer(name, x.shape[1], feeding)))
+        return kept
+
+    def narrowed(self, x: Tensor, feeding: Matrix) -> Tensor:
+        """For a matrix whose input has no norm to do that."""
+        if self.buffer("normed", x.shape[1], feeding).dtype == x.dtype:
+            return x
+        return self.gathered("normed", x, self.backend.vector(torch.arange(self.max_rows, dtype=torch.int32)), feeding)
+
+    def rotation(self, rope: Rope) -> Rotation:
+        """Layers with one rope share it."""
+        if rope not in self._rotations:
+            assert self.positions is not None
+            angles = self.program.angles(self.positions, self._vector(rope.frequencies), rope.scale)
+            scales = QueryScales(self._vector(rope.query_scales), rope.period) if rope.query_scales else None
+            self._rotations[rope] = Rotation(angles, scales)
+        return self._rotations[rope]
+
+    def _vector(self, values: tuple[float, ...]) -> Tensor:
+        return self.backend.vector(torch.tensor(values, dtype=torch.float32))

@@ -1,0 +1,66 @@
+"""What hybrid models have in place of attention. Their state is in the cache's pages: see cache/spec.py."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from draftlane_runtime.backend.interface import Activation, CacheView, Matrix, Norm
+from draftlane_runtime.cache.spec import DeltaSpec
+from draftlane_runtime.models.layers.recorder import Recorder
+
+_UNIT_EPSILON = 1e-6  # added to a query's or a key's squared length
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConvolution:
+    input: Matrix  # gives a gate for before the convolution, one for after it, and what is convolved
+    taps: Tensor  # [taps, width]
+    bias: Tensor | None
+
+    @property
+    def width(self) -> int:
+        return self.taps.shape[1]
+
+    def record(self, recorder: Recorder, x: Tensor, cache: CacheView, out: Tensor) -> None:
+        program, projected = recorder.program, recorder.buffer("projected", 3 * self.width)
+        before, after, values = torch.split(projected, self.width, 1)
+        program.matmul(x, self.input, out=projected)
+        program.gate(values, before, Activation.IDENTITY, out=values)
+        program.store_rows(values, cache)
+        program.convolve(cache, self.taps, self.bias, out=values)
+        program.gate(values, after, Activation.IDENTITY, out=out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    spec: DeltaSpec
+    input: Matrix  # gives the queries, keys and values, and then the output's gates
+    gates: Matrix  # as delta_gates takes them
+    taps: Tensor
+    rates: Tensor
+    biases: Tensor
+    query_norm: Norm  # these two are constants, which leave a key with a length of 1
+    key_norm: Norm
+    output_norm: Norm
+
+    @property
+    def width(self) -> int:
+        return self.spec.widths[2]
+
+    def record(self, recorder: Recorder, x: Tensor, cache: CacheView, out: Tensor) -> None:
+        program, widths, convolved_width = recorder.program, self.spec.widths, self.taps.shape[1]
+        projected = recorder.buffer("projected", convolved_width + self.width)
+        raw_gates, read = recorder.buffer("gates", widths[3]), recorder.buffer("ungated", self.width)
+        queries, keys, _, gates = torch.split(inputs := recorder.buffer("delta", sum(widths)), widths, 1)
+        program.matmul(x, self.input, out=projected)
+        program.store_rows(projected[:, :convolved_width], cache)
+        program.convolve(cache, self.taps, None, out=inputs[:, :convolved_width], silu=True)
+        for heads, norm in ((queries, self.query_norm), (keys, self.key_norm)):
+            program.norm(heads, norm, _UNIT_EPSILON / self.spec.key_dim, out=heads)
+        program.matmul(x, self.gates, out=raw_gates)
+        program.delta_gates(raw_gates, self.rates, self.biases, out=gates)
+        program.store_rows(inputs[:, widths[0] :], cache.of_updates)
+        program.delta_rule(queries, cache, self.spec, out=read)
+        recorder.norm_in_place(read, self.output_norm)
+        program.gate(read, projected[:, convolved_width:], Activation.SILU, out=out)

@@ -1,0 +1,112 @@
+"""The pre-norm transformer that the families fill with their weights, and its forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from torch import Tensor
+
+from draftlane_runtime.backend.interface import CacheView, Matrix, Norm
+from draftlane_runtime.models.interface import ModelConfig, Recording, WeightReader
+from draftlane_runtime.models.layers.mlp import FeedForward
+from draftlane_runtime.models.layers.recorder import Recorder
+
+
+class Mixer(Protocol):
+    """The part of a layer that reads earlier tokens."""
+
+    @property
+    def input(self) -> Matrix: ...
+
+    @property
+    def width(self) -> int:
+        """Of its output."""
+
+    def record(self, recorder: Recorder, x: Tensor, cache: CacheView, out: Tensor) -> None: ...
+
+
+class LayerInputs(Protocol):
+    def record(self, recorder: Recorder, tokens: Tensor, embedded: Tensor) -> Sequence[Tensor]:
+        """Returns a further input for each layer."""
+
+
+AnyMixer = TypeVar("AnyMixer", bound=Mixer, covariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer(Generic[AnyMixer]):
+    mixer_norm: Norm
+    mixer: AnyMixer
+    output: Matrix
+    mlp: FeedForward
+    output_norm: Norm | None = None  # like the next, on a half's result, before it is added to the residual stream
+    mlp_output_norm: Norm | None = None
+
+    def mixed(self, recorder: Recorder) -> Tensor:
+        return recorder.buffer("mixed", self.mixer.width, self.output)
+
+    def finish(self, recorder: Recorder, mixed: Tensor, hidden: Tensor, own_input: Tensor | None = None) -> None:
+        """All that follows the mixer."""
+        out = recorder.buffer("branch", hidden.shape[1]) if self.output_norm else hidden
+        recorder.program.matmul(mixed, self.output, out=out, add=out is hidden)
+        if self.output_norm:
+            recorder.add_normed(out, self.output_norm, hidden)
+        self.mlp.record(recorder, hidden, out, add=out is hidden)
+        if self.mlp_output_norm:
+            recorder.add_normed(out, self.mlp_output_norm, hidden)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transformer:
+    embedding: Matrix
+    embedding_scale: float = 1.0
+    positions: Matrix | None = None  # learnt, and added to the embedding
+    layer_inputs: LayerInputs | None = None
+    layers: tuple[Layer[Mixer], ...]
+    final_norm: Norm
+    head: Matrix
+    logit_cap: float | None = None
+
+    def record(self, config: ModelConfig, recording: Recording) -> None:
+        program, last = recording.all_rows, self.layers[-1]
+        recorder = Recorder(
+            backend=recording.backend,
+            max_rows=recording.max_rows,
+            epsilon=config.norm_epsilon,
+            program=program,
+            positions=recording.positions,
+        )
+        program.embed(self.embedding, recording.tokens, out=(hidden := recorder.buffer("hidden", config.hidden_size)))
+        if self.embedding_scale != 1:
+            program.scale(hidden, self.embedding_scale)
+        if self.positions:
+            program.embed(self.positions, recording.positions, out=hidden, add=True)
+        inputs = self.layer_inputs.record(recorder, recording.tokens, hidden) if self.layer_inputs else ()
+        for index, (layer, cache) in enumerate(zip(self.layers, recording.caches, strict=True)):
+            normed = recorder.norm(hidden, layer.mixer_norm, layer.mixer.input)
+            if recording.taps:  # after the norm, which on a GPU also finishes the sums that come before it
+                program.tap(hidden, index, recording.taps)
+            layer.mixer.record(recorder, normed, cache, out=(mixed := layer.mixed(recorder)))
+            if layer is not last:
+                layer.finish(recorder, mixed, hidden, inputs[index] if inputs else None)
+
+        # Once the last layer's keys are cached, the other rows have nothing more to give.
+        recorder, wanted = recorder.then(program := recording.logit_rows), recording.wanted
+        hidden = recorder.gathered("kept hidden", hidden, wanted)
+        mixed = recorder.gathered("kept mixed", mixed, wanted, last.output)
+        last.finish(recorder, mixed, hidden, recorder.gathered("kept input", inputs[-1], wanted) if inputs else None)
+        program.matmul(recorder.norm(hidden, self.final_norm, self.head), self.head, out=recording.logits)
+        if self.logit_cap:
+            program.soft_cap(recording.logits, self.logit_cap)
+
+
+def read_embedding_and_head(
+    reader: WeightReader, config: ModelConfig, name: str, *, tied: bool
+) -> tuple[Matrix, Matrix]:
+    """As in transformers, a stored head overrules the config's word that it is tied, and either may stand for both."""
+
+    def read(stored_as: str) -> Matrix:
+        return reader.linear({stored_as: config.vocabulary_size}, config.hidden_size)
+
+    embedding = read("lm_head" if tied and reader.has("lm_head.weight") and not reader.has(f"{name}.weight") else name)
+    return embedding, read("lm_head") if not tied or reader.has("lm_head.weight") else embedding

@@ -1,0 +1,92 @@
+"""Qwen3.5: most layers have a gated delta rule in place of attention, and the others gate their attention."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from draftlane_runtime.backend.interface import Norm
+from draftlane_runtime.cache.spec import CacheSpec, DeltaSpec
+from draftlane_runtime.errors import ModelError
+from draftlane_runtime.models.interface import WeightReader
+from draftlane_runtime.models.layers.attention import Attention
+from draftlane_runtime.models.layers.recurrent import DeltaNet
+from draftlane_runtime.models.layers.transformer import Layer, Mixer
+from draftlane_runtime.models.qwen3 import Qwen3
+
+
+class Qwen35(Qwen3):
+    model_type, architecture = "qwen3_5_text", "Qwen3_5ForCausalLM"
+    only: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "attn_output_gate": (True,),
+        "output_gate_type": (None, "silu", "swish"),
+        "mamba_ssm_dtype": (None, "float32"),
+        "sliding_window": (None,),
+    }
+    serves = ("partial_rotary_factor",)
+    norms_less_one = True
+
+    def rope_parameters(self, layer_type: str) -> dict[str, Any]:
+        """Its rope has three axes for images. In text, all three are the position."""
+        parameters = super().rope_parameters(layer_type)
+        return {key: value for key, value in parameters.items() if key not in ("mrope_section", "mrope_interleaved")}
+
+    def cache_spec(self, index: int, kind: str) -> CacheSpec:
+        if kind != "linear_attention":
+            return super().cache_spec(index, kind)
+        source = self.source
+        if source.linear_num_value_heads % source.linear_num_key_heads:
+            raise ModelError("linear_num_key_heads must divide linear_num_value_heads")
+        return DeltaSpec(
+            key_heads=source.linear_num_key_heads,
+            value_heads=source.linear_num_value_heads,
+            key_dim=source.linear_key_head_dim,
+            value_dim=source.linear_value_head_dim,
+            taps=source.linear_conv_kernel_dim,
+        )
+
+    def attention(self, reader: WeightReader, name: str, index: int, inputs: int) -> Attention:
+        """In q_proj, each head's query is followed by its gate."""
+        config, spec = self.config, self.config.attention_spec(index)
+        dim, pairs, kv = spec.head_dim, 2 * config.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        queries, gates = ([range(at, at + dim) for at in range(first, pairs, 2 * dim)] for first in (0, dim))
+        outputs = {f"{name}.q_proj": pairs, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        query_norm, key_norm = self.qk_norms(reader, name, dim)
+        return Attention(
+            heads=config.heads,
+            spec=spec,
+            rope=config.ropes[index],
+            input=reader.linear(
+                outputs, inputs, bias=self.qkv_bias, rows=[*queries, range(pairs, pairs + 2 * kv), *gates]
+            ),
+            query_norm=query_norm,
+            key_norm=key_norm,
+            is_gated=True,
+        )
+
+    def layer(self, reader: WeightReader, prefix: str, index: int) -> Layer[Mixer]:
+        if not isinstance(spec := self.config.cache_specs[index], DeltaSpec):
+            return super().layer(reader, prefix, index)
+        name, hidden = f"{prefix}.linear_attn", self.config.hidden_size
+        return Layer(
+            mixer_norm=self.norm(reader, f"{prefix}.{self.mixer_norm_name}"),
+            mixer=self._delta_net(reader, name, spec),
+            output=reader.linear({f"{name}.out_proj": hidden}, spec.widths[2]),
+            mlp=self.mlp(reader, prefix, index),
+        )
+
+    def _delta_net(self, reader: WeightReader, name: str, spec: DeltaSpec) -> DeltaNet:
+        hidden, heads, convolved = self.config.hidden_size, spec.value_heads, sum(spec.widths[:3])
+        rates = list(map(math.exp, reader.tensor(f"{name}.A_log", heads).tolist()))  # torch's varies with the processor
+        return DeltaNet(
+            spec=spec,
+            input=reader.linear({f"{name}.in_proj_qkv": convolved, f"{name}.in_proj_z": spec.widths[2]}, hidden),
+            gates=reader.linear({f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads}, hidden, exact=True),
+            taps=reader.place(reader.tensor(f"{name}.conv1d.weight", convolved, 1, spec.taps)[:, 0].T),
+            rates=reader.place(torch.tensor(rates)),
+            biases=reader.place(reader.tensor(f"{name}.dt_bias", heads)),
+            query_norm=Norm(reader.place(torch.full((spec.key_dim,), 1 / spec.key_dim))),
+            key_norm=Norm(reader.place(torch.full((spec.key_dim,), 1 / math.sqrt(spec.key_dim)))),
+            output_norm=reader.norm(f"{name}.norm", spec.value_dim),
+        )
