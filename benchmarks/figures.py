@@ -22,6 +22,7 @@ PARTS = {
     "fairness": ["benchmarks.fairness"],
     "passes": ["benchmarks.pass_cost --rounds 5"],
     "arithmetics": ["benchmarks.arithmetics", "benchmarks.arithmetics --instruction-set avx2"],
+    "experts": ["benchmarks.experts"],
     "memory": ["benchmarks.peak_memory", "benchmarks.peak_memory --quantize int8"],
     "coordinator": ["benchmarks.round_overhead"],
     "host": ["benchmarks.host_time"],

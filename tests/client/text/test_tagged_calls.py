@@ -99,7 +99,12 @@ async def test_gemmas_thinking_is_its_own_channel(cluster, tmp_path):
     sampling = Sampling(temperature=1, seed=1, logit_bias={IDS["<|channel>"]: 100, IDS["<channel|>"]: 0.5})
     async with connect(cluster.target(save_chat_model(tmp_path, template)), depth=0) as coordinator:
         for thinks in (True, False):
-            chat = ChatOptions(tools=[tool := Tool("f")], tool_choice=tool, template_kwargs={"enable_thinking": thinks})
+            chat = ChatOptions(
+                tools=[tool := Tool("f")],
+                tool_choice=tool,
+                reasoning_parser="auto",
+                template_kwargs={"enable_thinking": thinks},
+            )
             reply = await coordinator.generate(
                 Request([Message("user", "Hi")], max_tokens=1500, sampling=sampling, chat=chat)
             )

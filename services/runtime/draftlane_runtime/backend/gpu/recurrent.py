@@ -149,8 +149,9 @@ def delta_rule_kernel(
             table, first = page_tables + tl.load(lanes + first_row), tl.load(positions + first_row)
             before = tl.load(table + first // PAGE_TOKENS - 1, first >= PAGE_TOKENS, 0).to(tl.int64)
             state = tl.load(own_states + before * PAGE_SIZE, (dim < KEY_DIM) & (first >= PAGE_TOKENS), 0.0)
-            for position in tl.range(first - first % PAGE_TOKENS, first + end_row - first_row, num_stages=5):
-                page, row = tl.load(table + position // PAGE_TOKENS), first_row + position - first
+            for offset in tl.range(-(first % PAGE_TOKENS), end_row - first_row, num_stages=5):
+                position, row = first + offset, first_row + offset
+                page = tl.load(table + position // PAGE_TOKENS)
                 update, is_new = updates + _in_page(page, position, STRIDE), position >= first
                 key = tl.load(update + key_at, dim < KEY_DIM, 0.0)
                 value = tl.load(update + KEY_HEADS * KEY_DIM + value_at, column < VALUE_DIM, 0.0)

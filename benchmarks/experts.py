@@ -1,0 +1,45 @@
+"""A random model with experts, of 2 GB: what its passes cost, and a load test with a good drafter and a poor one.
+
+Further flags go to `draftlane bench`.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks.random_models import write_model
+
+_WRONG_SHARE = 0.7  # of the poor drafter's guesses, though it is as sure of those as of the others
+
+
+def _spoil(drafter: Path) -> None:
+    file = drafter / "model-0.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    head = tensors["lm_head.weight"]
+    wrong = torch.randperm(len(head), generator=torch.Generator().manual_seed(0))[: int(_WRONG_SHARE * len(head))]
+    head[wrong] = head[wrong.roll(1)]
+    save_file(tensors, file)
+
+
+def main(flags: list[str]) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, shape in {"experts": "experts", "good": "for experts", "poor": "for experts"}.items():
+            write_model(Path(folder, name), shape, torch.bfloat16, "cpu")
+        _spoil(Path(folder, "poor"))
+        Path(folder, "prompts.txt").write_text("".join(f"Prompt {n} {chr(33 + n % 90)}\n" for n in range(500)))
+        costs = "benchmarks.pass_cost", "--model=experts", "--rows=2,4,8,16,64", "--rounds=30"
+        models = "--target-model=experts", "--drafter-model=good", "--drafter-model=poor"
+        load = "draftlane", "bench", *models, "--prompts=prompts.txt", "--gate=0.99", "--fixed-depth=0", *flags
+        root = str(Path(__file__).parents[1])
+        return max(
+            subprocess.call(["env", f"PYTHONPATH={root}", sys.executable, "-m", *each], cwd=folder)
+            for each in (costs, load)
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
