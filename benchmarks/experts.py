@@ -10,9 +10,11 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from benchmarks.random_models import write_model
 
+_STARTS = [f"t{1000 + n * 2411 % 14_000}" for n in range(500)]
 _WRONG_SHARE = 0.7  # of the poor drafter's guesses, though it is as sure of those as of the others
 
 
@@ -25,12 +27,21 @@ def _spoil(drafter: Path) -> None:
     save_file(tensors, file)
 
 
+def _start_replies_apart(model: Path) -> None:
+    """A reply counts up from its prompt's last token. Streams that wrote the same tokens would share their experts."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(_STARTS)
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    tokenizer.save_pretrained(model)
+
+
 def main(flags: list[str]) -> int:
     with tempfile.TemporaryDirectory() as folder:
         for name, shape in {"experts": "experts", "good": "for experts", "poor": "for experts"}.items():
             write_model(Path(folder, name), shape, torch.bfloat16, "cpu")
+            _start_replies_apart(Path(folder, name))
         _spoil(Path(folder, "poor"))
-        Path(folder, "prompts.txt").write_text("".join(f"Prompt {n} {chr(33 + n % 90)}\n" for n in range(500)))
+        Path(folder, "prompts.txt").write_text("".join(f"Count from {start}\n" for start in _STARTS))
         costs = "benchmarks.pass_cost", "--model=experts", "--rows=2,4,8,16,64", "--rounds=30"
         models = "--target-model=experts", "--drafter-model=good", "--drafter-model=poor"
         load = "draftlane", "bench", *models, "--prompts=prompts.txt", "--gate=0.99", "--fixed-depth=0", *flags
