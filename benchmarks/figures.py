@@ -23,6 +23,7 @@ PARTS = {
     "passes": ["benchmarks.pass_cost --rounds 5"],
     "arithmetics": ["benchmarks.arithmetics", "benchmarks.arithmetics --instruction-set avx2"],
     "experts": ["benchmarks.experts"],
+    "ranks": ["benchmarks.ranks", "benchmarks.estimated_ranks"],
     "memory": ["benchmarks.peak_memory", "benchmarks.peak_memory --quantize int8"],
     "coordinator": ["benchmarks.round_overhead"],
     "host": ["benchmarks.host_time"],

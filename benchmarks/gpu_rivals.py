@@ -7,7 +7,6 @@ import torch
 
 from benchmarks.timing import alternate, median_ratio
 from draftlane_runtime.backend.gpu.kernels import GpuBackend
-from draftlane_runtime.backend.gpu.program import GpuProgram
 from draftlane_runtime.backend.interface import Backend, Matrix
 
 _MOST_BYTES = 2**31  # far more than any cache holds
@@ -44,7 +43,7 @@ def against_cublas(
         outputs, inputs = weights[0].data.shape
         x = kernels.activations(most, inputs, weights[0]).normal_()
         out = kernels.activations(most, outputs // (1 + weights[0].gated))
-        ours[kind] = GpuProgram(kernels.device, kernels.tilings, kernels.scratch, max_rows=most, count=count)
+        ours[kind] = kernels.new_program(most, count)
         for weight in weights:
             ours[kind].matmul(x, weight, out)
         ours[kind].seal()

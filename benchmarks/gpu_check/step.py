@@ -25,6 +25,7 @@ STEPS = {
     "load_test": Step("services", 420, "report"),
     "quantized": Step("exactness", 240),
     "families": Step("families", 420),
+    "ranks": Step("ranks", 300),
     "repeats": Step("exactness", 150),
     "tiles": Step("speed", 180),
     "sanitizer": Step("exactness", 240),

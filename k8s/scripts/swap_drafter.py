@@ -37,7 +37,9 @@ class Swap:
         index, old = template["spec"]["containers"].index(container_of(template)), container_of(template)["env"]
         new = self._wanted + [each for each in old if each["name"] not in (_MODEL, _REVISION)]
         if not any(each["name"] in _FOR_A_HEAD.values() for each in new):  # only a head reads them
-            theirs = container_of(self._kubectl.json("get", "deployment/draftlane-target")["spec"]["template"])["env"]
+            if not (targets := self._kubectl.pods(role("target"))):
+                raise ClusterError("there is no target pod; nothing was changed")
+            theirs = container_of(max(targets, key=lambda pod: pod["metadata"]["creationTimestamp"]))["env"]
             new += [each | {"name": _FOR_A_HEAD[each["name"]]} for each in theirs if each["name"] in _FOR_A_HEAD]
         if share == 1:
             self._roll_out(index, old, new, start_seconds, attach_seconds)

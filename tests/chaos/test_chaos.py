@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import json
+import os
 import signal
 from collections import defaultdict
 from contextlib import AsyncExitStack, suppress
@@ -283,5 +285,28 @@ async def test_heads_are_as_disposable_as_any_drafter(daemon, cluster, tiny, sim
         gateway.process.terminate()
         assert await gateway.exit_code() == 0
         assert not [line for line in gateway.lines if '"level": "error"' in line]
+    await load.require_same_replies(cluster.target(tiny))
+    print(sum(load.finished), "replies")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+async def test_when_a_rank_is_lost_its_lanes_finish_on_a_target_of_one(daemon, cluster, tiny, similar, number):
+    shared, whole = Service(daemon, "target", tiny, "--tensor-parallel-size=2"), Service(daemon, "target", tiny)
+    drafter = Service(daemon, "drafter", similar)
+    await asyncio.gather(*(service.start() for service in (shared, whole, drafter)))
+    async with AsyncExitStack() as stack:
+        for service in (shared, whole, drafter):
+            await stack.enter_async_context(service.link.running())
+        targets = f"--target={shared.link.address}", f"--target={whole.link.address}"
+        gateway = daemon("serve", "--port=0", "--policy=fixed", *targets, f"--drafter={drafter.link.address}")
+        client = await stack.enter_async_context(Client((await gateway.ready())["url"]))
+        await (load := Load(client)).every_stream_finishes_a_reply()
+        await client.status_until(lambda status: shared.row(status)["lanes"] > 3)
+        os.kill(json.loads(shared.daemon.lines[0])["pids"][1], number)
+        assert await shared.daemon.exit_code() == 1
+        await eventually(lambda: not shared.daemon.processes())
+        await load.every_stream_finishes_a_reply()
+        assert await client.metric("draftlane_failovers_total") > 0
+        await load.stop()
     await load.require_same_replies(cluster.target(tiny))
     print(sum(load.finished), "replies")

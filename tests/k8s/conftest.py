@@ -9,6 +9,7 @@ from tests.k8s.sites import Site
 WITHOUT_CRD = {
     "Certificate": "cert-manager.io/v1",
     "Issuer": "cert-manager.io/v1",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
     "PodMonitor": "monitoring.coreos.com/v1",
     "PrometheusRule": "monitoring.coreos.com/v1",
     "ScaledObject": "keda.sh/v1alpha1",

@@ -46,7 +46,15 @@ class Site:
         return {role_of(each): each for each in self.list("deployments", "apis/apps/v1")}
 
     def generations(self):
-        return {role: each["metadata"]["generation"] for role, each in self.deployments().items()}
+        groups = {role_of(each): each for each in self.list("leaderworkersets", "apis/leaderworkerset.x-k8s.io/v1")}
+        return {role: each["metadata"]["generation"] for role, each in (self.deployments() | groups).items()}
+
+    def create_leaders(self):
+        """As the controller of LeaderWorkerSets would."""
+        for group in self.render("LeaderWorkerSet"):
+            pod = {"apiVersion": "v1", "kind": "Pod", **group["spec"]["leaderWorkerTemplate"]["workerTemplate"]}
+            pod["metadata"] |= {"name": "leader", "namespace": self.namespace}
+            self.server.kubectl("create", "-f-", *STRICT, stdin=yaml.safe_dump(pod))
 
     def make(self, *arguments):
         command = "make", "--silent", *arguments, f"NAMESPACE={self.namespace}"

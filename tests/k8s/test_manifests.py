@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from torch.distributed.run import get_args_parser
 
 from tests.k8s.api_server import until
 from tests.k8s.sites import COMPONENTS, OVERLAYS, role_of
@@ -22,6 +23,8 @@ def test_every_overlay_and_component_is_accepted_under_restricted_pod_security(s
     site.apply()
     labels = site.server.call(f"/api/v1/namespaces/{site.namespace}")["metadata"]["labels"]
     assert [labels[f"pod-security.kubernetes.io/{mode}"] for mode in ("enforce", "warn")] == ["restricted"] * 2
+    until(lambda: site.list("serviceaccounts"))
+    site.create_leaders()
     until(lambda: len(site.list("pods")) == 3 + ("load-test" in components))  # only a pod meets `enforce`
     for pod in site.list("pods"):
         assert pod["spec"]["enableServiceLinks"] is False
@@ -59,6 +62,29 @@ def test_the_head_is_told_the_targets_own_model_and_both_keep_their_gpu(site):
     for name in ("MODEL", "REVISION"):
         assert head[f"DRAFTLANE_DRAFTER_TARGET_{name}"] == target[f"DRAFTLANE_TARGET_{name}"]
     assert (target["DRAFTLANE_TARGET_DEVICE"], head["DRAFTLANE_DRAFTER_DEVICE"]) == ("cuda", "cuda")
+
+
+def test_the_overlays_for_several_gpus_ask_for_one_for_each_rank_and_for_shared_memory(site):
+    site = site("multi-node", *COMPONENTS)
+    (group,), (scaled,) = site.render("LeaderWorkerSet"), site.render("ScaledObject")
+    services = {each["metadata"]["name"]: each["spec"] for each in site.render("Service")}
+    assert scaled["spec"]["scaleTargetRef"]["name"] == group["metadata"]["name"] not in services
+    assert services["draftlane-target"]["selector"]["leaderworkerset.sigs.k8s.io/worker-index"] == "0"
+    assert group["spec"].keys() == {"leaderWorkerTemplate"}
+    nodes, template = (group["spec"]["leaderWorkerTemplate"][name] for name in ("size", "workerTemplate"))
+    (container,) = template["spec"]["containers"]
+    parsed = get_args_parser().parse_args(
+        [word.replace("$(NODE_RANK)", "1") for word in container["command"][1:]] + container["args"]
+    )
+    assert (parsed.node_rank, parsed.training_script, parsed.training_script_args) == (1, "draftlane", ["target"])
+    assert {"tls", "models"} < {each["name"] for each in container["volumeMounts"]}
+
+    site.overlay = site.overlay.with_name("multi-gpu")
+    (alone,) = [each["spec"]["template"] for each in site.render("Deployment") if role_of(each) == "target"]
+    for count, pod in ((1, alone), (nodes, template)):
+        gpus = pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+        assert variables({"spec": {"template": pod}})["DRAFTLANE_TARGET_TENSOR_PARALLEL_SIZE"] == str(count * gpus)
+        assert next(each for each in pod["spec"]["volumes"] if each["name"] == "shm")["emptyDir"]["medium"] == "Memory"
 
 
 def mark_ready(site, pod):
@@ -104,28 +130,41 @@ def test_grace_periods_cover_the_drains(site):
     assert all(pods[role]["terminationGracePeriodSeconds"] > seconds for role, seconds in needed.items())
 
 
-def test_only_the_gateway_reaches_grpc_and_monitoring_reaches_metrics(site):
-    site = site("cpu", "load-test")
-    policies = [each["spec"] for each in site.render("NetworkPolicy")]
-    templates = {
-        role_of(t := each["spec"]["template"]): t for each in site.render() if "template" in each.get("spec", ())
-    }
+def selects(selector, labels):
+    expressions = all(labels.get(each["key"]) in each["values"] for each in selector.get("matchExpressions", ()))
+    return expressions and selector["matchLabels"].items() <= labels.items()
 
-    def selects(selector, labels):
-        expressions = all(labels.get(each["key"]) in each["values"] for each in selector.get("matchExpressions", ()))
-        return expressions and selector["matchLabels"].items() <= labels.items()
+
+def network_of(site):
+    """Each role's pod template, and a function that says whether a role or a namespace reaches a role's port."""
+    policies = [each["spec"] for each in site.render("NetworkPolicy")]
+    specs = [each.get("spec", {}) for each in site.render()]
+    found = [each.get("template") or each.get("leaderWorkerTemplate", {}).get("workerTemplate") for each in specs]
+    templates = {role_of(each): each for each in found if each}
 
     def reaches(source, role, port):
         labels = templates[source]["metadata"]["labels"] if source in templates else {}
         peers = {"podSelector": labels, "namespaceSelector": {"kubernetes.io/metadata.name": source}}
         own = [p for p in policies if selects(p["podSelector"], templates[role]["metadata"]["labels"])]
-        rules = [rule for p in own for rule in p["ingress"] if port in [each["port"] for each in rule["ports"]]]
+        rules = [rule for p in own for rule in p["ingress"] if {"port": port} in rule.get("ports", [{"port": port}])]
         return not own or any(
             all(selects(selector, peers[kind]) for kind, selector in peer.items())
             for rule in rules
             for peer in rule.get("from", [{}])
         )
 
+    return templates, reaches
+
+
+def test_only_a_targets_own_pods_reach_its_ranks(site):
+    templates, reaches = network_of(site("multi-node", "load-test"))
+    sources = [*templates, "monitoring", "elsewhere"]
+    assert [source for source in sources if reaches(source, "target", 29500)] == ["target"]
+    assert reaches("gateway", "target", 50051)
+
+
+def test_only_the_gateway_reaches_grpc_and_monitoring_reaches_metrics(site):
+    templates, reaches = network_of(site("cpu", "load-test"))
     sources = [*templates, "monitoring", "elsewhere"]
     allowed = {
         (role, port["name"]): [source for source in sources if reaches(source, role, port["containerPort"])]

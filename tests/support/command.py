@@ -15,10 +15,10 @@ DRAFTLANE = str(Path(sys.executable).with_name("draftlane"))
 class Command:
     """Marks its environment, so that any process it leaves behind can be found."""
 
-    def __init__(self, *arguments, env=None, cwd=None):
+    def __init__(self, *arguments, env=None, cwd=None, program=DRAFTLANE):
         self.mark = secrets.token_hex(8)
         self.process = subprocess.Popen(
-            [DRAFTLANE, *map(str, arguments)],
+            [program, *map(str, arguments)],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

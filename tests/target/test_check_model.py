@@ -41,6 +41,16 @@ def test_a_config_alone_gives_the_size_of_the_weights(tmp_path, name):
     assert facts(tmp_path)["estimated_weight_bytes"] / 2e9 == pytest.approx(billions, abs=0.01)
 
 
+@pytest.mark.parametrize(("gib", "devices"), [(180, 1), (80, 2), (40, 4), (1, None)])
+def test_it_says_how_many_devices_a_model_needs(tmp_path, gib, devices):
+    """Llama 3 70B has 131.4 GiB of weights, and a context of 8,192 takes 2.5 GiB."""
+    shape = {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "vocab_size": 128_256}
+    shape |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "torch_dtype": "bfloat16", **shape}))
+    found = run_check(str(tmp_path), CPU, with_weights=False, device_bytes=gib * 2**30).as_json()
+    assert (found["devices_needed"], found["most_ranks"]) == (devices, 64)
+
+
 @pytest.mark.parametrize("name", ["awq", "fp8 block", "ct w4a16 act-order"])
 def test_the_estimate_for_a_quantized_checkpoint_is_near_its_size(tmp_path, name):
     save_quantized(tmp_path, name)

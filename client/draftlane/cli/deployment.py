@@ -52,6 +52,7 @@ class DeploymentOptions:
     quantize: Annotated[Quantization | None, Option(help="For a started target.")] = None
     max_context: Annotated[int | None, Option(min=2, help="For a started target.")] = None
     max_rows: Annotated[int | None, Option(min=1, help="For a started target.")] = None
+    tensor_parallel_size: Annotated[int | None, Option(min=1, help="For a started target.")] = None
     allow_inexact: Annotated[bool, Option("--allow-inexact", help="For a started target.")] = False
     device: Annotated[
         str | None,
@@ -86,7 +87,7 @@ class DeploymentOptions:
     @property
     def _target_flags(self) -> list[str]:
         cache = "kv_cache_size", "kv_cache_fraction", "kv_cache_dtype"
-        names = "revision", *cache, "cpu_arithmetic", "quantize", "max_context", "max_rows"
+        names = "revision", *cache, "cpu_arithmetic", "quantize", "max_context", "max_rows", "tensor_parallel_size"
         flags = [f"--{name.replace('_', '-')}={value}" for name in names if (value := getattr(self, name)) is not None]
         return flags + ["--allow-inexact"] * self.allow_inexact
 
@@ -122,8 +123,9 @@ class DeploymentOptions:
             children["target"] = ["target", f"--model={self.target_model or DEFAULT_TARGET}", *self._target_flags]
         for number, flags in enumerate(self._drafter_flags, 1):
             children["drafter" if number == 1 else f"drafter {number}"] = ["drafter", *flags]
+        more = (self.tensor_parallel_size or 1) - 1  # GPUs that the target takes
         return {
-            name: [*arguments, f"--device={self.device or 'auto'}", f"--device-rank={rank}"]
+            name: [*arguments, f"--device={self.device or 'auto'}", f"--device-rank={rank and rank + more}"]
             for rank, (name, arguments) in enumerate(children.items())
         }
 

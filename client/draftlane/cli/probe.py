@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, BadParameter, Option
 
 from draftlane.cli.inputs.text import reading
-from draftlane.cli.options import parse_device
+from draftlane.cli.options import parse_device, parse_size
 from draftlane.cli.progress import counted_progress
 from draftlane.cli.services import DEFAULT_TARGET, CacheDtype, CpuArithmetic, Quantization
 from draftlane.cli.tables import print_table
@@ -67,13 +67,16 @@ def check_model(
     max_context: Annotated[int | None, Option(min=2, help="Tokens in a lane. [default: the model's]")] = None,
     kv_cache_dtype: CacheDtype = "fp16",
     quantize: Quantization = "none",
+    device_memory: Annotated[
+        int, Option(parser=parse_size, metavar="SIZE", help="Of one GPU, to say how many it needs.")
+    ] = "80GiB",  # type: ignore[assignment]
     as_json: _AsJson = False,
 ) -> None:
     """Say from its config whether a model is served, and how much memory it needs."""
     options = {"revision": revision, "device": device, "max_context": max_context, "cache_dtype": kv_cache_dtype}
     options |= {"quantize": None if quantize == "none" else quantize}
     with counted_progress("checking", None):
-        found = _runner().run_check(model, options, with_weights=weights)
+        found = _runner().run_check(model, options, with_weights=weights, device_bytes=device_memory)
     _show(found, as_json)
 
 

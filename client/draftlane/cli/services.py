@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from typer import BadParameter, Option
 
 from draftlane.cli.options import LogLevel, parse_address, parse_device, parse_fraction, parse_size
+from draftlane.version import VERSION
 from draftlane_proto.tls import Tls
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -79,12 +80,27 @@ def target(
         int | None,
         Option(parser=parse_size, metavar="SIZE", help="Reserved for heads' fusions. [default: enough for 16 taps]"),
     ] = None,
+    tensor_parallel_size: Annotated[
+        int, Option(min=1, max=256, help="Devices to spread it over. It changes no bit.")
+    ] = 1,
+    rank_timeout: Annotated[float, Option(min=1, help="Seconds of silence after which a rank counts as lost.")] = 10,
 ) -> None:
     """Serve a target model, which verifies drafts and decides every token."""
     loader = "draftlane_target.service:TargetService.load"
     own: dict[str, Any] = {"check_invariance": True, "allow_inexact": allow_inexact, "cpu_arithmetic": cpu_arithmetic}
-    own |= {"quantize": None if quantize == "none" else quantize}
-    serve("target", loader, model, listen, options, drain_timeout, served_model_name, head_bytes=head_memory, **own)
+    own |= {"quantize": None if quantize == "none" else quantize, "head_bytes": head_memory}
+    serve(
+        "target",
+        loader,
+        model,
+        listen,
+        options,
+        drain_timeout,
+        served_model_name,
+        num_ranks=tensor_parallel_size,
+        rank_seconds=rank_timeout,
+        **own,
+    )
 
 
 def drafter(
@@ -105,7 +121,7 @@ def drafter(
             raise BadParameter(f"a suffix drafter has no model, so it takes no {flags}")
         serve("drafter", "draftlane_drafter.suffix_service:SuffixService.load", "suffix", listen, options)
     else:
-        own = {
+        own: dict[str, Any] = {
             "cache_fraction": options.kv_cache_fraction or 0.25,  # so that a target fits beside it
             "quantize": None if quantize == "none" else quantize,
             "cpu_arithmetic": "fastest",
@@ -132,9 +148,13 @@ def serve(
     options: ServiceOptions,
     drain_seconds: float = 0,
     served_model_name: str = "",
+    *,
+    num_ranks: int = 1,
+    rank_seconds: float = 10,
     **of_role: Any,
 ) -> None:
-    from draftlane_host.process import Launch, run
+    from draftlane_host.launch import Launch
+    from draftlane_host.process import run
 
     tls = None
     if options.tls_cert or options.tls_key:
@@ -167,5 +187,8 @@ def serve(
             exit_with_stdin=options.exit_with_stdin,
             log_level=options.log_level,
             served_model_name=served_model_name,
+            version=VERSION,
+            num_ranks=num_ranks,
+            rank_seconds=rank_seconds,
         )
     )

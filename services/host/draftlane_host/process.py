@@ -1,25 +1,28 @@
-"""The life of a service process: logs, signals, loading and exit. Imports torch only once signals are handled."""
+"""The life of a service process: signals, loading and exit. Imports torch only once signals are handled."""
 
 import gc
-import logging
 import os
 import signal
-import sys
 import threading
 import time
-import warnings
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pkgutil import resolve_name
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import structlog
 
+from draftlane_host.launch import Launch
+from draftlane_host.logs import configure_logs
 from draftlane_proto.errors import DraftlaneError
 from draftlane_proto.telemetry import Telemetry
-from draftlane_proto.tls import Tls
+from draftlane_runtime.errors import DeviceLostError
 
 if TYPE_CHECKING:
+    from draftlane_host.health import Health
+    from draftlane_host.ranks import Pulse
     from draftlane_host.server import Server
     from draftlane_host.service import Loader
 
@@ -27,73 +30,143 @@ _GRACE_SECONDS = 20
 _PROGRESS_SECONDS = 1.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Launch:
-    role: str
-    loader: str  # "module:name" of a Loader
-    model: str
-    model_options: dict[str, Any]  # the fields of ModelOptions
-    listen: str
-    health_listen: str | None
-    metrics_listen: str | None
-    tls: Tls | None
-    drain_seconds: float
-    lane_idle_seconds: float
-    stall_seconds: float
-    log_level: str
-    served_model_name: str = ""
-    exit_with_stdin: bool  # how a child outlives no parent, however that one ends
-
-
 def run(launch: Launch) -> NoReturn:
     """Serves until SIGTERM (drain, then exit 0) or SIGINT (exit 130). A failure to start is a log line and exit 1."""
-    _configure_logs(launch.role, launch.log_level)
+    if launch.role == "target" and "TORCHELASTIC_RUN_ID" in os.environ:
+        _serve(int(os.environ["RANK"]), launch, has_ranks=True)
+    if launch.num_ranks == 1:
+        _serve(0, launch, has_ranks=False)
+    _supervise(launch)
+
+
+def _supervise(launch: Launch) -> NoReturn:
+    """Starts the ranks on this machine, and passes signals on to the first."""
+    configure_logs(launch.role, launch.log_level)
+    first: int | None = None
+
+    def pass_on(number: int, frame: FrameType | None) -> None:
+        if first is None:  # any rank that has started is told that its parent has gone
+            os._exit(0 if number == signal.SIGTERM else 130)
+        with suppress(ProcessLookupError):
+            os.kill(first, number)
+
+    _handle_signals(pass_on, launch)
+    with _failing(), _importing():
+        from draftlane_host import ranks
+    with ranks.started(_serve_rank, (replace(launch, exit_with_stdin=False),), launch.num_ranks) as processes:
+        first = processes.pids()[0]
+        structlog.get_logger().info("ranks started", pids=processes.pids())
+        code = ranks.exit_code(processes)
+    os._exit(code)
+
+
+def _serve_rank(rank: int, launch: Launch, store_file: str) -> NoReturn:
+    _serve(rank, launch, has_ranks=True, store_file=store_file)
+
+
+def _serve(rank: int, launch: Launch, *, has_ranks: bool, store_file: str | None = None) -> NoReturn:
+    configure_logs(launch.role, launch.log_level, **({"rank": rank} if has_ranks else {}))
     log, telemetry = structlog.get_logger(), Telemetry.from_environment(launch.role)
     server: Server | None = None
+    pulse: Pulse | None = None
 
-    def stop(number: int, frame: FrameType | None) -> NoReturn:
+    def stop(number: int, frame: FrameType | None) -> None:
         for ignored in (signal.SIGTERM, signal.SIGINT):
             signal.signal(ignored, signal.SIG_IGN)
+        if pulse and rank:  # rank 0 needs it while it drains
+            pulse.wants_to_stop = True
+            return
         try:
             if server:
                 server.drain(launch.drain_seconds if number == signal.SIGTERM else 0)
                 server.stop(_GRACE_SECONDS)
+            if pulse:
+                pulse.end()
             telemetry.close()
             log.info("stopped" if number == signal.SIGTERM else "interrupted")
         finally:
             # Not sys.exit, which would wait for a download or a stalled call.
             os._exit(0 if number == signal.SIGTERM else 130)
 
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop)
-    if launch.exit_with_stdin:
-        threading.Thread(target=_terminate_when_stdin_closes, daemon=True).start()
-    try:
-        server = _start(launch, log, telemetry)
-    except DraftlaneError as error:
-        log.error("failed", cause=str(error))
-        os._exit(1)
+    _handle_signals(stop, launch)
+    gc.disable()  # imports make many objects and no garbage
+    with _failing():
+        is_first_here = not rank or (not store_file and os.environ["LOCAL_RANK"] == "0")
+        health, addresses = _start_health(launch.health_listen if is_first_here else None)
+        if has_ranks:
+            launch, pulse = _join(launch, rank, store_file)
+            pulse.on_loss = lambda: server.fail() if server else health.set(live=False, ready=False)
+            if rank:  # on another thread, so that this one can take signals
+                threading.Thread(target=_follow, args=(launch, pulse, health), daemon=True).start()
+        if not rank:
+            with _failing(pulse):
+                server = _start(launch, log, telemetry, health, addresses)
     while True:
         time.sleep(0.25)  # a signal may land on another thread, and its handler runs only when this one wakes
 
 
-def _start(launch: Launch, log: Any, telemetry: Telemetry) -> "Server":
-    addresses = {}
-    gc.disable()  # imports make many objects and no garbage
+def _handle_signals(handler: Callable[[int, FrameType | None], None], launch: Launch) -> None:
+    signal.signal(signal.SIGTERM, handler)
+    signal.signal(signal.SIGINT, handler)
+    if launch.exit_with_stdin:
+        threading.Thread(target=_terminate_when_stdin_closes, daemon=True).start()
+
+
+@contextmanager
+def _failing(pulse: "Pulse | None" = None) -> Iterator[None]:
     try:
+        yield
+    except DraftlaneError as error:
+        if pulse and isinstance(error, DeviceLostError):
+            pulse.lost(error)
+        structlog.get_logger().error("failed", cause=str(error))
+        os._exit(1)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        fix = "install draftlane[services]"
+        raise DraftlaneError(f"the services are not installed ({error.name} is missing): {fix}") from error
+
+
+def _start_health(listen: str | None) -> "tuple[Health, dict[str, str]]":
+    """First, so that a long download is seen to be alive."""
+    with _importing():
         from draftlane_host.health import Health
+    health = Health()
+    return health, {"health_address": health.serve_alone(listen)} if listen else {}
 
-        health = Health()
-        if launch.health_listen:  # first, so that a long download is seen to be alive
-            addresses["health_address"] = health.serve_alone(launch.health_listen)
 
+def _join(launch: Launch, rank: int, store_file: str | None) -> "tuple[Launch, Pulse]":
+    with _importing():
+        from draftlane_host import ranks
+    group = ranks.join(launch.num_ranks, rank, store_file)
+    ranks.require_same_versions(group, launch.version)
+    options = launch.model_options | {"group": group}
+    return replace(launch, model_options=options), ranks.Pulse(group, launch.rank_seconds)
+
+
+def _follow(launch: Launch, pulse: "Pulse", health: "Health") -> None:
+    from draftlane_host import ranks
+
+    gc.freeze()
+    gc.enable()
+    try:
+        with _failing(pulse):
+            ranks.follow(launch.model, launch.model_options, lambda: health.set(live=True, ready=True), pulse.lost)
+    except Exception as error:
+        pulse.lost(error)
+
+
+def _start(launch: Launch, log: Any, telemetry: Telemetry, health: "Health", addresses: dict[str, str]) -> "Server":
+    with _importing():
         from draftlane_host.metrics import serve_metrics
         from draftlane_host.server import Server
 
         load: Loader = resolve_name(launch.loader)
-    except ImportError as error:
-        fix = "install draftlane[services]"
-        raise DraftlaneError(f"the services are not installed ({error.name} is missing): {fix}") from error
 
     gc.freeze()  # or each full collection would walk through torch's modules, and hold up a pass
     gc.enable()
@@ -124,26 +197,3 @@ def _terminate_when_stdin_closes() -> None:
     while os.read(0, 1024):
         pass
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _configure_logs(role: str, level: str) -> None:
-    def with_role(logger: Any, method: str, event: Any) -> Any:
-        return {"role": role, **event}
-
-    renderers: list[Any] = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
-    if sys.stderr.isatty():
-        # A rich traceback would show local variables, and so prompts.
-        renderers = [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
-    structlog.configure(
-        processors=[
-            with_role,
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            *renderers,
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-    )
-    # The libraries' advice would break the one-object-a-line format, and none of it concerns an operator.
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")

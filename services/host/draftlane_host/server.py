@@ -64,6 +64,11 @@ class Server:
         self.service.stopping.set()
         self._server.stop(grace_seconds).wait(grace_seconds + 1)
 
+    def fail(self) -> None:
+        """It will serve no more."""
+        self.service.device_lost = self.service.stalled = True
+        self._report_health()
+
     def _report_health(self) -> None:
         live = not self.service.stalled
         self._health.set(live=live, ready=live and not self.service.lanes.draining, services=self._names)

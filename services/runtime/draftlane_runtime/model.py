@@ -1,8 +1,9 @@
 """A loaded model or head, with all that runs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from draftlane_proto.fusion import Fusion
+from draftlane_runtime.backend.group import Group
 from draftlane_runtime.backend.interface import Backend
 from draftlane_runtime.cache.pages import PagePool
 from draftlane_runtime.drafting import DraftLoop
@@ -35,6 +36,7 @@ class ModelOptions:
     head_bytes: int | None = 0  # that a target reserves for fusions; by the model if None
     target_model: str | None = None  # that a head was made for, like the next
     target_revision: str | None = None
+    group: Group = field(default_factory=Group)  # the ranks that it is spread over
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -112,9 +112,9 @@ def test_variants_that_models_write(kind, text, found):
 
 def test_the_work_grows_only_with_the_text():
     def seconds(count):
-        started = time.process_time()
+        started = time.thread_time()
         parse(Hermes, [*" " * count, '<tool_call>{"name": "f", "arguments": {"a": "', *"x" * count, '"}}'])
-        return time.process_time() - started
+        return time.thread_time() - started
 
     assert seconds(100_000) < 100 * seconds(5_000)
 

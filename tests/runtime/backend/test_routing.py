@@ -10,7 +10,7 @@ from tests.support.programs import Recorder
 def test_ties_go_to_the_lower_index_and_a_nan_still_chooses_experts(device, sigmoid):
     kernels, nan = open_backend(device, 0, 1, None), torch.nan
     logits, recorder = kernels.activations(4, 5), Recorder(kernels, 4)
-    chosen, weights = recorder.program.route(
+    chosen, weights, *_ = recorder.program.route(
         logits, Routing(per_row=3, scales=kernels.vector(torch.ones(5)), sigmoid=sigmoid)
     )
     logits.copy_(torch.tensor([[0, 0, 0, 0, 0], [1, 2, 1, 2, 1], [-3, -2, -1, 0, 1], [nan] * 5]))

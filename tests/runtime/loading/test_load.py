@@ -76,7 +76,7 @@ def test_the_default_cache_fits_the_memory_left(tiny, monkeypatch):
 def test_16_bit_weights_stay_16_bit_and_tied_ones_are_held_once(tmp_path):
     weights = load(save_model(tmp_path, tie_word_embeddings=True), instruction_set="portable").network
     assert weights.head is weights.embedding
-    assert weights.head.data.dtype == weights.layers[0].gate_up.data.dtype == torch.bfloat16
+    assert weights.head.data.dtype == weights.layers[0].mlp.gate_up.data.dtype == torch.bfloat16
 
 
 def test_the_numerics_id_follows_the_arithmetic_and_nothing_else(tiny, folder, tmp_path):

@@ -5,12 +5,14 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from draftlane_runtime.backend.group import Group
 from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.cache.spec import DeltaSpec
 
@@ -21,6 +23,12 @@ def round_up(count: int, unit: int) -> int:
     return count + -count % unit
 
 
+def share_widths(width: int, bounds: Sequence[int], rank: int) -> tuple[int, int]:
+    """Of a rank's columns, and of the widest rank's: see own_columns."""
+    widths = [(end - start) * (width // bounds[-1]) for start, end in pairwise(bounds)]
+    return widths[rank], max(widths)
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A linear layer, in its back end's layout. A gated one yields silu(gate) * up, or gelu(gate) * up."""
@@ -29,6 +37,9 @@ class Matrix:
     dtype: torch.dtype  # the checkpoint's
     bias: Tensor | None = None  # fp32
     gated: bool = False
+    # If it is a rank's part:
+    whole_outputs: int = 0  # the rows of the whole weight
+    bounds: tuple[int, ...] = ()  # as in Group, if its result is gathered at once
     # If it is quantized, these are as in Quantized:
     scales: Tensor | None = None
     zeros: Tensor | None = None
@@ -67,6 +78,13 @@ class Routing:
     biases: Tensor | None = None  # added to the sigmoids, only to rank them
     normalise: bool = True  # the chosen shares are divided by their sum and `epsilon`
     epsilon: float = 0.0
+
+
+class Choices(NamedTuple):
+    experts: Tensor  # int32 [rows, per_row], best first
+    weights: Tensor  # likewise
+    counts: Tensor  # [experts]: how many rows chose each
+    lists: Tensor  # which those are, as the back end keeps them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,28 +241,31 @@ class Program(ABC):
         """
 
     @abstractmethod
-    def route(self, logits: Tensor, rule: Routing) -> tuple[Tensor, Tensor]:
-        """Returns the tensors that will hold each row's experts, best first, and their weights. A tie goes to the lower
-        index."""
+    def route(self, logits: Tensor, rule: Routing) -> Choices:
+        """Returns the tensors that will hold each row's. A tie goes to the lower index."""
 
     @abstractmethod
-    def apply_experts(
-        self,
-        x: Tensor,
-        chosen: Tensor,
-        gate_ups: Sequence[Matrix],
-        downs: Sequence[Matrix],
-        *,
-        width: int,
-        out: Tensor,
-        gelu: bool,
+    def expert_matmul(
+        self, x: Tensor, choices: Choices, stack: Sequence[Matrix], out: Tensor, *, by_slot: bool, gelu: bool = False
     ) -> None:
-        """A row of `out` gets its experts' results side by side. Both lists are from Backend.stack, and `width` is
-        that between them. An expert that no row has chosen is not read."""
+        """A row of `out` has its experts' results side by side, as a row of `x` has their inputs if it is `by_slot`.
+        An expert that no row has chosen is not read."""
 
     @abstractmethod
     def mix(self, x: Tensor, weights: Tensor, out: Tensor, *, add: bool) -> None:
         """The weighted sum of results that lie side by side, in that order."""
+
+    @abstractmethod
+    def own_columns(self, out: Tensor, bounds: tuple[int, ...]) -> Tensor:
+        """Where this rank puts its part of `out`, for all_gather. If `out` is several runs of the width that the bounds
+        end with, it has its part of each."""
+
+    @abstractmethod
+    def all_gather(self, out: Tensor, bounds: tuple[int, ...], *, add: bool = False) -> None: ...
+
+    @abstractmethod
+    def embed_shared(self, table: Matrix, tokens: Tensor, out: Tensor) -> None:
+        """Each row is from the rank whose part of the table has its token."""
 
     @abstractmethod
     def tap(self, x: Tensor, layer: int, taps: TapTensors) -> None:
@@ -329,7 +350,9 @@ class Backend(ABC):
     default_rows: int  # of a pass
     busy_ms = 0.0  # in all calls so far
 
-    def __init__(self) -> None:
+    def __init__(self, group: Group) -> None:
+        self.group, self.programs = group, list[Program]()
+        self.announce: Callable[[Call], None] = lambda call: None  # to the other ranks: see mirror.py
         self._scratch: dict[tuple[object, ...], Tensor] = {}
 
     @property
@@ -372,7 +395,11 @@ class Backend(ABC):
     def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]: ...
 
     @abstractmethod
-    def program(self, max_rows: int, count: Tensor) -> Program: ...
+    def new_program(self, max_rows: int, count: Tensor) -> Program: ...
+
+    def program(self, max_rows: int, count: Tensor) -> Program:
+        self.programs.append(self.new_program(max_rows, count))
+        return self.programs[-1]
 
     @abstractmethod
     def submit(self, call: Call) -> Callable[[], Fetched]:
@@ -388,8 +415,8 @@ class Backend(ABC):
     def vector(self, values: Tensor) -> Tensor:
         return self.zeros(*values.shape, dtype=values.dtype).copy_(values)
 
-    def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """It holds nothing from one operation to the next of that shape, so every layer shares it."""
-        if (key := (dtype, *shape)) not in self._scratch:
+    def scratch(self, *shape: int, dtype: torch.dtype = torch.float32, name: str = "") -> Tensor:
+        """It holds nothing from one use to the next of that name and shape, so every layer shares it."""
+        if (key := (name, dtype, *shape)) not in self._scratch:
             self._scratch[key] = self.zeros(*shape, dtype=dtype)
         return self._scratch[key]

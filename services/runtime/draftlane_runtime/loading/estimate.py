@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftlane_runtime.backend.group import Group, Shares
 from draftlane_runtime.backend.interface import Matrix, Norm, round_up
 from draftlane_runtime.cache.pages import PAGE_TOKENS
 from draftlane_runtime.cache.spec import longest_window, pages_in
 from draftlane_runtime.loading.quantization.registry import read_format
 from draftlane_runtime.loading.sizing import bytes_a_page
 from draftlane_runtime.models.interface import Family, ModelConfig
+from draftlane_runtime.models.shares import most_ranks, own_config
 
 _SCALE_BITS = 0.125  # a weight's share of a 16-bit scale, in the usual group of 128
+_USABLE_SHARE = 0.9  # of a device. The rest is for activations, graphs and the driver
 _WHOLE = "embed_tokens", "embed_tokens_per_layer", "lm_head", "wte", "wpe"  # which published formats leave as they are
 
 
@@ -21,7 +24,7 @@ class _Counter:
     """A WeightReader that has no tensors, and adds up those that it is asked for."""
 
     def __init__(self, layer_bits: float, whole_bits: float) -> None:
-        self.bits, self._layer_bits, self._whole_bits = 0.0, layer_bits, whole_bits
+        self.bits, self._layer_bits, self._whole_bits, self.group = 0.0, layer_bits, whole_bits, Group()
 
     def has(self, name: str) -> bool:
         return False
@@ -48,7 +51,7 @@ class _Counter:
             self.bits += width * inputs * (self._whole_bits if name.endswith(_WHOLE) else self._layer_bits)
         return Matrix(torch.empty(0), torch.float32)
 
-    def transposed(self, name: str, outputs: int, inputs: int) -> Matrix:
+    def transposed(self, name: str, outputs: int, inputs: int, rows: Sequence[range] = ()) -> Matrix:
         return self.linear({name: outputs}, inputs)
 
 
@@ -70,3 +73,16 @@ def cache_bytes(config: ModelConfig, max_context: int, cache_dtype: str, *, gpu:
     window = longest_window(config.cache_specs, max_context)
     whole, windowed = bytes_a_page(config, window, page_shape, cache_dtype)
     return whole // PAGE_TOKENS, windowed * pages_in(window)
+
+
+def devices_needed(
+    config: ModelConfig, weights: int, max_context: int, cache_dtype: str, device_bytes: int
+) -> int | None:
+    """The fewest GPUs that hold the weights and one lane of the whole context. None if no tensor-parallel size does."""
+
+    def taken(rank: int, size: int) -> int:
+        token, window = cache_bytes(own_config(config, Shares(rank, size)), max_context, cache_dtype, gpu=True)
+        return weights // size + token * max_context + window
+
+    sizes, room = range(1, most_ranks(config) + 1), _USABLE_SHARE * device_bytes
+    return next((size for size in sizes if all(taken(rank, size) <= room for rank in range(size))), None)

@@ -1,5 +1,6 @@
 """Loads a model or a head."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,11 +8,13 @@ from dataclasses import replace
 import torch
 
 from draftlane_runtime.backend.batch import InputBatch
+from draftlane_runtime.backend.group import Ranks
 from draftlane_runtime.backend.interface import Backend
+from draftlane_runtime.backend.mirror import Announcer
 from draftlane_runtime.backend.select import open_backend
 from draftlane_runtime.cache.spec import longest_window
 from draftlane_runtime.drafting import DraftLoop
-from draftlane_runtime.errors import ModelError, cause_of
+from draftlane_runtime.errors import DeviceLostError, ModelError, cause_of
 from draftlane_runtime.heads.formats import is_head
 from draftlane_runtime.invariance import find_variance
 from draftlane_runtime.loading import sizing
@@ -25,6 +28,7 @@ from draftlane_runtime.loading.tokenizer import read_vocabulary
 from draftlane_runtime.model import Head, Model, ModelOptions
 from draftlane_runtime.models import multimodal
 from draftlane_runtime.models.registry import read_family
+from draftlane_runtime.models.shares import own_config
 from draftlane_runtime.runner import ModelRunner
 from draftlane_runtime.sampler import Sampler, mask_bytes
 from draftlane_runtime.taps import Taps, slot_bytes, tap_tables
@@ -36,7 +40,9 @@ def load_model(name: str, options: ModelOptions, progress: Progress = lambda *_:
         if is_head((checkpoint := find_checkpoint(name, options.revision)).raw_config):
             raise ModelError("it is a head, which only a drafter can serve")
         model = _load(checkpoint, options, backend, progress)
-        return _checked(model, options) if options.check_invariance else model
+        if isinstance(group := options.group, Ranks) and not group.rank:
+            backend.announce = Announcer(backend, group)
+        return _checked(model, options) if options.check_invariance and not group.rank else model
 
 
 def load_drafter(name: str, options: ModelOptions, progress: Progress = lambda *_: None) -> Model | Head:
@@ -48,7 +54,12 @@ def load_drafter(name: str, options: ModelOptions, progress: Progress = lambda *
 @contextmanager
 def _loading(name: str, options: ModelOptions) -> Iterator[Backend]:
     backend = open_backend(
-        options.device, options.device_rank, options.threads, options.instruction_set, options.cpu_arithmetic
+        options.device,
+        options.device_rank,
+        options.threads,
+        options.instruction_set,
+        options.cpu_arithmetic,
+        options.group,
     )
     try:
         if options.cache_dtype not in backend.cache_dtypes:
@@ -57,12 +68,16 @@ def _loading(name: str, options: ModelOptions) -> Iterator[Backend]:
     except torch.OutOfMemoryError as error:
         fix = "lower --kv-cache-fraction, --max-rows or --max-context, or free the GPU"
         raise ModelError(f"cannot load model {name}: {backend.hardware} ran out of memory: {fix}") from error
+    except DeviceLostError:
+        raise
     except Exception as error:
         raise ModelError(f"cannot load model {name}: {cause_of(error)}") from error
 
 
 def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progress: Progress) -> Model:
-    config = (family := read_family(checkpoint.folder, options.max_context)).config
+    family, group = read_family(checkpoint.folder, options.max_context), backend.group
+    _require_same_start(checkpoint, options, backend)
+    config = own_config(family.config, group)
     format_ = read_format(checkpoint.raw_config)
     max_context = sizing.choose_context(options, config)
     vocabulary = read_vocabulary(checkpoint.folder)
@@ -73,6 +88,7 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
     reader.require_room()
     network = family.load(reader)
     reader.require_all_read()
+    digests = reader.digests.complete(group)
 
     rows, width = sizing.count_rows(options, backend, config, max_context), config.hidden_size
     num_taps = sizing.count_taps(options, backend, width, rows)
@@ -85,8 +101,10 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
     draft_loop = DraftLoop(inputs, runner, sampler)
     quantization = "int8" if reader.is_int8 else None
     numerics = numerics_id(
-        config, reader.digests, vocabulary, backend, cache_dtype=options.cache_dtype, quantization=quantization
+        family.config, digests, vocabulary, backend, cache_dtype=options.cache_dtype, quantization=quantization
     )
+    group.require_same(numerics=numerics)
+    backend.hardware += f", on each of {group.size} ranks" * (group.size > 1)
     return Model(
         checkpoint=checkpoint,
         vocabulary=vocabulary,
@@ -99,6 +117,15 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
         options=options,
         quantization=reader.quantization,
         numerics_id=numerics,
+    )
+
+
+def _require_same_start(checkpoint: Checkpoint, options: ModelOptions, backend: Backend) -> None:
+    """Or the ranks would record different programs."""
+    names = "max_rows", "max_context", "cache_bytes", "cache_fraction", "cache_dtype", "quantize", "head_bytes"
+    config = hashlib.sha256((checkpoint.folder / "config.json").read_bytes()).hexdigest()[:16]
+    backend.group.require_same(
+        kernels=backend.numerics, config=config, **{name: getattr(options, name) for name in names}
     )
 
 

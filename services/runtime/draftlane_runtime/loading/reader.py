@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,9 +15,11 @@ from torch import Tensor
 from draftlane_runtime.backend.interface import WEIGHT_DTYPES, Backend, Matrix, Norm
 from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.errors import ModelError
+from draftlane_runtime.loading.digests import Digests
 from draftlane_runtime.loading.hub import Progress
 from draftlane_runtime.loading.quantization.format import Format
 from draftlane_runtime.loading.sizing import require_room
+from draftlane_runtime.models.shares import rows_of
 
 _BUFFERS = "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"  # constants that older checkpoints store
 # For engines that quantize activations or the KV cache by fixed scales, which we do not.
@@ -58,7 +61,7 @@ class CheckpointReader:
     ) -> None:
         """`quantize` is as in ModelOptions."""
         self.unread = tensors
-        self.digests: dict[str, str] = {}  # by name, each tensor's dtype, shape and a hash of its bytes
+        self.digests, self.group = Digests(), backend.group
         self.is_int8 = quantize == "int8" or (quantize == "auto" and backend.kind == "cpu")
         self._backend, self._format = backend, format_
         self._progress = progress
@@ -72,7 +75,7 @@ class CheckpointReader:
 
     def require_room(self) -> None:
         shrinks = self.is_int8 and not self._format
-        require_room(int(self._total_bytes * (_INT8_SHARE if shrinks else 1)), self._backend)
+        require_room(int(self._total_bytes * (_INT8_SHARE if shrinks else 1) / self.group.size), self._backend)
 
     def has(self, name: str) -> bool:
         return name in self.unread
@@ -89,21 +92,27 @@ class CheckpointReader:
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.take(name, shape, WEIGHT_DTYPES)
 
-    def take(self, name: str, shape: Sequence[int] | None, dtypes: Collection[torch.dtype]) -> Tensor:
+    def take(
+        self, name: str, shape: Sequence[int] | None, dtypes: Collection[torch.dtype], rows: Sequence[range] = ()
+    ) -> Tensor:
+        """`rows` are in order. The file is mapped, so its other rows are not read."""
         if name not in self.unread:
             raise ModelError(f"its weights have no tensor {name}")
-        tensor = self.unread.pop(name)()
+        tensor = (read := self.unread.pop(name))()
         if tensor.dtype not in dtypes:
             raise ModelError(
                 f"tensor {name} is {tensor.dtype}, where the config implies {' or '.join(map(str, dtypes))}"
             )
         if shape is not None and tensor.shape != shape:
             raise ModelError(f"tensor {name} has shape {tuple(tensor.shape)}, where the config implies {shape}")
-        digest = xxhash.xxh3_128_hexdigest(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        self.digests[name] = f"{tensor.dtype} {tuple(tensor.shape)} {digest}"
         self._read_bytes += tensor.nbytes
         self._progress("loading", self._read_bytes, self._total_bytes)
-        return tensor
+        if not (rows and self.group.size > 1):
+            self.digests.add(name, tensor)
+            return tensor
+        self.digests.add_rows(name, tensor, rows, read)
+        first, *others = (tensor[..., each.start : each.stop, :] for each in rows)  # a stack has them in each
+        return torch.cat([first, *others], -2) if others else first
 
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False, exact: bool = False
@@ -117,10 +126,14 @@ class CheckpointReader:
         parts = ("weight", "bias") if bias else ("weight",)
         return Norm(*(self.place(self.tensor(f"{name}.{part}", width)) for part in parts))
 
-    def transposed(self, name: str, outputs: int, inputs: int) -> Matrix:
+    def transposed(self, name: str, outputs: int, inputs: int, rows: Sequence[range] = ()) -> Matrix:
         """A linear layer as GPT-2 stores it. Quantizers store it like any other."""
-        weight = self._quantized(name, outputs, inputs) or self.tensor(f"{name}.weight", inputs, outputs).T
-        return self.pack(weight, self.tensor(f"{name}.bias", outputs))
+        own, bounds = (rows, ()) if rows else self._share(outputs, gated=False)
+        weight = self._quantized(name, outputs, inputs, own) or _chosen(
+            self.tensor(f"{name}.weight", inputs, outputs).T, own
+        )
+        matrix = self.pack(weight, _chosen(self.tensor(f"{name}.bias", outputs), own))
+        return replace(matrix, whole_outputs=outputs, bounds=bounds)
 
     def linear(
         self,
@@ -130,52 +143,68 @@ class CheckpointReader:
         bias: bool = False,
         gated: bool = False,
         rows: Sequence[range] = (),
+        whole: bool = False,
         exact: bool = False,
     ) -> Matrix:
-        weights = {
-            name: self._quantized(name, width, inputs) or self.tensor(f"{name}.weight", width, inputs)
-            for name, width in outputs.items()
-        }
+        total, weights = sum(outputs.values()), dict[str, Tensor | Quantized]()
+        rows, bounds = (rows or [range(total)], ()) if rows or whole else self._share(total, gated=gated)
+        in_order = sorted(rows, key=lambda each: each.start)
+        for (name, width), start in zip(outputs.items(), accumulate(outputs.values(), initial=0), strict=False):
+            within = (range(max(0, each.start - start), min(width, each.stop - start)) for each in in_order)
+            own = list(filter(None, within))
+            weight = self._quantized(name, width, inputs, own)
+            weights[name] = weight or self.take(f"{name}.weight", (width, inputs), WEIGHT_DTYPES, own)
         biases = torch.cat([self.tensor(f"{name}.bias", width) for name, width in outputs.items()]) if bias else None
         for name, width in outputs.items():  # AutoGPTQ gives every layer a bias
             if self._format and self.has(f"{name}.bias") and self.tensor(f"{name}.bias", width).any():
                 raise ModelError(f"its weights hold {name}.bias, which this architecture does not use")
-
-        def chosen(by_output: Tensor) -> Tensor:
-            return torch.cat([by_output[each.start : each.stop] for each in rows]) if rows else by_output
-
-        weight = chosen(weight) if isinstance(weight := _joined(weights), Tensor) else weight.by_output(chosen)
-        return self.pack(weight, None if biases is None else chosen(biases), gated=gated, exact=exact)
+        starts = dict(zip(in_order, accumulate(map(len, in_order), initial=0), strict=False))
+        order, joined = [range(starts[each], starts[each] + len(each)) for each in rows], _joined(weights)
+        joined = (
+            _chosen(joined, order) if isinstance(joined, Tensor) else joined.by_output(partial(_chosen, rows=order))
+        )
+        matrix = self.pack(joined, None if biases is None else _chosen(biases, rows), gated=gated, exact=exact)
+        return replace(matrix, whole_outputs=total, bounds=bounds)
 
     def experts(
         self, name: str, parts: Sequence[str], count: int, *, hidden: int, width: int
     ) -> tuple[Sequence[Matrix], Sequence[Matrix]]:
         if self.has(f"{name}.gate_up_proj"):
-            gate_ups = [
-                self.pack(each, gated=True) for each in self.tensor(f"{name}.gate_up_proj", count, 2 * width, hidden)
-            ]
-            downs = [self.pack(each) for each in self.tensor(f"{name}.down_proj", count, hidden, width)]
+            gate_ups = self._stacked(f"{name}.gate_up_proj", count, 2 * width, hidden, gated=True)
+            downs = self._stacked(f"{name}.down_proj", count, hidden, width, gated=False)
         else:
             names = [[f"{name}.{index}.{part}" for part in parts] for index in range(count)]
             gate_ups = [self.linear({gate: width, up: width}, hidden, gated=True) for gate, up, _ in names]
             downs = [self.linear({down: hidden}, width) for *_, down in names]
         return self._backend.stack(gate_ups), self._backend.stack(downs)
 
-    def _quantized(self, name: str, outputs: int, inputs: int) -> Quantized | None:
-        if not (weight := self._format and self._format.read(_Layer(self, name), outputs, inputs)):
+    def _stacked(self, name: str, count: int, outputs: int, inputs: int, *, gated: bool) -> list[Matrix]:
+        rows, bounds = self._share(outputs, gated=gated)
+        weights = self.take(name, (count, outputs, inputs), WEIGHT_DTYPES, rows)
+        return [replace(self.pack(each, gated=gated), bounds=bounds) for each in weights]
+
+    def _share(self, outputs: int, *, gated: bool) -> tuple[list[range], tuple[int, ...]]:
+        """This rank's rows, and the bounds."""
+        if (width := outputs // (1 + gated)) < self.group.size:
+            raise ModelError(f"it has a matrix with {width} outputs, which is its largest tensor-parallel size")
+        return rows_of([(self.group.own(width), width)] * (1 + gated)), self.group.bounds(width)
+
+    def _quantized(self, name: str, outputs: int, inputs: int, rows: Sequence[range]) -> Quantized | None:
+        if not (weight := self._format and self._format.read(_Layer(self, name, rows), outputs, inputs)):
             return None
         # What the config adds to the tensors. The rest of it may be edited with no new numerics id.
         zeros = b"" if weight.zeros is None else weight.zeros.contiguous().numpy().tobytes()
-        self.digests[name] = (
+        self.digests.whole[name] = (
             f"{weight.kind} {weight.group} {weight.int8_inputs} {weight.dtype} {xxhash.xxh3_64_hexdigest(zeros)}"
         )
-        return weight
+        return weight.by_output(lambda each: _chosen(each, rows) if len(each) == outputs else each)
 
 
 @dataclass(frozen=True)
 class _Layer:
     reader: CheckpointReader
     name: str
+    rows: Sequence[range]
 
     def has(self, part: str) -> bool:
         return self.reader.has(f"{self.name}.{part}")
@@ -185,8 +214,21 @@ class _Layer:
     ) -> Tensor:
         return self.reader.take(f"{self.name}.{part}", shape, dtypes)
 
+    def take_rows(self, part: str, shape: Sequence[int] | None, dtypes: Collection[torch.dtype]) -> Tensor:
+        return self.reader.take(f"{self.name}.{part}", shape, dtypes, self.rows)
+
+    def count_rows(self) -> int:
+        return sum(map(len, self.rows))
+
     def refuse(self, cause: str) -> ModelError:
         return ModelError(f"layer {self.name} {cause}")
+
+
+def _chosen(by_output: Tensor, rows: Sequence[range]) -> Tensor:
+    """With no copy, if they follow each other."""
+    if all(one.stop == other.start for one, other in pairwise(rows)):
+        return by_output[rows[0].start : rows[-1].stop]
+    return torch.cat([by_output[each.start : each.stop] for each in rows])
 
 
 def _joined(weights: dict[str, Tensor | Quantized]) -> Tensor | Quantized:

@@ -19,8 +19,13 @@ _ROWS_FRACTION, _LEAST_DEFAULT_ROWS = 0.1, 256
 _TAPS_FRACTION, _DEFAULT_TAPS, _MOST_TAPS = 0.1, 16, 64  # published heads have up to 8, and a canary as many again
 
 
+def _spare_bytes(backend: Backend) -> int:
+    """Every rank must come to the same sizes."""
+    return backend.group.least(backend.spare_bytes())
+
+
 def require_room(weight_bytes: int, backend: Backend) -> None:
-    if weight_bytes > (spare := backend.spare_bytes()):
+    if weight_bytes > (spare := _spare_bytes(backend)):
         raise ModelError(
             f"its weights take {weight_bytes / 2**30:.1f} GiB, and {spare / 2**30:.1f} GiB of memory is free"
         )
@@ -40,14 +45,16 @@ def count_rows(options: ModelOptions, backend: Backend, config: ModelConfig, max
     )
     if window := longest_window(config.cache_specs, max_context):
         row_bytes += bytes_a_page(config, window, backend.page_shape, options.cache_dtype)[1] // PAGE_TOKENS
+    if backend.group.size > 1:  # the logits again, as they are received
+        row_bytes += 8 * config.vocabulary_size
     rows = backend.default_rows
     while rows > _LEAST_DEFAULT_ROWS and rows * row_bytes > _ROWS_FRACTION * backend.spare_bytes():
         rows //= 2
-    return options.max_rows or rows
+    return options.max_rows or backend.group.least(rows)
 
 
 def count_taps(options: ModelOptions, backend: Backend, width: int, max_rows: int) -> int:
-    each, spare = slot_bytes(width, max_rows), backend.spare_bytes()
+    each, spare = slot_bytes(width, max_rows), _spare_bytes(backend)
     if options.head_bytes is None:
         return min(_DEFAULT_TAPS, int(_TAPS_FRACTION * spare) // each)
     if options.head_bytes > spare:
@@ -65,8 +72,9 @@ def bytes_a_page(config: ModelConfig, window: int, page_shape: PageShape, cache_
 def size_cache(
     options: ModelOptions, inputs: InputBatch, config: ModelConfig, *, window: int = 0, reserved_bytes: int = 0
 ) -> CacheSize:
-    spare = max(0, (backend := inputs.backend).spare_bytes() - reserved_bytes)
-    sizes = bytes_a_page(config, window, backend.page_shape, options.cache_dtype)
+    spare = max(0, _spare_bytes(backend := inputs.backend) - reserved_bytes)
+    by_rank = backend.group.exchange(bytes_a_page(config, window, backend.page_shape, options.cache_dtype))
+    sizes: tuple[int, int] = max(whole for whole, _ in by_rank), max(windowed for _, windowed in by_rank)
     if options.cache_bytes is None:
         fraction = options.cache_fraction or (_CPU_CACHE_FRACTION if backend.kind == "cpu" else _GPU_CACHE_FRACTION)
         cache_bytes = min(int(spare * fraction), inputs.max_rows * inputs.table_size * sum(sizes))

@@ -20,6 +20,7 @@ from draftlane_runtime.models.layers.attention import Attention
 from draftlane_runtime.models.layers.gemma4 import Gemma4Layer, InputGate, MlpAndExperts, PerLayerEmbedding
 from draftlane_runtime.models.layers.mlp import FeedForward
 from draftlane_runtime.models.layers.transformer import Layer, Mixer, Transformer
+from draftlane_runtime.models.shares import rows_of
 from draftlane_runtime.models.with_experts import ExpertSettings
 
 
@@ -77,32 +78,25 @@ class Gemma4(GemmaLike):
         input_gate, hidden = None, self.config.hidden_size
         if width := self.source.hidden_size_per_layer_input:
             input_gate = InputGate(
-                reader.linear({f"{prefix}.per_layer_input_gate": width}, hidden),
-                reader.linear({f"{prefix}.per_layer_projection": hidden}, width),
+                reader.linear({f"{prefix}.per_layer_input_gate": width}, hidden, whole=True),
+                reader.linear({f"{prefix}.per_layer_projection": hidden}, width, whole=True),
                 self.norm(reader, f"{prefix}.post_per_layer_input_norm"),
             )
         scale = reader.tensor(f"{prefix}.layer_scalar", 1).item()
         return Gemma4Layer(**vars(self.attention_layer(reader, prefix, index)), input_gate=input_gate, scale=scale)
 
     def attention(self, reader: WeightReader, name: str, index: int, inputs: int) -> Attention:
-        config, spec = self.config, self.config.attention_spec(index)
+        share, spec = self.head_share(reader, index), self.config.attention_spec(index)
         dim, stores = spec.head_dim, spec.shares_with is None
         values_are_keys = stores and self.source.attention_k_eq_v and not spec.window
-        outputs = {f"{name}.q_proj": config.heads * dim}
-        if stores:
-            outputs |= {f"{name}.{part}_proj": spec.kv_heads * dim for part in ("k" if values_are_keys else "kv")}
-        else:  # some checkpoints have them all the same
-            reader.discard(f"{name}.k_proj.", f"{name}.v_proj.", f"{name}.k_norm.")
-        return Attention(
-            heads=config.heads,
-            spec=spec,
-            rope=config.ropes[index],
-            input=reader.linear(outputs, inputs, bias=self.qkv_bias),
-            query_norm=self.norm(reader, f"{name}.q_norm", dim),
-            key_norm=self.norm(reader, f"{name}.k_norm", dim) if stores else None,
-            value_norm=Norm(reader.place(torch.ones(dim))) if stores else None,
-            values_are_keys=values_are_keys,
-        )
+        parts = {"q": share.queries(dim)} | dict.fromkeys(("k" if values_are_keys else "kv") * stores, share.keys(dim))
+        outputs = {f"{name}.{letter}_proj": width for letter, (_, width) in parts.items()}
+        matrix = reader.linear(outputs, inputs, bias=self.qkv_bias, rows=rows_of(list(parts.values())))
+        if not stores:
+            reader.discard(f"{name}.k_proj.", f"{name}.v_proj.", f"{name}.k_norm.")  # some checkpoints have them
+            return Attention.of(self.config, index, share, matrix, self.norm(reader, f"{name}.q_norm", dim))
+        attention = Attention.of(self.config, index, share, matrix, *self.qk_norms(reader, name, dim))
+        return replace(attention, value_norm=Norm(reader.place(torch.ones(dim))), values_are_keys=values_are_keys)
 
     def mlp(self, reader: WeightReader, prefix: str, index: int) -> FeedForward:
         config = self.config

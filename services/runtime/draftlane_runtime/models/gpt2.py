@@ -10,6 +10,7 @@ from draftlane_runtime.models.layers.attention import Attention
 from draftlane_runtime.models.layers.mlp import Mlp
 from draftlane_runtime.models.layers.transformer import Layer, Transformer, read_embedding_and_head
 from draftlane_runtime.models.rope import Rope
+from draftlane_runtime.models.shares import HeadShare, rows_of
 
 
 class Gpt2(Family):
@@ -42,7 +43,7 @@ class Gpt2(Family):
         embedding, head = read_embedding_and_head(reader, config, f"{root}wte", tied=self._tied)
         return Transformer(
             embedding=embedding,
-            positions=reader.linear({f"{root}wpe": config.max_context}, config.hidden_size),
+            positions=reader.linear({f"{root}wpe": config.max_context}, config.hidden_size, whole=True),
             layers=tuple(self._layer(reader, f"{root}h.{index}") for index in range(len(config.cache_specs))),
             final_norm=reader.norm(f"{root}ln_f", config.hidden_size, bias=True),
             head=head,
@@ -50,10 +51,12 @@ class Gpt2(Family):
 
     def _layer(self, reader: WeightReader, prefix: str) -> Layer[Attention]:
         config, hidden, width = self.config, self.config.hidden_size, self.config.mlp_size
-        qkv = reader.transposed(f"{prefix}.attn.c_attn", 3 * hidden, hidden)
+        share = HeadShare(reader.group, config.heads, config.heads)
+        rows = rows_of([share.queries(hidden // config.heads)] * 3)
+        qkv = reader.transposed(f"{prefix}.attn.c_attn", 3 * hidden, hidden, rows)
         return Layer(
             mixer_norm=reader.norm(f"{prefix}.ln_1", hidden, bias=True),
-            mixer=Attention(heads=config.heads, spec=config.attention_spec(0), rope=config.ropes[0], input=qkv),
+            mixer=Attention.of(config, 0, share, qkv),
             output=reader.transposed(f"{prefix}.attn.c_proj", hidden, hidden),
             mlp=Mlp(
                 norm=reader.norm(f"{prefix}.ln_2", hidden, bias=True),

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
+from draftlane_runtime.backend.group import Group
 from draftlane_runtime.backend.interface import Backend, CacheView, Matrix, Norm, Program, TapTensors
 from draftlane_runtime.cache.spec import AttentionSpec, CacheSpec
 from draftlane_runtime.models.rope import Rope
@@ -41,6 +42,9 @@ class ModelConfig:
 class WeightReader(Protocol):
     """A checkpoint's tensors, in the backend's layout. Each can be read once, and its shape is checked."""
 
+    @property
+    def group(self) -> Group: ...
+
     def has(self, name: str) -> bool: ...
 
     def norm(self, name: str, width: int, *, bias: bool = False) -> Norm: ...
@@ -62,11 +66,13 @@ class WeightReader(Protocol):
         bias: bool = False,
         gated: bool = False,
         rows: Sequence[range] = (),
+        whole: bool = False,
         exact: bool = False,
     ) -> Matrix:
-        """The named layers, which share their input, as one matrix. `rows` puts its outputs in another order.
+        """The named layers, which share their input, as one matrix.
 
-        An `exact` one is small, and decides much, so we never quantize it.
+        A rank gets its share of the outputs, unless `rows` says which it wants, in what order, or every rank is to have
+        it `whole`. An `exact` one is small, and decides much, so we never quantize it.
         """
 
     def experts(
@@ -74,7 +80,7 @@ class WeightReader(Protocol):
     ) -> tuple[Sequence[Matrix], Sequence[Matrix]]:
         """Their gated matrices and their down ones. `parts` names an expert's gate, up and down, if it has its own."""
 
-    def transposed(self, name: str, outputs: int, inputs: int) -> Matrix: ...
+    def transposed(self, name: str, outputs: int, inputs: int, rows: Sequence[range] = ()) -> Matrix: ...
 
 
 @dataclass(frozen=True, kw_only=True)

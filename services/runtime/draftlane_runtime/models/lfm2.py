@@ -10,6 +10,7 @@ from draftlane_runtime.models.interface import WeightReader
 from draftlane_runtime.models.layers.recurrent import ShortConvolution
 from draftlane_runtime.models.layers.transformer import Layer, Mixer
 from draftlane_runtime.models.llama import LlamaLike
+from draftlane_runtime.models.shares import rows_of
 
 
 class Lfm2(LlamaLike):
@@ -42,10 +43,12 @@ class Lfm2(LlamaLike):
         if not isinstance(spec := self.config.cache_specs[index], ConvolutionSpec):
             return super().layer(reader, prefix, index)
         name, width, has_bias = f"{prefix}.conv", spec.width, self.source.conv_bias
+        own = reader.group.own(width)
         convolution = ShortConvolution(
-            input=reader.linear({f"{name}.in_proj": 3 * width}, width, bias=has_bias),
-            taps=reader.place(reader.tensor(f"{name}.conv.weight", width, 1, spec.taps)[:, 0].T),
-            bias=reader.place(reader.tensor(f"{name}.conv.bias", width)) if has_bias else None,
+            input=reader.linear({f"{name}.in_proj": 3 * width}, width, bias=has_bias, rows=rows_of([(own, width)] * 3)),
+            taps=reader.place(reader.tensor(f"{name}.conv.weight", width, 1, spec.taps)[list(own), 0].T),
+            bias=reader.place(reader.tensor(f"{name}.conv.bias", width)[list(own)]) if has_bias else None,
+            bounds=reader.group.bounds(width),
         )
         return Layer(
             mixer_norm=self.norm(reader, f"{prefix}.{self.mixer_norm_name}"),

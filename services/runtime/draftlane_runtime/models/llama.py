@@ -12,6 +12,7 @@ from draftlane_runtime.models.layers.attention import Attention
 from draftlane_runtime.models.layers.mlp import FeedForward, Mlp
 from draftlane_runtime.models.layers.transformer import Layer, Mixer, Transformer, read_embedding_and_head
 from draftlane_runtime.models.rope import Rope, context_lengths, read_rope
+from draftlane_runtime.models.shares import HeadShare, rows_of
 
 
 class LlamaLike(Family):
@@ -90,19 +91,24 @@ class LlamaLike(Family):
         return Layer(
             mixer_norm=self.norm(reader, f"{prefix}.{self.mixer_norm_name}"),
             mixer=attention,
-            output=reader.linear({f"{name}.{self.output_name}": hidden}, attention.width, bias=self.output_bias),
+            output=reader.linear(
+                {f"{name}.{self.output_name}": hidden},
+                self.config.heads * attention.spec.head_dim,
+                bias=self.output_bias,
+            ),
             mlp=self.mlp(reader, prefix, index),
         )
 
     def attention(self, reader: WeightReader, name: str, index: int, inputs: int) -> Attention:
-        config, spec = self.config, self.config.attention_spec(index)
-        widths = [config.heads * spec.head_dim, *[spec.kv_heads * spec.head_dim] * 2]
-        outputs = {f"{name}.{part}_proj": width for part, width in zip("qkv", widths, strict=True)}
-        qkv = reader.linear({f"{name}.qkv_proj": sum(widths)} if self.is_fused else outputs, inputs, bias=self.qkv_bias)
-        query_norm, key_norm = self.qk_norms(reader, name, spec.head_dim) or (None, None)
-        return Attention(
-            heads=config.heads, spec=spec, rope=config.ropes[index], input=qkv, query_norm=query_norm, key_norm=key_norm
-        )
+        share, dim = self.head_share(reader, index), self.config.attention_spec(index).head_dim
+        parts = share.queries(dim), share.keys(dim), share.keys(dim)
+        outputs = {f"{name}.{letter}_proj": width for letter, (_, width) in zip("qkv", parts, strict=True)}
+        outputs = {f"{name}.qkv_proj": sum(outputs.values())} if self.is_fused else outputs
+        qkv = reader.linear(outputs, inputs, bias=self.qkv_bias, rows=rows_of(parts))
+        return Attention.of(self.config, index, share, qkv, *self.qk_norms(reader, name, dim))
+
+    def head_share(self, reader: WeightReader, index: int) -> HeadShare:
+        return HeadShare(reader.group, self.config.heads, self.config.attention_spec(index).kv_heads)
 
     def qk_norms(self, reader: WeightReader, name: str, head_dim: int) -> list[Norm]:
         return [self.norm(reader, f"{name}.{part}", head_dim) for part in self.qk_norm_names]

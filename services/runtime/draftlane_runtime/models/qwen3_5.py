@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +16,7 @@ from draftlane_runtime.models.layers.attention import Attention
 from draftlane_runtime.models.layers.recurrent import DeltaNet
 from draftlane_runtime.models.layers.transformer import Layer, Mixer
 from draftlane_runtime.models.qwen3 import Qwen3
+from draftlane_runtime.models.shares import HeadShare, rows_of
 
 
 class Qwen35(Qwen3):
@@ -48,21 +51,14 @@ class Qwen35(Qwen3):
 
     def attention(self, reader: WeightReader, name: str, index: int, inputs: int) -> Attention:
         """In q_proj, each head's query is followed by its gate."""
-        config, spec = self.config, self.config.attention_spec(index)
-        dim, pairs, kv = spec.head_dim, 2 * config.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        queries, gates = ([range(at, at + dim) for at in range(first, pairs, 2 * dim)] for first in (0, dim))
-        outputs = {f"{name}.q_proj": pairs, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        query_norm, key_norm = self.qk_norms(reader, name, dim)
-        return Attention(
-            heads=config.heads,
-            spec=spec,
-            rope=config.ropes[index],
-            input=reader.linear(
-                outputs, inputs, bias=self.qkv_bias, rows=[*queries, range(pairs, pairs + 2 * kv), *gates]
-            ),
-            query_norm=query_norm,
-            key_norm=key_norm,
-            is_gated=True,
+        share, dim = self.head_share(reader, index), self.config.attention_spec(index).head_dim
+        parts = share.queries(2 * dim), share.keys(dim), share.keys(dim)
+        outputs = {f"{name}.{letter}_proj": width for letter, (_, width) in zip("qkv", parts, strict=True)}
+        pairs, *keys_and_values = rows_of(parts)
+        queries, gates = ([range(at, at + dim) for at in pairs[first :: 2 * dim]] for first in (0, dim))
+        matrix = reader.linear(outputs, inputs, bias=self.qkv_bias, rows=[*queries, *keys_and_values, *gates])
+        return replace(
+            Attention.of(self.config, index, share, matrix, *self.qk_norms(reader, name, dim)), is_gated=True
         )
 
     def layer(self, reader: WeightReader, prefix: str, index: int) -> Layer[Mixer]:
@@ -78,14 +74,20 @@ class Qwen35(Qwen3):
 
     def _delta_net(self, reader: WeightReader, name: str, spec: DeltaSpec) -> DeltaNet:
         hidden, heads, convolved = self.config.hidden_size, spec.value_heads, sum(spec.widths[:3])
-        rates = list(map(math.exp, reader.tensor(f"{name}.A_log", heads).tolist()))  # torch's varies with the processor
+        share = HeadShare(reader.group, heads, spec.key_heads)
+        rows, own = rows_of([*[share.keys(spec.key_dim)] * 2, *[share.queries(spec.value_dim)] * 2]), list(share.own)
+        inputs = {f"{name}.in_proj_qkv": convolved, f"{name}.in_proj_z": spec.widths[2]}
+        gates = dict.fromkeys((f"{name}.in_proj_b", f"{name}.in_proj_a"), heads)
+        taps = reader.tensor(f"{name}.conv1d.weight", convolved, 1, spec.taps)[list(chain(*rows[:3])), 0]
+        rates = map(math.exp, reader.tensor(f"{name}.A_log", heads)[own].tolist())  # torch's varies by processor
         return DeltaNet(
-            spec=spec,
-            input=reader.linear({f"{name}.in_proj_qkv": convolved, f"{name}.in_proj_z": spec.widths[2]}, hidden),
-            gates=reader.linear({f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads}, hidden, exact=True),
-            taps=reader.place(reader.tensor(f"{name}.conv1d.weight", convolved, 1, spec.taps)[:, 0].T),
-            rates=reader.place(torch.tensor(rates)),
-            biases=reader.place(reader.tensor(f"{name}.dt_bias", heads)),
+            spec=replace(spec, key_heads=len(share.own_keys), value_heads=len(own)),
+            bounds=share.bounds(spec.value_dim),
+            input=reader.linear(inputs, hidden, rows=rows),
+            gates=reader.linear(gates, hidden, rows=rows_of([share.queries(1)] * 2), exact=True),
+            taps=reader.place(taps.T),
+            rates=reader.place(torch.tensor(list(rates))),
+            biases=reader.place(reader.tensor(f"{name}.dt_bias", heads)[own]),
             query_norm=Norm(reader.place(torch.full((spec.key_dim,), 1 / spec.key_dim))),
             key_norm=Norm(reader.place(torch.full((spec.key_dim,), 1 / math.sqrt(spec.key_dim)))),
             output_norm=reader.norm(f"{name}.norm", spec.value_dim),

@@ -38,7 +38,7 @@ class ExpertSettings:
         routing = Routing(per_row=self.per_row, scales=reader.place(torch.full((self.count,), float(self.scale))))
         return Experts(
             norm=norm,
-            router=reader.linear({router: self.count}, hidden, exact=True),
+            router=reader.linear({router: self.count}, hidden, whole=True, exact=True),
             routing=replace(routing, normalise=self.normalise, sigmoid=self.sigmoid, epsilon=self.epsilon),
             width=self.width,
             gate_ups=gate_ups,

@@ -15,6 +15,7 @@ from draftlane_runtime.loading.quantization.registry import read_format
 from draftlane_runtime.loading.sizing import choose_context
 from draftlane_runtime.model import ModelOptions
 from draftlane_runtime.models.registry import read_family
+from draftlane_runtime.models.shares import most_ranks
 from draftlane_target.probes.finding import Finding
 from draftlane_target.probes.quality import divergences, read_logits
 from draftlane_target.probes.reference import load_reference
@@ -24,10 +25,10 @@ _MOST_DIVERGENCE = 0.1  # in nats: far above what rounding gives, so that only a
 _COMPARED_TOKENS = 256
 
 
-def run(name: str, options: ModelOptions, *, with_weights: bool) -> Finding:
+def run(name: str, options: ModelOptions, *, with_weights: bool, device_bytes: int) -> Finding:
     try:
         checkpoint = find_checkpoint(name, options.revision, fetch=lambda _: None)
-        finding = _from_config(checkpoint, options)
+        finding = _from_config(checkpoint, options, device_bytes)
     except Exception as error:
         raise ModelError(f"cannot serve {name}: {cause_of(error)}") from error
     if with_weights:
@@ -37,7 +38,7 @@ def run(name: str, options: ModelOptions, *, with_weights: bool) -> Finding:
     return finding
 
 
-def _from_config(checkpoint: Checkpoint, options: ModelOptions) -> Finding:
+def _from_config(checkpoint: Checkpoint, options: ModelOptions, device_bytes: int) -> Finding:
     if is_head(raw := checkpoint.raw_config):
         raise ModelError("it is a head, which only a drafter can serve")
     family, format_ = read_family(checkpoint.folder, options.max_context), read_format(raw)
@@ -49,9 +50,13 @@ def _from_config(checkpoint: Checkpoint, options: ModelOptions) -> Finding:
     }
     quantization = format_.name if format_ else options.quantize
     facts = {"model": checkpoint.name, "revision": checkpoint.revision or None, "family": family.model_type}
+    devices = estimate.devices_needed(family.config, weights, context, options.cache_dtype, device_bytes)
+    facts_of_size = {"device_bytes": device_bytes, "devices_needed": devices, "most_ranks": most_ranks(family.config)}
+    needed = f"{devices} GPU{'s' * (devices != 1)}" if devices else "more GPUs than it can use"
     return Finding(
         failure=None,
         facts=facts
+        | facts_of_size
         | {"quantization": quantization, "max_context": context}
         | {
             "estimated_weight_bytes": weights,
@@ -69,7 +74,11 @@ def _from_config(checkpoint: Checkpoint, options: ModelOptions) -> Finding:
             ]
             for device, (size, window) in by_device.items()
         ],
-        summary=[f"It is served, as {family.model_type}{f' in {quantization}' if quantization else ''}."],
+        summary=[
+            f"It is served, as {family.model_type}{f' in {quantization}' if quantization else ''}.",
+            f"With one lane of its whole context it needs about {needed} of {device_bytes / 2**30:g} GiB. "
+            f"--tensor-parallel-size may be 1 to {most_ranks(family.config)}.",
+        ],
     )
 
 

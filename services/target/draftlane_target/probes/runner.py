@@ -29,9 +29,11 @@ def run_probe(name: str, model_name: str, options: Mapping[str, Any], **own: Any
     return finding
 
 
-def run_check(model_name: str, options: Mapping[str, Any], *, with_weights: bool) -> Finding:
+def run_check(
+    model_name: str, options: Mapping[str, Any], *, with_weights: bool, device_bytes: int = 80 * 2**30
+) -> Finding:
     _silence_libraries()
-    return check_model.run(model_name, ModelOptions(**options), with_weights=with_weights)
+    return check_model.run(model_name, ModelOptions(**options), with_weights=with_weights, device_bytes=device_bytes)
 
 
 def _silence_libraries() -> None:

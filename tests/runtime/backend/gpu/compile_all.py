@@ -25,6 +25,7 @@ from draftlane_runtime.backend.gpu.interpreter import Interpreter
 from draftlane_runtime.backend.gpu.kernels import GpuBackend
 from draftlane_runtime.backend.gpu.launch import Op
 from draftlane_runtime.backend.gpu.tilings import Tilings
+from draftlane_runtime.backend.group import Ranks, Shares
 from draftlane_runtime.backend.interface import Norm
 from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.cache.spec import AttentionSpec, CacheSize
@@ -39,6 +40,7 @@ from draftlane_runtime.models.layers.mlp import Mlp
 from draftlane_runtime.models.layers.transformer import Layer, Transformer
 from draftlane_runtime.models.registry import families
 from draftlane_runtime.models.rope import Rope
+from draftlane_runtime.models.shares import own_config
 from draftlane_runtime.runner import ModelRunner
 from draftlane_runtime.sampler import Sampler
 from draftlane_runtime.taps import Taps, tap_tables
@@ -139,18 +141,31 @@ def record_head(kernels, config, weights, linear, cache_dtype):
     HeadRunner(head, network, inputs, CacheSize(1000), cache_dtype, token_ids=torch.arange(size), eos_token_ids=[1, 2])
 
 
+class Half(Ranks):
+    __init__ = Shares.__init__
+
+    def all_gather(self, out, own):
+        pass
+
+
 class Blank(CheckpointReader):
-    def take(self, name, shape, dtypes):
+    def take(self, name, shape, dtypes, rows=()):
+        shape = (sum(map(len, rows)), shape[1]) if rows else shape
         return torch.zeros(shape, dtype=torch.bfloat16, device="meta" if len(shape) == 2 else "cpu")
 
 
 def record_family(name):
-    """With 8 experts, which load faster."""
-    kernels, settings = GpuBackend(Shapes()), FAMILIES[name] | ({"num_experts": 8} if "moe" in name else {})
+    """With 8 experts, which load faster. One family is the first of two ranks."""
+    kernels, settings = (
+        GpuBackend(Shapes(), Half(0, 2) if name == "lfm2_moe" else None),
+        FAMILIES[name] | ({"num_experts": 8} if "moe" in name else {}),
+    )
     family = families()[settings["model_type"]](AutoConfig.for_model(**settings), 32_768)
     network = family.load(Blank({}, 0, kernels, print, quantize="int8" if name == "qwen3_moe" else None))
     inputs = InputBatch(kernels, 2048, 32_768, has_windows=True)
-    ModelRunner(family.config, network, inputs, CacheSize(1000, 500, 1024, 128), torch.float16)
+    ModelRunner(
+        own_config(family.config, kernels.group), network, inputs, CacheSize(1000, 500, 1024, 128), torch.float16
+    )
 
 
 def compile_all(architecture, models):

@@ -127,10 +127,11 @@ def test_a_layer_of_an_8b_model_takes_few_launches(monkeypatch, rows, launches):
 
 @pytest.mark.parametrize(("gib", "rows"), [(60, 2048), (7, 256), (0.5, 256)])
 def test_a_gpus_passes_are_as_large_as_its_memory_affords(gib, rows):
+    from draftlane_runtime.backend.group import Group
     from draftlane_runtime.loading.sizing import count_rows
     from draftlane_runtime.model import ModelOptions
 
-    backend = MagicMock(default_rows=2048, spare_bytes=lambda: gib * 2**30)
+    backend = MagicMock(group=Group(), default_rows=2048, spare_bytes=lambda: gib * 2**30)
     assert (
         count_rows(
             ModelOptions(),

@@ -1,5 +1,6 @@
 """The CPU back end: programs that are replayed in one native call."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -13,6 +14,7 @@ from draftlane_runtime import _kernels
 from draftlane_runtime.backend.cpu.arena import Arena
 from draftlane_runtime.backend.cpu.packing import BF16_SETS, Packer, blank_matrix, write_outputs
 from draftlane_runtime.backend.cpu.program import CpuProgram, row_stride
+from draftlane_runtime.backend.group import Group, Ranks
 from draftlane_runtime.backend.interface import Backend, Call, Fetched, Matrix, Program, round_up
 from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.cache.pages import PAGE_TOKENS
@@ -37,26 +39,30 @@ class CpuBackend(Backend):
     proof_tokens, default_rows = PAGE_TOKENS + 2, 256
 
     def __init__(
-        self, threads: int | None = None, instruction_set: str | None = None, arithmetic: str = "auto"
+        self,
+        threads: int | None = None,
+        instruction_set: str | None = None,
+        arithmetic: str = "auto",
+        group: Group | None = None,
     ) -> None:
         """`arithmetic` is fp32, bf16, auto for bf16 where the weights are, or if no bit matters, the fastest."""
-        super().__init__()
+        super().__init__(group or Group())
         self.instruction_set = instruction_set or instruction_sets()[0]
         if self.instruction_set not in instruction_sets():
             raise ModelError(f"this processor has {', '.join(instruction_sets())}, not {instruction_set}")
         fastest = "bf16" if self.instruction_set in BF16_SETS else "fp32"
         self._arithmetic = fastest if arithmetic == "fastest" else arithmetic
-        self._threads = threads = threads or usable_threads()
+        self._threads = threads = threads or max(1, usable_threads() // self.group.local_size)
         self._used: set[str] = set()  # the arithmetics of the matrices so far
         self._describe()
-        self.device_id = crowded_cores_id(threads)
+        self.device_id = crowded_cores_id(threads * self.group.local_size)
         self.pool = _kernels.create_pool(threads)
         self._arena = Arena()
         self._queue = ThreadPoolExecutor(1, "passes")
         self._last_submitted: Future[Fetched] | None = None
 
     def spare_bytes(self) -> int:
-        return spare_memory_bytes()
+        return spare_memory_bytes() // self.group.local_size
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return self._arena.zeros(*shape, dtype=dtype)
@@ -91,8 +97,10 @@ class CpuBackend(Backend):
     def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         return kv_heads, 2, PAGE_TOKENS * round_up(head_dim, _kernels.GROUP)
 
-    def program(self, max_rows: int, count: Tensor) -> Program:
-        return CpuProgram(self.pool, self.instruction_set, self.scratch, max_rows=max_rows, count=count)
+    def new_program(self, max_rows: int, count: Tensor) -> Program:
+        return CpuProgram(
+            self.pool, self.instruction_set, self.scratch, group=self.group, max_rows=max_rows, count=count
+        )
 
     def submit(self, call: Call) -> Callable[[], Fetched]:
         self._last_submitted = self._queue.submit(self._bind(call))
@@ -110,11 +118,18 @@ class CpuBackend(Backend):
 
     def _bind(self, call: Call) -> Callable[[], Fetched]:
         """Does now all that can be done before the call's turn, since the cores are idle between calls."""
-        programs = tuple([each.native for each, rows in call.launches if rows and isinstance(each, CpuProgram)])
+        self.announce(call)
+        programs = [each for each, rows in call.launches if rows and isinstance(each, CpuProgram)]
+        natives, is_shared = tuple([each.native for each in programs]), isinstance(self.group, Ranks)
         destination, views = call.destination.data_ptr(), [tensor.numpy() for tensor in call.fetch]
 
         def run() -> Fetched:
-            device_ms = _kernels.run(programs, destination, call.upload)
+            device_ms = _kernels.run(() if is_shared else natives, destination, call.upload)
+            if is_shared:
+                started = time.perf_counter()
+                for program in programs:
+                    program.run_with_ranks()
+                device_ms = (time.perf_counter() - started) * 1000
             self.busy_ms += device_ms
             # A NumPy copy would let go of the GIL.
             return Fetched(

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from draftlane_runtime import _kernels
 from draftlane_runtime.backend.cpu.packing import DTYPES, Packed, pointer
+from draftlane_runtime.backend.group import Group, Ranks
 from draftlane_runtime.backend.interface import (
     Activation,
     BatchTensors,
     CacheView,
+    Choices,
     Matrix,
     Norm,
     Program,
@@ -19,6 +22,7 @@ from draftlane_runtime.backend.interface import (
     Routing,
     TapTensors,
     round_up,
+    share_widths,
 )
 from draftlane_runtime.cache.pages import pages_for
 from draftlane_runtime.cache.spec import DeltaSpec
@@ -42,10 +46,12 @@ class CpuProgram(Program):
         instruction_set: str,
         scratch: Callable[..., Tensor],
         *,
+        group: Group,
         max_rows: int,
         count: Tensor,
     ) -> None:
-        self._max_rows, self._scratch = max_rows, scratch
+        self._max_rows, self._scratch, self._group = max_rows, scratch, group
+        self.collectives: list[tuple[int, Tensor, Tensor]] = []  # the step before which each comes, and its buffers
         self._kept: list[object] = [pool]  # the native side holds only addresses
         index = _kernels.instruction_sets().index(instruction_set)
         self.native = _kernels.create_program(pool, index, max_rows, self._address(count))
@@ -170,42 +176,70 @@ class CpuProgram(Program):
         sizes = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, states.shape[-1]
         _kernels.delta_rule(self.native, _cache_fields(cache.of_updates), *tensors, *sizes)
 
-    def route(self, logits: Tensor, rule: Routing) -> tuple[Tensor, Tensor]:
-        chosen, weights = (self._scratch(self._max_rows, rule.per_row, dtype=t) for t in (torch.int32, torch.float32))
+    def route(self, logits: Tensor, rule: Routing) -> Choices:
+        experts, rows, whole = len(rule.scales), self._max_rows, partial(self._scratch, dtype=torch.int32)
+        chosen, weights = whole(rows, rule.per_row, name="chosen"), self._scratch(rows, rule.per_row, name="weights")
         tensors = map(self._address, (rule.biases, rule.scales, chosen, weights))
-        numbers = len(rule.scales), rule.per_row, rule.sigmoid, rule.normalise, rule.epsilon
+        numbers = experts, rule.per_row, rule.sigmoid, rule.normalise, rule.epsilon
         _kernels.route(self.native, *self._rows(logits), *tensors, *numbers)
-        return chosen, weights
+        counts, lists = whole(experts, name="counts"), whole(2, experts, rows, name="rows and slots")
+        _kernels.group_rows(self.native, *map(self._address, (chosen, counts, *lists)), experts, rule.per_row, rows)
+        return Choices(chosen, weights, counts, lists)
 
-    def apply_experts(
-        self,
-        x: Tensor,
-        chosen: Tensor,
-        gate_ups: Sequence[Matrix],
-        downs: Sequence[Matrix],
-        *,
-        width: int,
-        out: Tensor,
-        gelu: bool,
+    def expert_matmul(
+        self, x: Tensor, choices: Choices, stack: Sequence[Matrix], out: Tensor, *, by_slot: bool, gelu: bool = False
     ) -> None:
         """Each expert is a section of the program, whose rows are those that chose it."""
-        experts, hidden, stride = len(gate_ups), x.shape[1], row_stride(max(x.shape[1], width))
-        counts = self._scratch(experts, dtype=torch.int32)
-        rows, slots = self._scratch(2, experts, self._max_rows, dtype=torch.int32)
-        own, gated = self._scratch(2, self._max_rows, stride)
-        lists = map(self._address, (chosen, counts, rows, slots))
-        _kernels.group_rows(self.native, *lists, experts, chosen.shape[1], self._max_rows)
-        for index, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True)):
-            _kernels.section(self.native, counts[index].data_ptr(), 4)
-            self.gather(x, rows[index], own)
-            self.matmul(own, gate_up, gated, gelu=gelu)
-            self.matmul(gated, down, own)
-            places = rows[index].data_ptr(), slots[index].data_ptr()
-            _kernels.scatter(self.native, *self._rows(own), *places, *self._rows(out), hidden)
+        per_row = choices.experts.shape[1]
+        inputs, outputs = x.shape[1] // (per_row if by_slot else 1), out.shape[1] // per_row
+        own_x, own_out = self._scratch(2, self._max_rows, row_stride(max(inputs, outputs)), name="expert")
+        for index, matrix in enumerate(stack):
+            pairs = [each[index].data_ptr() for each in choices.lists]
+            _kernels.section(self.native, choices.counts[index].data_ptr(), 3)
+            _kernels.move_pairs(
+                self.native, *self._rows(own_x), *self._rows(x), *pairs, inputs, inputs * by_slot, False
+            )
+            self.matmul(own_x, matrix, own_out, gelu=gelu)
+            _kernels.move_pairs(self.native, *self._rows(own_out), *self._rows(out), *pairs, outputs, outputs, True)
 
     def mix(self, x: Tensor, weights: Tensor, out: Tensor, *, add: bool) -> None:
         tensors = *self._rows(x), self._address(weights), *self._rows(out)
         _kernels.mix(self.native, *tensors, out.shape[1], weights.shape[1], add)
+
+    def own_columns(self, out: Tensor, bounds: tuple[int, ...]) -> Tensor:
+        own, most = share_widths(out.shape[1], bounds, self._group.rank)
+        return self._sent(most)[:, :own]
+
+    def all_gather(self, out: Tensor, bounds: tuple[int, ...], *, add: bool = False) -> None:
+        self._assemble(self._sent(share_widths(out.shape[1], bounds, self._group.rank)[1]), out, bounds, None, add=add)
+
+    def embed_shared(self, table: Matrix, tokens: Tensor, out: Tensor) -> None:
+        own, rank = self._scratch(self._max_rows, dtype=torch.int32, name="own tokens"), self._group.rank
+        _kernels.own_tokens(self.native, self._address(tokens), self._address(own), *table.bounds[rank : rank + 2])
+        self.embed(table, own, sent := self._sent(out.shape[1]))
+        self._assemble(sent, out, table.bounds, tokens, add=False)
+
+    def _sent(self, width: int) -> Tensor:
+        return self._scratch(self._max_rows, row_stride(width), name="sent")
+
+    def _assemble(
+        self, sent: Tensor, out: Tensor, bounds: tuple[int, ...], tokens: Tensor | None, *, add: bool
+    ) -> None:
+        received = self._scratch(self._group.size * sent.numel(), name="received")
+        self.collectives.append((_kernels.count_steps(self.native), received, sent))
+        tensors = self._address(torch.tensor(bounds, dtype=torch.int32)), self._address(tokens), *self._rows(out)
+        _kernels.assemble(
+            self.native, received.data_ptr(), sent.shape[1], *tensors, out.shape[1], self._group.size, add
+        )
+
+    def run_with_ranks(self) -> None:
+        first, group = 0, self._group
+        assert isinstance(group, Ranks)
+        for end, received, sent in self.collectives:
+            if rows := _kernels.run_steps(self.native, first, end):
+                group.all_gather(received[: group.size * rows * sent.shape[1]].view(group.size, rows, -1), sent[:rows])
+            first = end
+        _kernels.run_steps(self.native, first, _kernels.count_steps(self.native))
 
     def tap(self, x: Tensor, layer: int, taps: TapTensors) -> None:
         _kernels.tap(self.native, self._taps(taps), *self._rows(x), layer)

@@ -54,7 +54,7 @@ class CudaDevice(Device):
     def capture(self, work: Work) -> Work:
         self.queue(work)()  # compiles and loads the kernels, which must not happen during capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             work()
         return Graph(graph, work)
 

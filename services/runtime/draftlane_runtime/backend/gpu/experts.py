@@ -1,6 +1,6 @@
 """The experts' matmuls. A pair is a row and one of its experts. Each expert's pairs are listed, and cut into tiles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from draftlane_runtime.backend.gpu.launch import Op, jit, power_of_two
 from draftlane_runtime.backend.gpu.matmul import finish, small_tiling
 from draftlane_runtime.backend.gpu.weights import Tiled, load_weights
-from draftlane_runtime.backend.interface import round_up
+from draftlane_runtime.backend.interface import Choices
 from draftlane_runtime.errors import ModelError
 
 _LISTED_PAIRS = 1024
@@ -64,8 +64,8 @@ def expert_matmul_kernel(
     EXPERTS: tl.constexpr,
     PADDED: tl.constexpr,
     MAX_ROWS: tl.constexpr,
-    X_PAIRS: tl.constexpr,  # that share a row of x
-    OUT_PAIRS: tl.constexpr,  # that lie side by side in a row of out
+    PER_ROW: tl.constexpr,
+    BY_SLOT: tl.constexpr,
     INPUTS: tl.constexpr,
     X_STRIDE: tl.constexpr,
     STEPS: tl.constexpr,
@@ -87,7 +87,7 @@ def expert_matmul_kernel(
     place = (tl.program_id(0) - tl.sum(tl.where(is_before, own_tiles, 0))) * ROWS + tl.arange(0, ROWS)
     live = place < tl.load(counts + expert)
     pair = tl.load(lists + expert * MAX_ROWS + place, live, 0)
-    xs = x + (pair // X_PAIRS * X_STRIDE)[:, None]
+    xs = x + (pair // PER_ROW * X_STRIDE + pair % PER_ROW * (INPUTS if BY_SLOT else 0))[:, None]
     output = (expert * WIDTH + tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for step in range(STEPS):
@@ -103,46 +103,28 @@ def expert_matmul_kernel(
             )
             right = right.to(left.dtype)
         total = tl.dot(left.to(right.dtype), tl.trans(right), total, input_precision="ieee")
-    starts = pair // OUT_PAIRS * OUT_STRIDE + pair % OUT_PAIRS * OUTPUTS
+    starts = pair // PER_ROW * OUT_STRIDE + pair % PER_ROW * OUTPUTS
     finish(total, out, starts, live, OUTPUTS, GATED, GELU, False, ROWS, COLUMNS)
 
 
-def apply_experts(
-    count: Tensor,
-    x: Tensor,
-    chosen: Tensor,
-    gate_ups: Sequence[Tiled],
-    downs: Sequence[Tiled],
-    *,
-    width: int,
-    out: Tensor,
-    gelu: bool,
-    scratch: Callable[..., Tensor],
-) -> list[Op]:
-    (max_rows, per_row), experts = chosen.shape, len(gate_ups)
-    counts, lists = scratch(1, experts, 1, dtype=torch.int32), scratch(1, 1, experts, max_rows, dtype=torch.int32)
-    gated = scratch(max_rows * per_row, round_up(width, 16), dtype=downs[0].dtype)[:, :width]
+def list_pairs(count: Tensor, choices: Choices) -> Op:
+    constants = {"PER_ROW": choices.experts.shape[1], "MAX_ROWS": len(choices.experts), "PAIRS": _LISTED_PAIRS}
+    tensors = count, choices.experts, choices.counts, choices.lists
+    return Op(list_pairs_kernel, lambda _: (len(choices.counts),), tensors, constants)
 
-    def multiply(x: Tensor, weight: Tiled, out: Tensor, x_pairs: int, out_pairs: int) -> Op:
-        tiling, (padded_outputs, padded_inputs) = small_tiling(weight, x), weight.shape
-        pairs = {"EXPERTS": experts, "PADDED": power_of_two(experts), "X_PAIRS": x_pairs, "OUT_PAIRS": out_pairs}
-        walk = {"INPUTS": x.shape[1], "X_STRIDE": x.stride(0), "STEPS": padded_inputs // tiling.depth}
-        ending = {"WIDTH": padded_outputs, "OUTPUTS": out.shape[1] // out_pairs, "OUT_STRIDE": out.stride(0)}
-        ending |= {"GATED": weight.gated, "GELU": gelu and weight.gated, "MAX_ROWS": max_rows}
-        return Op(
-            expert_matmul_kernel,
-            # Each expert in use may end with a tile that is not full.
-            lambda rows: (
-                min(rows * per_row, experts) + rows * per_row // tiling.rows,
-                padded_outputs // tiling.columns,
-            ),
-            (counts, lists, x, weight.data, weight.scales, weight.zeros, weight.order, out),
-            weight.constants | pairs | walk | ending | tiling.constants,
-        )
 
-    listing = {"PER_ROW": per_row, "MAX_ROWS": max_rows, "PAIRS": _LISTED_PAIRS}
-    return [
-        Op(list_pairs_kernel, lambda _: (experts,), (count, chosen, counts, lists), listing),
-        multiply(x, gate_ups[0], gated, per_row, 1),
-        multiply(gated, downs[0], out, 1, per_row),
-    ]
+def multiply(x: Tensor, choices: Choices, first: Tiled, out: Tensor, *, by_slot: bool, gelu: bool) -> Op:
+    """`first` is that of a stack."""
+    (max_rows, per_row), experts = choices.experts.shape, len(choices.counts)
+    tiling, (width, padded_inputs) = small_tiling(first, x), first.shape
+    pairs = {"EXPERTS": experts, "PADDED": power_of_two(experts), "MAX_ROWS": max_rows, "PER_ROW": per_row}
+    walk = {"BY_SLOT": by_slot, "INPUTS": x.shape[1] // (per_row if by_slot else 1), "X_STRIDE": x.stride(0)}
+    walk |= {"STEPS": padded_inputs // tiling.depth, "WIDTH": width}
+    ending = {"OUTPUTS": out.shape[1] // per_row, "OUT_STRIDE": out.stride(0), "GATED": first.gated, "GELU": gelu}
+    return Op(
+        expert_matmul_kernel,
+        # Each expert in use may end with a tile that is not full.
+        lambda rows: (min(rows * per_row, experts) + rows * per_row // tiling.rows, width // tiling.columns),
+        (choices.counts, choices.lists, x, first.data, first.scales, first.zeros, first.order, out),
+        first.constants | pairs | walk | ending | tiling.constants,
+    )

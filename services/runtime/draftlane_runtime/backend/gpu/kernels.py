@@ -16,7 +16,8 @@ from draftlane_runtime.backend.gpu.device import Device
 from draftlane_runtime.backend.gpu.program import GpuProgram
 from draftlane_runtime.backend.gpu.tilings import Tilings
 from draftlane_runtime.backend.gpu.weights import Tiled, quantize, tile
-from draftlane_runtime.backend.interface import Backend, Call, Fetched, Matrix, Program, round_up
+from draftlane_runtime.backend.group import Group
+from draftlane_runtime.backend.interface import Backend, Call, Fetched, Matrix, round_up
 from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.cache.pages import PAGE_TOKENS
 
@@ -31,8 +32,8 @@ def source_digest(folder: Path = Path(__file__).parent) -> str:
 class GpuBackend(Backend):
     cache_dtypes = "fp16", "bf16", "fp32"
 
-    def __init__(self, device: Device) -> None:
-        super().__init__()
+    def __init__(self, device: Device, group: Group | None = None) -> None:
+        super().__init__(group or Group())
         self.device, self.tilings = device, Tilings(device)
         self.kind, self.hardware, self.device_id = device.kind, device.name, device.uuid
         self.proof_tokens, self.default_rows = device.proof_tokens, device.default_rows
@@ -79,11 +80,12 @@ class GpuBackend(Backend):
     def page_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
         return kv_heads, 2, PAGE_TOKENS, attention.padded_dim(head_dim)
 
-    def program(self, max_rows: int, count: Tensor) -> Program:
-        return GpuProgram(self.device, self.tilings, self.scratch, max_rows=max_rows, count=count)
+    def new_program(self, max_rows: int, count: Tensor) -> GpuProgram:
+        return GpuProgram(self.device, self.tilings, self.scratch, group=self.group, max_rows=max_rows, count=count)
 
     def submit(self, call: Call) -> Callable[[], Fetched]:
         """Only pinned memory is copied without waiting. torch keeps a pool of it, and knows when each piece is free."""
+        self.announce(call)
         upload, is_pinned = torch.frombuffer(call.upload, dtype=torch.int32), self.device.place.type == "cuda"
         upload = upload.pin_memory() if is_pinned else upload
         copies = [torch.empty(each.shape, dtype=each.dtype, pin_memory=is_pinned) for each in call.fetch]

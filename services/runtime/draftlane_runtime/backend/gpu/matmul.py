@@ -193,10 +193,12 @@ class Product:
 
     @property
     def splits(self) -> int:
-        """A narrow matrix has too few tiles to keep the memory busy."""
+        """A narrow matrix has too few tiles to keep the memory busy. A rank's part is split as the whole is."""
         width, inputs = self.weight.shape
         steps = inputs // self.small_tiling.depth
-        most = min(_MOST_SPLITS, _WANTED_PROGRAMS // (width // _COLUMNS), steps // _LEAST_STEPS)
+        most = min(
+            _MOST_SPLITS, _WANTED_PROGRAMS // tiles(self.weight.whole_outputs or width, _COLUMNS), steps // _LEAST_STEPS
+        )
         return max((splits for splits in range(2, most + 1) if steps % splits == 0), default=1)
 
     @property

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from draftlane_runtime.backend.gpu import (
     advance,
+    collectives,
     elementwise,
     experts,
     features,
@@ -26,27 +27,37 @@ from draftlane_runtime.backend.gpu.matmul import Product
 from draftlane_runtime.backend.gpu.parts import Parts
 from draftlane_runtime.backend.gpu.tilings import Tilings
 from draftlane_runtime.backend.gpu.weights import Tiled
+from draftlane_runtime.backend.group import Group, Ranks
 from draftlane_runtime.backend.interface import (
     Activation,
     BatchTensors,
     CacheView,
+    Choices,
     Matrix,
     Norm,
     Program,
     QueryScales,
     Routing,
     TapTensors,
+    share_widths,
 )
 from draftlane_runtime.cache.spec import DeltaSpec
 
 
 class GpuProgram(Program):
     def __init__(
-        self, device: Device, tilings: Tilings, scratch: Callable[..., Tensor], *, max_rows: int, count: Tensor
+        self,
+        device: Device,
+        tilings: Tilings,
+        scratch: Callable[..., Tensor],
+        *,
+        group: Group,
+        max_rows: int,
+        count: Tensor,
     ) -> None:
         self.ops: list[Op] = []
         self._device, self._tilings, self._scratch, self._count = device, tilings, scratch, count
-        self._buckets = buckets(max_rows)
+        self._buckets, self._group = buckets(max_rows), group
         self._graphs: dict[int, Work] = {}
         self._tapped = self
         self._unjoined: Product | None = None  # the next operation may add up its splits itself
@@ -172,31 +183,46 @@ class GpuProgram(Program):
             self._add(plan)
         self._add(recurrent.delta_rule(self._spans, queries, cache, spec, out))
 
-    def route(self, logits: Tensor, rule: Routing) -> tuple[Tensor, Tensor]:
-        chosen, weights = (self._scratch(len(logits), rule.per_row, dtype=t) for t in (torch.int32, torch.float32))
-        self._add(routing.route(self._count, logits, rule, chosen, weights))
-        return chosen, weights
+    def route(self, logits: Tensor, rule: Routing) -> Choices:
+        count, rows, whole = len(rule.scales), len(logits), partial(self._scratch, dtype=torch.int32)
+        chosen, weights = whole(rows, rule.per_row, name="chosen"), self._scratch(rows, rule.per_row, name="weights")
+        choices = Choices(chosen, weights, whole(count, name="counts"), whole(count, rows, name="pairs"))
+        self._add(routing.route(self._count, logits, rule, chosen, weights), experts.list_pairs(self._count, choices))
+        return choices
 
-    def apply_experts(
-        self,
-        x: Tensor,
-        chosen: Tensor,
-        gate_ups: Sequence[Matrix],
-        downs: Sequence[Matrix],
-        *,
-        width: int,
-        out: Tensor,
-        gelu: bool,
+    def expert_matmul(
+        self, x: Tensor, choices: Choices, stack: Sequence[Matrix], out: Tensor, *, by_slot: bool, gelu: bool = False
     ) -> None:
-        stacks = [[each for each in stack if isinstance(each, Tiled)] for stack in (gate_ups, downs)]
-        self._add(
-            *experts.apply_experts(
-                self._count, x, chosen, *stacks, width=width, out=out, gelu=gelu, scratch=self._scratch
-            )
-        )
+        assert isinstance(stack[0], Tiled)
+        self._add(experts.multiply(x, choices, stack[0], out, by_slot=by_slot, gelu=gelu))
 
     def mix(self, x: Tensor, weights: Tensor, out: Tensor, *, add: bool) -> None:
         self._add(routing.mix(self._count, x, weights, out, add=add))
+
+    def own_columns(self, out: Tensor, bounds: tuple[int, ...]) -> Tensor:
+        own, most = share_widths(out.shape[1], bounds, self._group.rank)
+        return collectives.sent_rows(out, most, self._scratch)[:, :own]
+
+    def all_gather(self, out: Tensor, bounds: tuple[int, ...], *, add: bool = False) -> None:
+        sent = collectives.sent_rows(out, share_widths(out.shape[1], bounds, self._group.rank)[1], self._scratch)
+        self._assemble(sent, out, bounds, None, add=add)
+
+    def embed_shared(self, table: Matrix, tokens: Tensor, out: Tensor) -> None:
+        own = self._scratch(len(tokens), dtype=torch.int32, name="own tokens")
+        sent = collectives.sent_rows(out, out.shape[1], self._scratch)
+        self._add(collectives.own_tokens(self._count, tokens, self._group.own(table.bounds[-1]), own))
+        self.embed(table, own, sent[:, : out.shape[1]])
+        self._assemble(sent, out, table.bounds, tokens, add=False)
+
+    def _assemble(
+        self, sent: Tensor, out: Tensor, bounds: tuple[int, ...], tokens: Tensor | None, *, add: bool
+    ) -> None:
+        assert isinstance(self._group, Ranks)
+        self._add(
+            *collectives.all_gather(
+                self._count, self._group, sent, out, bounds, tokens=tokens, add=add, scratch=self._scratch
+            )
+        )
 
     def tap(self, x: Tensor, layer: int, taps: TapTensors) -> None:
         self._add(features.tap(x, layer, taps))

@@ -12,6 +12,7 @@ from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.loading.quantization.format import Format, Stored, fp8_codes, in_groups, spread_scales, unpack
 
+_BYTE_DTYPES = torch.int8, torch.float8_e4m3fn
 _FORMATS = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"
 
 
@@ -58,11 +59,13 @@ class CompressedTensors(Format):
         if layer.has("weight_packed"):
             if layer.take("weight_shape", (2,), [torch.int64, torch.int32]).tolist() != [outputs, inputs]:
                 raise layer.refuse(f"has another weight_shape than the {(outputs, inputs)} that the config implies")
-            words = layer.take("weight_packed", None, [torch.int32])
-            if not (bits := next((n for n in (4, 8) if words.shape == (outputs, math.ceil(inputs * n / 32))), 0)):
+            words = layer.take_rows("weight_packed", None, [torch.int32])
+            if not (
+                bits := next((n for n in (4, 8) if words.shape == (layer.count_rows(), math.ceil(inputs * n / 32))), 0)
+            ):
                 raise layer.refuse(f"has packed weights of shape {tuple(words.shape)}, in neither 4 nor 8 bits")
             codes = unpack(words, bits, inputs)
-        elif (codes := layer.take("weight", (outputs, inputs), [torch.int8, torch.float8_e4m3fn])).is_floating_point():
+        elif (codes := layer.take_rows("weight", (outputs, inputs), _BYTE_DTYPES)).is_floating_point():
             return Quantized(kind="fp8", codes=fp8_codes(layer, codes), scales=scales, group=group, dtype=self.dtype)
         else:
             bits, codes = 8, _unsigned(codes, 8)
@@ -71,12 +74,12 @@ class CompressedTensors(Format):
         )
         weight = replace(weight, int8_inputs=bits == 8 and self._int8_inputs)
         if layer.has("weight_zero_point"):
-            weight = replace(weight, zeros=self._read_zeros(layer, bits, codes.shape, scales.shape[1]))
+            weight = replace(weight, zeros=self._read_zeros(layer, bits, (outputs, inputs), scales.shape[1]))
         if layer.has("weight_g_idx"):
             return in_groups(layer, weight, layer.take("weight_g_idx", (inputs,), [torch.int32]))
         return weight
 
-    def _read_zeros(self, layer: Stored, bits: int, shape: torch.Size, groups: int) -> Tensor:
+    def _read_zeros(self, layer: Stored, bits: int, shape: tuple[int, int], groups: int) -> Tensor:
         zeros = layer.take("weight_zero_point", None, [torch.int8, torch.int32])
         if zeros.dtype == torch.int8:
             zeros = spread_scales(layer, _unsigned(zeros, bits), shape, self._blocks)[0]

@@ -21,6 +21,11 @@ class Stored(Protocol):
     def take(self, part: str, shape: Sequence[int] | None = None, dtypes: Collection[torch.dtype] = ...) -> Tensor:
         """In any shape if none is given, and by default in any of the dtypes that a model's weights may have."""
 
+    def take_rows(self, part: str, shape: Sequence[int] | None, dtypes: Collection[torch.dtype]) -> Tensor:
+        """For codes that have a row for each output: only this rank's."""
+
+    def count_rows(self) -> int: ...
+
     def refuse(self, cause: str) -> ModelError: ...
 
 

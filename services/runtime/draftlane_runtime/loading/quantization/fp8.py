@@ -29,8 +29,8 @@ class Fp8(Format):
         # Despite its name, weight_scale_inv multiplies too.
         if not (part := next(filter(layer.has, ("weight_scale_inv", "weight_scale")), None)):
             return None
-        codes = fp8_codes(layer, layer.take("weight", (outputs, inputs), [torch.float8_e4m3fn]))
-        scales, group = spread_scales(layer, layer.take(part), codes.shape, self._blocks)
+        codes = fp8_codes(layer, layer.take_rows("weight", (outputs, inputs), [torch.float8_e4m3fn]))
+        scales, group = spread_scales(layer, layer.take(part), (outputs, inputs), self._blocks)
         return Quantized(kind="fp8", codes=codes, scales=scales, group=group, dtype=self.dtype)
 
 

@@ -1,20 +1,23 @@
 """Attention, from a layer's normed input up to its output matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from draftlane_runtime.backend.interface import Activation, CacheView, Matrix, Norm
 from draftlane_runtime.cache.spec import AttentionSpec
+from draftlane_runtime.models.interface import ModelConfig
 from draftlane_runtime.models.layers.recorder import Recorder
 from draftlane_runtime.models.rope import Rope
+from draftlane_runtime.models.shares import HeadShare
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    heads: int
+    heads: int  # this rank's, like those in the spec
     spec: AttentionSpec
+    bounds: tuple[int, ...] = ()
     rope: Rope
     input: Matrix  # gives the queries, and then whichever it has of keys, values and gates
     query_norm: Norm | None = None  # like the next two, on each head
@@ -22,6 +25,27 @@ class Attention:
     value_norm: Norm | None = None
     values_are_keys: bool = False  # until each has its norm
     is_gated: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        config: ModelConfig,
+        layer: int,
+        share: HeadShare,
+        matrix: Matrix,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> "Attention":
+        spec = replace(config.attention_spec(layer), kv_heads=len(share.own_keys))
+        return cls(
+            heads=len(share.own),
+            spec=spec,
+            bounds=share.bounds(spec.head_dim),
+            rope=config.ropes[layer],
+            input=matrix,
+            query_norm=query_norm,
+            key_norm=key_norm,
+        )
 
     @property
     def width(self) -> int:

@@ -27,9 +27,9 @@ class PerLayerEmbedding:
     def record(self, recorder: Recorder, tokens: Tensor, embedded: Tensor) -> Sequence[Tensor]:
         program, width, hidden = recorder.program, len(self.norm.weight), embedded.shape[1]
         inputs, projected = (recorder.buffer(name, self.layers * width) for name in ("layer inputs", "projected"))
-        program.embed(self.table, tokens, out=inputs)
+        recorder.embed(self.table, tokens, out=inputs)
         program.scale(inputs, math.sqrt(width))
-        program.matmul(recorder.narrowed(embedded, self.projection), self.projection, out=projected)
+        recorder.matmul(recorder.narrowed(embedded, self.projection), self.projection, out=projected)
         program.scale(projected, 1 / math.sqrt(hidden))
         recorder.add_normed(projected, self.norm, inputs)
         program.scale(inputs, math.sqrt(0.5))

@@ -25,8 +25,8 @@ class Mlp:
 
     def record(self, recorder: Recorder, hidden: Tensor, out: Tensor, *, add: bool) -> None:
         normed, gated = recorder.norm(hidden, self.norm, self.gate_up), recorder.buffer("gated", self.width, self.down)
-        recorder.program.matmul(normed, self.gate_up, out=gated, gelu=self.gelu)
-        recorder.program.matmul(gated, self.down, out=out, add=add)
+        recorder.matmul(normed, self.gate_up, out=gated, gelu=self.gelu)
+        recorder.matmul(gated, self.down, out=out, add=add)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +44,13 @@ class Experts:
         program, logits = recorder.program, recorder.buffer("router", len(self.routing.scales))
         normed = recorder.norm(hidden, self.router_norm or self.norm, self.gate_ups[0])
         program.matmul(normed, self.router, out=logits)
-        chosen, weights = program.route(logits, self.routing)
+        choices = program.route(logits, self.routing)
         if self.router_norm:
             normed = recorder.norm(hidden, self.norm, self.gate_ups[0])
-        outputs = recorder.buffer("experts", self.routing.per_row * hidden.shape[1])
-        program.apply_experts(normed, chosen, self.gate_ups, self.downs, width=self.width, out=outputs, gelu=self.gelu)
-        program.mix(outputs, weights, out=out, add=add)
+        gate_up, down, per_row = self.gate_ups[0], self.downs[0], self.routing.per_row
+        with recorder.own_part(gated := recorder.buffer("gated", per_row * self.width, down), gate_up.bounds) as own:
+            program.expert_matmul(normed, choices, self.gate_ups, own, by_slot=False, gelu=self.gelu)
+        with recorder.own_part(out, down.bounds, add=add) as own:
+            outputs = recorder.buffer("experts", per_row * own.shape[1])
+            program.expert_matmul(gated, choices, self.downs, outputs, by_slot=True)
+            program.mix(outputs, choices.weights, own, add=add and own is out)

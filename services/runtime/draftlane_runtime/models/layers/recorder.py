@@ -1,5 +1,7 @@
 """What the parts of a network share while they record a program."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -34,6 +36,21 @@ class Recorder:
         if (key := (name, width, feeding and feeding.dtype)) not in self.buffers:
             self.buffers[key] = self.backend.activations(self.max_rows, width, feeding)
         return self.buffers[key]
+
+    @contextmanager
+    def own_part(self, out: Tensor, bounds: tuple[int, ...], *, add: bool = False) -> Iterator[Tensor]:
+        """Where this rank writes its columns. With no bounds that is `out`, and any adding is left to the writer."""
+        yield self.program.own_columns(out, bounds) if bounds else out
+        if bounds:
+            self.program.all_gather(out, bounds, add=add)
+
+    def matmul(self, x: Tensor, weight: Matrix, out: Tensor, *, add: bool = False, gelu: bool = False) -> None:
+        """With every rank's part."""
+        with self.own_part(out, weight.bounds, add=add) as own:
+            self.program.matmul(x, weight, own, add=add and own is out, gelu=gelu)
+
+    def embed(self, table: Matrix, tokens: Tensor, out: Tensor) -> None:
+        (self.program.embed_shared if table.bounds else self.program.embed)(table, tokens, out)
 
     def norm(self, x: Tensor, norm: Norm, feeding: Matrix) -> Tensor:
         self.program.norm(x, norm, self.epsilon, out=(normed := self.buffer("normed", x.shape[1], feeding)))

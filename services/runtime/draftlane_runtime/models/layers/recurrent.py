@@ -17,6 +17,7 @@ class ShortConvolution:
     input: Matrix  # gives a gate for before the convolution, one for after it, and what is convolved
     taps: Tensor  # [taps, width]
     bias: Tensor | None
+    bounds: tuple[int, ...]
 
     @property
     def width(self) -> int:
@@ -35,6 +36,7 @@ class ShortConvolution:
 @dataclass(frozen=True, kw_only=True)
 class DeltaNet:
     spec: DeltaSpec
+    bounds: tuple[int, ...]
     input: Matrix  # gives the queries, keys and values, and then the output's gates
     gates: Matrix  # as delta_gates takes them
     taps: Tensor

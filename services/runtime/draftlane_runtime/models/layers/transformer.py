@@ -20,7 +20,11 @@ class Mixer(Protocol):
 
     @property
     def width(self) -> int:
-        """Of its output."""
+        """Of this rank's part of its output."""
+
+    @property
+    def bounds(self) -> tuple[int, ...]:
+        """Of every rank's."""
 
     def record(self, recorder: Recorder, x: Tensor, cache: CacheView, out: Tensor) -> None: ...
 
@@ -43,12 +47,12 @@ class Layer(Generic[AnyMixer]):
     mlp_output_norm: Norm | None = None
 
     def mixed(self, recorder: Recorder) -> Tensor:
-        return recorder.buffer("mixed", self.mixer.width, self.output)
+        return recorder.buffer("mixed", max(self.mixer.bounds, default=self.mixer.width), self.output)
 
     def finish(self, recorder: Recorder, mixed: Tensor, hidden: Tensor, own_input: Tensor | None = None) -> None:
         """All that follows the mixer."""
         out = recorder.buffer("branch", hidden.shape[1]) if self.output_norm else hidden
-        recorder.program.matmul(mixed, self.output, out=out, add=out is hidden)
+        recorder.matmul(mixed, self.output, out=out, add=out is hidden)
         if self.output_norm:
             recorder.add_normed(out, self.output_norm, hidden)
         self.mlp.record(recorder, hidden, out, add=out is hidden)
@@ -76,7 +80,7 @@ class Transformer:
             program=program,
             positions=recording.positions,
         )
-        program.embed(self.embedding, recording.tokens, out=(hidden := recorder.buffer("hidden", config.hidden_size)))
+        recorder.embed(self.embedding, recording.tokens, out=(hidden := recorder.buffer("hidden", config.hidden_size)))
         if self.embedding_scale != 1:
             program.scale(hidden, self.embedding_scale)
         if self.positions:
@@ -86,7 +90,8 @@ class Transformer:
             normed = recorder.norm(hidden, layer.mixer_norm, layer.mixer.input)
             if recording.taps:  # after the norm, which on a GPU also finishes the sums that come before it
                 program.tap(hidden, index, recording.taps)
-            layer.mixer.record(recorder, normed, cache, out=(mixed := layer.mixed(recorder)))
+            with recorder.own_part(mixed := layer.mixed(recorder), layer.mixer.bounds) as own:
+                layer.mixer.record(recorder, normed, cache, out=own)
             if layer is not last:
                 layer.finish(recorder, mixed, hidden, inputs[index] if inputs else None)
 
@@ -95,7 +100,7 @@ class Transformer:
         hidden = recorder.gathered("kept hidden", hidden, wanted)
         mixed = recorder.gathered("kept mixed", mixed, wanted, last.output)
         last.finish(recorder, mixed, hidden, recorder.gathered("kept input", inputs[-1], wanted) if inputs else None)
-        program.matmul(recorder.norm(hidden, self.final_norm, self.head), self.head, out=recording.logits)
+        recorder.matmul(recorder.norm(hidden, self.final_norm, self.head), self.head, out=recording.logits)
         if self.logit_cap:
             program.soft_cap(recording.logits, self.logit_cap)
 

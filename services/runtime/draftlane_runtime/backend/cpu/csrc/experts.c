@@ -1,4 +1,4 @@
-/* What comes before and after the experts' own matmuls: see apply_experts and mix in interface.py. */
+/* What comes before and after the experts' own matmuls: see expert_matmul and mix in interface.py. */
 #include <string.h>
 
 #include "ops.h"
@@ -12,11 +12,13 @@ void group_rows(const Run *run) {
     }
 }
 
-void scatter(const Run *run) {
-    const Scatter *op = run->op;
-    for (int row = 0; row < run->rows; row++)
-        memcpy(op->out + (size_t)op->rows[row] * op->out_stride + op->slots[row] * op->width,
-               op->x + (size_t)row * op->x_stride, (size_t)op->width * sizeof(float));
+void move_pairs(const Run *run) {
+    const MovePairs *op = run->op;
+    for (int row = 0; row < run->rows; row++) {
+        float *own = op->own + (size_t)row * op->own_stride;
+        float *other = op->all + (size_t)op->rows[row] * op->all_stride + op->slots[row] * op->slot_width;
+        memcpy(op->back ? other : own, op->back ? own : other, (size_t)op->width * sizeof *own);
+    }
 }
 
 static void mix_row(const void *job, int row, int thread) {

@@ -301,10 +301,42 @@ FUNCTION(section) {
     return append(program, &step, NULL, 0, 0);
 }
 
-FUNCTION(scatter) {
-    PARSE_OP(scatter, "O&iO&O&O&ii", address, &op->x, &op->x_stride, address, &op->rows, address, &op->slots, address,
-             &op->out, &op->out_stride, &op->width);
-    return append(program, &step, scatter, 0, 0);
+FUNCTION(move_pairs) {
+    PARSE_OP(move_pairs, "O&iO&iO&O&iii", address, &op->own, &op->own_stride, address, &op->all, &op->all_stride, address,
+             &op->rows, address, &op->slots, &op->width, &op->slot_width, &op->back);
+    return append(program, &step, move_pairs, 0, 0);
+}
+
+FUNCTION(own_tokens) {
+    PARSE_OP(own_tokens, "O&O&ii", address, &op->tokens, address, &op->out, &op->start, &op->stop);
+    return append(program, &step, own_tokens, 0, 0);
+}
+
+FUNCTION(assemble) {
+    PARSE_OP(assemble, "O&iO&O&O&iiii", address, &op->received, &op->stride, address, &op->bounds, address, &op->tokens,
+             address, &op->out, &op->out_stride, &op->width, &op->ranks, &op->add);
+    return append(program, &step, assemble, 0, 0);
+}
+
+FUNCTION(count_steps) {
+    Program *program;
+    PARSE("O&", handle, &program);
+    return PyLong_FromLong(program->count);
+}
+
+/* For a program with collectives between its steps. Returns the row count. */
+FUNCTION(run_steps) {
+    Program *program;
+    int first, end;
+    PARSE("O&ii", handle, &program, &first, &end);
+    if (first < 0 || first > end || end > program->count) return PyErr_Format(PyExc_ValueError, "no such steps");
+    Program part = *program;
+    part.steps += first, part.count = end - first;
+    bool has_run;
+    Py_BEGIN_ALLOW_THREADS
+    has_run = program_run(&part);
+    Py_END_ALLOW_THREADS
+    return has_run ? PyLong_FromLong(*part.rows) : PyErr_Format(PyExc_ValueError, "too many rows");
 }
 
 FUNCTION(mix) {
@@ -356,7 +388,8 @@ static PyMethodDef methods[] = {
     METHOD(store_tokens),     METHOD(tap),         METHOD(narrow),         METHOD(widen),    METHOD(expand),
     METHOD(quantize),         METHOD(scale),       METHOD(gate),           METHOD(soft_cap), METHOD(store_rows),
     METHOD(convolve),         METHOD(delta_gates), METHOD(delta_rule),     METHOD(route),    METHOD(group_rows),
-    METHOD(section),          METHOD(scatter),     METHOD(mix),            {0},
+    METHOD(section),          METHOD(move_pairs),  METHOD(mix),            METHOD(assemble), METHOD(own_tokens),
+    METHOD(count_steps),      METHOD(run_steps),   {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};

@@ -231,18 +231,31 @@ typedef struct {
     int experts, per_row, max_rows;
 } GroupRows;
 
+/* One expert's rows, into a matrix of their own or back. On the other side, slots are `slot_width` apart. */
 typedef struct {
-    const float *x;
+    float *own, *all;
     const int32_t *rows, *slots;
-    float *out;
-    int x_stride, out_stride, width;
-} Scatter;
+    int own_stride, all_stride, width, slot_width, back;
+} MovePairs;
 
 typedef struct {
     const float *x, *weights;
     float *out;
     int x_stride, out_stride, width, per_row, add;
 } Mix;
+
+typedef struct {
+    const int32_t *tokens;
+    int32_t *out;
+    int start, stop;
+} OwnTokens;
+
+typedef struct {
+    const float *received; /* [ranks][the rows of this run][stride] */
+    const int32_t *bounds, *tokens;
+    float *out;
+    int stride, out_stride, width, ranks, add;
+} Assemble;
 
 /* These four are mirrored, field for field, in batch.py, sampler.py and drafting.py. Starts are places in the words. */
 typedef struct {
@@ -411,7 +424,9 @@ void store_tokens(const Run *run);
 void gather(const Run *run);
 void scale_rows(const Run *run);
 void group_rows(const Run *run);
-void scatter(const Run *run);
+void move_pairs(const Run *run);
+void own_tokens(const Run *run);
+void assemble(const Run *run);
 void mix_experts(const Run *run);
 void angles(const Run *run);
 void sample(const Run *run);

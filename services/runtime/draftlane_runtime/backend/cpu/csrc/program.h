@@ -33,7 +33,9 @@ typedef struct {
         DeltaRule delta_rule;
         Route route;
         GroupRows group_rows;
-        Scatter scatter;
+        MovePairs move_pairs;
+        OwnTokens own_tokens;
+        Assemble assemble;
         Mix mix;
         Sample sample;
         Advance advance;

@@ -1,0 +1,12 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: draftlane-drafter
+spec:
+  template:
+    spec:
+      containers:
+        - name: draftlane
+          env:
+            - {name: DRAFTLANE_DRAFTER_MODEL, value: Qwen/Qwen3-0.6B}
+            - {name: DRAFTLANE_DRAFTER_REVISION, value: main}

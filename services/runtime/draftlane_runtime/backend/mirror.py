@@ -1,0 +1,54 @@
+"""Rank 0 makes every call, and the other ranks repeat it. They all recorded the same programs, in the same order."""
+
+from array import array
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftlane_runtime.backend.group import Ranks, talking
+from draftlane_runtime.backend.interface import Backend, Call, Program
+
+_HEAD_WORDS = 2048  # most calls fit this first message
+_CALLS_AHEAD = 4  # that may be on their way
+
+
+def _programs(backend: Backend) -> list[Program]:
+    return [each for program in backend.programs for each in (program, program.with_taps())]
+
+
+def _pieces(words: Tensor) -> list[Tensor]:
+    return [piece for piece in (words[:_HEAD_WORDS], words[_HEAD_WORDS:]) if len(piece)]
+
+
+class Announcer:
+    """A message is its length, how many launches it has, those, and the upload."""
+
+    def __init__(self, backend: Backend, ranks: Ranks) -> None:
+        self._ranks, self._numbers = ranks, {program: number for number, program in enumerate(_programs(backend))}
+        self._sent: deque[list[Any]] = deque()
+
+    def __call__(self, call: Call) -> None:
+        launches = [word for program, rows in call.launches for word in (self._numbers[program], rows)]
+        message = array("i", [length := 2 + len(launches) + len(call.upload), len(launches), *launches]) + call.upload
+        message.frombytes(bytes(4 * max(0, _HEAD_WORDS - length)))
+        pieces, ranks = _pieces(torch.frombuffer(message, dtype=torch.int32)), self._ranks
+        with talking():
+            self._sent.append([ranks.calls.send([piece], peer, 0) for peer in ranks.peers for piece in pieces])
+            for work in self._sent.popleft() if len(self._sent) > _CALLS_AHEAD else ():
+                work.wait()
+
+
+def announced_calls(backend: Backend, ranks: Ranks, destination: Tensor) -> Iterator[Call]:
+    programs, head = _programs(backend), torch.zeros(_HEAD_WORDS, dtype=torch.int32)
+    while True:
+        with talking():
+            ranks.calls.recv([head], 0, 0).wait()
+            words = array("i", head.numpy().tobytes())
+            if (length := words[0]) > _HEAD_WORDS:
+                ranks.calls.recv([rest := torch.empty(length - _HEAD_WORDS, dtype=torch.int32)], 0, 0).wait()
+                words.frombytes(rest.numpy().tobytes())
+        launches = [(programs[words[at]], words[at + 1]) for at in range(2, 2 + words[1], 2)]
+        yield Call(words[2 + words[1] : length], destination, launches)
