@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import typer
@@ -49,21 +48,20 @@ def _pass(model: Model, pages: PageTable, position: int, rows: int) -> None:
 
 
 def _compare(shared: Model, whole: Model, rows: int, rounds: int) -> dict[str, Any]:
-    passes, group = {}, shared.backend.group
+    passes = {}
     for name, model in {"shared": shared, "whole": whole}.items():
         model.pages.resize(pages := PageTable(), _CONTEXT + rows)
         _pass(model, pages, 0, _CONTEXT)
         passes[name] = partial(_pass, model, pages, _CONTEXT, rows)
     times = alternate(passes, rounds)
-    with patch.object(group, "all_gather", wraps=group.all_gather) as calls:  # type: ignore[attr-defined]
-        passes["shared"]()
+    programs = [program for program, _ in shared.runner.launches(rows, rows)]
+    sent = [buffer for each in programs for *_, buffer in getattr(each, "collectives", ())]  # on a CPU
     return {
         "same_bits": torch.equal(*(model.runner.logits[:rows].view(torch.int32) for model in (shared, whole))),
         "ms": {name: statistics.median(each) for name, each in times.items()},
         "over_one_rank": median_ratio(times["shared"], times["whole"]),
-        # A GPU's are inside its graphs, and are not seen here.
-        "collectives": calls.call_count,
-        "sent_bytes": sum(call.args[1].nbytes for call in calls.call_args_list),
+        "collectives": len(sent),
+        "sent_bytes": sum(each[:rows].nbytes for each in sent),
     }
 
 
@@ -103,7 +101,7 @@ def _run_and_exit(rank: int, *arguments: Any) -> None:
     os._exit(0)  # NCCL would wait for the graphs that hold its collectives to be destroyed
 
 
-def main(model: str = DEFAULT_TARGET, size: int = 2, rows: str = "1,16", rounds: int = 60) -> None:
+def main(model: str = DEFAULT_TARGET, size: int = 2, rows: str = "1,16", rounds: int = 150) -> None:
     options = ModelOptions(device="cpu", cache_bytes=2**28)
     found = measure(model, size, options, list(map(int, rows.split(","))), rounds)
     print(f"{model} on {found['hardware']}; {rounds} rounds")

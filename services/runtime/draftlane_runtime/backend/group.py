@@ -1,7 +1,7 @@
 """The ranks that a model is spread over. Every matrix is cut by its outputs, so each sum stays whole on one rank."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +14,9 @@ from torch import Tensor
 from draftlane_runtime.errors import DeviceLostError, ModelError
 
 FOR_EVER = timedelta(days=20)  # a wait's own limit. Lost ranks are found by their pulse, and end the process.
+
+Gather = Callable[[Callable[[], object]], None]
+"""Takes what fills in this rank's part. The others' may arrive meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -86,10 +89,20 @@ class Ranks(Shares):
             self._nccl = self._nccl or dist.new_group(backend="nccl", timeout=FOR_EVER, device_id=own.device)
             dist.all_gather_into_tensor(out, own[None], group=self._nccl)
             return
-        # On gloo this takes half as long as its own all-gather, which goes through another thread and round a ring.
         with talking():
-            works = [self._results.recv([out[peer]], peer, 0) for peer in self.peers]
-            works += [self._results.send([own], peer, 0) for peer in self.peers]
-            out[self.rank] = own
+            self.gathering(out, own)(lambda: None)
+
+    def gathering(self, out: Tensor, own: Tensor) -> Gather:
+        """It takes half as long as gloo's own all-gather, which goes through another thread and round a ring."""
+        places, sent = [([out[peer]], peer, 0) for peer in self.peers], [([own], peer, 0) for peer in self.peers]
+        own_place, values = out[self.rank].numpy(), own.numpy()
+
+        def gather(fill_own: Callable[[], object]) -> None:
+            works = [self._results.recv(*each) for each in places]
+            fill_own()  # gloo sends nothing until it has heard that the receiver is ready
+            works += [self._results.send(*each) for each in sent]
+            own_place[...] = values  # torch would wake its threads, which then spin on our cores
             for work in works:
                 work.wait()
+
+        return gather

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from draftlane_runtime import _kernels
 from draftlane_runtime.backend.cpu.packing import DTYPES, Packed, pointer
-from draftlane_runtime.backend.group import Group, Ranks
+from draftlane_runtime.backend.group import Gather, Group, Ranks, talking
 from draftlane_runtime.backend.interface import (
     Activation,
     BatchTensors,
@@ -52,6 +52,7 @@ class CpuProgram(Program):
     ) -> None:
         self._max_rows, self._scratch, self._group = max_rows, scratch, group
         self.collectives: list[tuple[int, Tensor, Tensor]] = []  # the step before which each comes, and its buffers
+        self._gathers: dict[int, dict[int, Gather]] = {}  # by rows, and by the buffer that receives
         self._kept: list[object] = [pool]  # the native side holds only addresses
         index = _kernels.instruction_sets().index(instruction_set)
         self.native = _kernels.create_program(pool, index, max_rows, self._address(count))
@@ -225,7 +226,8 @@ class CpuProgram(Program):
     def _assemble(
         self, sent: Tensor, out: Tensor, bounds: tuple[int, ...], tokens: Tensor | None, *, add: bool
     ) -> None:
-        received = self._scratch(self._group.size * sent.numel(), name="received")
+        # One may begin to arrive before the one before it has been used.
+        received = self._scratch(self._group.size * sent.numel(), name=f"received {len(self.collectives) % 2}")
         self.collectives.append((_kernels.count_steps(self.native), received, sent))
         tensors = self._address(torch.tensor(bounds, dtype=torch.int32)), self._address(tokens), *self._rows(out)
         _kernels.assemble(
@@ -233,12 +235,17 @@ class CpuProgram(Program):
         )
 
     def run_with_ranks(self) -> None:
-        first, group = 0, self._group
+        if not (rows := _kernels.run_steps(self.native, 0, 0)):
+            return
+        first, gathers, group = 0, self._gathers.setdefault(rows, {}), self._group
         assert isinstance(group, Ranks)
-        for end, received, sent in self.collectives:
-            if rows := _kernels.run_steps(self.native, first, end):
-                group.all_gather(received[: group.size * rows * sent.shape[1]].view(group.size, rows, -1), sent[:rows])
-            first = end
+        with talking():
+            for end, received, sent in self.collectives:
+                if not (gather := gathers.get(id(received))):
+                    out = received.view(-1, sent.shape[1])[: group.size * rows].view(group.size, rows, -1)
+                    gather = gathers[id(received)] = group.gathering(out, sent[:rows])
+                gather(partial(_kernels.run_steps, self.native, first, end))
+                first = end
         _kernels.run_steps(self.native, first, _kernels.count_steps(self.native))
 
     def tap(self, x: Tensor, layer: int, taps: TapTensors) -> None:
