@@ -18,7 +18,7 @@ REPORT := gpu-check.json
 PROMPT := Write a Python function that merges two sorted lists.
 
 .PHONY: install run test test-lowest test-slow test-references test-clients chaos test-triton gpu-kit gpu-kit-check gpu-check
-.PHONY: gpu-check-reduced k8s-check lint format stubs compare figures proto-check proto-baseline clean
+.PHONY: test-release gpu-check-reduced k8s-check lint format stubs compare figures proto-check proto-baseline clean
 
 install: .venv/.installed
 
@@ -46,11 +46,17 @@ test: install
 		$$(sed -nE '/"torch>=/d; s/^ +"([a-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 	touch $@
 
+# The tests that lean on those libraries.
 test-lowest: .venv-lowest/.installed
-	$(LOWEST_BIN)/pytest $(PARALLEL)
+	$(LOWEST_BIN)/pytest $(PARALLEL) tests/client/gateway tests/client/rpc tests/client/text tests/host tests/proto \
+		tests/runtime/loading tests/runtime/models
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# What takes too long for every change.
+test-release: gpu-kit-check test-clients
+	$(BIN)/pytest -m release
 
 # The heads' reference needs an older transformers. It goes in front of .venv, and takes only torch from there.
 # Of AutoGPTQ only the Python is run, so its last wheel serves any Python.

@@ -5,7 +5,7 @@ import pytest
 from tests.support.command import Command
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
     "flags",

@@ -45,7 +45,7 @@ def count_rows(options: ModelOptions, backend: Backend, config: ModelConfig, max
     )
     if window := longest_window(config.cache_specs, max_context):
         row_bytes += bytes_a_page(config, window, backend.page_shape, options.cache_dtype)[1] // PAGE_TOKENS
-    if backend.group.size > 1:  # the logits again, as they are sent and received
+    if backend.group.size > 1:  # the logits again, as they are sent and as they are received
         row_bytes += 8 * config.vocabulary_size
     rows = backend.default_rows
     while rows > _LEAST_DEFAULT_ROWS and rows * row_bytes > _ROWS_FRACTION * backend.spare_bytes():

@@ -59,10 +59,8 @@ class CompressedTensors(Format):
         if layer.has("weight_packed"):
             if layer.take("weight_shape", (2,), [torch.int64, torch.int32]).tolist() != [outputs, inputs]:
                 raise layer.refuse(f"has another weight_shape than the {(outputs, inputs)} that the config implies")
-            words = layer.take_rows("weight_packed", None, [torch.int32])
-            if not (
-                bits := next((n for n in (4, 8) if words.shape == (layer.count_rows(), math.ceil(inputs * n / 32))), 0)
-            ):
+            words, rows = layer.take_rows("weight_packed", None, [torch.int32]), layer.count_rows()
+            if not (bits := next((n for n in (4, 8) if words.shape == (rows, math.ceil(inputs * n / 32))), 0)):
                 raise layer.refuse(f"has packed weights of shape {tuple(words.shape)}, in neither 4 nor 8 bits")
             codes = unpack(words, bits, inputs)
         elif (codes := layer.take_rows("weight", (outputs, inputs), _BYTE_DTYPES)).is_floating_point():

@@ -24,7 +24,8 @@ class Stored(Protocol):
     def take_rows(self, part: str, shape: Sequence[int] | None, dtypes: Collection[torch.dtype]) -> Tensor:
         """For codes that have a row for each output: only this rank's."""
 
-    def count_rows(self) -> int: ...
+    def count_rows(self) -> int:
+        """That this rank takes."""
 
     def refuse(self, cause: str) -> ModelError: ...
 
