@@ -140,8 +140,6 @@ async def test_two_torchrun_nodes_serve_one_target_and_either_stops_both(daemon,
     second.process.terminate()
     await eventually(lambda: logged(first, "stopped"))
     await second.exit_code()
-    await eventually(lambda: len(first.processes()) == 1)  # torchrun itself, which waits for the other
-    first.process.terminate()
     await first.exit_code()
     assert not first.processes() + second.processes()
     assert not logged(first, "rank lost") + logged(second, "rank lost")

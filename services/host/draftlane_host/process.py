@@ -69,6 +69,8 @@ def _serve(rank: int, launch: Launch, *, has_ranks: bool, store_file: str | None
     log, telemetry = structlog.get_logger(), Telemetry.from_environment(launch.role)
     server: Server | None = None
     pulse: Pulse | None = None
+    # After a 0, torchrun would wait minutes for those on other machines, which may have gone.
+    stopped_code = 128 + signal.SIGTERM if has_ranks and not store_file else 0
 
     def stop(number: int, frame: FrameType | None) -> None:
         for ignored in (signal.SIGTERM, signal.SIGINT):
@@ -86,7 +88,7 @@ def _serve(rank: int, launch: Launch, *, has_ranks: bool, store_file: str | None
             log.info("stopped" if number == signal.SIGTERM else "interrupted")
         finally:
             # Not sys.exit, which would wait for a download or a stalled call.
-            os._exit(0 if number == signal.SIGTERM else 130)
+            os._exit(stopped_code if number == signal.SIGTERM else 130)
 
     _handle_signals(stop, launch)
     gc.disable()  # imports make many objects and no garbage
@@ -94,7 +96,7 @@ def _serve(rank: int, launch: Launch, *, has_ranks: bool, store_file: str | None
         is_first_here = not rank or (not store_file and os.environ["LOCAL_RANK"] == "0")
         health, addresses = _start_health(launch.health_listen if is_first_here else None)
         if has_ranks:
-            launch, pulse = _join(launch, rank, store_file)
+            launch, pulse = _join(launch, rank, store_file, stopped_code)
             pulse.on_loss = lambda: server.fail() if server else health.set(live=False, ready=False)
             if rank:  # on another thread, so that this one can take signals
                 threading.Thread(target=_follow, args=(launch, pulse, health), daemon=True).start()
@@ -140,13 +142,13 @@ def _start_health(listen: str | None) -> "tuple[Health, dict[str, str]]":
     return health, {"health_address": health.serve_alone(listen)} if listen else {}
 
 
-def _join(launch: Launch, rank: int, store_file: str | None) -> "tuple[Launch, Pulse]":
+def _join(launch: Launch, rank: int, store_file: str | None, stopped_code: int) -> "tuple[Launch, Pulse]":
     with _importing():
         from draftlane_host import ranks
     group = ranks.join(launch.num_ranks, rank, store_file)
     ranks.require_same_versions(group, launch.version)
     options = launch.model_options | {"group": group}
-    return replace(launch, model_options=options), ranks.Pulse(group, launch.rank_seconds)
+    return replace(launch, model_options=options), ranks.Pulse(group, launch.rank_seconds, stopped_code)
 
 
 def _follow(launch: Launch, pulse: "Pulse", health: "Health") -> None:

@@ -74,7 +74,8 @@ def require_same_versions(ranks: Ranks, version: str) -> None:
 class Pulse:
     """All ranks meet twice a second. If one is missing for `timeout`, or has gone, each of the others exits."""
 
-    def __init__(self, ranks: Ranks, timeout: float) -> None:
+    def __init__(self, ranks: Ranks, timeout: float, stopped_code: int) -> None:
+        self._stopped_code = stopped_code
         self.wants_to_stop = False  # rank 0 then drains, whichever rank was told
         self.on_loss: Callable[[], None] = lambda: None
         self._is_over, self._rank, self._timeout = False, ranks.rank, timedelta(seconds=timeout)
@@ -84,7 +85,7 @@ class Pulse:
         self._thread.start()
 
     def end(self) -> None:
-        """For rank 0, once it has made its last call: the others exit with 0."""
+        """For rank 0, once it has made its last call: the others exit."""
         self._is_over = True
         self._thread.join()
 
@@ -104,7 +105,7 @@ class Pulse:
                 self.lost(error)
             if flags[1]:
                 if self._rank:
-                    os._exit(0)
+                    os._exit(self._stopped_code)
                 return
             if flags[0] and not (self._rank or has_told):
                 has_told = True

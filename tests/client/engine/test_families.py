@@ -49,7 +49,8 @@ async def test_lanes_wait_for_window_pages_and_may_be_longer_than_all_of_those(c
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TEXT_FAMILIES)
 def test_it_passes_the_oracle(cluster, tmp_path, name):
-    folder = save_model(tmp_path / "model", **family_settings(name))
+    untied = {"tie_word_embeddings": False} if name == "gemma3_text" else {}  # or it is too sure for a draft to miss
+    folder = save_model(tmp_path / "model", **family_settings(name) | untied)
     target, drafter = cluster.target(folder, runs_ahead=True), cluster.drafter(folder, quantize="int8")
     services = f"--target={target.address}", f"--drafter={drafter.address}"
     command = run("oracle", *services, "--tokens=40", "--workload=code", "--streams=1,4", cwd=tmp_path)

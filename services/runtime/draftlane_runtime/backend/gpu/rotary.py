@@ -35,9 +35,10 @@ def angles_kernel(
 
 def angles(count: Tensor, positions: Tensor, frequencies: Tensor, scale: float, out: Tensor) -> Op:
     pairs = len(frequencies)
-    constants = {"PAIRS": pairs, "SCALE": scale, "ROWS": _ROWS, "PADDED_PAIRS": power_of_two(pairs)}
+    tile_rows = _ROWS if pairs <= 64 else _ROWS // 4
+    constants = {"PAIRS": pairs, "SCALE": scale, "ROWS": tile_rows, "PADDED_PAIRS": power_of_two(pairs)}
     constants["num_warps"] = 8 if pairs > 32 else 4  # with fewer, it may spill registers
-    return Op(angles_kernel, lambda rows: (tiles(rows, _ROWS),), (count, positions, frequencies, out), constants)
+    return Op(angles_kernel, lambda rows: (tiles(rows, tile_rows),), (count, positions, frequencies, out), constants)
 
 
 @jit
