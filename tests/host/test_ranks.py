@@ -45,6 +45,7 @@ async def replies(address, drafter=None, **policy):
         return await together(at, REQUESTS)
 
 
+@pytest.mark.slow
 async def test_it_is_one_target_that_listens_on_nothing_else_outside_and_drains(daemon, cluster, tiny, similar, heads):
     target, alone = start(daemon, tiny, "--listen=0.0.0.0:0"), cluster.target(tiny)
     expected, ready = await undisturbed(alone, REQUESTS), await target.ready()

@@ -59,6 +59,7 @@ async def test_a_call_whose_deadline_passed_in_the_queue_is_skipped(cluster, tin
 @pytest.mark.parametrize(
     ("server_keepalive_ms", "code"), [(200, grpc.StatusCode.OK), (60_000, grpc.StatusCode.UNAVAILABLE)]
 )
+@pytest.mark.slow
 def test_a_silent_call_survives_many_keepalives_only_if_both_ends_agree(cluster, tiny, server_keepalive_ms, code):
     node = cluster.target(tiny, server={"keepalive_ms": server_keepalive_ms})
     node.intercept = lambda request, context, answer: time.sleep(6) or answer(request, context)

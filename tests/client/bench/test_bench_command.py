@@ -57,6 +57,7 @@ def test_a_matrix_over_two_drafters_with_a_slow_link(cluster, tiny, similar, tmp
     assert [source[:5] for source in re.findall(r'(?:src|href)="(.*?)"', page)] == ["data:"] * 4
 
 
+@pytest.mark.slow
 def test_streams_that_reach_end_of_text_are_refilled_with_new_prompts(cluster, tmp_path):
     target = cluster.target(save_scripted_model(tmp_path / "model", spelling(START, *b"abcde", EOS)))
     assert (

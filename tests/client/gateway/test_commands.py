@@ -61,6 +61,7 @@ async def test_ctrl_c_ends_serve_with_130(cluster, tiny, daemon):
     assert "Traceback" not in "".join(gateway.lines)
 
 
+@pytest.mark.slow
 async def test_swap_drafter_and_status(cluster, tiny, similar, tmp_path):
     save_tokenizer(save_model(tmp_path), byte_characters()[::-1])
     first, second, wrong = map(cluster.drafter, (tiny, similar, tmp_path))

@@ -131,6 +131,7 @@ async def test_bodies_in_flight_are_bounded_and_a_small_one_still_gets_in(cluste
         for _ in range(12):
             senders.append(asyncio.create_task(send_all_but_the_end()))
             await held.acquire()
+        await eventually(lambda: gateway.admission.bodies.used_bytes == 12 * (size - 1))
         async with raw_client(gateway, head(COMPLETIONS, size)) as (reader, _):
             assert b" 429 " in await asyncio.wait_for(reader.readline(), 5)
         await gateway.post(COMPLETIONS, prompt="Hi")

@@ -54,6 +54,7 @@ def test_it_gains_where_the_drafter_has_a_device_of_its_own(streams):
     ],
     ids=lambda value: re.sub(r"Machine\(.*?\)", "another", str(value)),
 )
+@pytest.mark.slow
 def test_it_never_loses_much_where_it_cannot_gain_much(streams, settings):
     assert gain(streams, **settings) >= 0.99
 

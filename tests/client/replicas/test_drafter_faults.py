@@ -135,6 +135,7 @@ async def test_a_drafter_that_starts_late_is_taken_up(cluster, tiny):
         await drafting_resumes(coordinator)
 
 
+@pytest.mark.slow
 async def test_swaps_under_16_streams_change_nothing(cluster, tiny, similar, unrelated, tmp_path):
     target, requests = cluster.target(tiny), requests_for(16, max_tokens=200)
     first, second, wrong = (

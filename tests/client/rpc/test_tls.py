@@ -47,6 +47,7 @@ async def test_a_service_is_verified_against_its_name_and_not_its_address(cluste
             await reply_over(address, tls)
 
 
+@pytest.mark.slow
 async def test_mutual_tls_with_health_and_metrics_beside_it_in_plaintext(daemon, tiny, tmp_path):
     ours, theirs = issue(tmp_path / "ours"), issue(tmp_path / "theirs")
     flags = [f"--tls-{part}={file}" for part, file in ours.items()]

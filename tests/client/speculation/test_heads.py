@@ -127,6 +127,7 @@ async def test_a_prefix_that_only_the_target_has_is_recomputed_once_and_then_the
 
 
 @pytest.mark.parametrize("victim", ["target", "head", "fusion"])
+@pytest.mark.slow
 async def test_drafting_resumes_after_a_loss(cluster, tiny, heads, uploads, quick_polls, victim):
     target, head, requests = cluster.target(tiny), cluster.head(heads["dspark"], tiny), requests_for(3, 400, **FEW)
     expected = await undisturbed(target, requests)

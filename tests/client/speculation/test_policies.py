@@ -91,6 +91,7 @@ async def test_pricing_attaches_to_the_smallest_services(cluster, tiny):
         assert len((await coordinator.generate(Request([1, 2], ignore_eos=True))).token_ids) == 4
 
 
+@pytest.mark.slow
 def test_a_calibration_is_printed_kept_used_and_noticed_when_stale(cluster, tiny, similar, tmp_path):
     target, drafter, file, trace = (
         cluster.target(tiny),

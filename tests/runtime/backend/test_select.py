@@ -37,6 +37,7 @@ def test_a_gpu_past_the_last_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("command", [["target", "--model"], ["generate", "Hi", "--no-drafter", "--target-model"]])
+@pytest.mark.slow
 def test_cuda_with_no_gpu_is_one_clear_line(tiny, command):
     hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
     run(*command, tiny, "--device=cuda", env=hidden).assert_clean_failure("--device cuda needs a GPU")
