@@ -103,6 +103,8 @@ def _serve(rank: int, launch: Launch, *, has_ranks: bool, store_file: str | None
         if not rank:
             with _failing(pulse):
                 server = _start(launch, log, telemetry, health, addresses)
+            if pulse:
+                pulse.is_loading = False
     while True:
         time.sleep(0.25)  # a signal may land on another thread, and its handler runs only when this one wakes
 
@@ -154,11 +156,15 @@ def _join(launch: Launch, rank: int, store_file: str | None, stopped_code: int) 
 def _follow(launch: Launch, pulse: "Pulse", health: "Health") -> None:
     from draftlane_host import ranks
 
+    def on_ready() -> None:
+        pulse.is_loading = False
+        health.set(live=True, ready=True)
+
     gc.freeze()
     gc.enable()
     try:
         with _failing(pulse):
-            ranks.follow(launch.model, launch.model_options, lambda: health.set(live=True, ready=True), pulse.lost)
+            ranks.follow(launch.model, launch.model_options, on_ready, pulse.lost)
     except Exception as error:
         pulse.lost(error)
 

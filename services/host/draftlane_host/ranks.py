@@ -23,7 +23,8 @@ from draftlane_runtime.backend.mirror import announced_calls
 from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.model import ModelOptions
 
-_PULSE_SECONDS = 0.5
+_PULSE_SECONDS, _POLL_SECONDS = 0.5, 0.05
+_LOADING_SECONDS = 120.0  # of silence, since a compiler may hold the GIL for long
 _MEETING = timedelta(minutes=30)  # another machine may still be pulling its image
 _GRACE_SECONDS = 2.0  # for the others to end by themselves once one has, and as long again before they are killed
 _UNHEALTHY_SECONDS = 1.0  # before a rank that has lost another exits
@@ -77,8 +78,9 @@ class Pulse:
     def __init__(self, ranks: Ranks, timeout: float, stopped_code: int) -> None:
         self._stopped_code = stopped_code
         self.wants_to_stop = False  # rank 0 then drains, whichever rank was told
+        self.is_loading = True
         self.on_loss: Callable[[], None] = lambda: None
-        self._is_over, self._rank, self._timeout = False, ranks.rank, timedelta(seconds=timeout)
+        self._is_over, self._rank, self._timeout = False, ranks.rank, timeout
         with talking():
             self._group = dist.new_group(timeout=_MEETING)
         self._thread = threading.Thread(target=self._beat, daemon=True)
@@ -95,12 +97,22 @@ class Pulse:
         time.sleep(_UNHEALTHY_SECONDS)
         os._exit(1)
 
+    def _await(self, work: Any) -> None:
+        """Time in which this process did not run is not held against the others."""
+        waited = 0.0
+        while not work.is_completed():
+            if waited > max(self._timeout, _LOADING_SECONDS * self.is_loading):
+                raise RuntimeError(f"another rank has been silent for {waited:.0f} s")
+            time.sleep(_POLL_SECONDS)
+            waited += _POLL_SECONDS
+        work.wait()
+
     def _beat(self) -> None:
         has_told = False
         while True:
             flags = torch.tensor([self.wants_to_stop, self._is_over], dtype=torch.int32)
             try:
-                dist.all_reduce(flags, group=self._group, async_op=True).wait(self._timeout)
+                self._await(dist.all_reduce(flags, group=self._group, async_op=True))
             except RuntimeError as error:
                 self.lost(error)
             if flags[1]:
