@@ -20,6 +20,8 @@ from tests.support.models import (
     spelling,
 )
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = ["x", "--raw", "--min-tokens=30000", "--max-tokens=30000"]
 
 
@@ -28,7 +30,6 @@ def long_winded(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("long"), max_position_embeddings=32768)
 
 
-@pytest.mark.slow
 def test_real_models_stream_a_drafted_reply_that_equals_plain_decoding():
     command = run("generate", "Count to ten.", "--max-tokens=24", "--compare", "--target-model", SMOL)
     assert (command.code, command.processes()) == (0, [])
@@ -72,7 +73,6 @@ class EmptyHub(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@pytest.mark.slow
 def test_an_unknown_model_is_one_line(tiny):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
@@ -82,20 +82,17 @@ def test_an_unknown_model_is_one_line(tiny):
     command.assert_clean_failure("nobody/nothing", "no such model")
 
 
-@pytest.mark.slow
 def test_an_unsupported_architecture_is_one_line(tmp_path):
     edit_config(save_model(tmp_path), model_type="bert", architectures=["BertModel"])
     run("generate", "x", "--target-model", tmp_path, "--no-drafter").assert_clean_failure("BertModel", "not supported")
 
 
-@pytest.mark.slow
 def test_a_drafter_with_another_tokenizer_is_one_line(cluster, tiny, tmp_path):
     save_tokenizer(save_model(tmp_path), byte_characters()[::-1])
     command = run("generate", "x", "--target", cluster.target(tiny).address, "--drafter-model", tmp_path)
     command.assert_clean_failure("tokenizer", "differs")
 
 
-@pytest.mark.slow
 def test_a_prompt_longer_than_the_context_is_one_line(tiny):
     command = run("generate", "x" * 70, "--raw", "--target-model", tiny, "--no-drafter", "--max-context=64")
     command.assert_clean_failure("70 tokens", "context of 64")
@@ -121,7 +118,6 @@ def test_bad_arguments_are_one_line(arguments, cause):
 
 
 @pytest.mark.parametrize("when", ["starting", "streaming"])
-@pytest.mark.slow
 async def test_ctrl_c_is_one_line(long_winded, when):
     command = Command("generate", *ENDLESS, "--target-model", long_winded, "--drafter-model", long_winded)
     await eventually(lambda: len(command.processes()) == 3)
@@ -133,7 +129,6 @@ async def test_ctrl_c_is_one_line(long_winded, when):
     assert command.code == 130
 
 
-@pytest.mark.slow
 async def test_children_do_not_outlive_a_killed_command(long_winded):
     command = Command("generate", *ENDLESS, "--target-model", long_winded, "--no-drafter")
     command.process.stdout.read(1)
@@ -143,7 +138,6 @@ async def test_children_do_not_outlive_a_killed_command(long_winded):
     await eventually(lambda: not command.processes())
 
 
-@pytest.mark.slow
 async def test_a_drafter_process_killed_mid_reply_changes_no_token(cluster, long_winded):
     target = cluster.target(long_winded)
     flags = (

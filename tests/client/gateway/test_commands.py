@@ -13,10 +13,11 @@ from tests.support.command import run, unused_address
 from tests.support.gateway import CHAT, COMPLETIONS, Client, run_beside, serving
 from tests.support.models import SMOL, byte_characters, save_model, save_tokenizer
 
+pytestmark = pytest.mark.slow
+
 LONG = {"prompt": "a private prompt", "max_tokens": 100, "ignore_eos": True}
 
 
-@pytest.mark.slow
 async def test_serve_starts_a_real_model_and_stops_it_again(daemon):
     gateway = daemon("serve", "--port=0", "--target-model", SMOL, "--no-drafter", "--policy=fixed")
     async with Client((await gateway.ready())["url"]) as client, client.openai() as openai:
@@ -61,7 +62,6 @@ async def test_ctrl_c_ends_serve_with_130(cluster, tiny, daemon):
     assert "Traceback" not in "".join(gateway.lines)
 
 
-@pytest.mark.slow
 async def test_swap_drafter_and_status(cluster, tiny, similar, tmp_path):
     save_tokenizer(save_model(tmp_path), byte_characters()[::-1])
     first, second, wrong = map(cluster.drafter, (tiny, similar, tmp_path))
@@ -80,7 +80,6 @@ async def test_swap_drafter_and_status(cluster, tiny, similar, tmp_path):
         assert json.loads((await run_beside("swap-drafter", "none", at, "--json", env=env)).stdout)["drafters"] == []
 
 
-@pytest.mark.slow
 async def test_bench_load_tests_a_gateway(cluster, tiny, tmp_path):
     target = cluster.target(tiny)
     target.slow_down(0.005)  # or a reply could end before the next one's request has arrived

@@ -11,6 +11,8 @@ from draftlane import Policy, Request
 from draftlane.pricing.features import FeatureCosts, rows_to_recompute
 from draftlane.protocol import Timing
 
+pytestmark = pytest.mark.slow
+
 CPU = Machine(MACHINES["cpu"].pass_ms, lambda rows: 8 + 0.3 * rows)
 
 
@@ -52,7 +54,6 @@ def test_recomputing_must_repay_all_that_is_missing(pass_ms, missing, gain_ms, e
     ],
     ids=["useless on a CPU", "useless on a GPU", "costly to fuse", "100 Mbit/s"],
 )
-@pytest.mark.slow
 def test_after_its_first_try_a_head_that_does_not_pay_is_hardly_fed(world, prompt_tokens, streams):
     async def later_seconds(world, policy):
         async with world.connect(policy=policy) as coordinator:

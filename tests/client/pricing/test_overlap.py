@@ -10,6 +10,8 @@ from draftlane import Policy
 from draftlane.pricing.overlap import GuessChances, rank_candidates
 from tests.support.simulated import play
 
+pytestmark = pytest.mark.slow
+
 OWN_DEVICES = Machine(lambda rows: 20, lambda rows: 2)
 
 
@@ -54,7 +56,6 @@ def test_it_gains_where_the_drafter_has_a_device_of_its_own(streams):
     ],
     ids=lambda value: re.sub(r"Machine\(.*?\)", "another", str(value)),
 )
-@pytest.mark.slow
 def test_it_never_loses_much_where_it_cannot_gain_much(streams, settings):
     assert gain(streams, **settings) >= 0.99
 

@@ -12,6 +12,8 @@ from draftlane.pricing.holds import Prospect, pay
 from draftlane.pricing.prices import Prices
 from tests.support.simulated import PROMPTS, play
 
+pytestmark = pytest.mark.slow
+
 SIX_MS = Machine(lambda rows: 6 + 0.01 * rows, lambda rows: 1.0)
 
 

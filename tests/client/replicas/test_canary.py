@@ -19,6 +19,8 @@ from draftlane.policy import PLAIN
 from tests.support.gateway import COMPLETIONS, run_beside, serving
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 PROMPTS, GPU = workload(), MACHINES["gpu"]
 SLOW_GPU = Machine(GPU.pass_ms, lambda rows: 5 * GPU.drafter_pass_ms(rows))
 
@@ -119,7 +121,6 @@ def test_a_canary_gets_its_share_and_ends_by_itself():
     assert in_use(status) == (["drafter"], None)
 
 
-@pytest.mark.slow
 async def test_the_command_over_real_sockets(cluster, tiny, unrelated):
     target, poor, good = cluster.target(tiny), cluster.drafter(unrelated), cluster.drafter(tiny)
     target.slow_down(0.01)
