@@ -88,9 +88,12 @@ class Coordinator:
         terms = DecisionTerms(raw=raw, threshold=threshold, min_mass=min_mass, cache_salt=cache_salt, model=model)
         return await self._engine.decide(context, questions, terms)
 
-    async def swap_drafter(self, drafter: str | Sequence[str] | None) -> None:
-        """Moves all lanes to another drafter, or to none. If it is unreachable or incompatible, the old one stays."""
-        await self._engine.swap_drafters(_names(drafter))
+    async def swap_drafter(self, drafter: str | Sequence[str] | None, *, model: str | None = None) -> None:
+        """Moves lanes to another drafter, or to none. If it is unreachable or incompatible, the old one stays.
+
+        It is for `model`, or else for every model that it fits. With several models, None must name one.
+        """
+        await self._engine.swap_drafters(_names(drafter), model)
 
     @asynccontextmanager
     async def _running(self, request: Request) -> AsyncIterator[Job]:

@@ -97,6 +97,11 @@ class Request:
     def is_chat(self) -> bool:
         return not isinstance(self.prompt, str) and any(isinstance(item, Message) for item in self.prompt[:1])
 
+    @property
+    def schema_bytes(self) -> int:
+        """The size as JSON of its tools, template variables and structured output."""
+        return self.chat.size_bytes + (self.structured_output.size_bytes if self.structured_output else 0)
+
     def _check_stops(self) -> None:
         check_integer("the number of stop_token_ids", len(self.stop_token_ids), 0, MAX_STOP_TOKENS)
         for token in self.stop_token_ids:

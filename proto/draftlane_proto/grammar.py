@@ -17,6 +17,8 @@ class Syntax(IntEnum):
     JSON_SCHEMA = 2
     REGEX = 3
     LARK_OR_GBNF = 4
+    PREFIX = 5
+    POSSIBLE_PREFIX = 6
 
 
 class Part(NamedTuple):
@@ -35,7 +37,7 @@ class Grammar:
                 f"the schemas and grammars take {size} bytes, over the limit of {MAX_GRAMMAR_BYTES}"
             )
 
-    @property
+    @cached_property
     def size_bytes(self) -> int:
         return sum(len((part.name + part.text).encode()) for part in self.parts)
 

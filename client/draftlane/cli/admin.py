@@ -30,6 +30,9 @@ def swap_drafter(
     drafters: Annotated[list[str], Argument(metavar="ADDR...|none", help="The new drafter's replicas.")],
     keys: KeyOptions,
     gateway: _Gateway = _DEFAULT_URL,
+    model: Annotated[
+        str | None, Option(help="The served model whose drafter changes. [default: every model that the new one fits]")
+    ] = None,
     share: Annotated[
         float | None,
         Option(help="Of the lanes. Under 1 it is a canary, and 0 ends that. [default: 1; 0.5 with --if-better]"),
@@ -54,8 +57,8 @@ def swap_drafter(
     async def swap() -> dict[str, Any]:
         async with _connect(gateway, keys.admin_key or keys.api_key) as client:
             if not if_better:
-                return await client.swap(addresses, share, deadline)
-            return await promote_if_better(client, addresses, share, deadline or 600)
+                return await client.swap(addresses, share, deadline, model)
+            return await promote_if_better(client, addresses, share, deadline or 600, model)
 
     _show(asyncio.run(swap()), as_json)
 
@@ -77,16 +80,21 @@ def _show(found: dict[str, Any], as_json: bool) -> None:
         return
     load = f"{found['running']} running, {found['waiting']} waiting"
     lines = [f"{'ready' if found['ready'] else 'not ready'}: {found['policy']} policy, {load}"]
+    has_several_models = len({row["served_model_name"] for row in found["targets"] if row["attached"]}) > 1
     for role in ("target", "drafter"):
         for row in found[f"{role}s"]:
             lines.append(f"{role} {row['address']}: {'in use' if row['in_use'] else 'not in use: ' + row['reason']}")
             if row["attached"]:
                 lines += f"  {_name(row)} on {row['hardware']}", f"  {row['lanes']} lanes, {_figures(row)}"
+            if has_several_models and row.get("serves"):
+                lines.append(f"  drafts for {', '.join(row['serves'])}")
             if cause := row.get("chat_template_error"):
                 lines.append(f"  {cause}")
     lines += [] if found["drafters"] else ["no drafter"]
-    for title in ("canary", "promoted"):
-        lines += describe_canary(found[title], title) if found.get(title) else []
+    for canary in found.get("canaries", ()):
+        lines += describe_canary(canary, f"canary for {canary['model']}:" if has_several_models else "canary")
+    if promoted := found.get("promoted"):
+        lines += describe_canary(promoted, "promoted")
     print(*map(printable, lines), sep="\n")
 
 

@@ -13,17 +13,18 @@ if TYPE_CHECKING:
 _GRACE_SECONDS = 30  # after the deadline, the gateway ends the canary by itself, in case this command was killed
 
 
-async def promote_if_better(gateway: "GatewayClient", names: list[str], share: float, seconds: float) -> dict[str, Any]:
+async def promote_if_better(
+    gateway: "GatewayClient", names: list[str], share: float, seconds: float, model: str | None = None
+) -> dict[str, Any]:
     """Returns the status after the swap, with the comparison that decided it. Otherwise the old drafter stays."""
-    status = await gateway.swap(names, share, seconds + _GRACE_SECONDS)
+    status = await gateway.swap(names, share, seconds + _GRACE_SECONDS, model)
     clock = asyncio.get_running_loop().time
     deadline, is_promoted = clock() + seconds, False
     try:
         while True:
-            if not (canary := status["canary"]) or set(canary["drafters"]) != set(names):
-                raise DraftlaneError("the canary is gone: the gateway restarted, is another one, or had another swap")
+            canary = _find_trial(status, names, model)
             if canary["verdict"] == "better":
-                status, is_promoted = await gateway.swap(names), True
+                status, is_promoted = await gateway.swap(names, model=model), True
                 return status | {"promoted": canary}
             if canary["verdict"] == "worse":
                 raise DraftlaneError(f"the canary is worse, so the old drafter stays: {_figures(canary)}")
@@ -35,7 +36,19 @@ async def promote_if_better(gateway: "GatewayClient", names: list[str], share: f
     finally:
         if not is_promoted:
             with contextlib.suppress(DraftlaneError):  # then it is gone already, or the gateway will end it
-                await gateway.swap(names, 0)
+                await gateway.swap(names, 0, model=model)
+
+
+def _find_trial(status: dict[str, Any], names: list[str], model: str | None) -> dict[str, Any]:
+    trials: list[dict[str, Any]] = [
+        each for each in status["canaries"] if set(each["drafters"]) == set(names) and model in (None, each["model"])
+    ]
+    if not trials:
+        raise DraftlaneError("the canary is gone: the gateway restarted, is another one, or had another swap")
+    if len(trials) > 1:
+        models = ", ".join(each["model"] for each in trials)
+        raise DraftlaneError(f"the canary fits several models, so --if-better needs --model with one of {models}")
+    return trials[0]
 
 
 def describe_canary(canary: dict[str, Any], title: str = "canary") -> list[str]:

@@ -4,18 +4,20 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from draftlane.chat.messages import Message
 from draftlane.decisions import MAX_QUESTIONS, Decision, Question, weigh
 from draftlane.engine.router import Router
 from draftlane.engine.scoring import Continuation, Scoring
 from draftlane.errors import IncompatibleServiceError, InvalidRequestError, ServiceUnavailableError
-from draftlane.request import salt_of
 from draftlane.tasks import POLL_SECONDS
 from draftlane.text.tokenizer import PromptEncoder
+from draftlane.turns import Owner
 from draftlane_proto.sampling import check_integer, check_range
 
 _MOST_TARGETS = 3  # in case the questions are what brings each one down
+_LEAST_WORK_BYTES = 2**12  # so that none is done on the event loop, where many small questions would add up
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +42,12 @@ async def decide(router: Router, context: str, questions: Sequence[Question], te
         assert loop
         target = loop.target
         model, info, encoder = target.model, target.info, target.encoder
-        texts = [await asyncio.to_thread(_texts, encoder, context, each, raw, info.max_context) for each in questions]
-        scoring = Scoring(target.client, info, loop.scheduler, salt=salt_of(terms.cache_salt), patience=router.patience)
+        texts = []
+        for question in questions:
+            size = len(context) + len(question.text) + sum(map(len, question.candidates))
+            work = partial(_texts, encoder, context, question, raw, info.max_context)
+            texts.append(await router.workers.run(Owner(tenant=terms.cache_salt), max(_LEAST_WORK_BYTES, size), work))
+        scoring = Scoring(target, loop.scheduler, cache_salt=terms.cache_salt, patience=router.patience)
         try:
             scores = iter(await scoring.run([text for each in texts for text in each]))
             break

@@ -10,6 +10,7 @@ from draftlane.engine.job import Job, JobObserver
 from draftlane.engine.router import EngineOptions, Router
 from draftlane.engine.stats import Totals
 from draftlane.engine.status import describe
+from draftlane.errors import ModelNotFoundError
 from draftlane.lanes.factory import LaneFactory
 from draftlane.request import Request
 from draftlane.rpc.transport import Transport
@@ -61,12 +62,18 @@ class Engine:
     async def decide(self, context: str, questions: Sequence[Question], terms: DecisionTerms) -> list[Decision]:
         return await decide(self._router, context, questions, terms)
 
-    async def swap_drafters(self, names: Sequence[str]) -> None:
-        await self._router.drafters.swap(names)
+    async def swap_drafters(self, names: Sequence[str], model: str | None = None) -> None:
+        """For one model, or else for every model that they fit."""
+        await self._router.drafters.swap(names, self._served(model))
 
-    async def try_drafters(self, names: Sequence[str], share: float, seconds: float) -> None:
+    async def try_drafters(self, names: Sequence[str], share: float, seconds: float, model: str | None = None) -> None:
         """As a canary, with this share of the lanes, for this long. A share of 0 ends the trial."""
-        await self._router.drafters.try_out(names, share, seconds)
+        await self._router.drafters.try_out(names, self._served(model), share, seconds)
+
+    def _served(self, model: str | None) -> str | None:
+        if model and not self.resolve(model):
+            raise ModelNotFoundError("this gateway serves no model yet")
+        return model or None
 
     @property
     def num_swaps(self) -> int:

@@ -9,6 +9,7 @@ from draftlane.engine.router import Router
 from draftlane.errors import IncompatibleServiceError, ModelNotFoundError
 from draftlane.lanes.lane import Blame, Lane, Listener
 from draftlane.request import Request
+from draftlane.turns import Owner
 from draftlane_proto.telemetry import current_traceparent
 
 _MOST_STARTS = 3
@@ -52,6 +53,7 @@ class Job(Listener):
         self.lanes: list[Lane] = []
         self.model, self.unanswered = requests[0].model, len(requests)
         self.owner, self.traceparent = (key, tenant, secrets.token_hex(8)), current_traceparent()
+        self.sender = Owner(key, tenant)
         self._router, self._requests, self._observer = router, requests, observer or JobObserver()
         self._choices: dict[Lane, int] = {}
         self._backlog, self._max_backlog = 0, max_backlog
@@ -74,7 +76,8 @@ class Job(Listener):
         if not (loop := await self._router.choose_loop(self.model, wanted=lambda: not self._error)):
             return
         self.model = loop.target.model  # even if none was named, it begins again on no other
-        lanes = await loop.target.lane_factory.open(self._requests, self._router.workers, self._observer.on_prompt)
+        factory = loop.target.lane_factory
+        lanes = await factory.open(self._requests, self._router.workers, self.sender, self._observer.on_prompt)
         if self._error:  # its time ran out meanwhile
             return
         self.lanes, self._choices = lanes, {lane: index for index, lane in enumerate(lanes)}

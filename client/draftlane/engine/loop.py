@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 
-from draftlane.engine.in_flight import Batch
 from draftlane.engine.round import RoundRunner
 from draftlane.engine.scheduler import Scheduler
 from draftlane.engine.stats import Totals
@@ -88,17 +87,12 @@ class EngineLoop:
 
     async def _advance(self) -> None:
         self._woken.clear()
-        await self._arrange()
-        batch = Batch() if (is_running_ahead := self.rounds.is_running_ahead) else self.scheduler.schedule()
         try:
-            if not (batch or is_running_ahead) and any(not (lane.paused or lane.done) for lane in self.scheduler.lanes):
+            async with self._health.watching():
+                is_stuck = not await self._work()
+            if is_stuck:
                 await self._await_room()
                 return
-            async with self._health.watching():
-                if is_running_ahead:
-                    await self.rounds.follow_run(self._woken)
-                else:
-                    await (self.rounds.send(batch, self._woken.set) if batch else self._await_work())
             if not self.target.client.draining:
                 self._stuck_since.clear()
         except DraftlaneError as error:
@@ -107,6 +101,19 @@ class EngineLoop:
                 _suspect(sent, error)
             else:
                 await self._recover({} if isinstance(error, NeverSentError) else sent, error)
+
+    async def _work(self) -> bool:
+        """Makes a round, follows a run, or waits for a lane. Returns False if there are lanes, and none can run."""
+        await self._arrange()
+        if self.rounds.is_running_ahead:
+            await self.rounds.follow_run(self._woken)
+        elif batch := self.scheduler.schedule():
+            await self.rounds.send(batch, self._woken.set)
+        elif any(not (lane.paused or lane.done) for lane in self.scheduler.lanes):
+            return False
+        else:
+            await self._await_work()
+        return True
 
     def _abandon_calls(self) -> dict[Lane, int]:
         self.rounds.end_run()
@@ -132,7 +139,8 @@ class EngineLoop:
         """No lane can run: the pages are still being released, other coordinators hold them, or it is draining."""
         await self.target.client.releases_done(timeout=1)
         await self._refresh()
-        await self._arrange()
+        async with self._health.watching():
+            await self._arrange()
         if all(lane.paused for lane in self.scheduler.running):
             await asyncio.sleep(RETRY_SECONDS)
 
@@ -141,6 +149,7 @@ class EngineLoop:
         if self.fault:
             log.info("target is back", address=self.target.client.address, numerics_id=self.target.info.numerics_id)
         self.fault = None
+        self.target.loss.reset()
         for lane in self._move_away(lane for lane in self.scheduler.lanes if not self.target.can_continue(lane)):
             cause = f"the target at {self.target.client.address} came back with another numerics id or smaller limits"
             lane.fail(IncompatibleServiceError(cause))
@@ -149,6 +158,7 @@ class EngineLoop:
         """Moves lanes to other replicas, and waits with the rest for this one, each for as long as patience allows."""
         log.warning("target lost", cause=str(error), request_ids=_request_ids(self.scheduler.lanes))
         instance_id, self.fault = self.target.info.instance_id, error
+        self.target.loss.interrupt(ServiceUnavailableError(str(error)))
         while True:
             try:
                 await self._refresh()

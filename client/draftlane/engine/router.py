@@ -20,7 +20,7 @@ from draftlane.lanes.workers import Workers
 from draftlane.log import log
 from draftlane.policy import Policy
 from draftlane.replicas.calibration import Calibration, CostTables
-from draftlane.replicas.drafter_pool import DrafterPool
+from draftlane.replicas.drafter_pool import DrafterPool, TargetDrafters
 from draftlane.replicas.target import Encoders, TargetReplica
 from draftlane.rpc.transport import Transport
 from draftlane.speculation.speculator import Speculator
@@ -60,7 +60,7 @@ class Router:
         self._served_name, self._encoders = options.served_name, Encoders()
         self._names_of: dict[EngineLoop, str] = {}  # the name that each was found under
         self._last_models: dict[str, str] = {}  # by name, that of the last replica to retire
-        self.drafters = DrafterPool(self._targets, self._tables, transport)
+        self.drafters = DrafterPool(self._targets, lambda: self.models, self._tables, transport)
 
     @property
     def open_loops(self) -> list[EngineLoop]:
@@ -154,7 +154,8 @@ class Router:
                 log.info("lane failed over", request_id=lane.request.request_id, to=best.target.client.address)
             return True
         is_stuck = stranded or (source.refusal and lane not in source.scheduler.running)
-        if is_stuck and lane.listener.may_restart and self.open_loops_of(lane.model):
+        ids_left = {loop.target.info.numerics_id for loop in self.open_loops_of(lane.model)} if is_stuck else set()
+        if ids_left and (lane.listener.may_restart or lane.numerics_id not in ids_left):
             lane.fail(IncompatibleServiceError(f"no target with numerics id {lane.numerics_id} can take the request"))
             return True
         return False
@@ -172,7 +173,7 @@ class Router:
                 log.warning("cannot attach a target", cause=str(error))
             self.unattached[address] = error
             return
-        speculator = Speculator(self.policy, target, self.drafters, self._overhead_ms)
+        speculator = Speculator(self.policy, target, TargetDrafters(self.drafters, target), self._overhead_ms)
         self.loops[address] = EngineLoop(
             target, speculator, self.totals, patience=self.patience, move=self._move, trace=self._trace
         )

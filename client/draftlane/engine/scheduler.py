@@ -1,7 +1,8 @@
 """Decides which of a target's lanes get rows in each pass, and acts on the answers."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from draftlane.engine.fairness import Fairness
 from draftlane.engine.in_flight import Batch, InFlight, Outputs
@@ -12,6 +13,8 @@ from draftlane.lanes.prefix_index import Key
 from draftlane.pricing.prefill import PrefillBudget
 from draftlane.protocol import Timing
 from draftlane.replicas.target import TargetReplica
+from draftlane.tasks import RETRY_SECONDS
+from draftlane.turns import Owner, Turns
 from draftlane_proto.messages import Outcome, Verdict
 
 _PREFILL_QUANTUM = 16  # rows of one prompt, before the next has its turn
@@ -26,6 +29,8 @@ class Scheduler:
         self._last_ran_alone = False
         self._last_decoded: dict[Lane, int] = {}  # for the lanes of one request to take turns
         self._num_passes = 0
+        self._visitors = Turns()
+        self._lanes_had_a_pass = asyncio.Event()
         target.client.demand = lambda: self._queues.demand(self.in_flight.rows, self._num_decoding())
 
     def __len__(self) -> int:
@@ -72,6 +77,28 @@ class Scheduler:
             yield
         finally:
             self._queues.lent_pages -= pages
+
+    @property
+    def rows_for_a_visitor(self) -> int:
+        """How many rows a pass that is not for the lanes may have: as many as a prompt would get beside them."""
+        decoding = self._num_decoding() or self._target.client.share.other_decoding_lanes
+        return self._budget.max_rows(decoding, self._target.info.max_rows)
+
+    @asynccontextmanager
+    async def visitors_turn(self, owner: Owner) -> AsyncIterator[None]:
+        """For one pass that is not for the lanes. Its owners take turns, and the lanes get a pass between any two."""
+        async with self._visitors.take(owner):
+            while not self._lanes_had_a_pass.is_set() and any(not (lane.paused or lane.done) for lane in self.running):
+                with suppress(TimeoutError):  # the lanes may end without one
+                    async with asyncio.timeout(RETRY_SECONDS):
+                        await self._lanes_had_a_pass.wait()
+            try:
+                yield
+            finally:
+                self._lanes_had_a_pass.clear()
+
+    def note_visitors_pass(self, rows: int, timing: Timing) -> None:
+        self._budget.observe(rows, timing.total_ms - timing.queue_ms, has_prompt_rows=True)
 
     def schedule(self) -> Batch:
         """During a run, it has only the lanes that are yet to join, and the rows that the run leaves."""
@@ -132,6 +159,7 @@ class Scheduler:
     ) -> Outputs:
         outputs = self.in_flight.commit(batch, verdicts, ahead, is_running=is_running)
         outcomes = outputs.outcomes
+        self._lanes_had_a_pass.set()
         if rows := len(ahead) + sum(batch.rows[lane] for lane, outcome in outcomes.items() if outcome is Outcome.OK):
             has_prompt_rows = len(batch.decoding) < len(batch.rows)
             self._budget.observe(rows, timing.total_ms - timing.queue_ms, has_prompt_rows=has_prompt_rows)

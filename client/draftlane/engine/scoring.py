@@ -1,4 +1,4 @@
-"""Scores many texts on one target. Each call is one pass, so that streams take their turns in between."""
+"""Scores many texts on one target. Each call is one pass, for which it takes its turn with the scheduler."""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from draftlane.engine.scheduler import Scheduler
 from draftlane.errors import GenerationError, InvalidRequestError, PromptTooLongError, ServiceUnavailableError
 from draftlane.lanes.cursor import CacheCursor
-from draftlane.protocol import ServiceInfo
-from draftlane.rpc.target import STEP_TIMEOUT, TargetClient
+from draftlane.replicas.target import TargetReplica
+from draftlane.request import salt_of
+from draftlane.rpc.target import STEP_TIMEOUT
 from draftlane.tasks import RETRY_SECONDS
+from draftlane.turns import Owner
 from draftlane_proto.history import History, common_length
 from draftlane_proto.messages import Entry, Outcome, Window
 from draftlane_proto.sampling import Sampling
@@ -24,11 +26,14 @@ class Continuation:
 
 
 class Scoring:
-    def __init__(
-        self, client: TargetClient, info: ServiceInfo, scheduler: Scheduler, *, salt: bytes, patience: float
-    ) -> None:
+    def __init__(self, target: TargetReplica, scheduler: Scheduler, *, cache_salt: str, patience: float) -> None:
         self._scheduler = scheduler
-        self._client, self._info, self._salt, self._patience = client, info, salt, patience
+        self._client = target.client
+        self._info = target.info
+        self._loss = target.loss
+        self._salt = salt_of(cache_salt)
+        self._owner = Owner(tenant=cache_salt)
+        self._patience = patience
         self._cursor, self._history = CacheCursor(), History()
 
     async def run(self, texts: Sequence[Continuation]) -> list[list[float]]:
@@ -42,7 +47,9 @@ class Scoring:
         try:
             while pending := [texts[index] for index in order[len(found) : len(found) + most]]:
                 group, trunk, rows = self._next_tree(pending)
-                if scores := await self._score(group, trunk, rows):
+                async with self._loss.scope():
+                    scores = await self._score(group, trunk, rows)
+                if scores:
                     loan.close()
                     found, most, give_up_at = found + scores, min(MAX_BRANCHES, 2 * most), None
                 elif len(group) > 1:  # each branch takes a page
@@ -75,10 +82,11 @@ class Scoring:
         first, *others = texts
         count, trunk, last = 1, len(first.prompt), first.prompt + first.tokens[:-1]
         nodes = len(last)
+        max_rows = self._scheduler.rows_for_a_visitor
         for text in others:
             shared = common_length(last, path := text.prompt + text.tokens[:-1])
             shorter = min(trunk, shared, len(text.prompt))
-            if not shorter or nodes + len(path) - shared - shorter >= self._info.max_rows:
+            if not shorter or nodes + len(path) - shared - shorter >= max_rows:
                 break
             count, trunk, last, nodes = count + 1, shorter, path, nodes + len(path) - shared
         return texts[:count], trunk, nodes - trunk
@@ -93,13 +101,20 @@ class Scoring:
             cursor.assume_cached(trunk - 1)  # a wrong guess costs a call, and no pass
         branches = [Branch(text.prompt[trunk:] + text.tokens, len(text.tokens)) for text in group]
         while True:
-            if (backlog := trunk - cursor.num_cached) + rows > info.max_rows:
-                window = Window(entry := self._entry(min(info.max_rows, backlog - 1)), sample=False)
-                (verdict,), _ = await self._client.step(info.numerics_id, [window], STEP_TIMEOUT)
-                status, scores = verdict.status, list[list[float]]()
-            else:
-                entry = self._entry(backlog)
-                status, scores = await self._client.score(info.numerics_id, entry, branches, STEP_TIMEOUT)
+            async with self._scheduler.visitors_turn(self._owner):
+                max_rows = max(rows + 1, self._scheduler.rows_for_a_visitor)  # a candidate cannot be split
+                backlog = trunk - cursor.num_cached
+                if backlog + rows > max_rows:
+                    entry = self._entry(min(max_rows, backlog - 1))
+                    window = Window(entry, sample=False)
+                    (verdict,), timing = await self._client.step(info.numerics_id, [window], STEP_TIMEOUT)
+                    status = verdict.status
+                    scores = list[list[float]]()
+                else:
+                    entry = self._entry(backlog)
+                    status, scores, timing = await self._client.score(info.numerics_id, entry, branches, STEP_TIMEOUT)
+            if status.outcome is Outcome.OK:
+                self._scheduler.note_visitors_pass(len(entry.tokens) + (rows if scores else 0), timing)
             cursor.acknowledge(entry, status)
             if status.outcome is Outcome.INVALID:
                 raise GenerationError(f"the target cannot score this: {status.detail}")

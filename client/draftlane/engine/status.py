@@ -21,34 +21,47 @@ _REASONS = {
 
 
 def describe(router: Router, model: str | None = None) -> dict[str, Any]:
-    """With a `model`, it leaves out the replicas that are known to be for another."""
+    """With a `model`, it leaves out the replicas and canaries that are known to be for another."""
+    pool = router.drafters
     loops = [loop for loop in router.loops.values() if model in (None, loop.target.model)]
+    groups = pool.groups_of(model) if model else pool.groups
     targets = [*map(_target, loops), *(_unused(address, str(error)) for address, error in router.unattached.items())]
-    drafters = [
-        _drafter(drafter, router)
-        for drafter in router.drafters
-        if not (model and loops and drafter.info)
-        or drafter.fault
-        or any(drafter.info.suits(loop.target.info) for loop in loops)
-    ]
-    for rows, names in ((targets, router.names), *((drafters, group.names) for group in router.drafters.groups)):
+    drafters = []
+    for drafter in (drafter for group in groups for drafter in group):
+        models = [each for each in pool.models_served_by(drafter) if model in (None, each)]
+        if models or drafter.fault or not (model and loops):
+            drafters.append(_drafter(drafter, models, router))
+    for rows, names in ((targets, router.names), *((drafters, group.names) for group in groups)):
         rows += [_unused(name, "DNS gives no address for it") for name, found in names.addresses.items() if not found]
-    policy = {"policy": router.policy.kind, "depth": router.policy.max_depth}
-    canary = router.drafters.canary and _canary(router.drafters.canary)
-    return {"ready": bool(router.open_loops), **policy, "targets": targets, "drafters": drafters, "canary": canary}
+    canaries = [_canary(canary, each) for each, canary in pool.canaries.items() if model in (None, each)]
+    return {
+        "ready": bool(router.open_loops),
+        "policy": router.policy.kind,
+        "depth": router.policy.max_depth,
+        "targets": targets,
+        "drafters": drafters,
+        "canary": canaries[0] if canaries else None,
+        "canaries": canaries,
+    }
 
 
-def _canary(canary: Canary) -> dict[str, Any]:
+def _canary(canary: Canary, model: str) -> dict[str, Any]:
     def side(standing: Standing) -> dict[str, Any]:
         time_saved = standing.speed_up and 1 - 1 / standing.speed_up
         return {"lanes": standing.lanes, "acceptance": standing.acceptance, "time_saved": time_saved}
 
-    found, replicas = canary.compare(), list(canary.group)
+    found = canary.compare()
+    replicas = list(canary.group)
     return {
-        **{"drafters": list(canary.group.names.addresses), "share": canary.share},
-        **{"current": side(found.current), "canary": side(found.canary)},
-        **{"ratio": found.ratio, "ratio_interval": found.interval, "verdict": found.verdict},
-        "too_slow": bool(replicas) and all(drafter.too_slow for drafter in replicas),
+        "model": model,
+        "drafters": list(canary.group.names.addresses),
+        "share": canary.share,
+        "current": side(found.current),
+        "canary": side(found.canary),
+        "ratio": found.ratio,
+        "ratio_interval": found.interval,
+        "verdict": found.verdict,
+        "too_slow": bool(replicas) and all(drafter.record_with(model).too_slow for drafter in replicas),
     }
 
 
@@ -75,25 +88,29 @@ def _target(loop: EngineLoop) -> dict[str, Any]:
     }
 
 
-def _drafter(drafter: DrafterReplica, router: Router) -> dict[str, Any]:
+def _drafter(drafter: DrafterReplica, models: list[str], router: Router) -> dict[str, Any]:
+    """The counts are over these models."""
     if drafter.fault or not drafter.info:
         return _unused(drafter.address, str(drafter.fault))
-    reason = _why_unused(drafter, router)
+    reason = _why_unused(drafter, models, router)
+    records = list(map(drafter.record_with, models))
     return {
-        **{"address": drafter.address, "attached": True, "in_use": not reason, "reason": reason},
+        "address": drafter.address,
+        "attached": True,
+        "in_use": not reason,
+        "reason": reason,
         **_identity(drafter.info),
-        **{
-            "lanes": len(drafter.assignments),
-            "drafts_made": drafter.drafts_made,
-            "drafts_accepted": drafter.drafts_accepted,
-        },
+        "serves": models,
+        "lanes": sum(each.lane.model in models for each in drafter.assignments),
+        "drafts_made": sum(record.drafts_made for record in records),
+        "drafts_accepted": sum(record.drafts_accepted for record in records),
         "hold_ms": drafter.costs and drafter.costs.estimate(1, _PRICED_DEPTH),
     }
 
 
-def _why_unused(drafter: DrafterReplica, router: Router) -> str | None:
-    """From the last round of each target."""
-    loops = [loop for loop in router.loops.values() if loop.scheduler]
+def _why_unused(drafter: DrafterReplica, models: list[str], router: Router) -> str | None:
+    """From the last round of each of those models' targets."""
+    loops = [loop for loop in router.loops.values() if loop.scheduler and loop.target.model in models]
     whys = Counter(
         decision["why"]
         for loop in loops
@@ -104,7 +121,7 @@ def _why_unused(drafter: DrafterReplica, router: Router) -> str | None:
         return None
     if not router.policy.max_depth:
         return "the depth is set to 0"
-    if drafter.too_slow:
+    if models and all(drafter.record_with(model).too_slow for model in models):
         return "it is over three times as slow as another replica"
     if not drafter.ready:
         return "it is being timed again, after a late answer or a while without calls"

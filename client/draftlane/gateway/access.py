@@ -10,10 +10,12 @@ from starlette.datastructures import Headers
 from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
+from draftlane.gateway.auth import Auth
 from draftlane.gateway.errors import ApiError
 from draftlane.gateway.request_metrics import Metrics
 from draftlane.log import log
 from draftlane.request import is_request_id
+from draftlane.turns import Owner, Turns
 from draftlane_proto.telemetry import context_of
 
 _PROBES = frozenset(("/health", "/live", "/metrics"))
@@ -50,12 +52,13 @@ def record_of(scope: Scope) -> AccessRecord:
 
 
 class AccessMiddleware:
-    def __init__(self, app: Router, metrics: Metrics, tracer: Tracer) -> None:
+    def __init__(self, app: Router, auth: Auth, metrics: Metrics, tracer: Tracer) -> None:
         self._app, self._metrics, self._tracer = app, metrics, tracer
         self._paths: dict[object, str] = {
             route.endpoint: route.path for route in app.routes if isinstance(route, Route)
         }
-        self._starts = asyncio.Semaphore(_STARTS_PER_TURN)
+        self._starts = Turns(_STARTS_PER_TURN)
+        self._auth = auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, started = Headers(scope=scope), time.monotonic()
@@ -65,7 +68,7 @@ class AccessMiddleware:
             await self._answer(record, scope, receive, send)
             log.debug("request", **_fields(record))
             return
-        async with self._starts:
+        async with self._starts.take(Owner(self._auth.key_name(headers))):
             await asyncio.sleep(0)
         parent = context_of(headers.get("traceparent", ""), headers.get("tracestate", ""))
         with self._tracer.start_as_current_span(record.method, parent, SpanKind.SERVER, record_exception=False) as span:

@@ -1,6 +1,5 @@
 """What the gateway has taken on, and the limits on that: bodies being read, requests waiting, and their memory."""
 
-import asyncio
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +14,16 @@ from starlette.requests import Request as HttpRequest
 from draftlane.chat.messages import Message
 from draftlane.engine.engine import Engine
 from draftlane.engine.job import Job, JobObserver
-from draftlane.gateway.access import AccessRecord
+from draftlane.gateway.access import AccessRecord, record_of
 from draftlane.gateway.errors import ApiError
 from draftlane.gateway.memory import Account, MemoryPool
 from draftlane.gateway.request_metrics import Metrics, Timer
+from draftlane.gateway.requests import ReplyOptions
+from draftlane.gateway.shares import Shares
+from draftlane.gateway.visit import Visit
 from draftlane.lanes.lane import Lane
 from draftlane.request import Request
+from draftlane.turns import Owner, Turns
 
 Parsed = TypeVar("Parsed")
 
@@ -48,7 +51,7 @@ class Admission:
         self.engine, self.limits, self.metrics = engine, limits, Metrics(engine)
         self.bodies = MemoryPool(max(_LEAST_BODY_POOL_BYTES, _BODIES_IN_POOL * limits.max_body_bytes), "bodies")
         self.requests = MemoryPool(limits.request_memory_bytes, "prompts and replies")
-        self.writing_turns = asyncio.Lock()
+        self.writing_turns = Turns()
         self._jobs: set[Job] = set()
 
     def running(self, model: str | None = None) -> int:
@@ -64,49 +67,65 @@ class Admission:
     def _count(self, model: str | None, *, paused: bool) -> int:
         return sum([job.unfinished for job in self._jobs if job.paused == paused and model in (None, job.model)])
 
-    async def read(self, request: HttpRequest, parse: Callable[[bytes], Parsed]) -> Parsed:
-        """Bytes count as they arrive, so a client cannot hold room by only promising them."""
-        pieces, limit = list[bytes](), self.limits.max_body_bytes
-        too_large = partial(ApiError, 413, f"the body is over the limit of {limit} bytes", code="body_too_large")
-        if (declared := int(request.headers.get("content-length", 0))) > limit:
-            raise too_large()
-        with Account(self.bodies) as account:
-            account.require_room(declared)
+    async def read(self, visit: Visit, parse: Callable[[bytes], Parsed]) -> Parsed:
+        pieces = list[bytes]()
+        with visit.account_in(self.bodies) as account:
             try:
-                async for piece in request.stream():
-                    if account.held_bytes + len(piece) > limit:
-                        raise too_large()
-                    account.reserve(len(piece))
-                    if pieces and len(pieces[-1]) < _LEAST_PIECE_BYTES:  # each has an overhead
-                        pieces[-1] += piece
-                    else:
-                        pieces.append(piece)
-                return await self.engine.workers.run(account.held_bytes, lambda: parse(b"".join(pieces)))
+                async with visit.while_it_has_memory():
+                    await self._receive(visit.request, account, pieces)
+                async with visit.while_wanted():
+                    size_bytes = account.held_bytes
+                    return await self.engine.workers.run(visit.owner, size_bytes, lambda: parse(b"".join(pieces)))
             except ClientDisconnect:
                 raise ApiError(499, "the body was cut short", code="client_left") from None
             finally:
                 pieces.clear()
 
+    async def _receive(self, request: HttpRequest, account: Account, pieces: list[bytes]) -> None:
+        """Bytes count as they arrive, so a client cannot hold room by only promising them."""
+        limit = self.limits.max_body_bytes
+        too_large = partial(ApiError, 413, f"the body is over the limit of {limit} bytes", code="body_too_large")
+        if (declared := int(request.headers.get("content-length", 0))) > limit:
+            raise too_large()
+        account.require_room(declared)
+        async for piece in request.stream():
+            if account.held_bytes + len(piece) > limit:
+                raise too_large()
+            account.reserve(len(piece))
+            if pieces and len(pieces[-1]) < _LEAST_PIECE_BYTES:  # each has an overhead
+                pieces[-1] += piece
+            else:
+                pieces.append(piece)
+
     @contextmanager
-    def admit(
-        self, requests: Sequence[Request], record: AccessRecord, *, key: str, tenant: str, stream: bool
-    ) -> Iterator[tuple[Job, Account]]:
-        if self.waiting() >= self.limits.max_queue:
-            raise ApiError(429, f"the queue is full: {self.limits.max_queue} requests are waiting", code="queue_full")
-        with Account(self.requests) as account:
-            account.reserve(_size_bytes(requests))
+    def admit(self, visit: Visit, requests: Sequence[Request], options: ReplyOptions) -> Iterator[Job]:
+        owner = visit.owner
+        record = record_of(visit.request.scope)
+        self._require_room_in_queue(owner)
+        with visit.account_in(self.requests) as account:
+            account.reserve(_size_bytes(requests) + _BYTES_PER_JSON_BYTE * options.echoed_bytes)
             observer = _Observer(account, Timer(self.metrics, record.key_name), record, requests[0].prompt_logprobs)
-            backlog = MAX_BACKLOG_TOKENS if stream else None
-            self._jobs.add(
-                job := self.engine.submit(requests, key=key, tenant=tenant, observer=observer, max_backlog=backlog)
+            backlog = MAX_BACKLOG_TOKENS if options.stream else None
+            job = self.engine.submit(
+                requests, key=owner.key, tenant=owner.tenant, observer=observer, max_backlog=backlog
             )
+            del requests  # they are the job's to let go of
+            self._jobs.add(job)
             try:
-                yield job, account
+                yield job
             finally:
                 self._jobs.remove(job)
                 record.model = job.model if job.model in self.engine.models else None
                 self.metrics.of(record.model).abandoned.inc(job.unanswered)
                 job.close()
+
+    def _require_room_in_queue(self, owner: Owner) -> None:
+        """A full queue refuses only those who have their fair share of all the choices, running ones included."""
+        if (waiting := self.waiting()) < self.limits.max_queue:
+            return
+        shares = Shares((job.sender, job.unfinished) for job in self._jobs if not job.paused)
+        if not shares.is_fair(owner, 1, self.limits.max_queue + self.running()):
+            raise ApiError(429, f"the queue is full: {waiting} requests are waiting", code="queue_full")
 
 
 class _Observer(JobObserver):
@@ -134,10 +153,7 @@ def _size_bytes(requests: Sequence[Request]) -> int:
     """Of the choices of one body, before any prompt is tokenised."""
     first, prompts = requests[0], {id(request.prompt): request.prompt for request in requests}
     shared = 2 * sum(map(sys.getsizeof, first.stop)) + 2 * _BYTES_PER_ITEM * len(first.stop_token_ids)
-    if first.chat.tools or first.chat.template_kwargs or first.structured_output:
-        shared += _BYTES_PER_JSON_BYTE * (
-            first.chat.size_bytes + (output.size_bytes if (output := first.structured_output) else 0)
-        )
+    shared += _BYTES_PER_JSON_BYTE * first.schema_bytes
     each = _BYTES_PER_LANE + 2 * _BYTES_PER_ITEM * len(first.sampling.logit_bias)
     return each * len(requests) + shared + sum(map(_prompt_bytes, prompts.values()))
 
@@ -148,4 +164,5 @@ def _prompt_bytes(prompt: str | Sequence[Message] | Sequence[int]) -> int:
     if not (prompt and isinstance(prompt[0], Message)):
         return _BYTES_PER_ITEM * len(prompt)
     texts = (text for message in prompt if isinstance(message, Message) for text in message.texts if text)
-    return _BYTES_PER_MESSAGE * len(prompt) + sum(map(sys.getsizeof, texts))
+    num_calls = sum(len(message.tool_calls) for message in prompt if isinstance(message, Message))
+    return _BYTES_PER_MESSAGE * (len(prompt) + num_calls) + sum(map(sys.getsizeof, texts))

@@ -18,7 +18,7 @@ from draftlane.gateway.access import AccessMiddleware, record_of
 from draftlane.gateway.admission import Admission
 from draftlane.gateway.auth import Auth, Caller
 from draftlane.gateway.chat_requests import ChatBody
-from draftlane.gateway.errors import ApiError
+from draftlane.gateway.errors import ApiError, without_addresses
 from draftlane.gateway.formatters import ChatFormatter, CompletionFormatter, Formatter, Json
 from draftlane.gateway.metrics import GatewayCollector
 from draftlane.gateway.options import ApiOptions
@@ -28,7 +28,9 @@ from draftlane.gateway.responses_requests import ResponsesBody
 from draftlane.gateway.streaming import CompletionResponse
 from draftlane.gateway.tenants import Tenants
 from draftlane.gateway.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
+from draftlane.gateway.visit import Visit
 from draftlane.request import Request
+from draftlane.turns import Owner
 from draftlane.version import VERSION
 
 
@@ -53,18 +55,17 @@ class _Completions:
         self._kind, self._formatter = kind, formatter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        admission, request, record = self._admission, HttpRequest(scope, receive), record_of(scope)
+        admission = self._admission
+        request = HttpRequest(scope, receive)
+        record = record_of(scope)
         caller = _identify(request, self._auth.require_user(request))
-        requests, options, tenant = await admission.read(request, partial(self._parse, caller, record.request_id))
+        visit = Visit(request, caller.key_name)
+        requests, options, tenant = await admission.read(visit, partial(self._parse, caller, record.request_id))
+        visit.owner = Owner(caller.key_name, tenant)
         record.model = admission.engine.resolve(requests[0].model)
-        with admission.admit(requests, record, key=caller.key_name, tenant=tenant, stream=options.stream) as (
-            job,
-            account,
-        ):
+        with admission.admit(visit, requests, options) as job:
             del requests  # the job's to let go of
-            response = CompletionResponse(job, self._formatter(options, job), record, send, admission.writing_turns)
-            account.evict = response.interrupt
-            await response.run(receive)
+            await CompletionResponse(visit, job, self._formatter(options, job), send, admission.writing_turns).run()
 
     def _parse(self, caller: Caller, request_id: str, content: bytes) -> tuple[Sequence[Request], ReplyOptions, str]:
         body = self._kind.parse(content)
@@ -100,7 +101,7 @@ class _Routes:
     async def health(self, request: HttpRequest) -> Response:
         if self._engine.load().is_ready:
             return JSONResponse({"status": "ready"})
-        return JSONResponse({"status": "unready", "reason": self._engine.why_unready()}, 503)
+        return JSONResponse({"status": "unready", "reason": without_addresses(self._engine.why_unready())}, 503)
 
     async def live(self, request: HttpRequest) -> Response:
         return JSONResponse({"status": "live"})
@@ -117,13 +118,13 @@ class _Routes:
         return JSONResponse({"version": VERSION, **load, **self._engine.status()})
 
     async def swap(self, request: HttpRequest) -> Response:
-        _identify(request, self._auth.require_admin(request))
-        body = await self._admission.read(request, SwapBody.parse)
+        caller = _identify(request, self._auth.require_admin(request))
+        body = await self._admission.read(Visit(request, caller.key_name), SwapBody.parse)
         try:
             if body.share < 1:
-                await self._engine.try_drafters(body.drafters, body.share, body.seconds or math.inf)
+                await self._engine.try_drafters(body.drafters, body.share, body.seconds or math.inf, body.model)
             else:
-                await self._engine.swap_drafters(body.drafters)
+                await self._engine.swap_drafters(body.drafters, body.model)
         except InvalidRequestError:
             raise
         except DraftlaneError as error:
@@ -148,7 +149,7 @@ def create_app(admission: Admission, auth: Auth, tenants: Tenants, api: ApiOptio
         Route("/admin/status", routes.status),
         Route("/admin/drafters", routes.swap, methods=["PUT"]),
     ]
-    app = AccessMiddleware(Router(table), admission.metrics, tracer)
+    app = AccessMiddleware(Router(table), auth, admission.metrics, tracer)
     return _open_to_pages(app, api.allowed_origins) if api.allowed_origins else app
 
 

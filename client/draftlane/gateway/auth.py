@@ -5,6 +5,7 @@ import ipaddress
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from draftlane.gateway.errors import ApiError
@@ -29,19 +30,27 @@ class Auth:
         self._admin = Caller("admin", _digest(admin_key)) if admin_key else None
 
     def require_user(self, request: Request) -> Caller:
+        if caller := self.identify(request.headers):
+            return caller
+        raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    def identify(self, headers: Headers) -> Caller | None:
+        """None if a key is needed, and these headers have no right one."""
         if not self._names:
             return Caller()
-        if (digest := _bearer_digest(request)) in self._names:
+        if (digest := _bearer_digest(headers)) in self._names:
             return Caller(self._names[digest], digest)
-        if self._admin and digest == self._admin.key_digest:
-            return self._admin
-        raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        return self._admin if self._admin and digest == self._admin.key_digest else None
+
+    def key_name(self, headers: Headers) -> str:
+        """For sharing out the gateway. All who have no key count as one."""
+        return (self.identify(headers) or Caller()).key_name
 
     def require_admin(self, request: Request) -> Caller:
         if any(name in request.headers for name in _FROM_A_BROWSER):
             raise ApiError(403, "a swap is never taken from a web page")
         if self._admin:
-            if _bearer_digest(request) != self._admin.key_digest:
+            if _bearer_digest(request.headers) != self._admin.key_digest:
                 raise ApiError(401, "the admin key is missing or wrong", code="invalid_api_key")
             return self._admin
         # The host too, or a name that was made to resolve to loopback would pass.
@@ -55,8 +64,8 @@ def _digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-def _bearer_digest(request: Request) -> str:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+def _bearer_digest(headers: Headers) -> str:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
     return _digest(given.strip()) if scheme.lower() == "bearer" else ""
 
 

@@ -28,9 +28,11 @@ class GatewayClient:
     async def status(self) -> dict[str, Any]:
         return await self._status_after("GET", "/admin/status", None)
 
-    async def swap(self, drafters: list[str], share: float = 1, seconds: float | None = None) -> dict[str, Any]:
+    async def swap(
+        self, drafters: list[str], share: float = 1, seconds: float | None = None, model: str | None = None
+    ) -> dict[str, Any]:
         canary = {"share": share, "seconds": seconds} if share < 1 else {}
-        return await self._status_after("PUT", "/admin/drafters", {"drafters": drafters, **canary})
+        return await self._status_after("PUT", "/admin/drafters", {"drafters": drafters, "model": model, **canary})
 
     async def events(self, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"

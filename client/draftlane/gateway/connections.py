@@ -2,10 +2,15 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from starlette.datastructures import Headers
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from draftlane.gateway.shares import Shares
+from draftlane.turns import Owner
 
 KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep theirs, or they would reuse one as it closes
 MAX_HEADER_BYTES, MAX_HEADERS, MAX_PIPELINED = 2**15, 128, 8
@@ -20,8 +25,31 @@ class Connections:
 
     max_count: int
     timeout_seconds: float  # to send a whole request, or to read any of a reply that is waiting
-    awaiting_request: dict["BoundedConnection", None] = field(default_factory=dict)  # longest first
+    key_name_in: Callable[[Headers], str]
+    idle: dict["BoundedConnection", None] = field(default_factory=dict)  # with no request's headers yet, longest first
+    busy: dict["BoundedConnection", Owner] = field(default_factory=dict)  # the others, oldest first
     next_discard_at: float = 0.0
+
+    def make_room(self) -> None:
+        """An idle connection makes way for a new one. If there is none, the new one has a while to show its key."""
+        if len(self.idle) + len(self.busy) > self.max_count and len(self.idle) > 1:
+            next(iter(self.idle)).abort("too_many_connections")
+
+    def begin_request(self, connection: "BoundedConnection", headers: Headers) -> None:
+        """If there are too many now, the key that has the most loses its newest."""
+        self.idle.pop(connection, None)
+        self.busy[connection] = Owner(self.key_name_in(headers))
+        if len(self.busy) > self.max_count:
+            heaviest = Shares((owner, 1) for owner in reversed(self.busy.values())).heaviest()
+            next(each for each in reversed(self.busy) if self.busy[each] == heaviest).abort("too_many_connections")
+
+    def end_request(self, connection: "BoundedConnection") -> None:
+        self.busy.pop(connection, None)
+        self.idle.setdefault(connection)
+
+    def remove(self, connection: "BoundedConnection") -> None:
+        self.idle.pop(connection, None)
+        self.busy.pop(connection, None)
 
 
 class BoundedConnection(HttpToolsProtocol):
@@ -39,11 +67,10 @@ class BoundedConnection(HttpToolsProtocol):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a body waits 40 ms behind its headers
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         self._await_request(self._shared.timeout_seconds)
-        if len(self.connections) > self._shared.max_count:  # idle ones make way, and only then is this one refused
-            next(iter(self._shared.awaiting_request))._abort("too_many_connections")
+        self._shared.make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._shared.awaiting_request.pop(self, None)
+        self._shared.remove(self)
         for name in list(self._timers):
             self._stop_timer(name)
         super().connection_lost(exc)
@@ -70,6 +97,8 @@ class BoundedConnection(HttpToolsProtocol):
         self._header_bytes = 0
         super().on_headers_complete()
         self.flow.pause_reading()  # until the handler asks for the body, or has answered
+        if not self.transport.is_closing():
+            self._shared.begin_request(self, Headers(raw=self.headers))
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
@@ -87,7 +116,6 @@ class BoundedConnection(HttpToolsProtocol):
             self._await_request(KEEP_ALIVE_SECONDS)
         else:
             self._stop_timer("request_timeout")
-            self._shared.awaiting_request.pop(self, None)
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
@@ -103,7 +131,7 @@ class BoundedConnection(HttpToolsProtocol):
         self._stop_timer("reader_timeout")
 
     def _await_request(self, seconds: float) -> None:
-        self._shared.awaiting_request.setdefault(self)
+        self._shared.end_request(self)
         self._start_timer("request_timeout", seconds)
 
     def _resume_discarding(self) -> None:
@@ -112,15 +140,15 @@ class BoundedConnection(HttpToolsProtocol):
 
     def _start_timer(self, cause: str, seconds: float) -> None:
         self._stop_timer(cause)
-        self._timers[cause] = self.loop.call_later(seconds, self._abort, cause)
+        self._timers[cause] = self.loop.call_later(seconds, self.abort, cause)
 
     def _stop_timer(self, cause: str) -> None:
         if timer := self._timers.pop(cause, None):
             timer.cancel()
 
-    def _abort(self, cause: str) -> None:
+    def abort(self, cause: str) -> None:
         if self.cycle and (record := self.cycle.scope["state"].get("record")):
             record.error = cause
-        self._shared.awaiting_request.pop(self, None)
+        self._shared.remove(self)
         self.connections.discard(self)
         self.transport.abort()

@@ -1,5 +1,6 @@
 """Every failure, in OpenAI's shape. Errors become status codes here alone."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from draftlane.errors import (
 )
 
 _MOST_CHARACTERS = 600  # a message may quote what was sent
+_PLACE = re.compile(r"(the (?:target|drafter|service)) at (?:\S+, )*\S+([^:]*).*", re.DOTALL)
 _KINDS: dict[type[Exception], tuple[int, str | None]] = {
     PromptTooLongError: (400, "context_length_exceeded"),
     ModelNotFoundError: (404, "model_not_found"),
@@ -34,6 +36,11 @@ _HEADERS: dict[int, Mapping[str, str]] = {
 }
 
 
+def without_addresses(message: str) -> str:
+    """For a client. Where a message names a replica, what follows its next colon is gRPC's, and may name it again."""
+    return _PLACE.sub(r"\1\2", message)
+
+
 class ApiError(Exception):
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -47,7 +54,8 @@ class ApiError(Exception):
             return cls(error.status_code, error.detail)
         for kind, (status, code) in _KINDS.items():
             if isinstance(error, kind):
-                return cls(status, str(error), param="model" if code and code.startswith("model") else None, code=code)
+                message = str(error) if status < 500 else without_addresses(str(error))
+                return cls(status, message, param="model" if code and code.startswith("model") else None, code=code)
         return cls(500, "the gateway failed on this request", code="internal_error")
 
     @property

@@ -67,8 +67,6 @@ class GatewayCollector(Collector):
         for name, pool in (("bodies", admission.bodies), ("requests", admission.requests)):
             memory.add_metric([name], pool.used_bytes / pool.limit_bytes)
         yield memory
-        if canary := admission.engine.status()["canary"]:
-            yield from _of_canary(canary)
 
     def _of_model(self, model: str) -> Iterator[Metric]:
         admission, engine = self._admission, self._admission.engine
@@ -114,3 +112,5 @@ class GatewayCollector(Collector):
                     if row.get(key) is not None:
                         family.add_metric([row["address"]], row[key] / divisor)
                 yield family
+        if status["canary"]:
+            yield from _of_canary(status["canary"])

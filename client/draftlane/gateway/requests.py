@@ -74,6 +74,7 @@ class ReplyOptions:
     echo: bool = False
     is_echo_only: bool = False  # the one token that is made is not wanted
     echoed: Mapping[str, Any] = field(default_factory=dict)  # fields that the reply repeats
+    echoed_bytes: int = 0  # their size as JSON
 
 
 class Generation(Body):
@@ -215,5 +216,6 @@ class CompletionBody(Generation):
 
 class SwapBody(Body):
     drafters: _Texts = Field(max_length=64)
+    model: str | None = Field(None, max_length=4096)  # if None, it is for every model that they fit
     share: float = Field(1, ge=0, le=1)  # under 1, they are a canary
     seconds: float | None = Field(None, gt=0)  # after which a canary ends

@@ -1,5 +1,7 @@
 """The body of OpenAI's Responses API. Nothing is stored, so each request brings its whole conversation."""
 
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -92,7 +94,8 @@ class ResponsesBody(Generation, Templated):
 
     @property
     def reply_options(self) -> ReplyOptions:
-        return replace(super().reply_options, echoed=self.model_dump(include=_ECHOED, by_alias=True, exclude_none=True))
+        echoed = self.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
+        return replace(super().reply_options, echoed=echoed, echoed_bytes=len(json.dumps(echoed)))
 
     def _response_format(self) -> ResponseFormat:
         given = self.text.format
@@ -103,17 +106,33 @@ class ResponsesBody(Generation, Templated):
             [Message("user", self.input)] if isinstance(self.input, str) else [each.message() for each in self.input]
         )
         messages = [Message("system", self.instructions)] if self.instructions else []
-        for message in given:
-            last = messages[-1] if messages else message
-            if messages and last.role == message.role == "assistant" and not (last.content and message.content):
-                messages[-1] = _joined(last, message)
-            else:
-                messages.append(message)
+        messages += map(_joined, _turns(given))
         chat = self.chat_options(api, [each.tool() for each in self.tools], self.tool_choice, self.reasoning.effort)
         return Task([messages], self.max_output_tokens or self.max_tokens, None, {"chat": chat})
 
 
-def _joined(first: Message, second: Message) -> Message:
-    """One turn's thinking, text and calls come as separate items."""
-    reasoning, calls = second.reasoning or first.reasoning, (*first.tool_calls, *second.tool_calls)
-    return Message("assistant", first.content + second.content, reasoning=reasoning, tool_calls=calls)
+def _turns(items: Sequence[Message]) -> Iterator[list[Message]]:
+    """One assistant turn's thinking, text and calls come as separate items. A second text begins another turn."""
+    turn: list[Message] = []
+    has_text = False
+    for item in items:
+        is_same_turn = turn and turn[0].role == item.role == "assistant" and not (has_text and item.content)
+        if turn and not is_same_turn:
+            yield turn
+            turn = []
+            has_text = False
+        turn.append(item)
+        has_text |= bool(item.content)
+    if turn:
+        yield turn
+
+
+def _joined(turn: Sequence[Message]) -> Message:
+    if len(turn) == 1:
+        return turn[0]
+    return Message(
+        "assistant",
+        "".join(item.content for item in turn),
+        reasoning="\n".join(item.reasoning for item in turn if item.reasoning),
+        tool_calls=tuple(call for item in turn for call in item.tool_calls),
+    )

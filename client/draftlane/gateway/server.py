@@ -50,7 +50,8 @@ class HttpServer:
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.drain_seconds = 0.0
         self._engine, self._listener = admission.engine, listener
-        connections = Connections(admission.limits.max_connections, admission.limits.client_timeout_seconds)
+        limits = admission.limits
+        connections = Connections(limits.max_connections, limits.client_timeout_seconds, auth.key_name)
         protocol: Any = partial(BoundedConnection, connections)
         config = uvicorn.Config(
             create_app(admission, auth, Tenants(sharing), api or ApiOptions(), tracer or NoOpTracer()),

@@ -3,13 +3,14 @@
 import asyncio
 import time
 
-from starlette.types import Receive, Send
+from starlette.types import Send
 
 from draftlane.engine.job import Job
-from draftlane.gateway.access import AccessRecord
-from draftlane.gateway.errors import ApiError
+from draftlane.gateway.access import record_of
 from draftlane.gateway.formatters import Formatter
+from draftlane.gateway.visit import Visit
 from draftlane.gateway.writer import JSON_HEADERS, BodyWriter, json_parts
+from draftlane.turns import Turns
 
 COMMENT_SECONDS = 5.0  # of silence in a stream, after which it shows clients and proxies that it is alive
 
@@ -23,22 +24,19 @@ _STREAM_HEADERS = [
 class CompletionResponse:
     """A stream's headers go out once it has been checked and has a target. Any earlier failure has its own status."""
 
-    def __init__(self, job: Job, formatter: Formatter, record: AccessRecord, send: Send, turns: asyncio.Lock) -> None:
-        self._job, self._formatter, self._record, self._options = job, formatter, record, formatter.options
-        self._writer = BodyWriter(send, _STREAM_HEADERS if formatter.options.stream else JSON_HEADERS, turns)
-        self._interruption: ApiError | None = None
-        self._scope: asyncio.Timeout | None = None
+    def __init__(self, visit: Visit, job: Job, formatter: Formatter, send: Send, turns: Turns) -> None:
+        self._visit = visit
+        self._job = job
+        self._formatter = formatter
+        self._record = record_of(visit.request.scope)
+        self._options = formatter.options
+        self._writer = BodyWriter(send, _STREAM_HEADERS if self._options.stream else JSON_HEADERS, turns, visit.owner)
 
-    def interrupt(self, error: ApiError) -> None:
-        """Ends it wherever it is waiting, even on a client that does not read."""
-        self._job.fail(error)
-        if self._scope and not self._interruption:
-            self._interruption = error
-            self._scope.reschedule(0)
-
-    async def run(self, receive: Receive) -> None:
+    async def run(self) -> None:
         try:
-            ending = await self._write_until_interrupted(receive)
+            async with self._visit.while_wanted():
+                await self._job.start()
+                ending = await (self._stream() if self._options.stream else self._whole())
         except Exception as error:
             if not (self._options.stream and self._writer.has_started):
                 raise
@@ -50,23 +48,6 @@ class CompletionResponse:
                 self._record.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
             self._job.close()
         await self._writer.flush(ending, last=True)
-
-    async def _write_until_interrupted(self, receive: Receive) -> bytes:
-        listener = asyncio.create_task(self._notice_leaving(receive))
-        try:
-            async with asyncio.timeout(None) as self._scope:
-                await self._job.start()
-                return await (self._stream() if self._options.stream else self._whole())
-        except TimeoutError as error:
-            raise self._interruption or error from None
-        finally:
-            self._scope = None
-            listener.cancel()
-
-    async def _notice_leaving(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self.interrupt(ApiError(499, "the client has left", code="client_left"))
 
     async def _whole(self) -> bytes:
         await self._job.take(whole=True)

@@ -12,15 +12,16 @@ from starlette.types import Receive, Scope, Send
 
 from draftlane.gateway.access import record_of
 from draftlane.gateway.admission import Admission
+from draftlane.gateway.auth import Caller
 from draftlane.gateway.body import Body
 from draftlane.gateway.chat_requests import ChatMessage, FunctionTool, Templated, check_chat_sizes
 from draftlane.gateway.errors import ApiError
 from draftlane.gateway.formatters import Json
-from draftlane.gateway.memory import Account
 from draftlane.gateway.options import ApiOptions
 from draftlane.gateway.requests import Tokens
+from draftlane.gateway.visit import Visit
 from draftlane.gateway.writer import JSON_HEADERS, BodyWriter
-from draftlane.lanes.factory import LaneFactory
+from draftlane.lanes.factory import BYTES_PER_MESSAGE, LaneFactory
 from draftlane.request import Request
 
 MAX_TOKENS = 2**18  # or the context, if that is longer
@@ -29,6 +30,11 @@ _PIECE_BYTES, _PARSED_BYTES_A_BYTE = 2**16, 16
 
 class TokenBody(Body):
     model: str | None = Field(None, max_length=4096)
+
+    @property
+    def overhead_bytes(self) -> int:
+        """The work that its size does not show, as the size of a text that takes as long."""
+        return 0
 
     @abstractmethod
     def answer(self, factory: LaneFactory, api: ApiOptions) -> Json: ...
@@ -44,6 +50,10 @@ class TokenizeBody(TokenBody, Templated):
     @classmethod
     def _check_sizes(cls, fields: dict[str, Any]) -> None:
         check_chat_sizes(fields)
+
+    @property
+    def overhead_bytes(self) -> int:
+        return BYTES_PER_MESSAGE * len(self.messages)
 
     def answer(self, factory: LaneFactory, api: ApiOptions) -> Json:
         if (self.prompt is None) != bool(self.messages):
@@ -74,7 +84,7 @@ class Tokenizing:
     def __init__(
         self,
         admission: Admission,
-        check_caller: Callable[[HttpRequest], object],
+        check_caller: Callable[[HttpRequest], Caller],
         api: ApiOptions,
         kind: type[TokenBody],
     ) -> None:
@@ -82,16 +92,18 @@ class Tokenizing:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         admission, engine, request = self._admission, self._admission.engine, HttpRequest(scope, receive)
-        self._check_caller(request)
-        body, size = await admission.read(request, lambda content: (self._kind.parse(content), len(content)))
-        with Account(admission.requests) as account:
+        visit = Visit(request, self._check_caller(request).key_name)
+        body, size = await admission.read(visit, lambda content: (self._kind.parse(content), len(content)))
+        with visit.account_in(admission.requests) as account:
             account.reserve(_PARSED_BYTES_A_BYTE * size)
-            factory = await engine.lane_factory(body.model)
-            record_of(scope).model = factory.model
-            answer = await engine.workers.run(size, partial(self._answer, body, factory))
-            account.reserve(len(answer))
-            writer = BodyWriter(send, JSON_HEADERS, admission.writing_turns)
-            await writer.write(answer[at : at + _PIECE_BYTES] for at in range(0, len(answer), _PIECE_BYTES))
+            async with visit.while_wanted():
+                factory = await engine.lane_factory(body.model)
+                record_of(scope).model = factory.model
+                work_bytes = size + body.overhead_bytes
+                answer = await engine.workers.run(visit.owner, work_bytes, partial(self._answer, body, factory))
+                account.reserve(len(answer))
+                writer = BodyWriter(send, JSON_HEADERS, admission.writing_turns, visit.owner)
+                await writer.write(answer[at : at + _PIECE_BYTES] for at in range(0, len(answer), _PIECE_BYTES))
             await writer.flush(last=True)
 
     def _answer(self, body: TokenBody, factory: LaneFactory) -> bytes:

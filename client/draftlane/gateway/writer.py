@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pydantic_core import to_json
 from starlette.types import Send
 
+from draftlane.turns import Owner, Turns
+
 _SLICE_SECONDS, _BUFFER_BYTES = 0.002, 2**16
 
 Headers = Sequence[tuple[bytes, bytes]]
@@ -15,10 +17,11 @@ JSON_HEADERS = [(b"content-type", b"application/json")]
 
 
 class BodyWriter:
-    def __init__(self, send: Send, headers: Headers, turns: asyncio.Lock) -> None:
+    def __init__(self, send: Send, headers: Headers, turns: Turns, owner: Owner) -> None:
         """All writers share `turns`. However many have long work, each turn of the event loop runs one slice of it."""
         self.has_started, self.last_sent = False, time.monotonic()
         self._send, self._headers, self._turns = send, headers, turns
+        self._owner = owner
         self._buffer = bytearray()
 
     async def write(self, parts: Iterable[bytes]) -> None:
@@ -29,7 +32,7 @@ class BodyWriter:
             if len(self._buffer) > _BUFFER_BYTES:
                 await self.flush()
             if time.perf_counter() > slice_ends:
-                async with self._turns:
+                async with self._turns.take(self._owner):
                     await asyncio.sleep(0)
                 slice_ends = time.perf_counter() + _SLICE_SECONDS
 

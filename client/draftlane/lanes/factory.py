@@ -18,9 +18,10 @@ from draftlane.text.detokenizer import Detokenizer, PromptEnd
 from draftlane.text.reply_format import ReplyFormat
 from draftlane.text.stops import StopStrings
 from draftlane.text.tokenizer import PromptEncoder
+from draftlane.turns import Owner
 from draftlane_proto.history import History
 
-_BYTES_PER_MESSAGE = 256  # a template's work on one costs about as much as tokenising this much text
+BYTES_PER_MESSAGE = 256  # a template's work on one costs about as much as tokenising this much text
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class LaneFactory:
     info: ServiceInfo
     encoder: PromptEncoder
 
-    async def open(self, requests: Sequence[Request], workers: Workers, reserve: Callable[[int], None]) -> list[Lane]:
+    async def open(
+        self, requests: Sequence[Request], workers: Workers, owner: Owner, reserve: Callable[[int], None]
+    ) -> list[Lane]:
         """`reserve` hears how many tokens some lanes will hold before they are made, and may refuse by raising.
 
         The requests differ in nothing but their prompts, sampling, stops and limits.
@@ -41,10 +44,10 @@ class LaneFactory:
             first, *_ = choices = self._with_defaults(list(group))
             if lanes:
                 await asyncio.sleep(0)  # many tiny prompts add up
-            prompt, reply_format = await workers.run(work_bytes(first), partial(self._read, first))
+            prompt, reply_format = await workers.run(owner, work_bytes(first), partial(self._read, first))
             reserve(len(prompt) * len(choices))
             size = len(prompt) + (len(prompt) // 16 + len(first.sampling.logit_bias)) * len(choices)
-            lanes += await workers.run(size, partial(self._lanes, choices, prompt, reply_format))
+            lanes += await workers.run(owner, size, partial(self._lanes, choices, prompt, reply_format))
         return lanes
 
     def tokens_of(self, request: Request, limit: int) -> list[int]:
@@ -133,8 +136,8 @@ class LaneFactory:
 
 def work_bytes(request: Request) -> int:
     """A measure of the work in reading it."""
-    schemas = request.chat.size_bytes + (request.structured_output.size_bytes if request.structured_output else 0)
     if not request.is_chat:
-        return schemas + len(request.prompt)
-    messages = (each for each in request.prompt if isinstance(each, Message))
-    return schemas + sum(_BYTES_PER_MESSAGE + sum(map(len, each.texts)) for each in messages)
+        return request.schema_bytes + len(request.prompt)
+    messages = [each for each in request.prompt if isinstance(each, Message)]
+    num_items = len(messages) + sum(len(each.tool_calls) for each in messages)
+    return request.schema_bytes + BYTES_PER_MESSAGE * num_items + sum(sum(map(len, each.texts)) for each in messages)

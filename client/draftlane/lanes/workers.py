@@ -1,74 +1,74 @@
 """Threads for the work that grows with a request: parsing it, tokenising it, and making its lanes."""
 
 import asyncio
-import heapq
-import itertools
+import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from draftlane.abandonment import run_unless
+from draftlane.turns import Owner, Turns
 
 Result = TypeVar("Result")
 
-_TINY_BYTES, _SMALL_BYTES = 2**10, 2**14  # at most about 0.5 ms and 8 ms of tokenising
-_DELAY_SECONDS_PER_BYTE = 1e-5  # how long a large job lets smaller ones that come later go first
+# Tokenising these takes at most about 0.5 ms, 8 ms and 60 ms.
+_TINY_BYTES = 2**10
+_SMALL_BYTES = 2**14
+_MEDIUM_BYTES = 2**17
 _MAX_REST_SECONDS = 0.1
 
 
 class Workers:
-    """A tiny job is quicker done than handed over. Small ones have a thread of their own, and wait for no large one."""
+    """A tiny job is quicker done than handed over. Each other size has a thread, so no job waits for a larger one."""
 
     def __init__(self) -> None:
-        self._small, self._large = ThreadPoolExecutor(1), _LargeJobs()
+        self._small = WorkerThread(rests=False)
+        self._medium = WorkerThread(rests=True)
+        self._large = WorkerThread(rests=True)
 
-    async def run(self, size_bytes: int, job: Callable[[], Result]) -> Result:
+    async def run(self, owner: Owner, size_bytes: int, job: Callable[[], Result]) -> Result:
         if size_bytes <= _TINY_BYTES:
             return job()
         if size_bytes <= _SMALL_BYTES:
-            return await asyncio.get_running_loop().run_in_executor(self._small, job)
-        return await self._large.run(job, delay_seconds=size_bytes * _DELAY_SECONDS_PER_BYTE)
+            return await self._small.run(owner, job)
+        return await (self._medium if size_bytes <= _MEDIUM_BYTES else self._large).run(owner, job)
 
 
-class _LargeJobs:
-    """They run one at a time, which bounds their memory.
+class WorkerThread:
+    """Runs one job at a time, which bounds their memory. Keys take turns, and then tenants."""
 
-    Some hold the GIL throughout, so a rest follows each, in which the event loop can finish its round.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, *, rests: bool) -> None:
+        """Some jobs hold the GIL throughout. With `rests`, the event loop gets time after each to finish its round."""
         self._executor = ThreadPoolExecutor(1)
-        self._queue: list[tuple[float, int, asyncio.Future[None]]] = []
-        self._arrivals, self._busy = itertools.count(), False
+        self._turns = Turns()
+        self._most_rest_seconds = _MAX_REST_SECONDS if rests else 0.0
 
-    async def run(self, job: Callable[[], Result], delay_seconds: float) -> Result:
+    async def run(self, owner: Owner, job: Callable[[], Result]) -> Result:
+        """If the caller is cancelled, the job ends at its next `stop_if_abandoned`."""
         loop = asyncio.get_running_loop()
-        turn: asyncio.Future[None] = loop.create_future()
-        heapq.heappush(self._queue, (loop.time() + delay_seconds, next(self._arrivals), turn))
-        if not self._busy:
-            self._next()
-        started = None
+        await self._turns.acquire(owner)
+        started = loop.time()
+        abandoned = threading.Event()
+
+        def end_turn(done: asyncio.Future[Any]) -> None:
+            done.exception()  # or asyncio would log that of an abandoned job
+            loop.call_later(min(self._most_rest_seconds, loop.time() - started), self._turns.release, owner)
+
+        running = loop.run_in_executor(self._executor, _without_locals_on_error, abandoned, job)
+        running.add_done_callback(end_turn)
         try:
-            await turn
-            started = loop.time()
-            return await loop.run_in_executor(self._executor, _without_locals_on_error, job)
+            return await asyncio.shield(running)
         finally:
-            if not turn.cancelled():
-                rest_seconds = min(_MAX_REST_SECONDS, loop.time() - (started or loop.time()))
-                loop.call_later(rest_seconds, self._next)
-
-    def _next(self) -> None:
-        self._busy = False
-        while self._queue and not self._busy:
-            if not (turn := heapq.heappop(self._queue)[-1]).cancelled():
-                turn.set_result(None)
-                self._busy = True
+            abandoned.set()
+            del running  # an error's traceback would otherwise hold this frame, and this frame the error
 
 
-def _without_locals_on_error(job: Callable[[], Result]) -> Result:
+def _without_locals_on_error(abandoned: threading.Event, job: Callable[[], Result]) -> Result:
     """An error's frames would keep all that the job had built until the next full collection."""
     try:
-        return job()
-    except Exception as error:
+        return run_unless(abandoned, job)
+    except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         error.__context__ = None
         raise

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.lane import Lane
@@ -23,7 +24,7 @@ class Assignment:
     cursor: CacheCursor | None = None  # until its first hold
     cached_drafts: Sequence[int] = ()  # that the drafter has kept beyond the cursor
     is_refused: bool = False
-    has_sent_grammar: bool = False
+    grammar_state: Literal["unsent", "sending", "sent", "refused"] = "unsent"
     # The features that a head lacked at the last hold, and that were not on their way: see Chain in drafter.proto.
     missing: range = range(0)
     num_missing: int = 0
@@ -67,7 +68,8 @@ class Assignments:
                 self._prefixes.note_release(each.lane, each.cursor)
                 keys.append(each.cursor.key)
             each.cursor, each.cached_drafts, each.is_refused = None, (), False
-            each.missing, each.num_missing, each.has_sent_grammar = range(0), 0, False
+            each.missing, each.num_missing = range(0), 0
+            each.grammar_state = "unsent"
             self._features.drop(each)
         if keys:
             self._release_keys(keys)

@@ -8,7 +8,7 @@ from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.lane import Lane
 from draftlane.protocol import ServiceInfo
 from draftlane.rpc.clients import DrafterClient
-from draftlane.tasks import cancel
+from draftlane.tasks import Interrupter, cancel
 from draftlane_proto.messages import Hold, Outcome
 
 _CALL_SECONDS, _CLOSING_SECONDS = 10.0, 2.0
@@ -17,8 +17,9 @@ _CALL_SECONDS, _CLOSING_SECONDS = 10.0, 2.0
 class Backfill:
     """It sends the rest outside the rounds, and gives up on a reply if a call fails."""
 
-    def __init__(self, client: DrafterClient) -> None:
+    def __init__(self, client: DrafterClient, loss: Interrupter) -> None:
         self._client = client
+        self._loss = loss
         self._tasks: set[asyncio.Task[None]] = set()
 
     def send(self, lane: Lane, cursor: CacheCursor, info: ServiceInfo) -> None:
@@ -30,7 +31,8 @@ class Backfill:
             with contextlib.suppress(DraftlaneError):
                 while lane.num_uncached(cursor):
                     hold = Hold(lane.entry(cursor, info.max_rows), 0)
-                    (chain,), _ = await self._client.propose(info.instance_id, [hold], _CALL_SECONDS)
+                    async with self._loss.scope():
+                        (chain,), _ = await self._client.propose(info.instance_id, [hold], _CALL_SECONDS)
                     if chain.status.outcome is not Outcome.OK:
                         return
                     cursor.acknowledge(hold.entry, chain.status)

@@ -1,13 +1,14 @@
 """A disposable drafter. Whatever it does, its caller gets valid chains or none, and it is taken up again later."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakSet
 
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 
-from draftlane.errors import DraftlaneError, IncompatibleServiceError
+from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.lane import Lane
 from draftlane.log import log
@@ -17,16 +18,19 @@ from draftlane.protocol import ServiceInfo, Timing
 from draftlane.replicas.assignments import Assignment, Assignments
 from draftlane.replicas.backfill import Backfill
 from draftlane.replicas.calibration import CostTables
+from draftlane.replicas.drafter_record import DrafterRecord
 from draftlane.replicas.features import FeatureStore
 from draftlane.replicas.fusions import FusionRelay
 from draftlane.replicas.grammars import GrammarRelay
 from draftlane.replicas.profiler import dummy_hold
 from draftlane.rpc.clients import HOLD_TIMEOUT, CallTimedOutError, DrafterClient
-from draftlane.tasks import POLL_SECONDS, cancel
+from draftlane.tasks import POLL_SECONDS, Interrupter, cancel
 from draftlane_proto.fusion import Fusion
 from draftlane_proto.messages import Ahead, Chain, Hold, Outcome
 
 _LATE_FACTOR, _LATE_MS = 3, 50  # a priced hold is late after 3 times its price, plus 50 ms
+_UNPRICED_LATE_SECONDS = 1.0  # any other is late after 3 times the longest of the latest, plus this
+_REMEMBERED_HOLDS = 16
 _MAX_PAUSE = 60.0
 # Of the time, at most, that re-timing keeps an idle drafter computing: if it has become slow, and otherwise.
 _RETIMING_SHARE, _ROUTINE_RETIMING_SHARE = 0.002, 0.0002
@@ -64,7 +68,7 @@ class HoldResult:
 
 
 class DrafterReplica:
-    """One replica. Every target's engine loop may use it, each for its own lanes."""
+    """The connection to one replica. Every target's engine loop may use it, each for its own lanes."""
 
     def __init__(
         self,
@@ -77,14 +81,15 @@ class DrafterReplica:
         self.address = client.address
         self.info: ServiceInfo | None = None
         self.costs: HoldCosts | None = None
-        self.chances: Sequence[DrafterChances] = ()  # see `chances_for`
         self.fault: DraftlaneError | None = DraftlaneError("it is being checked and timed")
         self.listed = True  # in DNS
-        self.too_slow = False  # beside the other replicas
         self.assignments = Assignments(client.release, features)
-        self.drafts_made = self.drafts_accepted = 0
+        self._records: dict[str, DrafterRecord] = {}  # by model
         self._client, self._vet, self._tables = client, vet, tables
-        self._backfill, self._grammars = Backfill(client), GrammarRelay(client)
+        self._loss = Interrupter()
+        self._backfill = Backfill(client, self._loss)
+        self._grammars = GrammarRelay(client, self._loss)
+        self._hold_seconds: deque[float] = deque(maxlen=_REMEMBERED_HOLDS)  # of the latest unpriced holds
         self._pause = 0.0  # grows while its holds keep failing, so that it stalls streams ever more rarely
         self._background: asyncio.Task[None] | None = None
         self._health = asyncio.create_task(self._poll_health())
@@ -114,14 +119,21 @@ class DrafterReplica:
     def fusion(self) -> Fusion | None:
         return self.info.fusion if self.info else None
 
+    def suits(self, target: ServiceInfo) -> bool:
+        return bool(self.info and self.info.suits(target))
+
+    def record_with(self, model: str) -> DrafterRecord:
+        if model not in self._records:
+            self._records[model] = DrafterRecord(is_head=bool(self.fusion))
+        return self._records[model]
+
     async def attach(self) -> None:
         try:
             info = await self._client.info()
             self._vet(info)
             if not self.info or info.instance_id != self.info.instance_id:
                 self.costs = HoldCosts(await self._tables.for_drafter(self._client, info)) if self._tables else None
-                self.chances = [DrafterChances() for _ in range(8 if info.fusion else 4)]
-                self.drafts_made = self.drafts_accepted = 0
+                self._records = {}
                 self.assignments.reset(info)
         except DraftlaneError as error:
             if isinstance(error, IncompatibleServiceError) and str(error) != str(self.fault) and self._background:
@@ -129,6 +141,7 @@ class DrafterReplica:
             self.fault = error
             raise
         self.info, self.fault, self._last_call = info, None, asyncio.get_running_loop().time()
+        self._loss.reset()
         log.info("drafter attached", address=self.address, model=info.model)
 
     def keep_trying(self, *, quietly: bool = False) -> None:
@@ -139,6 +152,7 @@ class DrafterReplica:
     def _suspend(self, cause: DraftlaneError) -> None:
         if not self.fault:
             self.fault = cause
+            self._loss.interrupt(ServiceUnavailableError(str(cause)))
             self.keep_trying()
 
     async def _poll_health(self) -> None:
@@ -156,13 +170,14 @@ class DrafterReplica:
     def retime_if_idle(self) -> None:
         """Only calls keep prices true, and a drafter that is too slow gets none. So it gets one, outside the round."""
         if self.ready and self.costs:
-            share = _RETIMING_SHARE if self.costs.has_risen or self.too_slow else _ROUTINE_RETIMING_SHARE
+            is_too_slow = any(record.too_slow for record in self._records.values())
+            share = _RETIMING_SHARE if self.costs.has_risen or is_too_slow else _ROUTINE_RETIMING_SHARE
             interval = max(1.0, self.costs.table.compute(1, 1) / 1000 / share)
             if asyncio.get_running_loop().time() - self._last_call > interval:
                 self._in_background(self._retime())
 
     def chances_for(self, lane: Lane, *, has_gaps: bool = False) -> DrafterChances:
-        return self.chances[lane.is_sampled + 2 * bool(lane.grammar) + 4 * has_gaps]
+        return self.record_with(lane.model).chances_for(lane, has_gaps=has_gaps)
 
     def unassign(self, assignments: Sequence[Assignment]) -> None:
         if self.info and self.info.learns and not self.fault:
@@ -179,11 +194,17 @@ class DrafterReplica:
         self._relays.add(relay)
         return relay.send(self.fusion, self._client)
 
-    def send_grammar(self, assignment: Assignment) -> None:
-        """Once. If it is refused or lost, the lane drafts without."""
-        if self.info and self.info.grammar_engine and assignment.lane.grammar and not assignment.has_sent_grammar:
-            assignment.has_sent_grammar = True
-            self._grammars.put_later(assignment.lane)
+    def send_grammar(self, assignment: Assignment, *, again: bool = False) -> None:
+        """Once, and `again` whenever the drafter says that it lacks it. If it is refused, the lane drafts without."""
+        if not (self.info and self.info.grammar_engine and assignment.lane.grammar):
+            return
+
+        def note_answer(refusal: DraftlaneError | None) -> None:
+            assignment.grammar_state = "refused" if refusal else "sent"
+
+        if assignment.grammar_state == "unsent" or (again and assignment.grammar_state == "sent"):
+            assignment.grammar_state = "sending"
+            self._grammars.put_later(assignment.lane, note_answer)
 
     async def hold(
         self,
@@ -210,7 +231,12 @@ class DrafterReplica:
             timeout = (_LATE_FACTOR * price_ms + _LATE_MS) / 1000
         self._holding.add(finished := asyncio.get_running_loop().create_future())
         try:
-            chains, timing = await self._propose(list(holds.values()), timeout)
+            if price_ms is not None:
+                chains, timing = await self._propose(list(holds.values()), timeout)
+            elif answer := await self._propose_unpriced(list(holds.values())):
+                chains, timing = answer
+            else:
+                return None
         except DraftlaneError as error:
             if not (isinstance(error, CallTimedOutError) and self.costs and price_ms is not None):
                 self._suspend(error)
@@ -226,7 +252,7 @@ class DrafterReplica:
         self._pause = 0.0
         for each, chain in zip(holds, chains, strict=True):
             if chain.lacks_grammar:
-                self.send_grammar(each)
+                self.send_grammar(each, again=True)
         valid = {
             each.lane: chain
             for (each, hold), chain in zip(holds.items(), chains, strict=True)
@@ -238,9 +264,34 @@ class DrafterReplica:
     async def _propose(self, holds: list[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         assert self.info
         try:
-            return await self._client.propose(self.info.instance_id, holds, timeout)
+            async with self._loss.scope():
+                return await self._client.propose(self.info.instance_id, holds, timeout)
         finally:
             self._last_call = asyncio.get_running_loop().time()
+
+    async def _propose_unpriced(self, holds: list[Hold]) -> tuple[list[Chain], Timing] | None:
+        """None if it is much later than recent holds. It then goes on outside the rounds, in case it is only slow."""
+        patience = _UNPRICED_LATE_SECONDS + _LATE_FACTOR * max(self._hold_seconds, default=0)
+        call = asyncio.create_task(self._propose(holds, HOLD_TIMEOUT))
+        try:
+            await asyncio.wait([call], timeout=patience)
+        except asyncio.CancelledError:
+            call.cancel()
+            raise
+        if not call.done():
+            self._in_background(self._await_late(call))
+            return None
+        chains, timing = call.result()
+        self._hold_seconds.append(timing.total_ms / 1000)
+        return chains, timing
+
+    async def _await_late(self, call: asyncio.Task[tuple[list[Chain], Timing]]) -> None:
+        try:
+            _, timing = await call
+        except DraftlaneError as error:
+            self._suspend(error)
+        else:
+            self._hold_seconds.append(timing.total_ms / 1000)
 
     def _in_background(self, work: Coroutine[None, None, None]) -> None:
         if self._background and self._background is not asyncio.current_task():

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
 from draftlane.log import log
-from draftlane.protocol import ServiceInfo
 from draftlane.replicas.drafter import DrafterReplica
+from draftlane.replicas.target import TargetReplica
 from draftlane.rpc.discovery import Resolver
 
 Choice = tuple[list[DrafterReplica], list[DrafterReplica]]
@@ -29,9 +29,9 @@ class DrafterGroup:
     def is_named(self, names: Sequence[str]) -> bool:
         return set(names) == self.names.addresses.keys()
 
-    def replicas_for(self, target: ServiceInfo) -> Choice:
-        suited = [d for d in self if d.info and d.info.suits(target)]
-        sound = [drafter for drafter in suited if not (drafter.fault or drafter.too_slow)]
+    def replicas_for(self, target: TargetReplica) -> Choice:
+        suited = [drafter for drafter in self if drafter.suits(target.info)]
+        sound = [drafter for drafter in suited if not (drafter.fault or drafter.record_with(target.model).too_slow)]
         taking_lanes = [drafter for drafter in sound if drafter.listed]
         return sound if taking_lanes else suited, taking_lanes  # with nowhere to go, a lane waits, and keeps its cache
 
@@ -70,6 +70,15 @@ class DrafterGroup:
         for address in listed.keys() - self._replicas.keys():
             self._replicas[address] = self._open(address, listed[address])
             self._replicas[address].keep_trying(quietly=True)
+
+    def drop_names(self, is_unwanted: Callable[[DrafterReplica], bool]) -> None:
+        """Forgets each name whose replicas are all unwanted."""
+        unwanted = {drafter.address for drafter in self if is_unwanted(drafter)}
+        for name, addresses in list(self.names.addresses.items()):
+            if addresses and unwanted.issuperset(addresses):
+                del self.names.addresses[name]
+        for address in unwanted.difference(*self.names.addresses.values()):
+            self._remove(self._replicas.pop(address))
 
     def clear(self) -> None:
         while self._replicas:

@@ -1,11 +1,13 @@
-"""The drafter in use, a canary beside it, and the swaps between them."""
+"""Each model's drafter, any canary beside it, and the swaps between them."""
 
 import asyncio
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from draftlane.errors import InvalidRequestError, ServiceUnavailableError
+from draftlane.errors import InvalidRequestError, ModelRequiredError, ServiceUnavailableError
 from draftlane.log import log
+from draftlane.pricing.acceptance import DrafterChances
 from draftlane.protocol import ServiceInfo
 from draftlane.replicas.calibration import CostTables
 from draftlane.replicas.canary import Canary
@@ -23,13 +25,24 @@ _UPLOAD_WAIT_SECONDS = 10.0
 
 
 class DrafterPool:
+    """A model uses the replicas of the default group that fit it, until a swap gives it a group of its own."""
+
     def __init__(
-        self, targets: Callable[[], list[TargetReplica]], tables: CostTables | None, transport: Transport
+        self,
+        targets: Callable[[], list[TargetReplica]],
+        models: Callable[[], list[str]],
+        tables: CostTables | None,
+        transport: Transport,
     ) -> None:
-        self._targets, self._tables, self._transport = targets, tables, transport
+        self._targets = targets
+        self._models = models
+        self._tables = tables
+        self._transport = transport
         self.features = FeatureStore()
-        self.current, self.swaps = self._group(()), 0
-        self.canary: Canary | None = None
+        self.swaps = 0
+        self.canaries: dict[str, Canary] = {}  # by model
+        self._default = self._group((), None)
+        self._chosen: dict[str, DrafterGroup] = {}  # by model
         self._changing = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
         self._watcher = asyncio.create_task(self._watch())
@@ -39,49 +52,68 @@ class DrafterPool:
 
     @property
     def groups(self) -> list[DrafterGroup]:
-        return [self.current, self.canary.group] if self.canary else [self.current]
+        """Of all the models, each group once."""
+        on_trial = (canary.group for canary in self.canaries.values())
+        return list(dict.fromkeys([self._default, *self._chosen.values(), *on_trial]))
+
+    def groups_of(self, model: str) -> list[DrafterGroup]:
+        """The model's drafter, and then its canary if it has one."""
+        current = self._chosen.get(model, self._default)
+        canary = self.canaries.get(model)
+        return [current, canary.group] if canary else [current]
+
+    def models_served_by(self, drafter: DrafterReplica) -> list[str]:
+        return [
+            model
+            for model in self._models()
+            if any(drafter in group for group in self.groups_of(model)) and self._fits(drafter, model)
+        ]
 
     async def start(self, names: Sequence[str], *, strict: bool) -> None:
         async with self._changing:
-            self.current = self._group(names)
-            await self.current.start(strict=strict)
-            await self._send_fusions(self.current)
+            self._default = self._group(names, None)
+            await self._default.start(strict=strict)
+            await self._send_fusions(self._default, self._models())
 
-    async def swap(self, names: Sequence[str]) -> None:
-        """The new replicas are checked and timed while the old ones work. If none is usable, nothing changes.
+    async def swap(self, names: Sequence[str], model: str | None) -> None:
+        """Changes the drafter of one model, or if none is named, of every model that the new drafter fits.
 
-        It ends any canary. If that is the one named, it takes over with all that has been learnt of it.
+        The new replicas are checked and timed while the old ones work. If none is usable, nothing changes. It ends
+        those models' canaries. A canary that has these names takes over, with all that has been learnt of it.
         """
         async with self._changing:
-            if self.canary and self.canary.group.is_named(names) and not any(d.fault for d in self.canary.group):
-                group, self.canary = self.canary.group, None
+            trials = self._canaries_named(names, model)
+            group = next((each.group for each in trials.values() if not any(d.fault for d in each.group)), None)
+            if not group:
+                group = self._group(names, model)
+                await self._start_or_refuse(group, model)
+            models = self._models_for(group, model)
+            before = self.groups
+            for each in models:
+                self._end_canary(each)
+            if not model and models == self._models():
+                self._default = group
+                self._chosen = {}
             else:
-                await (group := self._group(names)).start_or_refuse()
-                await self._send_fusions(group)
-            self._end_canary()
-            self.current.clear()
-            self.current, self.swaps = group, self.swaps + 1
-            log.info("drafter swapped", to=list(names))
+                self._chosen |= dict.fromkeys(models, group)
+                self._default.drop_names(lambda drafter: self._is_replaced(drafter, models))
+            self._clear_unused([*before, group])
+            self.swaps += 1
+            log.info("drafter swapped", to=list(names), models=models)
 
-    async def try_out(self, names: Sequence[str], share: float, seconds: float = math.inf) -> None:
+    async def try_out(self, names: Sequence[str], model: str | None, share: float, seconds: float = math.inf) -> None:
         """Gives a canary this share of the lanes, for this long, in place of any other. A share of 0 ends it."""
         async with self._changing:
-            is_known = self.canary and self.canary.group.is_named(names)
+            trials = self._canaries_named(names, model)
+            before = self.groups
             if not share:
-                if self.canary and not is_known:
-                    raise InvalidRequestError(f"the canary is {', '.join(self.canary.group.names.addresses) or 'none'}")
-                self._end_canary()
-                return
-            if not (self.canary and is_known):
-                group = self._group(names)
-                if (await group.names.refresh()).keys() & {drafter.address for drafter in self.current}:
-                    raise InvalidRequestError("a canary must be at another address than the drafter in use")
-                await group.start_or_refuse()
-                await self._send_fusions(group)
-                self._end_canary()
-                self.canary = Canary(group, share)
-            self.canary.share, self.canary.ends_at = share, asyncio.get_running_loop().time() + seconds
-            log.info("canary started", drafters=list(names), share=share)
+                self._end_trials(list(trials), model)
+            else:
+                for canary in (trials or await self._start_trials(names, model)).values():
+                    canary.share = share
+                    canary.ends_at = asyncio.get_running_loop().time() + seconds
+                log.info("canary started", drafters=list(names), share=share)
+            self._clear_unused(before)
 
     async def close(self) -> None:
         await cancel(self._watcher)
@@ -89,9 +121,67 @@ class DrafterPool:
             group.clear()
         await asyncio.gather(*self._closing)
 
-    async def _send_fusions(self, group: DrafterGroup) -> None:
+    def _canaries_named(self, names: Sequence[str], model: str | None) -> dict[str, Canary]:
+        return {
+            own_model: canary
+            for own_model, canary in self.canaries.items()
+            if model in (None, own_model) and canary.group.is_named(names)
+        }
+
+    async def _start_trials(self, names: Sequence[str], model: str | None) -> dict[str, Canary]:
+        group = self._group(names, model)
+        addresses = await group.names.refresh()
+        for drafter in self:
+            in_use_by = [each for each in self.models_served_by(drafter) if drafter in self.groups_of(each)[0]]
+            if drafter.address in addresses and (model in in_use_by if model else in_use_by):
+                raise InvalidRequestError("a canary must be at another address than the drafter in use")
+        await self._start_or_refuse(group, model)
+        trials = {each: Canary(group, 0) for each in self._models_for(group, model)}
+        for each in trials:
+            self._end_canary(each)
+        self.canaries |= trials
+        return trials
+
+    def _end_trials(self, models: Sequence[str], named_model: str | None) -> None:
+        others = [canary for model, canary in self.canaries.items() if named_model in (None, model)]
+        if others and not models:
+            raise InvalidRequestError(f"the canary is {', '.join(others[0].group.names.addresses) or 'none'}")
+        for model in models:
+            self._end_canary(model)
+
+    def _end_canary(self, model: str) -> None:
+        if self.canaries.pop(model, None):
+            log.info("canary ended", model=model)
+
+    async def _start_or_refuse(self, group: DrafterGroup, model: str | None) -> None:
+        if not (group.names.addresses or model) and len(models := self._models()) > 1:
+            raise ModelRequiredError(f"with several models, `none` must name one of them: {', '.join(models)}")
+        await group.start_or_refuse()
+        await self._send_fusions(group, self._models_for(group, model))
+
+    def _models_for(self, group: DrafterGroup, model: str | None) -> list[str]:
+        """The models that a change to this group is for."""
+        if model:
+            return [model]
+        if not group.names.addresses:
+            return self._models()
+        return [each for each in self._models() if any(self._fits(drafter, each) for drafter in group)]
+
+    def _fits(self, drafter: DrafterReplica, model: str) -> bool:
+        return any(target.model == model and drafter.suits(target.info) for target in self._targets())
+
+    def _is_replaced(self, drafter: DrafterReplica, swapped_models: Sequence[str]) -> bool:
+        """Whether a replica of the default group was there for those models alone."""
+        return any(self._fits(drafter, model) for model in swapped_models) and not self.models_served_by(drafter)
+
+    def _clear_unused(self, groups: Sequence[DrafterGroup]) -> None:
+        for group in set(groups).difference(self.groups):
+            group.clear()
+
+    async def _send_fusions(self, group: DrafterGroup, models: Sequence[str]) -> None:
         """Before a head gets lanes, so that their prompts have features. A target that misses it is sent it later."""
-        pairs = [(d, target) for d in group for target in self._targets() if d.info and d.info.suits(target.info)]
+        targets = [target for target in self._targets() if target.model in models]
+        pairs = [(drafter, target) for drafter in group for target in targets if drafter.suits(target.info)]
         if uploads := [upload for drafter, target in pairs if (upload := drafter.send_fusion(target.fusions))]:
             try:
                 await asyncio.wait(uploads, timeout=_UPLOAD_WAIT_SECONDS)
@@ -99,42 +189,71 @@ class DrafterPool:
                 group.clear()
                 raise
 
-    def _end_canary(self) -> None:
-        if self.canary:
-            self.canary.group.clear()
-            self.canary = None
-            log.info("canary ended")
+    def _group(self, names: Sequence[str], model: str | None) -> DrafterGroup:
+        """Each of its replicas must fit this model, or if there is none, any."""
+        return DrafterGroup(self._transport.resolver(names), partial(self._open, model), self._remove)
 
-    def _group(self, names: Sequence[str]) -> DrafterGroup:
-        return DrafterGroup(self._transport.resolver(names), self._open, self._remove)
-
-    def _open(self, address: str, name: str) -> DrafterReplica:
-        return DrafterReplica(self._transport.drafter(address, name), self._vet, self._tables, self.features)
+    def _open(self, model: str | None, address: str, name: str) -> DrafterReplica:
+        client = self._transport.drafter(address, name)
+        return DrafterReplica(client, partial(self._vet, model), self._tables, self.features)
 
     def _remove(self, drafter: DrafterReplica) -> None:
         self._closing.add(task := asyncio.create_task(drafter.close()))
         task.add_done_callback(self._closing.discard)
 
-    def _vet(self, info: ServiceInfo) -> None:
-        if not (targets := self._targets()):
+    def _vet(self, model: str | None, info: ServiceInfo) -> None:
+        if not (targets := [target.info for target in self._targets() if model in (None, target.model)]):
             raise ServiceUnavailableError("there is no target yet to check the drafter against")
-        require_compatible(info, max((target.info for target in targets), key=info.suits))
+        require_compatible(info, max(targets, key=info.suits))
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             async with self._changing:
-                if self.canary and asyncio.get_running_loop().time() > self.canary.ends_at:
-                    self._end_canary()
+                before = self.groups
+                for model, canary in list(self.canaries.items()):
+                    if asyncio.get_running_loop().time() > canary.ends_at:
+                        self._end_canary(model)
+                self._clear_unused(before)
                 for group in self.groups:
                     await group.follow_dns()
-            self._compare_prices()
+            for model in self._models():
+                self._compare_prices(model)
 
-    def _compare_prices(self) -> None:
+    def _compare_prices(self, model: str) -> None:
         """A slow canary loses its lanes like any replica, but a quick one takes none from the drafter in use."""
         best = math.inf
-        for group in self.groups:
-            prices = {drafter: drafter.costs.estimate(1, 1) for drafter in group if drafter.costs and not drafter.fault}
+        for group in self.groups_of(model):
+            prices = {
+                drafter: drafter.costs.estimate(1, 1)
+                for drafter in group
+                if drafter.costs and not drafter.fault and self._fits(drafter, model)
+            }
             best = min([best, *(ms for drafter, ms in prices.items() if drafter.listed)])
             for drafter, ms in prices.items():
-                drafter.too_slow = ms > best * (_FAIR_FACTOR if drafter.too_slow else _SLOW_FACTOR) + _ALLOWANCE_MS
+                record = drafter.record_with(model)
+                record.too_slow = ms > best * (_FAIR_FACTOR if record.too_slow else _SLOW_FACTOR) + _ALLOWANCE_MS
+
+
+class TargetDrafters:
+    """The part of the pool that one target may use. It follows the target, which may come back with another model."""
+
+    def __init__(self, pool: DrafterPool, target: TargetReplica) -> None:
+        self._pool = pool
+        self._target = target
+
+    def __iter__(self) -> Iterator[DrafterReplica]:
+        info = self._target.info
+        return (drafter for group in self.groups for drafter in group if drafter.suits(info))
+
+    @property
+    def groups(self) -> list[DrafterGroup]:
+        return self._pool.groups_of(self._target.model)
+
+    @property
+    def canary(self) -> Canary | None:
+        return self._pool.canaries.get(self._target.model)
+
+    def chances_of(self, drafter: DrafterReplica) -> Sequence[DrafterChances]:
+        """All of a drafter's records of acceptance with this target's model."""
+        return drafter.record_with(self._target.model).chances

@@ -7,7 +7,7 @@ from draftlane.errors import DraftlaneError
 from draftlane.log import log
 from draftlane.rpc.clients import DrafterClient
 from draftlane.rpc.target import TargetClient
-from draftlane.tasks import cancel
+from draftlane.tasks import Interrupter, cancel
 from draftlane_proto.fusion import Fusion
 
 _LEAST_SECONDS, _LEAST_BYTES_A_SECOND = 30.0, 2**22  # for an upload's deadline
@@ -15,8 +15,9 @@ _MAX_PAUSE = 60.0
 
 
 class FusionRelay:
-    def __init__(self, target: TargetClient) -> None:
+    def __init__(self, target: TargetClient, loss: Interrupter) -> None:
         self._target = target
+        self._loss = loss
         self._held: set[str] = set()
         self._uploads: dict[DrafterClient, asyncio.Task[None]] = {}  # by where each comes from
         self._pauses: dict[DrafterClient, tuple[float, float]] = {}  # the last one, and when it ends
@@ -53,7 +54,7 @@ class FusionRelay:
     async def _upload(self, fusion: Fusion, source: DrafterClient) -> None:
         timeout = _LEAST_SECONDS + fusion.weight_bytes / _LEAST_BYTES_A_SECOND
         try:
-            async with aclosing(source.fusion_weights(timeout)) as weights:
+            async with self._loss.scope(), aclosing(source.fusion_weights(timeout)) as weights:
                 await self._target.put_fusion(fusion, weights, timeout)
             self._held.add(fusion.digest)
             log.info("fusion sent", to=self._target.address, digest=fusion.digest, bytes=fusion.weight_bytes)

@@ -7,28 +7,24 @@ from contextlib import asynccontextmanager
 from draftlane.errors import DraftlaneError, ServiceUnavailableError
 from draftlane.replicas.target import TargetReplica
 from draftlane.rpc.clients import NeverSentError
-from draftlane.tasks import POLL_SECONDS, cancel
+from draftlane.tasks import POLL_SECONDS, Interrupter, cancel
 
 
 class HealthMonitor:
     def __init__(self, target: TargetReplica) -> None:
         self._target = target
-        self._scope: asyncio.Timeout | None = None
-        self._cause = DraftlaneError()
+        self._watched: Interrupter | None = None
         self._task = asyncio.create_task(self._poll())
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
         """Breaks into the block with the cause, if the target stops answering, stalls or is replaced."""
+        self._watched = Interrupter()
         try:
-            async with asyncio.timeout(None) as self._scope:
+            async with self._watched.scope():
                 yield
-        except TimeoutError:
-            if self._scope and self._scope.expired():
-                raise self._cause from None
-            raise
         finally:
-            self._scope = None
+            self._watched = None
 
     async def close(self) -> None:
         await cancel(self._task)
@@ -38,10 +34,10 @@ class HealthMonitor:
             await asyncio.sleep(POLL_SECONDS)
             known = self._target.info
             try:
-                if self._scope:
+                if self._watched:
                     await self._target.check()
             except DraftlaneError as error:
-                if self._scope and self._target.info is known:  # else the loop has recovered since
+                if self._watched and self._target.info is known:  # else the loop has recovered since
                     # This call may never have been sent, but the one that hangs was.
-                    self._cause = ServiceUnavailableError(str(error)) if isinstance(error, NeverSentError) else error
-                    self._scope.reschedule(0)
+                    is_unsent = isinstance(error, NeverSentError)
+                    self._watched.interrupt(ServiceUnavailableError(str(error)) if is_unsent else error)

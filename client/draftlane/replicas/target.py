@@ -16,6 +16,7 @@ from draftlane.replicas.calibration import CostTables, ServiceKey
 from draftlane.replicas.fusions import FusionRelay
 from draftlane.replicas.grammars import GrammarRelay
 from draftlane.rpc.target import TargetClient
+from draftlane.tasks import Interrupter
 from draftlane.text.tokenizer import PromptEncoder
 
 
@@ -42,7 +43,9 @@ class TargetReplica:
         """Usable after the first `refresh`. Without `tables` nothing is priced, so nothing is measured."""
         self.client, self._tables, self._encoders, self._served_name = client, tables, encoders, served_name
         self.costs: PassCosts | None = None
-        self.fusions, self.grammars = FusionRelay(client), GrammarRelay(client)
+        self.loss = Interrupter()  # for every call that is made outside the rounds
+        self.fusions = FusionRelay(client, self.loss)
+        self.grammars = GrammarRelay(client, self.loss)
         self._subject: ServiceKey | None = None
         self._instance_id: str | None = None
 

@@ -128,15 +128,17 @@ class ServiceClient:
         fields["fusion"] = fusion_from_wire(reply.fusion) if reply.HasField("fusion") else None
         return ServiceInfo(**fields)
 
-    async def put_grammar(self, grammar: Grammar, salt: bytes) -> None:
+    async def put_grammar(self, grammar: Grammar, salt: bytes) -> float:
+        """Returns the seconds that the service spent on it."""
         request = model_pb2.PutGrammarRequest(grammar=grammar_to_wire(grammar), cache_salt=salt)
         with self.errors():
             try:
-                await self._model.PutGrammar(request, timeout=_GRAMMAR_TIMEOUT)
+                reply = await self._model.PutGrammar(request, timeout=_GRAMMAR_TIMEOUT)
             except grpc.aio.AioRpcError as error:
                 if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
                     raise InvalidRequestError(error.details()) from None
                 raise
+        return float(reply.compute_ms) / 1000
 
     def release(self, keys: Sequence[str]) -> None:
         """Sent in the background. If it is lost, it goes again when the service next answers Info."""

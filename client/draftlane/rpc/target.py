@@ -84,7 +84,7 @@ class TargetClient(ServiceClient):
 
     async def score(
         self, numerics_id: str, entry: Entry, branches: Sequence[Branch], timeout: float
-    ) -> tuple[Status, list[list[float]]]:
+    ) -> tuple[Status, list[list[float]], Timing]:
         started, lane = time.monotonic(), entry_to_wire(entry, self._sampling_of(entry))
         request = target_pb2.ScoreRequest(numerics_id=numerics_id, lane=lane)
         for branch in branches:
@@ -92,8 +92,9 @@ class TargetClient(ServiceClient):
         with self.errors():
             reply = await self._target.Score(request, timeout=timeout)
         status = status_from_wire(reply.status)
-        self._account(reply.report, started, len(branches) * (status.outcome is Outcome.OK), len(reply.scores))
-        return status, [list(each.logprobs) for each in reply.scores]
+        asked = len(branches) if status.outcome is Outcome.OK else 0
+        timing = self._account(reply.report, started, asked, len(reply.scores))
+        return status, [list(each.logprobs) for each in reply.scores], timing
 
 
 class RunStream:

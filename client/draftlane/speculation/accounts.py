@@ -12,14 +12,14 @@ from draftlane.pricing.holds import Purchase
 from draftlane.pricing.lengths import ReplyLengths
 from draftlane.pricing.prices import Prices
 from draftlane.replicas.drafter import DrafterReplica, HoldResult
-from draftlane.replicas.drafter_pool import DrafterPool
+from draftlane.replicas.drafter_pool import TargetDrafters
 from draftlane.speculation.plan import Observation
 
 _DOUBTED_TRUST = 0.1  # the chance that holds go on, if they lost time before. If not, catching up was for nothing.
 
 
 class Accounts:
-    def __init__(self, drafters: DrafterPool) -> None:
+    def __init__(self, drafters: TargetDrafters) -> None:
         self.audit, self.lengths, self._drafters = Audit(), ReplyLengths(), drafters
         self.features, self._unrepaid_features_ms = FeatureCosts(), 0.0
         self._cooldowns: dict[DrafterReplica, Cooldown] = {}
@@ -66,7 +66,7 @@ class Accounts:
         for drafter, cooldown in self._cooldowns.items():
             lost_time = cooldown.loss_ms > seen.wall_ms / 2
             if cooldown.is_over_after(seen.wall_ms, held=drafter in working or bool(seen.overlapped)):
-                for chances in drafter.chances:
+                for chances in self._drafters.chances_of(drafter):
                     chances.reconsider(lost_time=lost_time)
                 if drafter.fusion and not (features_ms or self._unrepaid_features_ms):  # they may be another load's
                     self.features = FeatureCosts()

@@ -12,7 +12,7 @@ from draftlane.pricing.drift import Recent
 from draftlane.pricing.overlap import GuessChances, OverlapInputs, best_overlap, rank_candidates, rate_to_beat
 from draftlane.protocol import Timing
 from draftlane.replicas.drafter import DrafterReplica, HoldResult
-from draftlane.replicas.drafter_pool import DrafterPool
+from draftlane.replicas.drafter_pool import TargetDrafters
 from draftlane.replicas.target import TargetReplica
 from draftlane.speculation.plan import Granted, Observation, Overlapped
 from draftlane.speculation.policies import DraftPolicy
@@ -37,7 +37,7 @@ class OverlapPlan:
 
 
 class Overlap:
-    def __init__(self, options: Policy, policy: DraftPolicy, target: TargetReplica, drafters: DrafterPool) -> None:
+    def __init__(self, options: Policy, policy: DraftPolicy, target: TargetReplica, drafters: TargetDrafters) -> None:
         self._options, self._policy, self._target, self._drafters = options, policy, target, drafters
         self._paused_rounds = self._paused_lanes = 0
         self._reset(set(), shares_device=False)

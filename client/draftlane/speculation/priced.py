@@ -24,7 +24,7 @@ from draftlane.pricing.holds import (
 from draftlane.pricing.prices import Prices, observed_overhead, side_by_side
 from draftlane.pricing.run_ahead import RunAhead
 from draftlane.replicas.drafter import DrafterReplica
-from draftlane.replicas.drafter_pool import DrafterPool
+from draftlane.replicas.drafter_pool import TargetDrafters
 from draftlane.replicas.target import TargetReplica
 from draftlane.speculation.accounts import Accounts
 from draftlane.speculation.head_pricing import HeadPricing
@@ -44,7 +44,13 @@ class PricedPolicy(DraftPolicy):
     prices: Prices
 
     def __init__(
-        self, options: Policy, target: TargetReplica, drafters: DrafterPool, *, run_ahead: RunAhead, overhead_ms: float
+        self,
+        options: Policy,
+        target: TargetReplica,
+        drafters: TargetDrafters,
+        *,
+        run_ahead: RunAhead,
+        overhead_ms: float,
     ) -> None:
         self._options, self._target, self._drafters, self._run_ahead = options, target, drafters, run_ahead
         self._overhead = Recent(overhead_ms)
@@ -150,7 +156,8 @@ class PricedPolicy(DraftPolicy):
 
         weakest = self._weakest = weakest_bought(prospects, purchase)
         self._row_price = price_of_a_row(purchase, prices, weakest)
-        acceptance = max((chances.average for drafter in self._drafters for chances in drafter.chances), default=1.0)
+        records = (chances for drafter in self._drafters for chances in self._drafters.chances_of(drafter))
+        acceptance = max((chances.average for chances in records), default=1.0)
         min_chance = least_chance_to_go_on(purchase, prices, weakest, acceptance)
         return Plan(
             lanes=[state.lane for state in states],

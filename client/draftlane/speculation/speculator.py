@@ -13,7 +13,7 @@ from draftlane.pricing.audit import Saving
 from draftlane.pricing.run_ahead import RunAhead
 from draftlane.replicas.assignments import Assignment
 from draftlane.replicas.drafter import DrafterReplica, HoldResult
-from draftlane.replicas.drafter_pool import DrafterPool
+from draftlane.replicas.drafter_pool import TargetDrafters
 from draftlane.replicas.target import TargetReplica
 from draftlane.speculation.overlap import Overlap, OverlapPlan
 from draftlane.speculation.plan import Granted, Observation, Overlapped, Plan
@@ -37,7 +37,7 @@ class PassDrafts:
 
 
 class Speculator:
-    def __init__(self, options: Policy, target: TargetReplica, drafters: DrafterPool, overhead_ms: float) -> None:
+    def __init__(self, options: Policy, target: TargetReplica, drafters: TargetDrafters, overhead_ms: float) -> None:
         self._options, self._target, self._drafters = options, target, drafters
         self._run_ahead, self._last_held, self._unheld_rounds = RunAhead(options.run_ahead), False, 0
         self._policy: DraftPolicy = FloorPolicy(options.floor) if options.kind == "floor" else FixedPolicy()
@@ -213,7 +213,7 @@ class Speculator:
     def _assign(self, lanes: Sequence[Lane]) -> list[DraftState]:
         """Each lane's state, with a drafter if there is one."""
         states, canary = [], self._drafters.canary
-        choices = [group.replicas_for(self._target.info) for group in self._drafters.groups]
+        choices = [group.replicas_for(self._target) for group in self._drafters.groups]
         for lane in lanes:
             state = self._states.get(lane) or self._states.setdefault(lane, DraftState(lane, self._wants_leaves))
             if canary is not (state.entrant and state.entrant.canary):
@@ -223,6 +223,6 @@ class Speculator:
                 state.assign(min(taking_lanes, key=lambda drafter: len(drafter.assignments), default=None))
             states.append(state)
         for drafter in self._drafters:
-            for chances in drafter.chances:
+            for chances in self._drafters.chances_of(drafter):
                 chances.settle()
         return states

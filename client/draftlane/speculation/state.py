@@ -120,8 +120,9 @@ class DraftState:
             (hits, trials), record = hits_before_a_miss(self.chain, tokens), self.drafter_chances
             if hits < trials and self.leaves:
                 record.learn_runner_up(right=any(leaf == (hits, tokens[hits]) for _, leaf in self.leaves))
-            drafter.drafts_made += len(self.chain)
-            drafter.drafts_accepted += min(hits, len(tokens) - 1)
+            totals = drafter.record_with(self.lane.model)
+            totals.drafts_made += len(self.chain)
+            totals.drafts_accepted += min(hits, len(tokens) - 1)
             hits, trials = bisect_left(self.paid, hits), bisect_left(self.paid, trials)
             record.learn(self.record, self.confidences, hits, trials)
             if score := self.score:

@@ -34,7 +34,7 @@ class Tapping:
 
     def can_feed(self, drafter: DrafterReplica) -> bool:
         """A head's fusion is sent again if the target has lost it."""
-        if (fusion := drafter.fusion) and drafter.info and drafter.info.suits(self._target.info):
+        if (fusion := drafter.fusion) and drafter.suits(self._target.info):
             drafter.send_fusion(self._target.fusions)
         return not fusion or self._target.fusions.has(fusion)
 

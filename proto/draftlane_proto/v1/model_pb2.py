@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x64raftlane_proto/v1/model.proto\x12\x0c\x64raftlane.v1\"3\n\x0bInfoRequest\x12$\n\x06\x64\x65mand\x18\x01 \x01(\x0b\x32\x14.draftlane.v1.Demand\"\x91\x01\n\x06\x44\x65mand\x12\x16\n\x0e\x63oordinator_id\x18\x01 \x01(\t\x12\x12\n\nheld_pages\x18\x02 \x01(\r\x12\x16\n\x0ereserved_pages\x18\x03 \x01(\r\x12\x15\n\rwaiting_pages\x18\x04 \x01(\r\x12\x14\n\x0cwaiting_lane\x18\x05 \x01(\t\x12\x16\n\x0e\x64\x65\x63oding_lanes\x18\x06 \x01(\r\"S\n\x05Share\x12\x17\n\x0fpages_set_aside\x18\x01 \x01(\r\x12\x13\n\x0bis_exceeded\x18\x02 \x01(\x08\x12\x1c\n\x14other_decoding_lanes\x18\x03 \x01(\r\"\xff\x06\n\x0cInfoResponse\x12 \n\x04role\x18\x01 \x01(\x0e\x32\x12.draftlane.v1.Role\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x05 \x01(\t\x12\x17\n\x0fvocabulary_size\x18\x06 \x01(\r\x12\x13\n\x0bmax_context\x18\x07 \x01(\r\x12\x10\n\x08max_rows\x18\x08 \x01(\r\x12\x13\n\x0bpage_tokens\x18\t \x01(\r\x12\x13\n\x0btotal_pages\x18\n \x01(\r\x12\x12\n\nfree_pages\x18\x0b \x01(\r\x12\x13\n\x0bnumerics_id\x18\x0c \x01(\t\x12\x10\n\x08hardware\x18\r \x01(\t\x12\x0f\n\x07inexact\x18\x0e \x01(\x08\x12\x10\n\x08\x64raining\x18\x0f \x01(\x08\x12\x0f\n\x07stalled\x18\x10 \x01(\x08\x12\x17\n\x0fshares_prefixes\x18\x11 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x12 \x01(\x08\x12\x15\n\rany_tokenizer\x18\x13 \x01(\x08\x12\x0e\n\x06learns\x18\x14 \x01(\x08\x12\x14\n\x0cquantization\x18\x15 \x01(\t\x12\x15\n\rtakes_streams\x18\x16 \x01(\x08\x12\x14\n\x0c\x64rafts_ahead\x18\x17 \x01(\x08\x12\x11\n\tdevice_id\x18\x18 \x01(\t\x12\x14\n\x0ctakes_leaves\x18\x19 \x01(\x08\x12\x18\n\x10\x62\x61se_fingerprint\x18\x1a \x01(\t\x12\x19\n\x11served_model_name\x18\x1b \x01(\t\x12\"\n\x05share\x18\x1c \x01(\x0b\x32\x13.draftlane.v1.Share\x12\x12\n\nruns_ahead\x18\x1d \x01(\x08\x12$\n\x06\x66usion\x18\x1e \x01(\x0b\x32\x14.draftlane.v1.Fusion\x12\x11\n\tmax_depth\x18\x1f \x01(\r\x12\x13\n\x0bhidden_size\x18  \x01(\r\x12\x12\n\nnum_layers\x18! \x01(\r\x12\x10\n\x08max_taps\x18\" \x01(\r\x12\x16\n\x0e\x66usion_digests\x18# \x03(\t\x12\x16\n\x0egrammar_engine\x18$ \x01(\t\x12\x16\n\x0escores_prompts\x18% \x01(\x08\x12\x14\n\x0cwindow_pages\x18& \x01(\r\x12\x19\n\x11lane_window_pages\x18\' \x01(\r\"3\n\x07Grammar\x12(\n\x05parts\x18\x01 \x03(\x0b\x32\x19.draftlane.v1.GrammarPart\"O\n\x0bGrammarPart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x06syntax\x18\x02 \x01(\x0e\x32\x14.draftlane.v1.Syntax\x12\x0c\n\x04text\x18\x03 \x01(\t\"O\n\x11PutGrammarRequest\x12&\n\x07grammar\x18\x01 \x01(\x0b\x32\x15.draftlane.v1.Grammar\x12\x12\n\ncache_salt\x18\x02 \x01(\x0c\"\x14\n\x12PutGrammarResponse\"\x85\x01\n\x06\x46usion\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x13\n\x0bhidden_size\x18\x02 \x01(\r\x12\x12\n\nnum_layers\x18\x03 \x01(\r\x12#\n\x04norm\x18\x04 \x01(\x0e\x32\x15.draftlane.v1.TapNorm\x12\x0f\n\x07\x65psilon\x18\x05 \x01(\x01\x12\x0c\n\x04taps\x18\x06 \x03(\r\"-\n\x08\x46\x65\x61tures\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0f\n\x07vectors\x18\x02 \x01(\x0c\"\'\n\tPositions\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\"\x15\n\x13GetTokenizerRequest\"\xee\x02\n\x14GetTokenizerResponse\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\x0c\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12M\n\x0especial_tokens\x18\x03 \x03(\x0b\x32\x35.draftlane.v1.GetTokenizerResponse.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x04 \x03(\r\x12\x16\n\x0e\x63ontrol_tokens\x18\x05 \x03(\t\x12\x42\n\x08\x64\x65\x66\x61ults\x18\x06 \x03(\x0b\x32\x30.draftlane.v1.GetTokenizerResponse.DefaultsEntry\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"#\n\x0eReleaseRequest\x12\x11\n\tlane_keys\x18\x01 \x03(\t\"%\n\x0fReleaseResponse\x12\x12\n\nfree_pages\x18\x01 \x01(\r\"\xfb\x02\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x06\x12\x39\n\nlogit_bias\x18\x06 \x03(\x0b\x32%.draftlane.v1.Sampling.LogitBiasEntry\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x01\x12\x12\n\nmin_tokens\x18\n \x01(\r\x12\x15\n\x08logprobs\x18\x0b \x01(\rH\x02\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"\x90\x02\n\tLaneEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x10\n\x08position\x18\x03 \x01(\r\x12\x14\n\x0chistory_hash\x18\x04 \x01(\x06\x12\x0e\n\x06tokens\x18\x05 \x03(\r\x12(\n\x08sampling\x18\x06 \x01(\x0b\x32\x16.draftlane.v1.Sampling\x12\x15\n\rprompt_length\x18\x07 \x01(\r\x12\x12\n\ncache_salt\x18\x08 \x01(\x0c\x12\x16\n\x0e\x65\x61rlier_tokens\x18\t \x03(\r\x12\x12\n\nrequest_id\x18\n \x01(\t\x12\x13\n\x0btraceparent\x18\x0b \x01(\t\x12\x16\n\x0egrammar_digest\x18\x0c \x01(\t\"p\n\nLaneStatus\x12&\n\x07outcome\x18\x01 \x01(\x0e\x32\x15.draftlane.v1.Outcome\x12\x13\n\x0bheld_length\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\"\x95\x01\n\nCallReport\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x12\n\nfree_pages\x18\x02 \x01(\r\x12\x10\n\x08queue_ms\x18\x03 \x01(\x01\x12\x12\n\ncompute_ms\x18\x04 \x01(\x01\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x11\n\tdevice_ms\x18\x06 \x01(\x01\x12\x13\n\x0b\x66\x65\x61tures_ms\x18\x07 \x01(\x01*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_TARGET\x10\x01\x12\x10\n\x0cROLE_DRAFTER\x10\x02*t\n\x06Syntax\x12\x16\n\x12SYNTAX_UNSPECIFIED\x10\x00\x12\x0f\n\x0bSYNTAX_LARK\x10\x01\x12\x16\n\x12SYNTAX_JSON_SCHEMA\x10\x02\x12\x10\n\x0cSYNTAX_REGEX\x10\x03\x12\x17\n\x13SYNTAX_LARK_OR_GBNF\x10\x04*M\n\x07TapNorm\x12\x18\n\x14TAP_NORM_UNSPECIFIED\x10\x00\x12\x11\n\rTAP_NORM_EACH\x10\x01\x12\x15\n\x11TAP_NORM_TOGETHER\x10\x02*\xac\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x0e\n\nOUTCOME_OK\x10\x01\x12\x1b\n\x17OUTCOME_HISTORY_MISSING\x10\x02\x12\x13\n\x0fOUTCOME_NO_ROOM\x10\x03\x12\x13\n\x0fOUTCOME_INVALID\x10\x04\x12\x14\n\x10OUTCOME_DRAINING\x10\x05\x12\x1b\n\x17OUTCOME_GRAMMAR_MISSING\x10\x06\x32\xbf\x02\n\x0cModelService\x12=\n\x04Info\x12\x19.draftlane.v1.InfoRequest\x1a\x1a.draftlane.v1.InfoResponse\x12W\n\x0cGetTokenizer\x12!.draftlane.v1.GetTokenizerRequest\x1a\".draftlane.v1.GetTokenizerResponse0\x01\x12\x46\n\x07Release\x12\x1c.draftlane.v1.ReleaseRequest\x1a\x1d.draftlane.v1.ReleaseResponse\x12O\n\nPutGrammar\x12\x1f.draftlane.v1.PutGrammarRequest\x1a .draftlane.v1.PutGrammarResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x64raftlane_proto/v1/model.proto\x12\x0c\x64raftlane.v1\"3\n\x0bInfoRequest\x12$\n\x06\x64\x65mand\x18\x01 \x01(\x0b\x32\x14.draftlane.v1.Demand\"\x91\x01\n\x06\x44\x65mand\x12\x16\n\x0e\x63oordinator_id\x18\x01 \x01(\t\x12\x12\n\nheld_pages\x18\x02 \x01(\r\x12\x16\n\x0ereserved_pages\x18\x03 \x01(\r\x12\x15\n\rwaiting_pages\x18\x04 \x01(\r\x12\x14\n\x0cwaiting_lane\x18\x05 \x01(\t\x12\x16\n\x0e\x64\x65\x63oding_lanes\x18\x06 \x01(\r\"S\n\x05Share\x12\x17\n\x0fpages_set_aside\x18\x01 \x01(\r\x12\x13\n\x0bis_exceeded\x18\x02 \x01(\x08\x12\x1c\n\x14other_decoding_lanes\x18\x03 \x01(\r\"\xff\x06\n\x0cInfoResponse\x12 \n\x04role\x18\x01 \x01(\x0e\x32\x12.draftlane.v1.Role\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x05 \x01(\t\x12\x17\n\x0fvocabulary_size\x18\x06 \x01(\r\x12\x13\n\x0bmax_context\x18\x07 \x01(\r\x12\x10\n\x08max_rows\x18\x08 \x01(\r\x12\x13\n\x0bpage_tokens\x18\t \x01(\r\x12\x13\n\x0btotal_pages\x18\n \x01(\r\x12\x12\n\nfree_pages\x18\x0b \x01(\r\x12\x13\n\x0bnumerics_id\x18\x0c \x01(\t\x12\x10\n\x08hardware\x18\r \x01(\t\x12\x0f\n\x07inexact\x18\x0e \x01(\x08\x12\x10\n\x08\x64raining\x18\x0f \x01(\x08\x12\x0f\n\x07stalled\x18\x10 \x01(\x08\x12\x17\n\x0fshares_prefixes\x18\x11 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x12 \x01(\x08\x12\x15\n\rany_tokenizer\x18\x13 \x01(\x08\x12\x0e\n\x06learns\x18\x14 \x01(\x08\x12\x14\n\x0cquantization\x18\x15 \x01(\t\x12\x15\n\rtakes_streams\x18\x16 \x01(\x08\x12\x14\n\x0c\x64rafts_ahead\x18\x17 \x01(\x08\x12\x11\n\tdevice_id\x18\x18 \x01(\t\x12\x14\n\x0ctakes_leaves\x18\x19 \x01(\x08\x12\x18\n\x10\x62\x61se_fingerprint\x18\x1a \x01(\t\x12\x19\n\x11served_model_name\x18\x1b \x01(\t\x12\"\n\x05share\x18\x1c \x01(\x0b\x32\x13.draftlane.v1.Share\x12\x12\n\nruns_ahead\x18\x1d \x01(\x08\x12$\n\x06\x66usion\x18\x1e \x01(\x0b\x32\x14.draftlane.v1.Fusion\x12\x11\n\tmax_depth\x18\x1f \x01(\r\x12\x13\n\x0bhidden_size\x18  \x01(\r\x12\x12\n\nnum_layers\x18! \x01(\r\x12\x10\n\x08max_taps\x18\" \x01(\r\x12\x16\n\x0e\x66usion_digests\x18# \x03(\t\x12\x16\n\x0egrammar_engine\x18$ \x01(\t\x12\x16\n\x0escores_prompts\x18% \x01(\x08\x12\x14\n\x0cwindow_pages\x18& \x01(\r\x12\x19\n\x11lane_window_pages\x18\' \x01(\r\"3\n\x07Grammar\x12(\n\x05parts\x18\x01 \x03(\x0b\x32\x19.draftlane.v1.GrammarPart\"O\n\x0bGrammarPart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x06syntax\x18\x02 \x01(\x0e\x32\x14.draftlane.v1.Syntax\x12\x0c\n\x04text\x18\x03 \x01(\t\"O\n\x11PutGrammarRequest\x12&\n\x07grammar\x18\x01 \x01(\x0b\x32\x15.draftlane.v1.Grammar\x12\x12\n\ncache_salt\x18\x02 \x01(\x0c\"(\n\x12PutGrammarResponse\x12\x12\n\ncompute_ms\x18\x01 \x01(\x01\"\x85\x01\n\x06\x46usion\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x13\n\x0bhidden_size\x18\x02 \x01(\r\x12\x12\n\nnum_layers\x18\x03 \x01(\r\x12#\n\x04norm\x18\x04 \x01(\x0e\x32\x15.draftlane.v1.TapNorm\x12\x0f\n\x07\x65psilon\x18\x05 \x01(\x01\x12\x0c\n\x04taps\x18\x06 \x03(\r\"-\n\x08\x46\x65\x61tures\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x0f\n\x07vectors\x18\x02 \x01(\x0c\"\'\n\tPositions\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\"\x15\n\x13GetTokenizerRequest\"\x8a\x03\n\x14GetTokenizerResponse\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\x0c\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12M\n\x0especial_tokens\x18\x03 \x03(\x0b\x32\x35.draftlane.v1.GetTokenizerResponse.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x04 \x03(\r\x12\x16\n\x0e\x63ontrol_tokens\x18\x05 \x03(\t\x12\x42\n\x08\x64\x65\x66\x61ults\x18\x06 \x03(\x0b\x32\x30.draftlane.v1.GetTokenizerResponse.DefaultsEntry\x12\x1a\n\x12tool_chat_template\x18\x07 \x01(\t\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"#\n\x0eReleaseRequest\x12\x11\n\tlane_keys\x18\x01 \x03(\t\"%\n\x0fReleaseResponse\x12\x12\n\nfree_pages\x18\x01 \x01(\r\"\xfb\x02\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x06\x12\x39\n\nlogit_bias\x18\x06 \x03(\x0b\x32%.draftlane.v1.Sampling.LogitBiasEntry\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x01\x12\x12\n\nmin_tokens\x18\n \x01(\r\x12\x15\n\x08logprobs\x18\x0b \x01(\rH\x02\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"\x90\x02\n\tLaneEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x10\n\x08position\x18\x03 \x01(\r\x12\x14\n\x0chistory_hash\x18\x04 \x01(\x06\x12\x0e\n\x06tokens\x18\x05 \x03(\r\x12(\n\x08sampling\x18\x06 \x01(\x0b\x32\x16.draftlane.v1.Sampling\x12\x15\n\rprompt_length\x18\x07 \x01(\r\x12\x12\n\ncache_salt\x18\x08 \x01(\x0c\x12\x16\n\x0e\x65\x61rlier_tokens\x18\t \x03(\r\x12\x12\n\nrequest_id\x18\n \x01(\t\x12\x13\n\x0btraceparent\x18\x0b \x01(\t\x12\x16\n\x0egrammar_digest\x18\x0c \x01(\t\"p\n\nLaneStatus\x12&\n\x07outcome\x18\x01 \x01(\x0e\x32\x15.draftlane.v1.Outcome\x12\x13\n\x0bheld_length\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\"\x95\x01\n\nCallReport\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x12\n\nfree_pages\x18\x02 \x01(\r\x12\x10\n\x08queue_ms\x18\x03 \x01(\x01\x12\x12\n\ncompute_ms\x18\x04 \x01(\x01\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x11\n\tdevice_ms\x18\x06 \x01(\x01\x12\x13\n\x0b\x66\x65\x61tures_ms\x18\x07 \x01(\x01*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_TARGET\x10\x01\x12\x10\n\x0cROLE_DRAFTER\x10\x02*\xa3\x01\n\x06Syntax\x12\x16\n\x12SYNTAX_UNSPECIFIED\x10\x00\x12\x0f\n\x0bSYNTAX_LARK\x10\x01\x12\x16\n\x12SYNTAX_JSON_SCHEMA\x10\x02\x12\x10\n\x0cSYNTAX_REGEX\x10\x03\x12\x17\n\x13SYNTAX_LARK_OR_GBNF\x10\x04\x12\x11\n\rSYNTAX_PREFIX\x10\x05\x12\x1a\n\x16SYNTAX_POSSIBLE_PREFIX\x10\x06*M\n\x07TapNorm\x12\x18\n\x14TAP_NORM_UNSPECIFIED\x10\x00\x12\x11\n\rTAP_NORM_EACH\x10\x01\x12\x15\n\x11TAP_NORM_TOGETHER\x10\x02*\xac\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x0e\n\nOUTCOME_OK\x10\x01\x12\x1b\n\x17OUTCOME_HISTORY_MISSING\x10\x02\x12\x13\n\x0fOUTCOME_NO_ROOM\x10\x03\x12\x13\n\x0fOUTCOME_INVALID\x10\x04\x12\x14\n\x10OUTCOME_DRAINING\x10\x05\x12\x1b\n\x17OUTCOME_GRAMMAR_MISSING\x10\x06\x32\xbf\x02\n\x0cModelService\x12=\n\x04Info\x12\x19.draftlane.v1.InfoRequest\x1a\x1a.draftlane.v1.InfoResponse\x12W\n\x0cGetTokenizer\x12!.draftlane.v1.GetTokenizerRequest\x1a\".draftlane.v1.GetTokenizerResponse0\x01\x12\x46\n\x07Release\x12\x1c.draftlane.v1.ReleaseRequest\x1a\x1d.draftlane.v1.ReleaseResponse\x12O\n\nPutGrammar\x12\x1f.draftlane.v1.PutGrammarRequest\x1a .draftlane.v1.PutGrammarResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,14 +37,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETTOKENIZERRESPONSE_DEFAULTSENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=3084
-  _globals['_ROLE']._serialized_end=3147
-  _globals['_SYNTAX']._serialized_start=3149
-  _globals['_SYNTAX']._serialized_end=3265
-  _globals['_TAPNORM']._serialized_start=3267
-  _globals['_TAPNORM']._serialized_end=3344
-  _globals['_OUTCOME']._serialized_start=3347
-  _globals['_OUTCOME']._serialized_end=3519
+  _globals['_ROLE']._serialized_start=3132
+  _globals['_ROLE']._serialized_end=3195
+  _globals['_SYNTAX']._serialized_start=3198
+  _globals['_SYNTAX']._serialized_end=3361
+  _globals['_TAPNORM']._serialized_start=3363
+  _globals['_TAPNORM']._serialized_end=3440
+  _globals['_OUTCOME']._serialized_start=3443
+  _globals['_OUTCOME']._serialized_end=3615
   _globals['_INFOREQUEST']._serialized_start=48
   _globals['_INFOREQUEST']._serialized_end=99
   _globals['_DEMAND']._serialized_start=102
@@ -60,35 +60,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PUTGRAMMARREQUEST']._serialized_start=1366
   _globals['_PUTGRAMMARREQUEST']._serialized_end=1445
   _globals['_PUTGRAMMARRESPONSE']._serialized_start=1447
-  _globals['_PUTGRAMMARRESPONSE']._serialized_end=1467
-  _globals['_FUSION']._serialized_start=1470
-  _globals['_FUSION']._serialized_end=1603
-  _globals['_FEATURES']._serialized_start=1605
-  _globals['_FEATURES']._serialized_end=1650
-  _globals['_POSITIONS']._serialized_start=1652
-  _globals['_POSITIONS']._serialized_end=1691
-  _globals['_GETTOKENIZERREQUEST']._serialized_start=1693
-  _globals['_GETTOKENIZERREQUEST']._serialized_end=1714
-  _globals['_GETTOKENIZERRESPONSE']._serialized_start=1717
-  _globals['_GETTOKENIZERRESPONSE']._serialized_end=2083
-  _globals['_GETTOKENIZERRESPONSE_SPECIALTOKENSENTRY']._serialized_start=1982
-  _globals['_GETTOKENIZERRESPONSE_SPECIALTOKENSENTRY']._serialized_end=2034
-  _globals['_GETTOKENIZERRESPONSE_DEFAULTSENTRY']._serialized_start=2036
-  _globals['_GETTOKENIZERRESPONSE_DEFAULTSENTRY']._serialized_end=2083
-  _globals['_RELEASEREQUEST']._serialized_start=2085
-  _globals['_RELEASEREQUEST']._serialized_end=2120
-  _globals['_RELEASERESPONSE']._serialized_start=2122
-  _globals['_RELEASERESPONSE']._serialized_end=2159
-  _globals['_SAMPLING']._serialized_start=2162
-  _globals['_SAMPLING']._serialized_end=2541
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=2447
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=2495
-  _globals['_LANEENTRY']._serialized_start=2544
-  _globals['_LANEENTRY']._serialized_end=2816
-  _globals['_LANESTATUS']._serialized_start=2818
-  _globals['_LANESTATUS']._serialized_end=2930
-  _globals['_CALLREPORT']._serialized_start=2933
-  _globals['_CALLREPORT']._serialized_end=3082
-  _globals['_MODELSERVICE']._serialized_start=3522
-  _globals['_MODELSERVICE']._serialized_end=3841
+  _globals['_PUTGRAMMARRESPONSE']._serialized_end=1487
+  _globals['_FUSION']._serialized_start=1490
+  _globals['_FUSION']._serialized_end=1623
+  _globals['_FEATURES']._serialized_start=1625
+  _globals['_FEATURES']._serialized_end=1670
+  _globals['_POSITIONS']._serialized_start=1672
+  _globals['_POSITIONS']._serialized_end=1711
+  _globals['_GETTOKENIZERREQUEST']._serialized_start=1713
+  _globals['_GETTOKENIZERREQUEST']._serialized_end=1734
+  _globals['_GETTOKENIZERRESPONSE']._serialized_start=1737
+  _globals['_GETTOKENIZERRESPONSE']._serialized_end=2131
+  _globals['_GETTOKENIZERRESPONSE_SPECIALTOKENSENTRY']._serialized_start=2030
+  _globals['_GETTOKENIZERRESPONSE_SPECIALTOKENSENTRY']._serialized_end=2082
+  _globals['_GETTOKENIZERRESPONSE_DEFAULTSENTRY']._serialized_start=2084
+  _globals['_GETTOKENIZERRESPONSE_DEFAULTSENTRY']._serialized_end=2131
+  _globals['_RELEASEREQUEST']._serialized_start=2133
+  _globals['_RELEASEREQUEST']._serialized_end=2168
+  _globals['_RELEASERESPONSE']._serialized_start=2170
+  _globals['_RELEASERESPONSE']._serialized_end=2207
+  _globals['_SAMPLING']._serialized_start=2210
+  _globals['_SAMPLING']._serialized_end=2589
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=2495
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=2543
+  _globals['_LANEENTRY']._serialized_start=2592
+  _globals['_LANEENTRY']._serialized_end=2864
+  _globals['_LANESTATUS']._serialized_start=2866
+  _globals['_LANESTATUS']._serialized_end=2978
+  _globals['_CALLREPORT']._serialized_start=2981
+  _globals['_CALLREPORT']._serialized_end=3130
+  _globals['_MODELSERVICE']._serialized_start=3618
+  _globals['_MODELSERVICE']._serialized_end=3937
 # @@protoc_insertion_point(module_scope)

@@ -51,6 +51,10 @@ class _SyntaxEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     SYNTAX_JSON_SCHEMA: _Syntax.ValueType  # 2
     SYNTAX_REGEX: _Syntax.ValueType  # 3
     SYNTAX_LARK_OR_GBNF: _Syntax.ValueType  # 4
+    SYNTAX_PREFIX: _Syntax.ValueType  # 5
+    """Not a grammar, but text from the end of the prompt. The reply must match what may follow that text."""
+    SYNTAX_POSSIBLE_PREFIX: _Syntax.ValueType  # 6
+    """The same, but ignored if no match begins with it."""
 
 class Syntax(_Syntax, metaclass=_SyntaxEnumTypeWrapper):
     """Each is as llguidance reads it."""
@@ -60,6 +64,10 @@ SYNTAX_LARK: Syntax.ValueType  # 1
 SYNTAX_JSON_SCHEMA: Syntax.ValueType  # 2
 SYNTAX_REGEX: Syntax.ValueType  # 3
 SYNTAX_LARK_OR_GBNF: Syntax.ValueType  # 4
+SYNTAX_PREFIX: Syntax.ValueType  # 5
+"""Not a grammar, but text from the end of the prompt. The reply must match what may follow that text."""
+SYNTAX_POSSIBLE_PREFIX: Syntax.ValueType  # 6
+"""The same, but ignored if no match begins with it."""
 global___Syntax = Syntax
 
 class _TapNorm:
@@ -449,9 +457,15 @@ global___PutGrammarRequest = PutGrammarRequest
 class PutGrammarResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    COMPUTE_MS_FIELD_NUMBER: builtins.int
+    compute_ms: builtins.float
+    """The time that the service spent on this grammar, without any wait for others."""
     def __init__(
         self,
+        *,
+        compute_ms: builtins.float = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compute_ms", b"compute_ms"]) -> None: ...
 
 global___PutGrammarResponse = PutGrammarResponse
 
@@ -588,12 +602,15 @@ class GetTokenizerResponse(google.protobuf.message.Message):
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
     CONTROL_TOKENS_FIELD_NUMBER: builtins.int
     DEFAULTS_FIELD_NUMBER: builtins.int
+    TOOL_CHAT_TEMPLATE_FIELD_NUMBER: builtins.int
     tokenizer_json: builtins.bytes
     """The next piece of a `tokenizer.json` file."""
     chat_template: builtins.str
     """The remaining fields come in the first message.
     Jinja source; empty if the model has none.
     """
+    tool_chat_template: builtins.str
+    """For chats that have tools, if the model has a template named `tool_use` beside its default one."""
     @property
     def special_tokens(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Template variables such as `bos_token`."""
@@ -619,8 +636,9 @@ class GetTokenizerResponse(google.protobuf.message.Message):
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         control_tokens: collections.abc.Iterable[builtins.str] | None = ...,
         defaults: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        tool_chat_template: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chat_template", b"chat_template", "control_tokens", b"control_tokens", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chat_template", b"chat_template", "control_tokens", b"control_tokens", "defaults", b"defaults", "eos_token_ids", b"eos_token_ids", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json", "tool_chat_template", b"tool_chat_template"]) -> None: ...
 
 global___GetTokenizerResponse = GetTokenizerResponse
 

@@ -84,6 +84,7 @@ class ModelServiceServicer(object):
 
     def PutGrammar(self, request, context):
         """Compiles a grammar, while passes go on. Only for a service with a `grammar_engine`, which may drop it at any time.
+        For a grammar that it has, it does any work that was too slow for a pass, for one of the lanes that wait for that.
         INVALID_ARGUMENT: it cannot be enforced, or is past a limit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -48,6 +48,7 @@ class ModelServiceStub:
         draftlane_proto.v1.model_pb2.PutGrammarResponse,
     ]
     """Compiles a grammar, while passes go on. Only for a service with a `grammar_engine`, which may drop it at any time.
+    For a grammar that it has, it does any work that was too slow for a pass, for one of the lanes that wait for that.
     INVALID_ARGUMENT: it cannot be enforced, or is past a limit.
     """
 
@@ -77,6 +78,7 @@ class ModelServiceAsyncStub:
         draftlane_proto.v1.model_pb2.PutGrammarResponse,
     ]
     """Compiles a grammar, while passes go on. Only for a service with a `grammar_engine`, which may drop it at any time.
+    For a grammar that it has, it does any work that was too slow for a pass, for one of the lanes that wait for that.
     INVALID_ARGUMENT: it cannot be enforced, or is past a limit.
     """
 
@@ -114,6 +116,7 @@ class ModelServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[draftlane_proto.v1.model_pb2.PutGrammarResponse, collections.abc.Awaitable[draftlane_proto.v1.model_pb2.PutGrammarResponse]]:
         """Compiles a grammar, while passes go on. Only for a service with a `grammar_engine`, which may drop it at any time.
+        For a grammar that it has, it does any work that was too slow for a pass, for one of the lanes that wait for that.
         INVALID_ARGUMENT: it cannot be enforced, or is past a limit.
         """
 

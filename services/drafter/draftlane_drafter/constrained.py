@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from draftlane_host.matcher import Matcher, allows
+from draftlane_host.grammars.compiled import GrammarMissingError
+from draftlane_host.grammars.matcher import Matcher, allows
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.sampling import MAX_DEPTH
 from draftlane_runtime.drafting import Draft, DraftInput, chance_of
@@ -21,7 +22,7 @@ class Growing:
     """A chain that is being drafted."""
 
     stem: DraftInput
-    matcher: Matcher | None  # its own copy, which stands after its drafts
+    matcher: Matcher | None  # which stands after its drafts
     make_room: Callable[[int], bool]  # for that many tokens in the lane
     drafts: list[Draft] = field(default_factory=list)
     free: list[int] = field(default_factory=list)  # the places of the drafts that took no pass
@@ -42,7 +43,7 @@ class Growing:
 
     @property
     def goes_on(self) -> bool:
-        if self.drafts and self.matcher and self.matcher.is_over:
+        if self.drafts and self.matcher and self.matcher.outlook(with_mask=True).is_over:
             return False
         num_passes, is_likely = len(self.drafts) - len(self.free), self.chance >= self.stem.min_chance
         return num_passes < self.stem.depth and len(self.drafts) < MAX_DEPTH and (is_likely or not num_passes)
@@ -53,7 +54,7 @@ class Growing:
             chance, runner_up = (chance_of(choice.margin), choice.runner_up) if choice else (1.0, token)
             self.drafts.append((token, self.chance * chance, runner_up))
         if self.matcher:
-            self.matcher.advance([token])
+            self.matcher = self.matcher.after([token])
 
 
 class ConstrainedDrafter:
@@ -71,7 +72,8 @@ class ConstrainedDrafter:
 
     def _add_forced(self, chain: Growing) -> None:
         if chain.matcher and chain.stem.depth:
-            for token in takewhile(self._model.runner.config.vocabulary_size.__gt__, chain.matcher.forced()):
+            forced = chain.matcher.outlook(with_mask=True).forced
+            for token in takewhile(self._model.runner.config.vocabulary_size.__gt__, forced):
                 chain.add(token, None, is_free=True)
 
     def _fitting(self, chains: Sequence[Growing]) -> list[Growing]:
@@ -112,10 +114,12 @@ class ConstrainedDrafter:
         if not matcher:
             return replace(draws, position=chain.end)
         try:
-            masks, guess = [matcher.mask()], matcher.likely()[:spare_rows]
-            if guess and allows(masks[0], guess[0]) and chain.make_room(chain.end + 1):
-                chain.guess, masks = guess[:1], [*masks, matcher.after(guess[:1]).mask()]
-        except InvalidRequestError:
+            masks = [matcher.mask()]
+            guess = matcher.outlook().likely
+            if guess is not None and spare_rows and allows(masks[0], guess) and chain.make_room(chain.end + 1):
+                masks.append(matcher.after([guess]).mask())
+                chain.guess = [guess]
+        except (GrammarMissingError, InvalidRequestError):
             return None
         return replace(draws, position=chain.end + len(chain.guess), rows=len(masks), masks=masks)
 

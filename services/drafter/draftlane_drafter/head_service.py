@@ -8,8 +8,9 @@ import grpc
 from draftlane_drafter.head_context import HeadContext
 from draftlane_drafter.proposer import first_draw, matcher_for
 from draftlane_drafter.servicer import DrafterServicer
+from draftlane_host.grammars.compiled import GrammarMissingError
+from draftlane_host.grammars.matcher import Matcher
 from draftlane_host.lane_table import REFUSALS, CachedLane, status_of
-from draftlane_host.matcher import Matcher
 from draftlane_host.model_service import ModelService
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.fusion import PIECE_BYTES
@@ -103,10 +104,10 @@ class HeadService(DrafterServicer, ModelService[Head]):
 def _known_masks(matcher: Matcher, depth: int) -> list[bytes]:
     """A head drafts with no word from the host, so only up to the first choice that the grammar leaves it."""
     masks = []
-    with suppress(InvalidRequestError):
-        for token in [*matcher.forced(), None][:depth]:
-            masks.append(matcher.mask())
-            matcher.advance([] if token is None else [token])
+    forced = matcher.outlook().forced
+    with suppress(GrammarMissingError, InvalidRequestError):
+        for count in range(min(depth, len(forced) + 1)):
+            masks.append(matcher.after(forced[:count]).mask())
     return masks
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from draftlane_drafter.constrained import ConstrainedDrafter, Growing
-from draftlane_host.grammars import Grammars
+from draftlane_host.grammars.matcher import Matcher
+from draftlane_host.grammars.store import Grammars
 from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, NoRoomError, status_of
-from draftlane_host.matcher import Matcher
 from draftlane_proto.messages import Chain, Entry, Hold
 from draftlane_proto.sampling import MAX_DEPTH
 from draftlane_runtime.drafting import DraftInput
@@ -45,11 +45,14 @@ def first_draw(entry: Entry) -> SampleRequest:
 
 
 def matcher_for(grammars: Grammars, hold: Hold, chain: Chain, lane: CachedLane, tokens: list[int]) -> Matcher | None:
-    """A copy to draft with. Without one the lane still drafts, only less well."""
+    """The matcher to draft with. Without one the lane still drafts, only less well."""
     if not (hold.entry.grammar_digest and hold.depth):
         return None
-    chain.lacks_grammar = not (matcher := grammars.follow(lane, hold.entry, tokens))
-    return matcher and matcher.after(())
+    matcher = lane.matcher = grammars.follow(lane.matcher, hold.entry, lane.history.tokens, tokens)
+    if matcher and matcher.outlook(with_mask=True).mask:
+        return matcher
+    chain.lacks_grammar = not (matcher and matcher.reply.failure)
+    return None
 
 
 class Proposer:

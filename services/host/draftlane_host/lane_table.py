@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from opentelemetry.trace import NoOpTracer, Tracer
 
+from draftlane_host.grammars.compiled import GrammarMissingError
+from draftlane_host.grammars.matcher import Matcher
 from draftlane_host.lane_log import LaneLog
-from draftlane_host.matcher import Matcher
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.history import History, common_length
 from draftlane_proto.messages import Entry, Outcome, Status
@@ -29,10 +30,6 @@ class NoRoomError(Exception):
 
 
 class DrainingError(Exception):
-    pass
-
-
-class GrammarMissingError(Exception):
     pass
 
 
@@ -241,5 +238,6 @@ class LaneTable:
             self.pages.checkpoint(lane.pages, lane.published * PAGE_TOKENS)
             self.pages.resize(lane.pages, 0)
             lane.version += 1
+            lane.matcher = None
             self._on_end(lane)
             lane.log.close(expired=expired, tokens=lane.committed, cached_tokens=lane.cached_tokens)

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 import grpc
 import structlog
 
-from draftlane_host.grammars import ENGINE, Grammars
+from draftlane_host.grammars.store import ENGINE, Grammars
 from draftlane_host.lane_table import LaneTable
 from draftlane_host.service import Service
 from draftlane_proto.v1 import model_pb2
@@ -39,7 +39,7 @@ class ModelService(Service, Generic[LoadedModel]):
             structlog.get_logger().warning("large passes will be slower: these tilings change bits", tilings=refused)
 
     def warm_up(self) -> None:
-        if isinstance(cause := self.grammars.tokenizer, str):
+        if cause := self.grammars.refusal():
             self.identity["grammar_engine"] = ""
             structlog.get_logger().warning("schemas and grammars cannot be enforced", cause=cause)
 
@@ -47,8 +47,11 @@ class ModelService(Service, Generic[LoadedModel]):
         self, request: model_pb2.PutGrammarRequest, context: grpc.ServicerContext
     ) -> model_pb2.PutGrammarResponse:
         with self.reporting_errors(context, ()):
-            self.grammars.put(request.cache_salt, grammar_from_wire(request.grammar))
-        return model_pb2.PutGrammarResponse()
+            seconds = self.grammars.put(request.cache_salt, grammar_from_wire(request.grammar))
+        return model_pb2.PutGrammarResponse(compute_ms=1000 * seconds)
+
+    def close(self) -> None:
+        self.grammars.close()
 
     @property
     def busy_seconds(self) -> float:

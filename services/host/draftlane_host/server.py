@@ -63,6 +63,7 @@ class Server:
         """Takes no more calls, and lets those in progress finish."""
         self.service.stopping.set()
         self._server.stop(grace_seconds).wait(grace_seconds + 1)
+        self.service.close()
 
     def fail(self) -> None:
         """It will serve no more."""

@@ -80,6 +80,9 @@ class Service(model_pb2_grpc.ModelServiceServicer):
     def warm_up(self) -> None:
         """Does now what would otherwise hold up the streams, the first time that it is needed."""
 
+    def close(self) -> None:
+        """Ends any processes that the service has started, once it takes no more calls."""
+
     def wait_for_device(self) -> None:
         """Until no pass is queued or running."""
 

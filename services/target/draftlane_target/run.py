@@ -87,4 +87,4 @@ class Run:
         token = work.verdict.tokens[0] if is_committed else sampled_in(work.rows.start)
         verdict = Verdict(Status(), lane_key=window.entry.key, position=position + 1)
         window = replace(window, scored=()) if window.scored else window
-        return Work(window, verdict, lane, work.version, position, [token], matcher=work.matcher and lane.matcher)
+        return Work(window, verdict, lane, work.version, position, [token], matcher=work.matcher)

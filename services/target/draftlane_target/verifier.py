@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from draftlane_host.grammars import Grammars
-from draftlane_host.lane_table import REFUSALS, CachedLane, GrammarMissingError, LaneTable, status_of
+from draftlane_host.grammars.compiled import GrammarMissingError
+from draftlane_host.grammars.store import Grammars
+from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, status_of
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.fusion import MAX_FEATURE_BYTES
 from draftlane_proto.messages import Outcome, Status, TokenLogprobs, Verdict, Window
@@ -76,8 +77,8 @@ class Verifier:
                 scored = range(work.rows.start - len(window.scored), work.rows.start)
                 verdict.scores = self._logprobs(results, scored, scoring(window.scored_alternatives))
             if (work.rows and not rows) or len(verdict.scores) < len(window.scored):
-                rows, cause = [], work.masks and work.masks.failure
-                verdict.status = Status(Outcome.INVALID, detail=cause or _NO_TOKEN)
+                rows = []
+                verdict.status = (work.masks and work.masks.refusal) or Status(Outcome.INVALID, detail=_NO_TOKEN)
             verdict.tokens = tokens = [sampled[row] for row in rows]
             if (sampling := window.entry.sampling).logprobs is not None:
                 verdict.logprobs = self._logprobs(results, rows, sampling)
@@ -86,9 +87,9 @@ class Verifier:
                 verdict.digests = [hashlib.sha256(by_row[row].data).hexdigest() for row in rows]
             if lane.version == work.version:
                 self._lanes.commit(lane, work.tokens + tokens[:-1], spare=bool(work.successor))
-                if work.masks and rows and (matcher := work.masks.matchers[rows[-1] - work.rows.start]):
-                    matcher.advance(tokens[-1:])
-                    lane.matcher, verdict.forced = matcher, matcher.forced()
+                if work.matcher and tokens:
+                    work.matcher.commit(tokens)
+                    verdict.forced = work.matcher.outlook().forced
             verdict.status.cached_tokens = lane.cached_tokens
             if work.tapping and work.tokens:
                 tapped.append((work, rows))
@@ -103,9 +104,10 @@ class Verifier:
         lane, tokens = self._lanes.open(entry, logit_rows=logit_rows)
         work = Work(window, Verdict(Status()), lane, lane.version, lane.committed, tokens)
         if entry.grammar_digest:
-            if not (matcher := self._grammars.follow(lane, entry, tokens)):
+            lane.matcher = self._grammars.follow(lane.matcher, entry, lane.history.tokens, tokens)
+            if not lane.matcher:
                 raise GrammarMissingError
-            work.matcher = matcher if window.sample else None
+            work.matcher = lane.matcher if window.sample else None
         if window.fusion_digest:
             work.tapping = self._tapping(window, lane)
             work.verdict.lacks_fusion = not work.tapping

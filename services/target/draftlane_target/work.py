@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from draftlane_host.grammars.matcher import Matcher
 from draftlane_host.lane_table import CachedLane
-from draftlane_host.matcher import Matcher
 from draftlane_proto.messages import Leaf, Verdict, Window
 from draftlane_target.features import Tapping
 from draftlane_target.leaves import Leaves

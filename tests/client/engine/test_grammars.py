@@ -20,7 +20,7 @@ from draftlane import (
     ServiceUnavailableError,
     StructuredOutput,
 )
-from draftlane_host import grammars
+from draftlane_host.grammars import launcher, store
 from tests.support.cluster import connect, content, eventually, requests_for, together, undisturbed
 from tests.support.formats import CITY, TEMPLATES, save_chat_model
 from tests.support.models import EOS
@@ -105,7 +105,7 @@ async def test_a_head_drafts_under_the_mask_as_far_as_the_first_choice(cluster, 
 
 
 async def test_a_lane_goes_on_after_its_target_restarts_or_drops_its_grammar(cluster, tiny, similar, monkeypatch):
-    monkeypatch.setattr(grammars, "MAX_CACHED", 2)
+    monkeypatch.setattr(store, "MAX_CACHED", 2)
     target, requests = cluster.target(tiny, cache_bytes=2**18), mixed(9)
     expected = await undisturbed(target, requests)
     target.slow_down(0.003)
@@ -132,13 +132,12 @@ async def test_a_lane_never_continues_under_another_engine(cluster, tiny):
 
 
 async def test_tenants_share_no_compiled_grammar(cluster, tiny, monkeypatch):
-    target, trials = cluster.target(tiny), []
-    run = target.service.grammars._trials.run
-    monkeypatch.setattr(target.service.grammars._trials, "run", lambda grammar: trials.append(grammar) or run(grammar))
-    async with connect(target) as coordinator:
+    forks, fork = [], launcher.Launcher.fork
+    monkeypatch.setattr(launcher.Launcher, "fork", lambda self: forks.append(self) or fork(self))
+    async with connect(cluster.target(tiny)) as coordinator:
         for salt in "aaba":
             await coordinator.generate(trip(cache_salt=salt, max_tokens=1))
-    assert len(trials) == 2
+    assert len(forks) == 2
 
 
 async def test_min_tokens_holds_back_the_end_only_where_the_grammar_can_go_on(cluster, tiny):

@@ -32,7 +32,7 @@ class EngineAsGateway:
     async def status(self):
         return self.engine.status()
 
-    async def swap(self, names, share=1, seconds=None):
+    async def swap(self, names, share=1, seconds=None, model=None):
         await (
             self.engine.try_drafters(names, share, seconds or 1e9) if share < 1 else self.engine.swap_drafters(names)
         )
