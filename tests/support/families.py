@@ -17,7 +17,7 @@ def long_rope(pairs, **more):
     factors = {
         name: (1 + uniform(n, pairs).abs() * n).tolist() for n, name in ((1, "short_factor"), (9, "long_factor"))
     }
-    return {"original_max_position_embeddings": 64, "rope_parameters": {"rope_type": "longrope", **factors, **more}}
+    return {"original_max_position_embeddings": 480, "rope_parameters": {"rope_type": "longrope", **factors, **more}}
 
 
 def family_settings(name, seed=0):

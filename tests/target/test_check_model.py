@@ -95,3 +95,23 @@ def test_the_command_on_a_real_model():
     assert (found["passed"], found["family"], found["cache_bytes_per_token"]["gpu"]) == (True, "llama", 23_040)
     assert found["kl_divergence"] < 0.01
     run("check-model", SMOL, "--max-context=9000").assert_clean_failure("context is 8192")
+
+
+def test_a_multimodal_config_may_give_its_dtype_only_for_its_text_model(tmp_path):
+    config = {"model_type": "gemma3", "text_config": GEMMA | {"dtype": "bfloat16"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert facts(tmp_path)["estimated_weight_bytes"] / 2e9 == pytest.approx(3.88, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "modelopt FP8, in hf_quant_config.json, is"),
+        ("quantize_config.json", {"bits": 4}, "in quantize_config.json is not supported"),
+    ],
+)
+def test_quantization_that_only_another_file_names_is_not_passed_over(tmp_path, file, content, cause):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    (tmp_path / file).write_text(json.dumps(content))
+    with pytest.raises(ModelError, match=cause):
+        facts(tmp_path)

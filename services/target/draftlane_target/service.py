@@ -82,6 +82,7 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
         vocabulary = self.model.vocabulary
         yield model_pb2.GetTokenizerResponse(
             chat_template=vocabulary.chat_template,
+            tool_chat_template=vocabulary.tool_chat_template,
             special_tokens=vocabulary.special_tokens,
             eos_token_ids=vocabulary.eos_token_ids,
             control_tokens=vocabulary.control_tokens,

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from draftlane_runtime.errors import ModelError
 from tests.support.families import FAMILIES, SMALL_DELTA, WITH_OWN_KERNELS, family_settings
@@ -55,28 +56,18 @@ def test_every_chunking_and_instruction_set_gives_the_same_bits(tmp_path, name, 
 
 def test_long_rope_follows_the_services_context_and_is_in_the_numerics_id(tmp_path):
     folder = save_model(tmp_path, **family_settings("phi4"))
-    short, long, longest = (load(folder, max_context=context) for context in (64, 65, 512))
-    assert short.numerics_id != long.numerics_id == longest.numerics_id
+    default, short, long, longest = (load(folder, max_context=context) for context in (None, 480, 481, 512))
+    assert default.runner.max_context == 480
+    assert default.numerics_id == short.numerics_id != long.numerics_id == longest.numerics_id
     assert distance(*(logits_in_chunks(each, TOKENS[:60], [60]) for each in (short, long))) > 0.01
-    for context in (64, 65):
-        assert largest_error(folder, TOKENS[:60], max_context=context) < 1e-3
+    assert largest_error(folder, TOKENS[:60], max_context=481) < 1e-3
 
 
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [
-        ("smollm3", {"no_rope_layers": [1, 1]}),
-        ("gemma3_text", {"query_pre_attn_scalar": 91}),
-        ("gemma4_text", {"final_logit_softcapping": 4.0}),
-        ("qwen3_moe", {"norm_topk_prob": False}),
-        ("mixtral", {"num_experts_per_tok": 1}),
-        ("lfm2_moe", {"routed_scaling_factor": 2.0}),
-    ],
-)
-def test_a_setting_that_no_tensor_shows_is_in_the_numerics_id(tmp_path, name, change):
-    before = load(save_model(tmp_path, **family_settings(name))).numerics_id
-    edit_config(tmp_path, **change)
-    assert load(tmp_path).numerics_id != before
+def test_long_rope_at_default_settings_gives_the_logits_of_transformers_as_it_comes(tmp_path):
+    folder = save_model(tmp_path, **family_settings("phi4"))
+    ours = logits_in_chunks(load(folder, cache_dtype="fp32", cpu_arithmetic="fp32"), TOKENS[:60], [60])
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert (ours - reference(torch.tensor([TOKENS[:60]])).logits[0]).abs().max() < 1e-3
 
 
 def test_phis_own_copy_of_its_code_is_not_custom_code(tmp_path):

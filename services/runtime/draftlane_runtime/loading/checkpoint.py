@@ -22,15 +22,21 @@ TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.jso
 _CONFIG_FILE = "config.json"
 _SINGLE_FILE = "model.safetensors"
 _INDEX_SUFFIX = ".index.json"
+# Some tools say how they quantized a model only in a file of their own.
+_QUANTIZATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
+_OF_THE_TEXT_MODEL = "dtype", "torch_dtype", "quantization_config"
 _SMALL_FILES = (
     *TOKENIZER_FILES,
     "added_tokens.json",
     "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
+    "chat_template.json",
     "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",
     "tokenizer_config.json",
+    *_QUANTIZATION_FILES,
 )
 # A file may list variants for particular versions of transformers, under this key.
 _VERSIONED_FILES = {_CONFIG_FILE: "configuration_files", "tokenizer_config.json": "fast_tokenizer_files"}
@@ -45,7 +51,29 @@ class Checkpoint:
 
     @property
     def raw_config(self) -> dict[str, Any]:
-        return PreTrainedConfig.get_config_dict(self.folder)[0]
+        """config.json, with what a multimodal one says only of its text model, or another file of quantization."""
+        config = PreTrainedConfig.get_config_dict(self.folder)[0]
+        if isinstance(text_config := config.get("text_config"), dict):
+            config |= {
+                key: text_config[key] for key in _OF_THE_TEXT_MODEL if key in text_config and not config.get(key)
+            }
+        if not (config.get("quantization_config") or config.get("compression_config")):
+            config |= self._quantization_beside()
+        return config
+
+    def _quantization_beside(self) -> dict[str, Any]:
+        for file in _QUANTIZATION_FILES:
+            if settings := read_json(self.folder / file):
+                algorithm = (settings.get("quantization") or {}).get("quant_algo")
+                method = f"modelopt {algorithm}, in {file}," if algorithm else f"in {file}"
+                return {"quantization_config": {"quant_method": method}}
+        return {}
+
+    def require_whole_files(self) -> None:
+        """The libraries that read these do not say which one is damaged."""
+        for file in (_CONFIG_FILE, *_SMALL_FILES, _SINGLE_FILE + _INDEX_SUFFIX):
+            if file.endswith(".json"):
+                _parse(self.folder / file)
 
     def fetch_weights(
         self, progress: Progress = lambda *_: None, wanted: Callable[[str], bool] = lambda name: True
@@ -56,9 +84,7 @@ class Checkpoint:
         found = next((name for name in candidates if self.fetch(name, progress)), candidates[0])
         shards = [found]
         if found.endswith(_INDEX_SUFFIX) and (index := self.fetch(found)):
-            shards = sorted(
-                {file for name, file in json.loads(index.read_bytes())["weight_map"].items() if wanted(name)}
-            )
+            shards = sorted({file for name, file in read_json(index)["weight_map"].items() if wanted(name)})
         for shard in shards:
             if not self.fetch(shard, progress):
                 raise ModelError(f"it has no {shard}; only safetensors weights are read")
@@ -73,6 +99,20 @@ class Checkpoint:
         return path if (path := self.folder / file).exists() else None
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model's files. It is empty if there is no such file."""
+    if not isinstance(content := _parse(path), dict):
+        raise ModelError(f"its {path.name} is not a JSON object")
+    return content
+
+
+def _parse(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise ModelError(f"its {path.name} is not valid JSON, and may be cut off: {error}") from None
+
+
 def fetch_model(checkpoint: Checkpoint, wanted: Callable[[str], bool] = lambda name: True) -> None:
     checkpoint.fetch_weights(wanted=wanted)
     if not any(map(checkpoint.fetch, TOKENIZER_FILES)):
@@ -84,6 +124,12 @@ def find_checkpoint(name: str, revision: str | None, fetch: Callable[[Checkpoint
 
     `fetch` raises ModelError for a cached copy that lacks something which is needed.
     """
+    checkpoint = _locate(name, revision, fetch)
+    checkpoint.require_whole_files()
+    return checkpoint
+
+
+def _locate(name: str, revision: str | None, fetch: Callable[[Checkpoint], object]) -> Checkpoint:
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision:
@@ -121,7 +167,7 @@ def _find_on_hub(name: str, revision: str | None) -> Checkpoint:
     for file in _SMALL_FILES:
         checkpoint.fetch(file)
     for file, key in _VERSIONED_FILES.items():
-        for variant in json.loads(path.read_bytes()).get(key, ()) if (path := checkpoint.fetch(file)) else ():
+        for variant in read_json(path).get(key, ()) if (path := checkpoint.fetch(file)) else ():
             checkpoint.fetch(variant)
     return checkpoint
 

@@ -80,7 +80,7 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
     config = own_config(family.config, group)
     format_ = read_format(checkpoint.raw_config)
     max_context = sizing.choose_context(options, config)
-    vocabulary = read_vocabulary(checkpoint.folder)
+    vocabulary = read_vocabulary(checkpoint.folder, config.vocabulary_size)
     files = checkpoint.fetch_weights(progress)
     size = sum(file.stat().st_size for file in files)
     tensors = multimodal.text_tensors(list_tensors(files))

@@ -14,7 +14,7 @@ from draftlane_runtime.cache.spec import AttentionSpec
 from draftlane_runtime.loading.tokenizer import Vocabulary
 from draftlane_runtime.models.interface import ModelConfig
 
-_RECORD_VERSION = 1  # also raised when the coordinator's rules for turning text into tokens, or back, change
+_RECORD_VERSION = 1
 
 
 def numerics_id(
@@ -39,6 +39,7 @@ def numerics_id(
             "special_tokens": vocabulary.special_tokens,
             "control_tokens": vocabulary.control_tokens,
             "eos_token_ids": vocabulary.eos_token_ids,
+            **({"tool_chat_template": vocabulary.tool_chat_template} if vocabulary.tool_chat_template else {}),
             **({"defaults": vocabulary.defaults} if vocabulary.defaults else {}),
         },
     }

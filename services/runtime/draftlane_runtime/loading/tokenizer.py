@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from transformers import AutoTokenizer
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.sampling import Sampling, check_integer
 from draftlane_runtime.errors import ModelError
-from draftlane_runtime.loading.checkpoint import TOKENIZER_FILES
+from draftlane_runtime.loading.checkpoint import TOKENIZER_FILES, read_json
 
+_NO_TOKEN = -1  # as some configs write that there is none
 _NEUTRAL: dict[str, Any] = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
@@ -25,13 +27,15 @@ class Vocabulary:
     fingerprint: str  # this and the next are as model.proto defines them
     base_fingerprint: str
     chat_template: str
+    tool_chat_template: str  # for chats that have tools, if the model has a template apart for those
     special_tokens: dict[str, str]
     control_tokens: tuple[str, ...]  # those that the tokenizer's config lists as such
     eos_token_ids: tuple[int, ...]
     defaults: dict[str, float]  # see GetTokenizerResponse
 
 
-def read_vocabulary(folder: Path) -> Vocabulary:
+def read_vocabulary(folder: Path, vocabulary_size: float = math.inf) -> Vocabulary:
+    """`vocabulary_size` is the number of the model's logits."""
     # Given no files, transformers makes up an empty tokenizer.
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise ModelError("it has no tokenizer.json")
@@ -40,13 +44,21 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     backend.no_padding()
     backend.no_truncation()
     pairs = sorted((token_id, token) for token, token_id in backend.get_vocab(with_added_tokens=True).items())
-    added, template = backend.get_added_tokens_decoder(), tokenizer.chat_template or ""
-    eos_token_ids = {tokenizer.eos_token_id, *_listed_eos_token_ids(folder)}
+    added = backend.get_added_tokens_decoder()
+    templates = _templates_by_name(
+        tokenizer.chat_template or read_json(folder / "chat_template.json").get("chat_template")
+    )
+    eos_token_ids = {tokenizer.eos_token_id, *listed_eos_token_ids(folder, vocabulary_size)}
+    if (tokenizer.eos_token_id or 0) >= vocabulary_size:
+        raise ModelError(
+            f"eos_token in tokenizer_config.json is {tokenizer.eos_token!r}, which is not in its vocabulary"
+        )
     return Vocabulary(
         tokenizer_json=backend.to_str().encode(),
         fingerprint=_fingerprint(pairs),
         base_fingerprint=_fingerprint(pair for pair in pairs if pair[0] not in added),
-        chat_template=template.get("default", "") if isinstance(template, dict) else template,
+        chat_template=templates.get("default", ""),
+        tool_chat_template=templates.get("tool_use", ""),
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         control_tokens=tuple(sorted(getattr(tokenizer, "chat_control_tokens", None) or ())),
         eos_token_ids=tuple(sorted(token for token in eos_token_ids if token is not None and token >= 0)),
@@ -68,17 +80,33 @@ def _load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def _listed_eos_token_ids(folder: Path) -> list[int]:
+def _templates_by_name(given: Any) -> dict[str, str]:
+    if isinstance(given, list):
+        return {each["name"]: each["template"] for each in given}
+    return given if isinstance(given, dict) else {"default": given or ""}
+
+
+def listed_eos_token_ids(folder: Path, vocabulary_size: float = math.inf) -> list[int]:
     """The generation config comes first. A fine-tuned model's config.json may still name its base model's token."""
-    for file in (folder / "generation_config.json", folder / "config.json"):
-        if file.exists() and (listed := json.loads(file.read_bytes()).get("eos_token_id")) is not None:
-            return listed if isinstance(listed, list) else [listed]
+    config = read_json(folder / "config.json")
+    places = (
+        ("generation_config.json", read_json(folder / "generation_config.json")),
+        ("config.json", config),
+        ("config.json", config.get("text_config") or {}),
+    )
+    for file, settings in places:
+        if (listed := settings.get("eos_token_id")) is not None:
+            tokens = listed if isinstance(listed, list) else [listed]
+            for token in tokens:
+                if type(token) is not int or not _NO_TOKEN <= token < vocabulary_size:
+                    raise ModelError(f"eos_token_id in {file} has {token!r}, which is not a token of its vocabulary")
+            return tokens
     return []
 
 
 def _sampling_defaults(file: Path) -> dict[str, float]:
     """A value that no request could have counts as absent, as does one that changes nothing."""
-    listed, defaults = json.loads(file.read_bytes()) if file.exists() else {}, {}
+    listed, defaults = read_json(file), {}
     for name, neutral in _NEUTRAL.items():
         with suppress(InvalidRequestError):
             if getattr(Sampling(**{name: listed.get(name, neutral)}), name) != neutral:

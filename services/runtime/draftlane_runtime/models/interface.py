@@ -10,7 +10,13 @@ from torch import Tensor
 from draftlane_runtime.backend.group import Group
 from draftlane_runtime.backend.interface import Backend, CacheView, Matrix, Norm, Program, TapTensors
 from draftlane_runtime.cache.spec import AttentionSpec, CacheSpec
+from draftlane_runtime.errors import ModelError
 from draftlane_runtime.models.rope import Rope
+
+
+def require_positive(key: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise ModelError(f"{key} in config.json must be a whole number above 0, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +29,7 @@ class ModelConfig:
     norm_epsilon: float
     ropes: tuple[Rope, ...]  # likewise by layer
     max_context: int
-    scaled_context: int = 0  # what linear rope scaling reaches, if the config's length is from before the scaling
+    scaled_context: int = 0  # a longer context that rope scaling reaches, and that is served only on request
     settings: Mapping[str, object] = field(default_factory=dict)  # a family's own that decide bits, for the numerics id
 
     @property

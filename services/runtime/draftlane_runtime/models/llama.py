@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from draftlane_runtime.backend.interface import Norm
 from draftlane_runtime.cache.spec import AttentionSpec, CacheSpec
 from draftlane_runtime.errors import ModelError
-from draftlane_runtime.models.interface import Family, ModelConfig, WeightReader
+from draftlane_runtime.models.interface import Family, ModelConfig, WeightReader, require_positive
 from draftlane_runtime.models.layers.attention import Attention
 from draftlane_runtime.models.layers.mlp import FeedForward, Mlp
 from draftlane_runtime.models.layers.transformer import Layer, Mixer, Transformer, read_embedding_and_head
@@ -66,7 +66,10 @@ class LlamaLike(Family):
     def window(self, kind: str) -> int | None:
         if kind not in ("full_attention", "sliding_attention"):
             raise ModelError(f"layer_types entry {kind!r} is not supported")
-        return getattr(self.source, "sliding_window", None) if kind == "sliding_attention" else None
+        window = getattr(self.source, "sliding_window", None) if kind == "sliding_attention" else None
+        if window is not None:
+            require_positive("sliding_window", window)
+        return window
 
     def rope_parameters(self, layer_type: str) -> dict[str, Any]:
         return dict(self.source.rope_parameters)

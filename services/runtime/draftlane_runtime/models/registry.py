@@ -11,7 +11,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from draftlane_runtime import models
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.models import multimodal
-from draftlane_runtime.models.interface import Family
+from draftlane_runtime.models.interface import Family, require_positive
 
 # Settings that change the arithmetic, and the only values of each that we implement. A family's own list overrules it.
 _ONLY: dict[str, tuple[object, ...]] = {
@@ -28,6 +28,10 @@ _ONLY: dict[str, tuple[object, ...]] = {
     "per_layer_config": (None, {}),
     "use_mrope": (None, False),
 }
+_SIZES = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("max_position_embeddings", "n_embd", "n_layer", "n_head", "n_positions"),
+)
 
 
 def families() -> dict[str, type[Family]]:
@@ -59,6 +63,9 @@ def read_family(folder: Path, max_context: int | None = None) -> Family:
 
 
 def _require_served(raw: Mapping[str, Any], family: type[Family]) -> None:
+    for key in _SIZES:
+        if raw.get(key) is not None:
+            require_positive(key, raw[key])
     settings = {name: value for name, value in raw.items() if name not in family.serves}
     code = (raw.get("auto_map") or {}).get("AutoModelForCausalLM", "")
     if family.copied_class and code.rpartition("--")[2] == family.copied_class:  # it may name a repository first

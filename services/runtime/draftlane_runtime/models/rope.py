@@ -36,10 +36,12 @@ class Rope:
 
 
 def context_lengths(parameters: Mapping[str, Any], length: int) -> tuple[int, int]:
-    """From the config's length: the model's context, and what linear scaling may reach, or 0."""
+    """From the config's length: the default context, and a longer one that may be asked for, or 0."""
     kind = parameters.get("rope_type")
     if kind == "yarn":  # model cards say to add it and leave the length as it is
         return max(length, int(parameters["original_max_position_embeddings"] * _factor(parameters, length))), 0
+    if kind == "longrope":  # only up to here are the logits transformers' own, whatever the length of the prompt
+        return min(length, parameters["original_max_position_embeddings"]), length
     return length, int(length * parameters["factor"]) if kind == "linear" else 0
 
 

@@ -13,6 +13,7 @@ from draftlane_runtime.loading.checkpoint import Checkpoint, find_checkpoint
 from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.loading.quantization.registry import read_format
 from draftlane_runtime.loading.sizing import choose_context
+from draftlane_runtime.loading.tokenizer import listed_eos_token_ids
 from draftlane_runtime.model import ModelOptions
 from draftlane_runtime.models.registry import read_family
 from draftlane_runtime.models.shares import most_ranks
@@ -42,6 +43,7 @@ def _from_config(checkpoint: Checkpoint, options: ModelOptions, device_bytes: in
     if is_head(raw := checkpoint.raw_config):
         raise ModelError("it is a head, which only a drafter can serve")
     family, format_ = read_family(checkpoint.folder, options.max_context), read_format(raw)
+    listed_eos_token_ids(checkpoint.folder, family.config.vocabulary_size)
     context = choose_context(options, family.config)
     weights = estimate.weight_bytes(family, raw, int8=options.quantize == "int8")
     by_device = {

@@ -12,11 +12,12 @@ from draftlane_runtime.models.rope import long_rope_factors
 
 
 def load_reference(folder: Path | str, max_context: int, dtype: torch.dtype | str = "auto") -> Any:
-    """With long rope, it keeps to the factors that a service of that context uses."""
+    """As it is, unless a service of that context uses long rope's long factors. Then it keeps to those too."""
     disable_progress_bar()
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if (rope := getattr(config.get_text_config(), "rope_parameters", None) or {}).get("rope_type") == "longrope":
-        rope["short_factor"] = rope["long_factor"] = rope[long_rope_factors(rope, max_context)]
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and long_rope_factors(rope, max_context) == "long_factor":
+        rope["short_factor"] = rope["long_factor"]
     kind: Any = AutoModelForImageTextToText if config.model_type in multimodal.ARCHITECTURES else AutoModelForCausalLM
     options = {"config": config, "dtype": dtype, "experts_implementation": "eager", "trust_remote_code": False}
     return kind.from_pretrained(folder, **options).requires_grad_(False)

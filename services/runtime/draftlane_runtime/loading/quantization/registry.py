@@ -19,8 +19,8 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 def read_format(config: Mapping[str, Any]) -> Format | None:
     if not (settings := config.get("quantization_config") or config.get("compression_config")):
         return None
-    method = str(settings.get("quant_method") if isinstance(settings, dict) else settings).lower()
-    if not (format_ := next((each for each in _FORMATS if each.method == method), None)):
+    method = str(settings.get("quant_method") if isinstance(settings, dict) else settings)
+    if not (format_ := next((each for each in _FORMATS if each.method == method.lower()), None)):
         supported = ", ".join(each.method for each in _FORMATS)
         raise ModelError(f"quantization method {method} is not supported (supported: {supported})")
     # A GPU multiplies quantized weights in 16 bits, whatever the rest of the model is in.
