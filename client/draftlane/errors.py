@@ -36,3 +36,7 @@ class DeadlineExceededError(DraftlaneError, TimeoutError):
 
 class GenerationError(DraftlaneError):
     """The target cannot go on with this one request."""
+
+
+class InvalidReplyError(GenerationError):
+    """The finished reply fails a part of its schema that no grammar could enforce."""

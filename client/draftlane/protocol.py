@@ -81,6 +81,7 @@ class TokenizerFiles:
     eos_token_ids: frozenset[int]
     control_tokens: Sequence[str] = ()
     defaults: Mapping[str, float] = field(default_factory=dict)
+    tool_chat_template: str = ""
 
 
 @dataclass(slots=True)

@@ -75,5 +75,13 @@ class ChatOptions:
     def callable_tools(self) -> Sequence[Tool]:
         return [self.tool_choice] if isinstance(self.tool_choice, Tool) else self.offered_tools
 
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def ends_at_first_call(self) -> bool:
+        return isinstance(self.tool_choice, Tool) or not self.parallel_tool_calls
+
 
 PLAIN_CHAT = ChatOptions()

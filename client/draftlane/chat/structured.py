@@ -32,3 +32,13 @@ class StructuredOutput:
             if not isinstance(text, str) or text.encode(errors="replace").decode() != text:
                 raise InvalidRequestError("a regex, choice or grammar must be valid Unicode text")
         object.__setattr__(self, "size_bytes", len(dumps([self.json, self.regex, self.choice, self.grammar])))
+
+    @property
+    def schema(self) -> Mapping[str, Any] | None:
+        """`json`, which is an object by now, however it was given."""
+        assert not isinstance(self.json, str)
+        return self.json
+
+    def may_start_with(self, text: str) -> bool:
+        """For white space, with which JSON never starts. It cannot tell for a regex or a grammar, and says True."""
+        return self.json is None and (not self.choice or any(each.startswith(text) for each in self.choice))

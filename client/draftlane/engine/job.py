@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from draftlane.engine.router import Router
-from draftlane.errors import IncompatibleServiceError, ModelNotFoundError
+from draftlane.errors import IncompatibleServiceError, InvalidReplyError, ModelNotFoundError
 from draftlane.lanes.lane import Blame, Lane, Listener
 from draftlane.request import Request
 from draftlane.turns import Owner
@@ -58,6 +58,7 @@ class Job(Listener):
         self._choices: dict[Lane, int] = {}
         self._backlog, self._max_backlog = 0, max_backlog
         self._untaken_from: dict[int, int] = {}  # by choice
+        self._unchecked: list[Lane] = []  # that have finished, and whose last tokens must wait for a check
         self._error: BaseException | None = None
         self._changed = asyncio.Event()
         self._starts_left, self._is_suspended = _MOST_STARTS, False
@@ -71,6 +72,7 @@ class Job(Listener):
         failed_passes = [lane.blame.failed_passes for lane in self.lanes] or [0] * len(self._requests)
         self.lanes, self._untaken_from, self._error, self.unanswered = [], {}, None, len(self._requests)
         self._backlog, self.paused = 0, self._is_suspended
+        self._unchecked = []
         self._starts_left -= 1
         self._observer.on_start()
         if not (loop := await self._router.choose_loop(self.model, wanted=lambda: not self._error)):
@@ -97,6 +99,8 @@ class Job(Listener):
                     await self.start()
                 except ModelNotFoundError:
                     raise error from None
+            elif self._unchecked:
+                await self._check(self._unchecked[-1])
             elif self._untaken_from and not (whole and self.unanswered):
                 return self._take_backlog()
             elif error:
@@ -124,6 +128,15 @@ class Job(Listener):
         for lane in self.lanes:
             lane.cancel()
         self.lanes, self._choices, self._requests, self._error = [], {}, (), None
+        self._unchecked = []
+
+    async def _check(self, lane: Lane) -> None:
+        try:
+            await self._router.checker.require_valid(self.sender, lane.output.checks)
+        except InvalidReplyError as error:
+            self.fail(error)
+            raise
+        self._unchecked.remove(lane)
 
     def _take_backlog(self) -> list[TokenRange]:
         ranges = [
@@ -141,6 +154,8 @@ class Job(Listener):
         self._untaken_from.setdefault(self._choices[lane], lane.output_length - count)
         self._backlog += count
         self.unanswered -= lane.output.finish_reason is not None
+        if lane.output.checks:
+            self._unchecked.append(lane)
         self._changed.set()
         self._update_paused()
         self._observer.on_tokens(lane, count)

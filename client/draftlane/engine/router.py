@@ -15,6 +15,7 @@ from draftlane.errors import (
     ModelRequiredError,
     ServiceUnavailableError,
 )
+from draftlane.lanes.checks import ReplyChecker
 from draftlane.lanes.lane import Lane
 from draftlane.lanes.workers import Workers
 from draftlane.log import log
@@ -48,6 +49,7 @@ class Router:
             transport.resolver(()),
             Workers(),
         )
+        self.checker = ReplyChecker()
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)  # by model
         self.loops: dict[str, EngineLoop] = {}  # by address, like the next two
         self.unattached: dict[str, DraftlaneError] = {}
@@ -129,6 +131,7 @@ class Router:
         await cancel(self._watcher, *self._attaching.values())
         await asyncio.gather(*(loop.close() for loop in self.loops.values()))
         await self.drafters.close()
+        self.checker.close()
         self.loops = {}  # last, or a drafter would find no target, and warn
 
     def _targets(self) -> list[TargetReplica]:
@@ -136,7 +139,7 @@ class Router:
 
     @staticmethod
     def _no_address(name: str) -> ServiceUnavailableError:
-        return ServiceUnavailableError(f"the target at {name} is unreachable: DNS gives no address for it")
+        return ServiceUnavailableError(f"the target at {name} is unreachable, since DNS gives no address for it")
 
     def _best_for(self, lane: Lane) -> EngineLoop | None:
         def cost(loop: EngineLoop) -> float:

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, from_json
@@ -21,6 +21,7 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True)
     harmless: ClassVar[Mapping[str, Sequence[object]]] = {}  # by field, the values that change nothing
+    cures: ClassVar[Mapping[str, str]] = {}  # by a field that we lack, what to send in its place
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -49,10 +50,23 @@ class Body(BaseModel):
             return fields
         if len(fields) > MAX_FIELDS:
             raise PydanticCustomError("too_many_fields", f"an object may have at most {MAX_FIELDS} fields")
-        for name in fields.keys() - _field_names(cls):
+        _require_known_type(cls, fields.get("type"))
+        for name in [name for name in fields if name not in _field_names(cls)]:
             if cls.harmless.get(name) != ANY and fields[name] not in (None, [], *cls.harmless.get(name, ())):
-                raise PydanticCustomError("unsupported_parameter", "is not supported", {"name": name})
+                raise unsupported(name, "is not supported" + (f": {cls.cures[name]}" if name in cls.cures else ""))
         return {name: _whole(value) for name, value in fields.items() if value is not None}
+
+
+def unsupported(name: str, message: str) -> PydanticCustomError:
+    return PydanticCustomError("unsupported_parameter", "{message}", {"name": name, "message": message})
+
+
+def _require_known_type(kind: type[Body], given: object) -> None:
+    """An object of another type has other fields too, and none of those is the cause."""
+    known = get_args(field.annotation) if (field := kind.model_fields.get("type")) else ()
+    if known and isinstance(given, str) and given not in known:
+        cure = f": {kind.cures['type']}" if "type" in kind.cures else ""
+        raise unsupported("type", f"{given[:64]!r} is not supported (supported: {', '.join(known)}){cure}")
 
 
 @cache

@@ -15,6 +15,7 @@ from draftlane_proto.sampling import MAX_TOP_LOGPROBS
 MAX_MESSAGES, MAX_PARTS = 4096, 8192
 
 ToolMode = Literal["none", "auto", "required"]
+TOOL_CURES = {"type": "the gateway runs no tool itself, so leave this one out, or offer it as a function that you run"}
 
 
 class Part(Body):
@@ -37,6 +38,7 @@ class Function(Body):
 
 class FunctionTool(Body):
     harmless = {"cache_control": ANY}
+    cures = TOOL_CURES
     type: Literal["function"] = "function"
     function: Function
 

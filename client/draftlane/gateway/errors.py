@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse
 from draftlane.errors import (
     DraftlaneError,
     IncompatibleServiceError,
+    InvalidReplyError,
     InvalidRequestError,
     ModelNotFoundError,
     ModelRequiredError,
@@ -26,6 +27,7 @@ _KINDS: dict[type[Exception], tuple[int, str | None]] = {
     InvalidRequestError: (400, None),
     ServiceUnavailableError: (503, "target_unavailable"),
     IncompatibleServiceError: (503, "target_replaced"),
+    InvalidReplyError: (500, "invalid_reply"),
     DraftlaneError: (500, "generation_failed"),
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -89,6 +89,17 @@ class Generation(Body):
         "reasoning_effort": ("none",),
         "suffix": ("",),
     }
+    cures = {
+        **{
+            f"guided_{kind}": f"send it as structured_outputs.{kind}" for kind in ("json", "regex", "choice", "grammar")
+        },
+        "guided_decoding_backend": "leave it out, and send any schema as structured_outputs.json",
+        "functions": "send them as tools",
+        "function_call": "send it as tool_choice",
+        "web_search_options": "the gateway has no web search, so offer the model one of your own in tools",
+        "prompt_logprobs": "use /v1/completions with echo and logprobs",
+        **dict.fromkeys(("bad_words", "allowed_token_ids"), "use logit_bias or structured_outputs"),
+    }
     model: str | None = Field(None, max_length=4096)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: int | None = None

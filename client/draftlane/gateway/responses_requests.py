@@ -9,7 +9,7 @@ from pydantic import Field
 
 from draftlane.chat.messages import DeveloperMessage, Message, ToolCall
 from draftlane.gateway.body import ANY, Body
-from draftlane.gateway.chat_requests import Function, Templated, ToolMode, check_chat_sizes
+from draftlane.gateway.chat_requests import TOOL_CURES, Function, Templated, ToolMode, check_chat_sizes
 from draftlane.gateway.errors import ApiError
 from draftlane.gateway.options import ApiOptions
 from draftlane.gateway.requests import Generation, NamedSchema, ReplyOptions, ResponseFormat, Task
@@ -52,6 +52,7 @@ class Item(Body):
 
 
 class FlatTool(Function):
+    cures = TOOL_CURES
     type: Literal["function"]
 
 

@@ -16,8 +16,10 @@ from draftlane.protocol import ServiceInfo
 from draftlane.request import Request
 from draftlane.text.detokenizer import Detokenizer, PromptEnd
 from draftlane.text.reply_format import ReplyFormat
-from draftlane.text.stops import StopStrings
+from draftlane.text.reply_parser import ReplyParser
+from draftlane.text.stops import StopFinder, StopStrings
 from draftlane.text.tokenizer import PromptEncoder
+from draftlane.text.tool_prompt import with_format_instructions
 from draftlane.turns import Owner
 from draftlane_proto.history import History
 
@@ -40,11 +42,14 @@ class LaneFactory:
         The requests differ in nothing but their prompts, sampling, stops and limits.
         """
         lanes: list[Lane] = []
+        shared_format = None  # only a chat's depends on its prompt
         for _, group in groupby(requests, key=lambda r: (id(r.prompt), id(r.stop), id(r.sampling), r.max_tokens)):
             first, *_ = choices = self._with_defaults(list(group))
             if lanes:
                 await asyncio.sleep(0)  # many tiny prompts add up
-            prompt, reply_format = await workers.run(owner, work_bytes(first), partial(self._read, first))
+            read = partial(self._read, first, shared_format)
+            prompt, reply_format = await workers.run(owner, work_bytes(first), read)
+            shared_format = None if first.is_chat else reply_format
             reserve(len(prompt) * len(choices))
             size = len(prompt) + (len(prompt) // 16 + len(first.sampling.logit_bias)) * len(choices)
             lanes += await workers.run(owner, size, partial(self._lanes, choices, prompt, reply_format))
@@ -62,6 +67,8 @@ class LaneFactory:
         elif len(tokens := [item for item in prompt if isinstance(item, int)]) < len(prompt):
             if len(messages := [item for item in prompt if isinstance(item, Message)]) < len(prompt):
                 raise InvalidRequestError("a prompt must be text, a list of Message, or a list of token ids")
+            if request.structured_output and request.chat.callable_tools and not request.chat.must_call:
+                messages = with_format_instructions(messages, request.structured_output)
             tokens = self.encoder.encode(messages, limit, request.chat, **terms)
         return tokens[-keep:] if keep else tokens
 
@@ -80,7 +87,7 @@ class LaneFactory:
         terms |= {"max_tokens": int(max_tokens)} if max_tokens else {}
         return [replace(each, **terms) for each in choices]
 
-    def _read(self, request: Request) -> tuple[list[int], ReplyFormat]:
+    def _read(self, request: Request, reply_format: ReplyFormat | None) -> tuple[list[int], ReplyFormat]:
         info = self.info
         if not (tokens := self.tokens_of(request, info.max_model_len)):
             raise InvalidRequestError("the prompt is empty")
@@ -96,8 +103,9 @@ class LaneFactory:
             ("stop", request.stop_token_ids),
         ):
             self.check_ids(name, ids)
-        reply_format = ReplyFormat.of(request, tokens, self.encoder)
-        if (reply_format.grammar and not info.grammar_engine) or (
+        if not reply_format or request.is_chat:
+            reply_format = ReplyFormat.of(request, tokens, self.encoder)
+        if (reply_format.constraint.grammar and not info.grammar_engine) or (
             request.prompt_logprobs is not None and not info.scores_prompts
         ):
             raise InvalidRequestError(
@@ -108,28 +116,26 @@ class LaneFactory:
     def _lanes(self, choices: Sequence[Request], prompt: list[int], reply_format: ReplyFormat) -> list[Lane]:
         """The choices differ only in their numbers."""
         first, info, encoder, token_bytes = choices[0], self.info, self.encoder, self.encoder.token_bytes
-        max_length = min(len(prompt) + first.max_tokens, info.max_context) if first.max_tokens else info.max_model_len
-        if max_length > info.cache_tokens and "max_tokens" in first.model_defaults:
-            max_length = info.max_model_len
-        if max_length > info.cache_tokens:
-            cause = (
-                f"the prompt and reply may need {max_length} tokens, and the whole KV cache holds {info.cache_tokens}"
-            )
-            raise PromptTooLongError(info.max_model_len, cause)
-        history, prompt_end = History(prompt), PromptEnd.of(prompt, token_bytes)
+        max_length = min(len(prompt) + (first.max_tokens or info.max_model_len), info.max_model_len)
+        history = History(prompt)
+        prompt_end = PromptEnd.of(prompt, token_bytes)
         stops = StopStrings(first.stop, encoder.controls, token_bytes.special_ids - reply_format.shown_ids)
-        eos_token_ids, stop_token_ids = (
-            () if first.ignore_eos else encoder.eos_token_ids,
-            frozenset(first.stop_token_ids),
-        )
+        stop_token_ids = frozenset(first.stop_token_ids)
+        keeps_stops = first.include_stop_str_in_output
 
         def lane(request: Request) -> Lane:
-            shown, keeps_stops = reply_format.shown_ids, request.include_stop_str_in_output
-            detokenizer = Detokenizer(token_bytes, prompt_end, stops, shown_ids=shown, keeps_stops=keeps_stops)
-            parser = reply_format.parser(f"{history.hash_before(len(prompt))} {request.choice}")
-            output = Output(detokenizer, eos_token_ids, stop_token_ids, parser)
-            terms: dict[str, Any] = {"max_length": max_length, "model": self.model, "grammar": reply_format.grammar}
-            return Lane(request, history.copy(), output, info=info, **terms)
+            name = f"{history.hash_before(len(prompt))} {request.choice}"
+            output = Output(
+                Detokenizer(token_bytes, prompt_end, shown_ids=reply_format.shown_ids),
+                ReplyParser(reply_format, StopFinder(stops, keeps_stops=keeps_stops), name),
+                eos_token_ids=() if first.ignore_eos else encoder.eos_token_ids,
+                stop_token_ids=stop_token_ids,
+                keeps_stops=keeps_stops,
+            )
+            grammar = reply_format.constraint.grammar
+            return Lane(
+                request, history.copy(), output, max_length=max_length, model=self.model, info=info, grammar=grammar
+            )
 
         return list(map(lane, choices))
 

@@ -2,14 +2,14 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from draftlane.chat.messages import ToolCall
 from draftlane.lanes.packed import LogprobTable, TextLog
 from draftlane.protocol import hits_before_a_miss
 from draftlane.request import FinishReason
 from draftlane.text.detokenizer import Detokenizer
-from draftlane.text.reply_format import Parsed, ReplyParser
+from draftlane.text.reply_parser import Check, ReplyParser
 from draftlane_proto.messages import Verdict, Window
 
 
@@ -19,12 +19,18 @@ class Output:
     def __init__(
         self,
         detokenizer: Detokenizer,
+        parser: ReplyParser,
+        *,
         eos_token_ids: Container[int],
-        stop_token_ids: Container[int] = (),
-        parser: ReplyParser | None = None,
+        stop_token_ids: Container[int],
+        keeps_stops: bool,
     ) -> None:
-        self.detokenizer, self._parser = detokenizer, parser
-        self._eos_token_ids, self._stop_token_ids = eos_token_ids, stop_token_ids
+        self.detokenizer = detokenizer
+        self._parser = parser
+        self._eos_token_ids = eos_token_ids
+        self._stop_token_ids = stop_token_ids
+        self._keeps_stops = keeps_stops
+        self.checks: Sequence[Check] = ()  # that the reply must pass, once it has finished
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = self.rounds = self.drafted = self.accepted = self.rejected = 0  # as in Reply
         self.first_pass_at = 0.0
@@ -41,43 +47,35 @@ class Output:
     def size_bytes(self) -> int:
         """Roughly, and with the tokens' share of the lane's history, and of what the parser holds."""
         packed = self.text.size_bytes + self.reasoning.size_bytes + self.logprobs.size_bytes
-        return packed + (160 if self._parser else 80) * len(self.text_offsets)
+        return packed + (160 if self._parser.holds_text else 80) * len(self.text_offsets)
 
     @property
     def reasoning_tokens(self) -> int:
-        return self._parser.reasoning_tokens if self._parser else 0
+        return self._parser.reasoning_tokens
 
     def calls_in(self, start: int, end: int) -> range:
         """The indices of the calls that these tokens completed."""
         return range(bisect_left(self.call_tokens, start), bisect_left(self.call_tokens, end))
 
     def add(self, token: int, *, may_stop: bool, is_last: bool) -> None:
-        detokenizer, text = self.detokenizer, ""
-        self.text_offsets.append(detokenizer.num_characters)
-        stopped = token in self._eos_token_ids or (may_stop and token in self._stop_token_ids)
-        if not stopped or detokenizer.keeps_stops:
-            text, has_matched = detokenizer.add(token, may_stop=may_stop)
-            stopped |= has_matched
-        if stopped or is_last:
-            self.finish_reason = "stop" if stopped else "length"
-            text += detokenizer.finish()
-        if self._parser:
-            self._add_parsed(self._parser, text)
-        else:
-            self.text.append(text)
-
-    def _add_parsed(self, parser: ReplyParser, text: str) -> None:
-        parsed, last = parser.feed(text), Parsed("", "", [])
-        if parser.is_done:
-            self.finish_reason = "stop"
-        elif self.finish_reason:
-            last = parser.finish(is_cut_off=self.finish_reason == "length")
-        self.text.append(parsed.content + last.content)
-        self.reasoning.append(parsed.reasoning + last.reasoning)
-        self.calls += parsed.calls + last.calls
-        self.call_tokens += [len(self.text_offsets) - 1] * (len(self.calls) - len(self.call_tokens))
-        if self.calls and self.finish_reason == "stop":
-            self.finish_reason = "tool_calls"
+        self.text_offsets.append(self.detokenizer.num_characters)
+        is_stop_token = token in self._eos_token_ids or (may_stop and token in self._stop_token_ids)
+        ends = is_stop_token or is_last
+        text = self.detokenizer.add(token) if self._keeps_stops or not is_stop_token else ""
+        if ends:
+            text += self.detokenizer.finish()
+        parsed = self._parser.feed(token, text, may_stop=may_stop, ends=ends, is_cut_off=is_last and not is_stop_token)
+        self.text.append(parsed.content)
+        self.reasoning.append(parsed.reasoning)
+        if parsed.calls:
+            self.calls += parsed.calls
+            self.call_tokens += [len(self.text_offsets) - 1] * len(parsed.calls)
+        if is_stop_token or parsed.is_stopped:
+            self.finish_reason = "tool_calls" if self.calls else "stop"
+        elif is_last:
+            self.finish_reason = "length"
+        if self.finish_reason:
+            self.checks = self._parser.checks(self.text.between(0, len(self.text_offsets)))
 
     def end_round(self, verdict: Verdict, window: Window, count: int) -> None:
         """After the first `count` of the verdict's tokens have been added."""

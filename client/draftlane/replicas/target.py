@@ -28,7 +28,10 @@ class Encoders:
 
     async def of(self, files: TokenizerFiles) -> PromptEncoder:
         rest = files.chat_template, sorted(files.special_tokens.items()), files.eos_token_ids, files.control_tokens
-        key = hashlib.sha256(files.tokenizer_json).digest(), repr([*rest, sorted(files.defaults.items())])
+        key = (
+            hashlib.sha256(files.tokenizer_json).digest(),
+            repr([*rest, files.tool_chat_template, sorted(files.defaults.items())]),
+        )
         return self._known.get(key) or self._known.setdefault(key, await asyncio.to_thread(PromptEncoder, files))
 
 

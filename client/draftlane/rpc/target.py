@@ -50,6 +50,7 @@ class TargetClient(ServiceClient):
             eos_token_ids=frozenset(first.eos_token_ids),
             control_tokens=tuple(first.control_tokens),
             defaults=dict(first.defaults),
+            tool_chat_template=first.tool_chat_template,
         )
 
     async def put_fusion(self, fusion: Fusion, weights: AsyncIterator[bytes], timeout: float) -> None:

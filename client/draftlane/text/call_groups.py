@@ -1,104 +1,155 @@
 """Finds where a group of tool calls ends, a character at a time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-from draftlane.text.call_formats.interface import Call, CallFormat, Schema
+from draftlane.text.call_formats.interface import Call, CallFormat
 from draftlane.text.call_formats.tagged import TaggedFormat
+from draftlane.text.schemas.walk import Schema
+
+_SEEN_CHARACTERS = 256  # at each end of a body, by which its format says whether it is complete
 
 
-class JsonGroup:
-    """From an opener on. The JSON's end is found by its brackets, so a marker within a string is only text."""
+class Group(ABC):
+    """From an opener on: a body, and then a closer."""
 
-    def __init__(self, call_format: CallFormat, opener: str) -> None:
-        self._format, self._opener = call_format, opener
-        self._head: list[str] = []
-        self._value: list[str] = []
+    def __init__(self, call_format: CallFormat, opener: str, closer: str, *, needs_closer: bool) -> None:
+        self.is_over = False
+        self.is_whole = False  # it is over, and its body is complete
+        self.leftover = ""  # once it is over: what it has been given that is not its own
+        self._has_body = False
+        self._format = call_format
+        self._opener = opener
+        self._closer = closer
+        self._needs_closer = needs_closer
+        self._body: list[str] = []
         self._tail: list[str] = []
-        self._head_length = self._depth = self._num_closed = 0  # the last counts the closer's characters
-        self._is_in_string = self._is_escaped = False
 
     @property
     def text(self) -> str:
-        return "".join([self._opener, *self._head, *self._value, *self._tail])
+        return "".join([self._opener, *self._body, *self._tail])
 
-    @property
-    def lacks_only_closer(self) -> bool:
-        return bool(self._value) and not (self._depth or self._num_closed)
+    def add(self, character: str) -> None:
+        if self._has_body:
+            self._add_to_tail(character)
+        elif not self._add_to_body(character):
+            self.is_over = True
+            self.leftover = character
+        elif self._has_body and not self._closer:
+            self.is_over = self.is_whole = True
 
-    @property
-    def is_whole(self) -> bool:
-        return bool(self._value) and not self._depth and self._num_closed == len(self._format.closer)
+    def finish(self, *, is_cut_off: bool) -> None:
+        """At the end of the reply. A model that ends its turn may leave out the last closer."""
+        self.is_over = True
+        self.is_whole = not is_cut_off and not self.leftover and self._may_end_here()
+        self._tail.append(self.leftover)
+        self.leftover = ""
 
-    def add(self, character: str) -> bool:
-        """False, if it cannot go on with that."""
-        if self._depth or (not self._value and character in self._format.json_starts):
-            self._add_to_value(character)
-        elif not self._value:
-            self._head_length += not character.isspace()
-            if self._head_length > self._format.longest_head:
-                return False
-            self._head.append(character)
-        else:
-            is_next = character == self._format.closer[self._num_closed]
-            if not (is_next or (character.isspace() and not self._num_closed)):
-                return False
+    @abstractmethod
+    def calls(self) -> list[Call]:
+        """Raises ValueError if it holds none."""
+
+    @abstractmethod
+    def _add_to_body(self, character: str) -> bool:
+        """False if the body cannot go on with that."""
+
+    def _may_end_here(self) -> bool:
+        return self._has_body
+
+    def _add_to_tail(self, character: str) -> None:
+        if character.isspace() and not self.leftover:
             self._tail.append(character)
-            self._num_closed += is_next
-        return True
+            return
+        self.leftover += character
+        if self.leftover == self._closer:
+            self._tail.append(self.leftover)
+            self.leftover = ""
+            self.is_over = self.is_whole = True
+        elif self.leftover == self._format.opener:  # the next call has begun, so only the closer is missing
+            self.is_over = self.is_whole = True
+        elif not (self._closer.startswith(self.leftover) or self._format.opener.startswith(self.leftover)):
+            self.is_over = True
+            self.is_whole = not self._needs_closer
+
+
+class JsonGroup(Group):
+    """The JSON's end is found by its brackets, so a marker within a string is only text."""
+
+    def __init__(self, call_format: CallFormat, opener: str) -> None:
+        self._has_opener = opener == call_format.opener
+        super().__init__(call_format, opener, call_format.closer if self._has_opener else "", needs_closer=True)
+        self._head_length = 0  # apart from white space
+        self._value_start: int | None = None
+        self._depth = 0
+        self._is_in_string = False
+        self._is_escaped = False
 
     def calls(self) -> list[Call]:
-        return self._format.read_json("".join(self._head), "".join(self._value))
+        head = "".join(self._body[: self._value_start])
+        value = "".join(self._body[self._value_start :])
+        return self._format.read_json(head, value, has_opener=self._has_opener)
 
-    def _add_to_value(self, character: str) -> None:
-        self._value.append(character)
+    def _add_to_body(self, character: str) -> bool:
+        if self._value_start is None:
+            if character == "{" or (character == "[" and not self._head_length):
+                self._value_start = len(self._body)
+            else:
+                self._head_length += not character.isspace()
+                if self._head_length > self._format.longest_head:
+                    return False
+        self._body.append(character)
+        if self._value_start is not None:
+            self._follow_json(character)
+        return True
+
+    def _follow_json(self, character: str) -> None:
         if self._is_escaped:
             self._is_escaped = False
         elif self._is_in_string:
-            self._is_escaped, self._is_in_string = character == "\\", character != '"'
+            self._is_escaped = character == "\\"
+            self._is_in_string = character != '"'
         else:
             self._is_in_string = character == '"'
             self._depth += (character in "{[") - (character in "}]")
+            self._has_body = not self._depth
 
 
-class TaggedGroup:
-    """From an opener on, up to the first closer that is not in quotes."""
+class TaggedGroup(Group):
+    """The body runs up to the first place outside quotes where its format says that it ends."""
 
-    def __init__(self, call_format: TaggedFormat, schemas: Mapping[str, Schema]) -> None:
-        self._format, self._schemas, self.is_whole = call_format, schemas, False
-        self._body: list[str] = []
-        self._ending = self._quote = ""  # since the last quote; what closes the one that is open
+    def __init__(self, call_format: TaggedFormat, opener: str, schemas: Mapping[str, Schema]) -> None:
+        closer = "" if call_format.last_tag == call_format.closer else call_format.closer
+        super().__init__(call_format, opener, closer, needs_closer=False)
+        self._tagged = call_format
+        self._schemas = schemas
+        self._unmatched_start = call_format.body_start
+        self._ending = ""  # since the last quote
+        self._quote = ""  # that closes the one that is open
         self._is_escaped = False
-        self._longest = max(map(len, [call_format.closer, *call_format.quotes, *call_format.quotes.values()]))
 
-    @property
-    def text(self) -> str:
-        return self._format.opener + "".join(self._body)
+    def calls(self) -> list[Call]:
+        return self._tagged.read_body("".join(self._body).removesuffix(self._format.closer), self._schemas)
 
-    @property
-    def lacks_only_closer(self) -> bool:
+    def _may_end_here(self) -> bool:
         return not self._quote
 
-    def add(self, character: str) -> bool:
+    def _add_to_body(self, character: str) -> bool:
+        if self._unmatched_start and not (character.isspace() and self._unmatched_start == self._tagged.body_start):
+            if character != self._unmatched_start[0]:
+                return False
+            self._unmatched_start = self._unmatched_start[1:]
         self._body.append(character)
-        ending = self._ending = (self._ending + character)[-self._longest :]
+        self._ending = (self._ending + character)[-_SEEN_CHARACTERS:]
         if self._is_escaped:
             self._is_escaped = False
         elif self._quote:
-            self._is_escaped = character == "\\" and self._quote in self._format.escaped_in
-            if ending.endswith(self._quote):
+            self._is_escaped = character == "\\" and self._quote == '"'
+            if self._ending.endswith(self._quote):
                 self._ending = self._quote = ""
-        elif ending.endswith(self._format.closer):
-            self.is_whole = True
-        elif opened := self._opened(ending):
-            self._ending, self._quote = "", self._format.quotes[opened]
+        elif self._ending.endswith(self._tagged.last_tag):
+            beginning = "".join(self._body[:_SEEN_CHARACTERS])
+            self._has_body = self._tagged.ends_after(beginning, self._ending.removesuffix(self._tagged.last_tag))
+        elif quote := self._tagged.quote_opened_by(self._ending):
+            self._ending = ""
+            self._quote = quote
         return True
-
-    def calls(self) -> list[Call]:
-        return self._format.read_body("".join(self._body).removesuffix(self._format.closer), self._schemas)
-
-    def _opened(self, ending: str) -> str | None:
-        """Gemma's quote has a plain one within it."""
-        return None if ending.endswith('<|"') else next(filter(ending.endswith, self._format.quotes), None)
-
-
-Group = JsonGroup | TaggedGroup

@@ -2,84 +2,178 @@
 
 import string
 from collections.abc import Mapping
-from contextlib import suppress
+from typing import NamedTuple
 
 from draftlane.chat.checks import json_object
-from draftlane.text.call_formats.interface import Call, CallFormat, Schema
+from draftlane.text.call_formats.interface import Call, CallFormat
 from draftlane.text.call_formats.tagged import TaggedFormat
 from draftlane.text.call_groups import Group, JsonGroup, TaggedGroup
 from draftlane.text.markers import split_at
+from draftlane.text.schemas.walk import Schema
 
 
-class CallParser:
-    """A call is held back until it is whole. One that is cut off, malformed or of an unknown tool is ordinary text."""
+class Piece(NamedTuple):
+    text: str
+    calls: tuple[Call, ...] = ()  # that the text is, if it is any
 
-    def __init__(self, call_format: CallFormat, schemas: Mapping[str, Schema], *, only_one: bool) -> None:
-        self.is_done = False
-        self._format, self._schemas, self._only_one = call_format, schemas, only_one
+
+class CallScanner:
+    """Cuts text into pieces, which join to all of it.
+
+    A call is held back until it is whole. One that is cut off, malformed or of an unknown tool is ordinary text.
+    """
+
+    def __init__(self, call_format: CallFormat, schemas: Mapping[str, Schema], *, may_be_json: bool = False) -> None:
+        """With `may_be_json`, the text is either calls or a JSON answer, in whose strings a marker is only text."""
+        self._format = call_format
+        self._schemas = schemas
+        self._may_be_json = may_be_json
+        self._markers = [call_format.opener, *call_format.bare_starts]
         self._group: Group | None = None
-        self._blank: list[str] | None = []  # since the start or the last call, or None once there is more than that
-        self._partial, self._has_called = "", False  # of an opener
-        self._content: list[str] = []
-        self._calls: list[Call] = []
+        self._partial = ""  # of a marker
+        self._is_after_text = False  # other than white space, since the start or the last call
+        self._pieces: list[Piece] = []
 
-    def feed(self, text: str) -> tuple[str, list[Call]]:
-        while text and not self.is_done:
+    def feed(self, text: str) -> list[Piece]:
+        while text:
             text = self._in_group(self._group, text) if self._group else self._in_text(text)
-        content, calls, self._content, self._calls = "".join(self._content), self._calls, [], []
-        return content, calls
+        pieces = self._pieces
+        self._pieces = []
+        return pieces
 
-    def finish(self, *, is_cut_off: bool) -> tuple[str, list[Call]]:
-        """A model that ends its turn may leave out the last closer."""
+    def finish(self, *, is_cut_off: bool) -> list[Piece]:
         if group := self._group:
-            self._end_group(group, is_whole=group.lacks_only_closer and not is_cut_off)
-        self._emit(self._partial)
-        if self._blank and not self._has_called:
-            self._content += self._blank
+            group.finish(is_cut_off=is_cut_off)
+            self._end_group(group)
+        self._add_text(self._partial)
+        self._partial = ""
         return self.feed("")
 
     def _in_text(self, text: str) -> str:
-        """Each of these two returns what it has not taken."""
-        if self._blank is not None and not self._partial:
-            rest = text.lstrip(string.whitespace + self._format.separators * self._has_called)
-            self._blank.append(text[: len(text) - len(rest)])
-            if (text := rest).startswith("{") and not self._format.needs_opener:
+        """This and the next return what they have not taken."""
+        if not (self._is_after_text or self._partial):
+            rest = text.lstrip(string.whitespace + self._format.separators)
+            if len(rest) < len(text):
+                self._pieces.append(Piece(text[: len(text) - len(rest)]))
+                return rest
+            if text.startswith("{") and not self._format.needs_opener:
                 self._group = JsonGroup(self._format, "")
                 return text
-        before, self._partial, after = split_at(self._format.opener, self._partial + text)
-        self._emit(before)
-        self._group = None if after is None else self._open_group()
-        return after or ""
-
-    def _open_group(self) -> Group:
+        split = split_at(self._markers, self._partial + text)
+        self._partial = split.partial
+        self._add_text(split.before)
+        if self._may_be_json and self._is_after_text:
+            self._add_text(split.marker + split.after)
+            return ""
+        if not split.marker:
+            return ""
+        in_body = self._format.bare_starts.get(split.marker, "")
+        opener = split.marker.removesuffix(in_body)
         if isinstance(self._format, TaggedFormat):
-            return TaggedGroup(self._format, self._schemas)
-        return JsonGroup(self._format, self._format.opener)
+            self._group = TaggedGroup(self._format, opener, self._schemas)
+        else:
+            self._group = JsonGroup(self._format, opener)
+        return in_body + split.after
 
     def _in_group(self, group: Group, text: str) -> str:
         for index, character in enumerate(text):
-            if not (fits := group.add(character)) or group.is_whole:
-                self._end_group(group, is_whole=fits)
-                return text[index + fits :]
+            group.add(character)
+            if group.is_over:
+                self._end_group(group)
+                return group.leftover + text[index + 1 :]
         return ""
 
-    def _end_group(self, group: Group, *, is_whole: bool) -> None:
-        self._group, calls = None, self._calls_in(group) if is_whole else []
-        if calls and all(name in self._schemas for name, _ in calls):
-            self._calls += calls[:1] if self._only_one else calls
-            self._blank, self._has_called, self.is_done = [], True, self._only_one
+    def _end_group(self, group: Group) -> None:
+        self._group = None
+        if calls := self._calls_in(group):
+            self._pieces.append(Piece(group.text, tuple(calls)))
+            self._is_after_text = False
         else:
-            self._emit(group.text)
+            self._add_text(group.text)
 
-    @staticmethod
-    def _calls_in(group: Group) -> list[Call]:
-        with suppress(ValueError):
-            for _, arguments in (calls := group.calls()):
+    def _calls_in(self, group: Group) -> list[Call]:
+        try:
+            calls = group.calls() if group.is_whole else []
+            for _, arguments in calls:
                 json_object("arguments", arguments)
-            return calls
-        return []
+        except (ValueError, RecursionError):
+            return []
+        return calls if all(name in self._schemas for name, _ in calls) else []
 
-    def _emit(self, text: str) -> None:
+    def _add_text(self, text: str) -> None:
         if text:
-            self._content += [*(self._blank or ()), text]
-            self._blank = None
+            self._pieces.append(Piece(text))
+            self._is_after_text = True
+
+
+class CallParser:
+    """Reads an answer. White space that only stands around calls is not content."""
+
+    def __init__(
+        self, call_format: CallFormat, schemas: Mapping[str, Schema], *, only_one: bool, may_be_json: bool = False
+    ) -> None:
+        self.is_done = False
+        self._scanner = CallScanner(call_format, schemas, may_be_json=may_be_json)
+        self._blank_characters = string.whitespace + call_format.separators
+        self._only_one = only_one
+        self._blank: list[str] | None = []  # since the start or the last call, or None once there is more than that
+        self._has_called = False
+
+    def feed(self, text: str) -> tuple[str, list[Call]]:
+        return self._read(self._scanner.feed(text))
+
+    def finish(self, *, is_cut_off: bool) -> tuple[str, list[Call]]:
+        content, calls = self._read(self._scanner.finish(is_cut_off=is_cut_off))
+        return content + ("" if self._has_called else "".join(self._blank or ())), calls
+
+    def _read(self, pieces: list[Piece]) -> tuple[str, list[Call]]:
+        content: list[str] = []
+        calls: list[Call] = []
+        for piece in pieces:
+            if self.is_done:
+                break
+            if piece.calls:
+                calls += piece.calls[:1] if self._only_one else piece.calls
+                self._blank = []
+                self._has_called = True
+                self.is_done = self._only_one
+            elif self._blank is not None and not piece.text.strip(self._blank_characters):
+                self._blank.append(piece.text)
+            else:
+                content += [*(self._blank or ()), piece.text]
+                self._blank = None
+        return "".join(content), calls
+
+
+class ThoughtCalls:
+    """Reads thinking, which a model may end with its calls before it has written the closer.
+
+    A call that more thinking follows was only being considered, and stays in the thinking.
+    """
+
+    def __init__(self, call_format: CallFormat, schemas: Mapping[str, Schema]) -> None:
+        self.last_considered: list[Call] = []
+        self._scanner = CallScanner(call_format, schemas)
+        self._held: list[Piece] = []  # calls, with nothing but white space after them
+
+    def feed(self, text: str) -> str:
+        return self._read(self._scanner.feed(text))
+
+    def finish(self, *, is_cut_off: bool) -> tuple[str, list[Call]]:
+        """The rest of the thinking, and the calls that ended it."""
+        thought = self._read(self._scanner.finish(is_cut_off=is_cut_off))
+        return thought, self._held_calls()
+
+    def _held_calls(self) -> list[Call]:
+        return [call for piece in self._held for call in piece.calls]
+
+    def _read(self, pieces: list[Piece]) -> str:
+        thought = []
+        for piece in pieces:
+            if piece.calls or (self._held and piece.text.isspace()):
+                self._held.append(piece)
+            else:
+                self.last_considered = self._held_calls() or self.last_considered
+                thought += [*(each.text for each in self._held), piece.text]
+                self._held = []
+        return "".join(thought)

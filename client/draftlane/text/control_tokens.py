@@ -13,7 +13,8 @@ from tokenizers import AddedToken, Tokenizer
 
 from draftlane.errors import InvalidRequestError
 
-_BRACKETED = re.compile(r"\s*(<\S.*>|\[\S.*\])\s*")
+# As in <|im_start|>. Brackets alone say nothing: Gemma has <table> for a word.
+_BARRED = re.compile(r"\s*(<[|\uff5c].*>|<.*[|\uff5c]>)\s*")
 
 
 def stand_in(index: int) -> str:
@@ -27,7 +28,7 @@ class ControlTokens:
 
         def is_control(token: AddedToken) -> bool:
             text = token.content
-            by_name = text in listed if listed else bool(_BRACKETED.fullmatch(text))
+            by_name = text in listed if listed else bool(_BARRED.fullmatch(text))
             return not text.isspace() and (token.special or by_name or text in template_text)
 
         added = tokenizer.get_added_tokens_decoder()

@@ -5,7 +5,6 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from draftlane.text.stops import StopStrings
 from draftlane.text.token_bytes import TokenBytes
 
 _LONGEST_PARTIAL_CHARACTER = 3  # bytes
@@ -26,42 +25,26 @@ class PromptEnd:
 
 
 class Detokenizer:
-    def __init__(
-        self,
-        token_bytes: TokenBytes,
-        prompt_end: PromptEnd,
-        stops: StopStrings,
-        *,
-        shown_ids: Container[int] = (),
-        keeps_stops: bool = False,
-    ) -> None:
+    def __init__(self, token_bytes: TokenBytes, prompt_end: PromptEnd, *, shown_ids: Container[int] = ()) -> None:
         """`shown_ids` are the special tokens that have text."""
-        self.keeps_stops, self._shown_ids = keeps_stops, shown_ids
-        self.num_characters = 0  # decoded so far, those held back included
+        self.token_bytes = token_bytes
+        self.num_characters = 0  # decoded so far
         self.continues_character = False  # the prompt ends inside a character, which the reply has taken over
-        self.token_bytes, self._stops, self._prompt_end = token_bytes, stops, prompt_end
-        self._has_text, self._is_first = prompt_end.has_text, True
+        self._shown_ids = shown_ids
+        self._prompt_end = prompt_end
+        self._has_text = prompt_end.has_text
+        self._is_first = True
         self._partial = b""  # of a character
-        self._held = ""  # may still become a stop string
 
-    def add(self, token: int, *, may_stop: bool) -> tuple[str, bool]:
-        """Returns the text that is now certain, and whether a stop string ends the reply."""
-        piece, stops = self._decode(token), self._stops
+    def add(self, token: int) -> str:
+        """Returns the characters that the token completes."""
+        piece = self._decode(token)
         self.num_characters += len(piece)
-        piece += stops.stand_ins.get(token, "")
-        if not (self._held or stops.may_start_in(piece)):
-            return stops.visible(piece), False
-        text = self._held + piece
-        if may_stop and (found := stops.find(text, len(self._held))):
-            self._held, self._partial = "", b""
-            return stops.visible(text[: found.stop if self.keeps_stops else found.start]), True
-        start = stops.partial_start(text)
-        self._held = text[start:]
-        return stops.visible(text[:start]), False
+        return piece
 
     def finish(self) -> str:
-        """The text that was held back."""
-        return self._stops.visible(self._held) + self._partial.decode(errors="replace")
+        """What is left of a character that was never completed."""
+        return self._partial.decode(errors="replace")
 
     def _decode(self, token: int) -> str:
         data = self.token_bytes.in_text(token)

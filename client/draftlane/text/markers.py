@@ -1,11 +1,20 @@
-"""Finds a marker in text that arrives in pieces."""
+"""Finds markers in text that arrives in pieces."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 
-def split_at(marker: str, text: str) -> tuple[str, str, str | None]:
-    """What comes before it; any ending that may still become it; and if it is there, what follows it."""
-    before, found, after = text.partition(marker)
-    if found:
-        return before, "", after
-    starts = range(max(0, len(text) - len(marker) + 1), len(text))
-    start = next((start for start in starts if marker.startswith(text[start:])), len(text))
-    return text[:start], text[start:], None
+class Split(NamedTuple):
+    before: str
+    marker: str = ""  # the first that is there, if any is
+    after: str = ""
+    partial: str = ""  # if none is, the ending that may still become one
+
+
+def split_at(markers: Sequence[str], text: str) -> Split:
+    if found := [(start, marker) for marker in markers if (start := text.find(marker)) >= 0]:
+        start, marker = min(found)
+        return Split(text[:start], marker, text[start + len(marker) :])
+    starts = range(max(0, len(text) - max(map(len, markers)) + 1), len(text))
+    start = next((at for at in starts if any(marker.startswith(text[at:]) for marker in markers)), len(text))
+    return Split(text[:start], partial=text[start:])

@@ -22,6 +22,7 @@ class ReasoningFormat:
 _THINK = ReasoningFormat("<think>", "</think>", "\n\n")
 _FORMATS = {"qwen3": _THINK, "deepseek_r1": _THINK, "mistral": ReasoningFormat("[THINK]", "[/THINK]", "")}
 _FORMATS["gemma4"] = ReasoningFormat("<|channel>", "<channel|>", "", "thought\n")
+REASONING_MARKERS = frozenset(marker for each in _FORMATS.values() for marker in (each.marker, each.closer))
 
 
 def choose_reasoning_format(name: str, template_text: str) -> ReasoningFormat | None:
@@ -64,8 +65,12 @@ class ReasoningParser:
         if self._is_undecided:
             text = self._decide(text)
         if self.is_thinking:
-            thought, self._partial, after = split_at(self._format.closer, self._partial + text)
-            self.is_thinking, self._gap, text = after is None, self._format.gap, after or ""
+            split = split_at([self._format.closer], self._partial + text)
+            thought = split.before
+            text = split.after
+            self._partial = split.partial
+            self.is_thinking = not split.marker
+            self._gap = self._format.gap
         if self._gap and text:
             length = common_length(self._gap.encode(), text.encode())
             self._gap, text = self._gap[length:] if length == len(text) else "", text[length:]

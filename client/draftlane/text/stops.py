@@ -45,3 +45,30 @@ class StopStrings:
 
     def visible(self, text: str) -> str:
         return text.translate(self._without_stand_ins) if self.stand_ins else text
+
+
+class StopFinder:
+    """Looks for the stop strings in one reply's answer."""
+
+    def __init__(self, stops: StopStrings, *, keeps_stops: bool) -> None:
+        self._stops = stops
+        self._keeps_stops = keeps_stops
+        self._held = ""  # may still become a stop string
+
+    def add(self, token: int, piece: str, *, may_stop: bool) -> tuple[str, bool]:
+        """Takes a token and its text. Returns what is now certain, and whether a stop string ends the reply."""
+        stops = self._stops
+        piece += stops.stand_ins.get(token, "")
+        if not (self._held or stops.may_start_in(piece)):
+            return stops.visible(piece), False
+        text = self._held + piece
+        if may_stop and (found := stops.find(text, len(self._held))):
+            self._held = ""
+            return stops.visible(text[: found.stop if self._keeps_stops else found.start]), True
+        start = stops.partial_start(text)
+        self._held = text[start:]
+        return stops.visible(text[:start]), False
+
+    def finish(self) -> str:
+        """The text that was held back."""
+        return self._stops.visible(self._held)

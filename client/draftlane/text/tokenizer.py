@@ -6,19 +6,34 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from draftlane.abandonment import stop_if_abandoned
 from draftlane.chat.messages import Message
 from draftlane.chat.options import PLAIN_CHAT, ChatOptions
 from draftlane.errors import InvalidRequestError, PromptTooLongError
 from draftlane.protocol import TokenizerFiles
+from draftlane.text.call_formats.registry import all_formats
 from draftlane.text.chat_template import Chat, ChatTemplate
 from draftlane.text.control_tokens import ControlTokens
+from draftlane.text.own_text import Composed, Own
+from draftlane.text.reasoning import REASONING_MARKERS
 from draftlane.text.token_bytes import TokenBytes
 
 _TAIL_CHARACTERS = 256
 _SLICE_CHARACTERS = 2**15
 _TOKENS_ADDED_BY_A_CUT = 64  # far more than we have seen
-_ROLES = "system", "developer", "user", "assistant", "tool"
-_FIELDS = "role", "content", "name", "reasoning", "reasoning_content", "tool_calls", "tool_call_id"
+_ROLES = "system", "developer", "user", "assistant", "tool", "tool_response"
+_FIELDS = (
+    "role",
+    "content",
+    "name",
+    "reasoning",
+    "reasoning_content",
+    "thinking",
+    "text",
+    "tools",
+    "tool_calls",
+    "tool_call_id",
+)
 _TEMPLATE_WORDS = frozenset((*_ROLES, *_FIELDS, "id", "type", "function", "description", "parameters", "arguments"))
 
 
@@ -28,8 +43,16 @@ class PromptEncoder:
         self.eos_token_ids, self.defaults = files.eos_token_ids, files.defaults
         self.token_bytes = TokenBytes(self.tokenizer)
         self.template = ChatTemplate(files.chat_template, files.special_tokens)
-        self.controls = ControlTokens(self.tokenizer, self.template.literal_text, files.control_tokens)
+        self._tool_template = self.template
+        if files.tool_chat_template:
+            self._tool_template = ChatTemplate(files.tool_chat_template, files.special_tokens)
+        written = [text for each in (self.template, self._tool_template) for text in each.all_text]
+        self.controls = ControlTokens(self.tokenizer, "\0".join([*written, *_markers()]), files.control_tokens)
         self._shared_ids: dict[int, int] = {}
+
+    def template_for(self, options: ChatOptions) -> ChatTemplate:
+        """As in transformers, a chat that has tools gets the template named `tool_use`, if there is one."""
+        return self._tool_template if options.offered_tools else self.template
 
     def encode(
         self,
@@ -47,7 +70,8 @@ class PromptEncoder:
         if isinstance(prompt, str):
             text = prompt[self._start_of_tail(prompt, max_context, keep) :]
             return self._tokenise(text, add_special_tokens=add_special_tokens is not False)
-        text = self.template.render(chat := self.template.prepare(prompt, options))
+        template = self.template_for(options)
+        text = template.render(chat := template.prepare(prompt, options))
         start, chosen = self._start_of_tail(text, max_context, keep), self._safe_rendering(chat, text)
         if start:
             chosen, text = chosen[start - len(text) :], text[start:]
@@ -75,13 +99,14 @@ class PromptEncoder:
         variables = {name: self._masked(value) for name, value in chat.variables.items()}
         if (masked := replace(chat, messages=self._masked(chat.messages), variables=variables)) == chat:
             return text
-        safe = self.template.render(masked)
+        template = self.template_for(chat.options)
+        safe = template.render(masked)
         if (templates_own := self.controls.written_in(safe)) == self.controls.written_in(text):
             return text
         # A template may look for tokens in the assistant's turns, to leave out their thinking. Let it, if that is all.
         pairs = zip(chat.messages, masked.messages, strict=True)
         mixed = replace(masked, messages=[plain if plain["role"] == "assistant" else other for plain, other in pairs])
-        if mixed != masked and self.controls.written_in(closer := self.template.render(mixed)) == templates_own:
+        if mixed != masked and self.controls.written_in(closer := template.render(mixed)) == templates_own:
             safe = closer
         return self.controls.mend_escapes(safe, text)
 
@@ -90,13 +115,17 @@ class PromptEncoder:
             return {self._masked(name): self._masked(item) for name, item in value.items()}
         if isinstance(value, list):
             return list(map(self._masked, value))
-        return self.controls.mask(value) if isinstance(value, str) and value not in _TEMPLATE_WORDS else value
+        if isinstance(value, Composed):
+            return Composed(tuple(map(self._masked, value.pieces)))
+        is_clients = isinstance(value, str) and not isinstance(value, Own) and value not in _TEMPLATE_WORDS
+        return self.controls.mask(value) if is_clients else value
 
     def _start_of_tail(self, text: str, max_context: int, keep: int | None) -> int:
         """A long text is first counted in slices, so the time and memory spent on it depend only on the context."""
         _require_unicode(text)
         count = 0
         for start in range(len(text) - _SLICE_CHARACTERS, 0, -_SLICE_CHARACTERS):
+            stop_if_abandoned()
             count += len(self._tokenise(text[start : start + _SLICE_CHARACTERS])) - _TOKENS_ADDED_BY_A_CUT
             if keep and count > keep:
                 return start
@@ -114,6 +143,12 @@ class PromptEncoder:
         # The batch form releases the GIL.
         ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+
+def _markers() -> list[str]:
+    """Those of turns, calls, results and thinking, which a model may know though its template does not write them."""
+    of_calls = (marker for each in all_formats() for marker in (each.opener, each.closer, *each.inner_markers))
+    return [*of_calls, *REASONING_MARKERS, "<tool_response>", "</tool_response>", "[INST]", "[/INST]"]
 
 
 def _require_unicode(text: str) -> None:

@@ -5,53 +5,114 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 from draftlane.chat.checks import json_object
 from draftlane.chat.messages import Message, ToolCall
 from draftlane.chat.options import Tool
+from draftlane.chat.structured import StructuredOutput
+from draftlane.errors import InvalidRequestError
+from draftlane.text.call_formats.hermes import Hermes
+from draftlane.text.call_formats.interface import CallFormat
+from draftlane.text.own_text import Composed, Own
 
+Turn = dict[str, Any]
+"""A message as a template sees it."""
+
+DEFAULT_SYSTEM_TEXT = "You are a helpful assistant."
+
+_BEFORE_TOOLS = Own("You have access to the following tools:\n<tools>\n")
 # Small models are touchy: one that is told of the result's tags here writes those in place of a call.
-_INSTRUCTIONS = """You have access to the following tools:
-<tools>
-{tools}
+_AFTER_TOOLS = Own("""
 </tools>
 
 Answer in plain words if you can. Only if the request needs one of these tools, reply with a call to it, in this format:
 <tool_call>
-{{"name": "function_name", "arguments": {{"argument": "value"}}}}
-</tool_call>"""
+{"name": "function_name", "arguments": {"argument": "value"}}
+</tool_call>""")
 # With the tags alone, they make the same call again.
-_RESULTS = "The tool returned this:\n{}\nIf that is all you need, answer me in plain words."
+_BEFORE_RESULTS = Own("The tool returned this:")
+_AFTER_RESULTS = Own("\nIf that is all you need, answer me in plain words.")
 _TAG_START = re.compile(r"<(?=/?tool(s|_call|_response)>)")
 
 
-def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    turns: list[Message] = []
-    for are_results, group in groupby(messages, lambda message: message.role == "tool"):
-        if are_results:
-            results = (f"<tool_response>\n{_TAG_START.sub('&lt;', each.content)}\n</tool_response>" for each in group)
-            turns.append(Message("user", _RESULTS.format("\n".join(results))))
-        else:
-            turns += map(_with_calls_as_text, group)
+def with_tools_as_text(turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]:
     if not tools:
-        return turns
-    instructions = _INSTRUCTIONS.format(tools="\n".join(_json(tool.as_dict()) for tool in tools))
-    if turns[0].role in ("system", "developer"):
-        return [replace(turns[0], content=f"{turns[0].content}\n\n{instructions}"), *turns[1:]]
-    return [Message("system", f"You are a helpful assistant. {instructions}"), *turns]
+        return list(turns)
+    listed = "\n".join(_escaped(json.dumps(tool.as_dict(), ensure_ascii=False)) for tool in tools)
+    instructions = _BEFORE_TOOLS, listed, _AFTER_TOOLS
+    if turns[0]["role"] in ("system", "developer"):
+        return [turns[0] | {"content": Composed((turns[0]["content"], "\n\n", *instructions))}, *turns[1:]]
+    return [{"role": "system", "content": Composed((Own(f"{DEFAULT_SYSTEM_TEXT} "), *instructions))}, *turns]
 
 
-def arguments_of(call: ToolCall) -> dict[str, object]:
-    return json_object(f"the arguments of the call to {call.name}", call.arguments or "{}")
+def with_results_as_text(turns: Sequence[Turn]) -> list[Turn]:
+    """Results become a user's turn, with any that follows them, since many templates want the roles to alternate."""
+    made: list[Turn] = []
+    pieces: list[str] = []
+    for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
+        run = list(group)
+        if are_results:
+            pieces = [_BEFORE_RESULTS]
+            for result in run:
+                pieces += (
+                    Own("\n<tool_response>\n"),
+                    _TAG_START.sub("&lt;", result["content"]),
+                    Own("\n</tool_response>"),
+                )
+            pieces.append(_AFTER_RESULTS)
+            made.append({"role": "user", "content": Composed(tuple(pieces))})
+            continue
+        if pieces and run[0]["role"] == "user":
+            made[-1]["content"] = Composed((*pieces, "\n\n", run.pop(0)["content"]))
+        made += run
+    return made
 
 
-def _with_calls_as_text(message: Message) -> Message:
-    if not message.tool_calls:
-        return message
-    calls = (_json({"name": call.name, "arguments": arguments_of(call)}) for call in message.tool_calls)
-    parts = [message.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-    return replace(message, content="\n".join(filter(None, parts)), tool_calls=())
+def calls_as_text(message: Message, call_format: CallFormat | None) -> Composed:
+    """An assistant's content and then its calls, in the model's own format or else in ours."""
+    calls = [(call.name, _arguments_as_text(call)) for call in message.tool_calls]
+    form = call_format or Hermes()
+    pieces = form.write(calls if call_format else [(name, _escaped(text)) for name, text in calls])
+    gap = "\n" if message.content and (isinstance(form, Hermes) or not form.needs_opener) else ""
+    return Composed((message.content, gap, *pieces))
 
 
-def _json(value: object) -> str:
-    return _TAG_START.sub(r"\\u003c", json.dumps(value, ensure_ascii=False))
+def arguments_of(call: ToolCall) -> dict[str, object] | None:
+    """None if they are not a JSON object, as when the reply that made the call was cut off."""
+    try:
+        return json_object("arguments", call.arguments or "{}")
+    except InvalidRequestError:
+        return None
+
+
+def with_format_instructions(messages: Sequence[Message], answer: StructuredOutput) -> list[Message]:
+    """For a model that may give either a formatted answer or calls.
+
+    The grammar bans plain words, so a model that does not know of the format sees a call as its only way to reply. The
+    instructions join the first user's turn, since a system turn would displace the template's own.
+    """
+    if answer.schema is not None:
+        form = f"only JSON that matches this schema:\n{json.dumps(answer.schema, ensure_ascii=False)}"
+    elif answer.choice:
+        form = f"exactly one of these: {json.dumps(list(answer.choice), ensure_ascii=False)}"
+    elif answer.regex is not None:
+        form = f"only text that matches this regular expression:\n{answer.regex}"
+    else:
+        form = f"only text that matches this grammar:\n{answer.grammar}"
+    instructions = (
+        f"Call a tool first if you need one. When you have what you need, call no more, and reply with {form}"
+    )
+    told = list(messages)
+    place = next((index for index, each in enumerate(told) if each.role == "user"), 0)
+    told[place] = replace(told[place], content=f"{told[place].content}\n\n{instructions}")
+    return told
+
+
+def _arguments_as_text(call: ToolCall) -> str:
+    arguments = arguments_of(call)
+    return call.arguments if arguments is None else json.dumps(arguments, ensure_ascii=False)
+
+
+def _escaped(json_text: str) -> str:
+    return _TAG_START.sub(r"\\u003c", json_text)

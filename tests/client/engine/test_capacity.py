@@ -39,12 +39,13 @@ async def test_two_coordinators_share_a_tight_cache(cluster, tiny):
     assert list(map(content, first + second)) == expected
 
 
-async def test_a_request_larger_than_the_whole_cache_is_refused_and_one_that_fills_it_runs(cluster, tiny):
+async def test_a_prompt_that_fills_the_whole_cache_is_refused_and_a_reply_is_cut_to_it(cluster, tiny):
     async with connect(cluster.target(tiny, cache_bytes=4 * PAGE_BYTES), cluster.drafter(tiny)) as coordinator:
-        for request in (Request([1] * 40, max_tokens=25), Request([1] * 64)):
-            with pytest.raises(InvalidRequestError, match="whole KV cache holds 64"):
-                await coordinator.generate(request)
-        assert len((await coordinator.generate(Request([1] * 40, ignore_eos=True))).token_ids) == 24
+        with pytest.raises(InvalidRequestError, match="whole KV cache holds 64"):
+            await coordinator.generate(Request([1] * 64))
+        for max_tokens in (None, 25, 32_000):
+            reply = await coordinator.generate(Request([1] * 40, max_tokens=max_tokens, ignore_eos=True))
+            assert (len(reply.token_ids), reply.finish_reason) == (24, "length")
 
 
 async def test_cancelling_100_streams_empties_both_caches(cluster, tiny):

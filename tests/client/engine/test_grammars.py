@@ -152,11 +152,8 @@ async def test_min_tokens_holds_back_the_end_only_where_the_grammar_can_go_on(cl
 @pytest.mark.parametrize(
     ("schema", "named"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"properties": {"a": {"not": {"const": 1}}}}, "not"),
-        ({"type": "string", "format": "colour"}, "colour"),
-        ({"oneOf": [{"minimum": 1}, {"maximum": 5}], "x-guidance": {"coerce_one_of": True}}, "oneOf"),
-        ({"type": "string", "pattern": "(?=a)"}, "look-"),
+        ({"type": "string", "pattern": "(a"}, "group that is not closed"),
+        ({"$dynamicRef": "#a"}, "dynamicRef"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"$ref": "URL/schema.json"}, r"\$ref"),
         ({"$id": "URL/own.json", "$ref": "other.json"}, "other.json"),

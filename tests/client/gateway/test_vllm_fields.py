@@ -148,7 +148,7 @@ async def test_prompt_log_probabilities_count_against_the_gateway_s_memory(clust
 
 
 async def test_the_generation_config_gives_what_a_request_leaves_out(cluster, tiny, tmp_path):
-    config = {"top_k": 1, "max_new_tokens": 20, "temperature": "warm", "top_p": None, "eos_token_id": 999}
+    config = {"top_k": 1, "max_new_tokens": 20, "temperature": "warm", "top_p": None}
     ((folder := save_model(tmp_path)) / "generation_config.json").write_text(json.dumps(config))
     target = cluster.target(folder)
 

@@ -90,7 +90,7 @@ def test_a_call_that_is_cut_off_is_text(kind):
 @each_format
 @pytest.mark.parametrize(
     "call",
-    [("g", "{}"), ("f", "{'a' 1}"), ("f", '{"a": NaN}'), ("f", '{"a": 1,}'), ("f", "[]"), ("f", '{"a": "\\ud800"}')],
+    [("g", "{}"), ("f", "{'a' 1}"), ("f", '{"a": NaN}'), ("f", '{"a": ,}'), ("f", "[]"), ("f", '{"a": "\\ud800"}')],
 )
 def test_a_malformed_call_is_text(kind, call):
     assert parse(kind, [text := WRITERS[kind]([call])]) == (text, [])

@@ -11,7 +11,7 @@ from draftlane import InvalidRequestError, Message
 from draftlane.errors import PromptTooLongError
 from draftlane.protocol import TokenizerFiles
 from draftlane.text.detokenizer import Detokenizer, PromptEnd
-from draftlane.text.stops import StopStrings
+from draftlane.text.stops import StopFinder, StopStrings
 from draftlane.text.tokenizer import PromptEncoder
 from tests.support.models import START, byte_tokenizer
 from tests.support.vocabularies import CHATML, SPECIAL, UNFLAGGED, WORDS, as_transformers, byte_level, sentencepiece
@@ -63,13 +63,14 @@ def controls_in(kind, tokens):
 def streamed(kind, tokens, prompt=(), stops=()):
     own = encoder("", kind)
     stop_strings = StopStrings(stops, own.controls, own.token_bytes.special_ids)
-    detokenizer, text = Detokenizer(own.token_bytes, PromptEnd.of(prompt, own.token_bytes), stop_strings), ""
+    detokenizer, text = Detokenizer(own.token_bytes, PromptEnd.of(prompt, own.token_bytes)), ""
+    finder = StopFinder(stop_strings, keeps_stops=False)
     for token in tokens:
-        piece, stopped = detokenizer.add(token, may_stop=True)
+        piece, stopped = finder.add(token, detokenizer.add(token), may_stop=True)
         text += piece
         if stopped:
-            break
-    return text + detokenizer.finish()
+            return text
+    return text + finder.finish() + detokenizer.finish()
 
 
 @both_kinds

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from draftlane import ChatOptions, InvalidRequestError, Message, Tool, ToolCall
-from draftlane.text.schemas import narrowed
+from draftlane import ChatOptions, Message, Tool, ToolCall
+from draftlane.text.schemas.simplify import simplify
 from tests.support.formats import IDS, TEMPLATES, THINKING, WEATHER, encoder
 
 
@@ -46,11 +46,6 @@ def test_with_no_choice_of_tool_none_is_described(name):
     assert len(own.encode(messages, 999, ChatOptions(tools=[WEATHER]))) > 200
 
 
-def test_a_replayed_call_needs_json_arguments():
-    with pytest.raises(InvalidRequestError, match="arguments of the call to f"):
-        encoder(TEMPLATES["hermes"]).encode([Message("assistant", "", tool_calls=[ToolCall("1", "f", "{")])], 99)
-
-
 def test_a_prompt_keeps_its_start_when_masking_makes_it_longer():
     own = encoder("Start{{ messages[0].content.replace('<think>', '') }}")
     assert bytes(own.encode([Message("user", "<think></s>")], 99)) == b"Start<think></s>"
@@ -69,12 +64,12 @@ def test_a_long_prompt_that_is_truncated_has_the_whole_one_s_last_tokens():
         ({"properties": {"a": {}}, "required": ["b"]}, False),
         ({"properties": {"a": {}}, "additionalProperties": True}, False),
         ({"properties": {"a": {}}, "allOf": [{"required": ["b"]}]}, False),
-        ({"properties": {"a": {"oneOf": []}}}, False),
+        ({"properties": {"a": {}}, "anyOf": [{"required": ["b"]}]}, False),
         ({"properties": {"allOf": {}, "oneOf": {"const": {"properties": {}}}}}, True),
     ],
 )
 def test_an_object_is_closed_only_where_that_is_safe(schema, is_closed):
-    made = narrowed(schema | {"x-guidance": {"lenient": True}})
+    made = simplify(schema | {"x-guidance": {"lenient": True}}).schema
     assert (made.get("additionalProperties") is False) == is_closed
     assert made["properties"] == schema["properties"]
     assert "lenient" not in made["x-guidance"]

@@ -2,18 +2,30 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 
-from draftlane.text.call_formats.interface import CallFormat, Repeat, Spell, literal
+from draftlane.text.call_formats.interface import Call, CallFormat, Repeat
+from draftlane.text.lark import LarkWriter, literal
+from draftlane.text.own_text import Own
 
 
 class MistralList(CallFormat):
-    name, opener = "mistral", "[TOOL_CALLS]"
+    """Both kinds are read from either model, and only the grammar and the prompt keep to one."""
+
+    name = "mistral"
+    opener = "[TOOL_CALLS]"
+    inner_markers = "[ARGS]", "[CALL_ID]"
+    longest_head = 192
+    opener_starts_each_call = False
 
     def is_written_by(self, template_text: str) -> bool:
         return self.opener in template_text and "[ARGS]" not in template_text
 
-    def calls_rule(self, spell: Spell, more: Repeat) -> str:
-        return '" "? "[" call' + more('", " call') + ' "]"'
+    def calls_rule(self, lark: LarkWriter, call: str, more: Repeat) -> str:
+        return f'" "? "[" {call}' + more(f'", " {call}') + ' "]"'
+
+    def name_in(self, head: str) -> str:
+        return re.sub(r"(\[CALL_ID\]\w*)?(\[ARGS\])?\Z", "", head).strip()
 
     def new_id(self, digest: str) -> str:
         return digest[:9]
@@ -25,18 +37,17 @@ class MistralList(CallFormat):
 
 
 class MistralArgs(MistralList):
-    inner_markers, json_starts, longest_head = ("[ARGS]", "[CALL_ID]"), "{", 192
+    opener_starts_each_call = True
 
     def is_written_by(self, template_text: str) -> bool:
         return self.opener in template_text and "[ARGS]" in template_text
 
-    def calls_rule(self, spell: Spell, more: Repeat) -> str:
-        return "call" + more(f"{spell(self.opener)} call")
+    def calls_rule(self, lark: LarkWriter, call: str, more: Repeat) -> str:
+        return call + more(f"{lark.marker(self.opener)} {call}")
 
-    def call_rule(self, spell: Spell, name: str, arguments: str) -> str:
-        return f"{literal(name)} {spell('[ARGS]')} {arguments}"
+    def call_rule(self, lark: LarkWriter, name: str, arguments: str) -> str:
+        call_id = f"{lark.marker('[CALL_ID]')} /[0-9A-Za-z]{{9}}/"  # which Mistral Small 3.2 writes
+        return f"{literal(name)} ({call_id})? {lark.marker('[ARGS]')} {arguments}"
 
-    def read(self, head: str, value: str) -> list[tuple[str, str]]:
-        if not (found := re.fullmatch(r"(.+?)(\[CALL_ID\]\w*)?\[ARGS\]", head.strip())):
-            raise ValueError("not a call")
-        return [(found[1], value)]
+    def write(self, calls: Sequence[Call]) -> list[str]:
+        return [piece for name, arguments in calls for piece in (Own(self.opener), name, Own("[ARGS]"), arguments)]
