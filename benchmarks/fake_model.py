@@ -72,6 +72,12 @@ class FakeModel:
             tokens.append(truth[len(held)])
         return tokens
 
+    def forced(self, key: str) -> list[int]:
+        """Whatever a lane's grammar is, it forces the first 3 tokens of every 8. These follow its newest token."""
+        held = self._held[key]
+        position = len(held) + 1
+        return self._stream(held[0])[0][position : position - position % 8 + 3]
+
     def go_on(self, key: str) -> Verdict | None:
         """One more pass of a lane that is held, from the token that it last got."""
         if not (held := self._held.get(key)):

@@ -22,6 +22,7 @@ from draftlane.protocol import ServiceInfo, Timing, TokenizerFiles
 from draftlane.replicas.calibration import Calibration
 from draftlane.rpc.clients import CallTimedOutError
 from draftlane.rpc.transport import Transport
+from draftlane_proto.grammar import Grammar
 from draftlane_proto.messages import Chain, Hold, Outcome, Share, Status, Verdict, Window
 
 Result = TypeVar("Result")
@@ -137,6 +138,7 @@ class _FakeClockLoop(asyncio.SelectorEventLoop):
 class _FakeClient:
     address, free_pages, draining = "simulated", 10**6, False
     share, is_releasing = Share(), False
+    grammar_engine = ""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -148,7 +150,7 @@ class _FakeClient:
         )
         sizes = {"vocabulary_size": VOCABULARY, "max_context": 4000, "page_tokens": 16, "total_pages": self.free_pages}
         own = {name: getattr(self._world, name) for name in ("max_rows", "runs_ahead", "drafts_ahead", "device_id")}
-        return ServiceInfo(**names, **sizes, **own)  # type: ignore[arg-type]
+        return ServiceInfo(**names, **sizes, **own, grammar_engine=self.grammar_engine)  # type: ignore[arg-type]
 
     def release(self, keys: Sequence[str]) -> None:
         self._model.release(keys)
@@ -168,6 +170,11 @@ class _FakeClient:
 
 
 class FakeTarget(_FakeClient):
+    grammar_engine = "simulated"
+
+    async def put_grammar(self, grammar: Grammar, salt: bytes) -> float:
+        return 0.0
+
     async def tokenizer(self) -> TokenizerFiles:
         length = self._world.reply_tokens
         return replace(tokenizer_files(), eos_token_ids=frozenset(range(VOCABULARY // length if length else 0)))
@@ -182,6 +189,9 @@ class FakeTarget(_FakeClient):
         verdicts = [
             Verdict(Status(Outcome.OK), self._model.verify(w.entry, w.drafts, w.leaves, w.sample)) for w in windows
         ]
+        for window, verdict in zip(windows, verdicts, strict=True):
+            if window.entry.grammar_digest and verdict.tokens:
+                verdict.forced = self._model.forced(window.entry.key)
         rows = sum(len(window.entry.tokens) + len(window.drafts) + len(window.leaves) for window in windows)
         assert rows <= self._world.max_rows
         await asyncio.sleep(0)  # a drafter's call that goes out beside this one

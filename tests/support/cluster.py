@@ -3,6 +3,8 @@
 import asyncio
 import threading
 import time
+from contextlib import asynccontextmanager, closing, suppress
+from types import SimpleNamespace
 
 import grpc
 
@@ -167,3 +169,27 @@ def entry(key, tokens, position=0, sequence=1, prompt_length=0, **sampling):
         sampling=model_pb2.Sampling(**sampling),
         prompt_length=prompt_length,
     )
+
+
+@asynccontextmanager
+async def freezable(node):
+    """A relay to the node. Once its `thawed` is cleared, connections stay open and nothing passes, as with SIGSTOP."""
+    host, _, port = node.address.rpartition(":")
+    thawed = asyncio.Event()
+    thawed.set()
+
+    async def copy(reader, writer):
+        with suppress(OSError), closing(writer):
+            while data := await reader.read(2**16):
+                await thawed.wait()
+                writer.write(data)
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(host, port)
+        with suppress(asyncio.CancelledError):  # which the server would log
+            await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+    server = await asyncio.start_server(relay, "127.0.0.1", 0)
+    with closing(server):
+        yield SimpleNamespace(address=f"127.0.0.1:{server.sockets[0].getsockname()[1]}", thawed=thawed)
+    thawed.set()

@@ -9,7 +9,7 @@ from draftlane.text.tokenizer import PromptEncoder
 from tests.support.models import EOS, TEMPLATE, build_model, byte_tokenizer
 
 _SPECIAL = "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<|start_header_id|>", "[THINK]", "[/THINK]"
-_UNFLAGGED = "<tool_call>", "</tool_call>", "<think>", "</think>"
+_UNFLAGGED = "<tool_call>", "</tool_call>", "<think>", "</think>", "<table>"
 _SPECIAL += (
     "<|tool_call>",
     "<tool_call|>",

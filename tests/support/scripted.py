@@ -11,12 +11,17 @@ from tests.support.models import EOS
 
 class Scripted:
     def __init__(self, gateway, target):
-        self.gateway, self.tokenizer, self._script = gateway, tokenizer(), []
+        self.gateway = gateway
+        self.tokenizer = tokenizer()
+        self.last_prompt = ""
+        self._script = []
         target.intercept = self._say_the_next_token
 
     def _say_the_next_token(self, request, context, answer):
         reply = answer(request, context)
         for window, verdict in zip(request.windows, reply.verdicts, strict=True):
+            if window.lane.position == 0:
+                self.last_prompt = self.tokenizer.decode(list(window.lane.tokens), skip_special_tokens=False)
             if verdict.tokens:
                 place = window.lane.position + len(window.lane.tokens) - window.lane.prompt_length
                 verdict.tokens[:] = self._script[place : place + 1] or [EOS]
@@ -26,6 +31,11 @@ class Scripted:
         """The status and the body of the answer to a chat, in which the model writes this text."""
         self._script = self.tokenizer.encode(text).ids
         return await self.gateway.call("POST", CHAT, json={"messages": HELLO, "draft": False, **body})
+
+    async def stream(self, text, **body):
+        self._script = self.tokenizer.encode(text).ids
+        async with self.gateway.http.post(CHAT, json={"messages": HELLO, "stream": True, **body}) as response:
+            return await response.text()
 
     async def reply(self, text, **body):
         """The thinking, the content and the calls."""

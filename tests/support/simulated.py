@@ -9,7 +9,7 @@ from draftlane import Policy, Request
 PROMPTS = workload()
 
 
-def play(world, *phases, policy=None, each_round=lambda rounds: None):
+def play(world, *phases, policy=None, each_round=lambda rounds: None, **terms):
     """Each phase is the reply lengths of streams that start together. Returns every phase's rounds, and the tokens."""
     rounds, by_phase, tokens = [], [], []
 
@@ -23,7 +23,8 @@ def play(world, *phases, policy=None, each_round=lambda rounds: None):
             for lengths in phases:
                 start = len(rounds)
                 requests = [
-                    Request(PROMPTS.prompt(len(tokens) + i), max_tokens=length) for i, length in enumerate(lengths)
+                    Request(PROMPTS.prompt(len(tokens) + i), max_tokens=length, **terms)
+                    for i, length in enumerate(lengths)
                 ]
                 tokens.extend(reply.token_ids for reply in await asyncio.gather(*map(coordinator.generate, requests)))
                 by_phase.append(rounds[start:])

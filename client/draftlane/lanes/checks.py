@@ -18,7 +18,7 @@ class ReplyChecker:
     async def require_valid(self, owner: Owner, checks: Sequence[Check]) -> None:
         for check in checks:
             if fault := await self._thread.run(owner, partial(self._checker.fault_in, check.text, check.schema)):
-                raise InvalidReplyError(f"{check.subject} does not match its schema: {fault}")
+                raise InvalidReplyError(f"{check.subject} failed the check against its schema: {fault}")
 
     def close(self) -> None:
         self._checker.close()

@@ -1,6 +1,8 @@
 import asyncio
 import json
 import math
+import time
+from itertools import pairwise
 
 import pytest
 
@@ -40,6 +42,26 @@ async def test_packing_limits_and_other_streams_change_no_bit(cluster, tiny, lim
     assert decisions == [alone, alone]
     assert list(map(content, replies)) == await undisturbed(roomy, requests)
     await eventually(lambda: target.is_empty)
+
+
+async def test_its_passes_take_turns_with_the_streams_and_are_no_longer_than_a_prompts(cluster, tiny):
+    target, passes = cluster.target(tiny), []
+    stage = target.model.runner.stage
+
+    def noted(spans):
+        passes.append(sum(len(span.tokens) for span in spans))
+        time.sleep(0.004 * passes[-1])
+        return stage(spans)
+
+    target.model.runner.stage = noted
+    async with connect(target, depth=0) as coordinator:
+        stream = asyncio.create_task(coordinator.generate(requests_for(1, max_tokens=480)[0]))
+        await eventually(lambda: len(passes) > 5)
+        passes.clear()
+        await asyncio.gather(*(coordinator.decide(CONTEXT, QUESTIONS[:2], cache_salt=salt) for salt in "abc"))
+        assert stream.cancel()
+    assert max(passes) <= 64 < len(CONTEXT)
+    assert all(1 in pair for pair in pairwise(passes))
 
 
 async def test_it_goes_to_another_replica_and_refuses_what_cannot_fit(cluster, tiny):

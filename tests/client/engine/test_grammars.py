@@ -70,7 +70,8 @@ async def test_replies_match_and_equal_plain_decoding_alone(cluster, tiny, simil
             assert list(map(content, replies)) == expected[:streams]
     for index, reply in enumerate(replies):
         assert index % 3 == 2 or (CASES[index % 5][1](reply.text) and reply.token_ids[-1] == EOS)
-    assert any(reply.accepted for reply in replies) == bool(policy.max_depth)
+    if policy.kind != "priced":  # which drafts only if the real clock says that it pays: see pricing/test_simulated.py
+        assert any(reply.accepted for reply in replies) == bool(policy.max_depth)
 
 
 async def test_forced_text_is_drafted_with_no_drafter_and_a_drafter_adds_to_it(cluster, tiny, heads):

@@ -77,6 +77,22 @@ async def test_a_request_does_not_start_again_on_another_model_at_the_same_addre
         assert (await gateway.post(COMPLETIONS, **BODY))["model"] == str(unrelated)
 
 
+@pytest.mark.parametrize("other_weights_remain", [True, False])
+async def test_a_stream_whose_target_leaves_learns_why_and_sees_no_address(
+    cluster, tiny, unrelated, other_weights_remain
+):
+    leaving = cluster.target(tiny)
+    leaving.slow_down(0.02)
+    targets = [leaving, cluster.target(unrelated)] if other_weights_remain else [leaving]
+    async with serving(targets, patience=30 if other_weights_remain else 0.2) as gateway:
+        call = asyncio.create_task(gateway.events(COMPLETIONS, **BODY | {"max_tokens": 400}))
+        await eventually(lambda: len(leaving.requests) > 2)
+        leaving.kill()
+        error = (await asyncio.wait_for(call, 15))[-1]["error"]
+        assert error["code"] == ("target_replaced" if other_weights_remain else "target_unavailable")
+        assert "127.0.0.1" not in str([error, await gateway.call("GET", "/health")])
+
+
 @pytest.mark.parametrize("named_by", ["gateway", "targets"])
 async def test_targets_under_one_served_name_count_as_one(cluster, tiny, unrelated, named_by):
     targets = [cluster.target(tiny), cluster.target(unrelated)]
@@ -152,10 +168,10 @@ async def test_an_echoed_prompt_that_ends_inside_a_character_joins_its_reply(clu
     ],
 )
 async def test_a_template_sees_what_it_would_in_transformers(cluster, folder, template, expected):
-    (folder / "chat_template.jinja").write_text(template)
+    (folder / "chat_template.jinja").write_text(template + "{{ messages[0].content }}")
     async with serving([target := cluster.target(folder)]) as gateway:
         await gateway.post(CHAT, messages=[{"role": "developer", "content": "x", "name": "Ops"}], max_tokens=1)
-    assert bytes(prompt_sent_to(target)) == expected
+    assert bytes(prompt_sent_to(target)) == expected + b"x"
 
 
 async def test_a_template_that_cannot_render_is_reported_at_attach(cluster, folder, caplog):
@@ -170,8 +186,10 @@ async def test_a_template_that_cannot_render_is_reported_at_attach(cluster, fold
 async def test_a_cache_shorter_than_the_context_is_the_models_length(cluster, tiny):
     async with serving([cluster.target(tiny, cache_bytes=8 * 8192)]) as gateway:
         assert (await gateway.call("GET", "/v1/models/tiny"))[1]["max_model_len"] == 128
-        for body in ({"prompt": "x" * 128}, {"prompt": "x" * 100, "max_tokens": 29}):
-            assert (await gateway.call("POST", COMPLETIONS, json=body))[1]["error"]["code"] == "context_length_exceeded"
+        _, refusal = await gateway.call("POST", COMPLETIONS, json={"prompt": "x" * 128})
+        assert refusal["error"]["code"] == "context_length_exceeded"
+        cut = await gateway.post(COMPLETIONS, prompt="x" * 100, max_tokens=32_000, ignore_eos=True)
+        assert (cut["usage"]["total_tokens"], cut["choices"][0]["finish_reason"]) == (128, "length")
         assert (await gateway.post(CHAT, messages=HELLO, ignore_eos=True))["usage"]["total_tokens"] == 128
 
 

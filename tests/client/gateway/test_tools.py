@@ -123,7 +123,7 @@ async def test_thinking_has_its_own_field_and_a_schema_applies_after_it(gateway)
     assert (functions(called), bool(called["reasoning"])) == (["weather"], True)
     for bias, has_thought in ((100, True), (-100, False)):
         options = {
-            "logit_bias": {IDS["<think>"]: bias, IDS["</think>"]: 2.5},
+            "logit_bias": {IDS["<think>"]: bias, ord("<"): -100, IDS["</think>"]: 2.5},
             "chat_template_kwargs": {"may_think": True},
         }
         message, _, usage = await both_ways(gateway, **schema, **options)

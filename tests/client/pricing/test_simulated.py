@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.simulated_pricing import compare, rate
 from benchmarks.simulation import MACHINES, Machine, World
-from draftlane import Policy
+from draftlane import Policy, StructuredOutput
 from draftlane.policy import PLAIN
 from draftlane.speculation import priced
 from draftlane.speculation.prompt_lookup import PromptLookup
@@ -156,3 +156,12 @@ def test_a_narrow_gain_is_given_up_when_only_plain_passes_become_faster():
     (rounds,), _ = play(world, [700] * 4, each_round=speed_up)
     assert held_share(rounds[:100]) > 0.8
     assert held_share(rounds[300:550]) < 0.1
+
+
+@pytest.mark.parametrize(("acceptance", "most_rounds"), [(0.0, 75), (0.9, 35)])
+def test_the_priced_policy_drafts_forced_text_and_a_good_drafter_adds_to_it(acceptance, most_rounds):
+    terms = {"structured_output": StructuredOutput(regex=".*")}
+    (rounds,), tokens = play(World(MACHINES["gpu"], acceptance), [96] * 4, **terms)
+    (plain_rounds,), plain_tokens = play(World(MACHINES["gpu"], acceptance), [96] * 4, policy=PLAIN, **terms)
+    assert tokens == plain_tokens
+    assert len(rounds) <= most_rounds < 96 <= len(plain_rounds)

@@ -78,7 +78,7 @@ def _serve(most_seconds: float, most_bytes: int) -> None:
         try:
             fault = fault_in(**json.loads(line))
         except Exception as error:  # a schema that is not valid may raise anything
-            fault = f"it cannot be checked: {type(error).__name__}: {error}"[:_MOST_CHARACTERS]
+            fault = f"it could not be checked: {type(error).__name__}: {error}"[:_MOST_CHARACTERS]
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(fault), flush=True)
 

@@ -44,7 +44,7 @@ class SchemaChecker:
             print(json.dumps(request), file=process.stdin, flush=True)
             return str(json.loads(process.stdout.readline()))
         self.close()
-        return f"checking it takes over {MAX_SECONDS:g} s or {_MAX_BYTES // 2**20} MiB"
+        return f"it could not be checked in {MAX_SECONDS:g} s and {_MAX_BYTES // 2**20} MiB"
 
     def close(self) -> None:
         process = self._process

@@ -210,13 +210,15 @@ class CompiledGrammar:
         """Counts the time and the memory that a query has taken."""
         seconds_before = worker.processor_seconds
         bytes_before = worker.size_bytes
-        state = ask()
+        try:
+            state = ask()
+        finally:
+            if worker.size_bytes > bytes_before:
+                self._on_growth()
         seconds = worker.processor_seconds - seconds_before
         self.seconds_spent += seconds
         credit = self._credit_seconds + _AVERAGE_SECONDS * self._scale - seconds
         self._credit_seconds = max(-_MOST_CREDIT_SECONDS, min(_MOST_CREDIT_SECONDS, credit))
-        if worker.size_bytes > bytes_before:
-            self._on_growth()
         return state
 
     def _seconds_for(self, reply: Reply | None) -> float:

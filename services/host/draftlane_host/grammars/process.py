@@ -12,6 +12,8 @@ from draftlane_host.grammars.worker import MAX_MIB
 
 _POLL_MS = 5
 _CLOCK_FACTOR = 40  # a worker that gets no processor is waited for this many times as long as one that computes
+_MOST_POLLS_ASLEEP = 10
+_TOO_LARGE = f"it is too complex: it takes over {MAX_MIB} MiB, or nests too deeply"
 
 
 class WorkerFailedError(Exception):
@@ -50,15 +52,21 @@ class WorkerProcess:
 
     def _wait(self, seconds: float) -> State:
         give_up_at = time.monotonic() + _CLOCK_FACTOR * seconds
+        polls_asleep = 0
         try:
             while not self._poller.poll(_POLL_MS):
+                # A worker has nothing to wait for. But a panic that runs out of memory waits for a lock that it holds.
+                polls_asleep = polls_asleep + 1 if self._process.status() == psutil.STATUS_SLEEPING else 0
+                if polls_asleep > _MOST_POLLS_ASLEEP:
+                    raise WorkerFailedError(_TOO_LARGE)
                 times = self._process.cpu_times()
                 if times.user + times.system > self.processor_seconds + seconds or time.monotonic() > give_up_at:
                     self._process.suspend()
+                    self.size_bytes = self._process.memory_full_info().uss
                     raise WorkerLateError
             answer: Answer = self._connection.recv()
-        except (EOFError, OSError, psutil.NoSuchProcess):
-            raise WorkerFailedError(f"it is too complex: it takes over {MAX_MIB} MiB, or nests too deeply") from None
+        except (EOFError, OSError, psutil.Error):
+            raise WorkerFailedError(_TOO_LARGE) from None
         self.processor_seconds = answer.processor_seconds
         self.size_bytes = answer.size_bytes
         if answer.error:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import OrderedDict
+from functools import partial
 from multiprocessing.connection import Connection
 
 from llguidance import get_version
@@ -59,13 +60,14 @@ class Grammars:
             if cause := self.refusal():
                 raise InvalidRequestError(f"this model's replies cannot be held to a schema or grammar: {cause}")
             started = time.monotonic()
-            compiled = self._find(key) or CompiledGrammar(grammar, self._fork, self._num_logits, self._trim)
+            trim = partial(self._trim, key)
+            compiled = self._find(key) or CompiledGrammar(grammar, self._fork, self._num_logits, trim)
             compiled.catch_up()
             with self._cache_lock:
                 if not compiled.is_closed:
                     self._cached[key] = compiled
                     self._expected_until[key] = time.monotonic() + _NEW_SECONDS
-            self._trim()
+            trim()
             return time.monotonic() - started
 
     def follow(self, matcher: Matcher | None, entry: Entry, held: list[int], uncached: list[int]) -> Matcher | None:
@@ -103,18 +105,26 @@ class Grammars:
                 self._cached.move_to_end(key)
             return compiled
 
-    def _trim(self) -> None:
-        """Drops idle grammars, longest unused first, and then the largest. A lane that needs one has it put again."""
+    def _trim(self, growing: _Key) -> None:
+        """Drops idle grammars, longest unused first, and then the largest. A lane that needs one has it put again.
+
+        The one that has just grown stays, or its reply would only grow it again, for ever.
+        """
         with self._cache_lock:
             cached = self._cached
             now = time.monotonic()
-            idle = [key for key in cached if not cached[key].is_in_use and self._expected_until.get(key, 0) < now]
+            others = [key for key in cached if key != growing]
+            idle = [key for key in others if not cached[key].is_in_use and self._expected_until.get(key, 0) < now]
             while len(idle) > MAX_IDLE:
                 self._drop(idle.pop(0))
             while len(cached) > MAX_CACHED:
-                self._drop(idle.pop(0) if idle else next(iter(cached)))
-            while sum(each.size_bytes for each in cached.values()) > MAX_CACHED_BYTES:
-                self._drop(idle.pop(0) if idle else max(cached, key=lambda key: cached[key].size_bytes))
+                self._drop(idle.pop(0) if idle else next(key for key in cached if key != growing))
+            sizes = {key: each.size_bytes for key, each in cached.items()}
+            excess = sum(sizes.values()) - MAX_CACHED_BYTES
+            for key in dict.fromkeys([*idle, *sorted(sizes, key=sizes.__getitem__, reverse=True)]):
+                if excess > 0 and key != growing:
+                    self._drop(key)
+                    excess -= sizes[key]
 
     def _drop(self, key: _Key) -> None:
         self._cached.pop(key).close()
