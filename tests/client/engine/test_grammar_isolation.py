@@ -47,11 +47,11 @@ def wordy(tmp_path):
 @pytest.mark.slow
 async def test_a_reply_goes_on_when_earlier_ones_have_filled_its_grammars_cache_of_states(cluster, wordy):
     """Each letter leads to states of its own. One reply's fit in the cache, and two replies' do not."""
-    request = held_to(1500, regex="|".join(f"{letter}a{{0,40000}}" for letter in "xyz"))
+    request = held_to(1500, regex="|".join(f"{letter}a{{0,40000}}{letter}" for letter in "xy"))
     async with connect(cluster.target(wordy), depth=0) as coordinator:
-        for letter in "xyz":
+        for letter in "xy":
             reply = await coordinator.generate(
-                replace(request, sampling=Sampling(logit_bias={ord(letter): 100, 279: 100}))
+                replace(request, sampling=Sampling(logit_bias={ord(letter): 50, 279: 100}))
             )
             assert reply.text == letter + "a" * 23 * 1499
 

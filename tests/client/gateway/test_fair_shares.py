@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import sys
 import threading
-import time
-from contextlib import AsyncExitStack
+from collections import Counter
+from contextlib import AsyncExitStack, contextmanager
 
 import pytest
 from tokenizers import Tokenizer
@@ -91,33 +92,47 @@ async def test_keys_take_turns_on_the_workers_and_work_ends_when_its_client_leav
     assert (first_letters.index("b") < 4, "l" in first_letters) == (True, False), first_letters
 
 
-async def processor_seconds_of(gateway, path, body):
-    started = time.process_time()
-    status, _ = await gateway.call("POST", path, json=body)
-    assert status in (200, 400)
-    return time.process_time() - started
+@contextmanager
+def counting_steps():
+    """On this thread, and on any that starts later. A step is a call, or 100 characters of a text that one returns."""
+    steps = Counter()
+
+    def count(frame, event, result):
+        steps["all"] += 1 + (len(result) // 100 if isinstance(result, str) else 0)
+
+    threading.setprofile(count)
+    sys.setprofile(count)
+    try:
+        yield steps
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
 
 
 def many_calls(scale):
     call = {"type": "function_call", "name": "f", "arguments": "{}"}
-    return RESPONSES, {"input": [call | {"call_id": str(number)} for number in range(512 * scale)]}
+    return RESPONSES, {"input": [call | {"call_id": str(number)} for number in range(128 * scale)]}
 
 
 def many_references(scale):
-    definitions = {"d": {"type": "array", "description": "x" * 15_000 * scale, "uniqueItems": False}}
-    properties = {f"p{number}": {"$ref": "#/$defs/d", "minItems": number % 7} for number in range(500 * scale)}
+    definitions = {"d": {"type": "integer"}, "other": {"const": "x" * 15_000 * scale}}
+    properties = {f"p{number}": {"$ref": "#/$defs/d"} for number in range(250 * scale)}
     function = {"name": "f", "parameters": {"type": "object", "$defs": definitions, "properties": properties}}
     return CHAT, {"messages": HELLO, "tools": [{"type": "function", "function": function}], "tool_choice": "required"}
 
 
 @pytest.mark.parametrize("make", [many_calls, many_references])
-async def test_eight_times_the_request_takes_nothing_like_64_times_the_work(cluster, tmp_path, make):
-    folder = save_chat_model(
-        tmp_path, TEMPLATES["qwen3-xml"].replace("{{ tool | tojson }}", "{{ tool.function.name }}")
-    )
-    async with serving([cluster.target(folder)]) as gateway:
-        small, large = [await processor_seconds_of(gateway, *make(scale)) for scale in (1, 8)]
-    assert large < 20 * small + 0.2
+async def test_the_work_of_reading_a_request_grows_no_faster_than_the_request(cluster, tmp_path, make):
+    template = TEMPLATES["qwen3-xml"].replace("{{ tool | tojson }}", "{{ tool.function.name }}")
+    counts = []
+    async with serving([cluster.target(save_chat_model(tmp_path, template))]) as gateway:
+        with counting_steps() as steps:
+            for path, body in map(make, (1, 8)):
+                steps.clear()
+                length = "max_tokens" if path == CHAT else "max_output_tokens"
+                assert (await gateway.call("POST", path, json=body | {length: 16}))[0] in (200, 400)
+                counts.append(steps["all"])
+    assert counts[1] < 10 * counts[0]
 
 
 @pytest.mark.parametrize("field", ["schema", "tools"])

@@ -1,10 +1,14 @@
 """What a client gets for replies as real models write them, through a real gateway and target."""
 
 import json
+import uuid
+from pathlib import Path
 
+import pydantic
 import pytest
 
 from tests.support.gateway import HELLO
+from tests.support.paths import ROOT
 from tests.support.scripted import json_format, scripted, tool
 from tests.support.templates import LIKE
 
@@ -194,3 +198,14 @@ async def test_a_refusal_names_its_cause_and_its_cure(qwen):
     status, refusal = await qwen.gateway.call("POST", "/v1/responses", json=body)
     assert status == 400
     assert all(word in refusal["error"]["message"] for word in ("web_search", "function"))
+
+
+async def test_schemas_from_zod_and_pydantic_are_served(qwen):
+    """text/test_emitted_schemas.py tries all that they emit, with no gateway."""
+    zod = json.loads((ROOT / "tests/client/text/emitted/zod.json").read_text())
+    values = [(zod["record"], {"a": 1}), (zod["startsWith"], "a-b c"), (zod["email"], "a@b.org")]
+    for kind, value in ((set[int], [1]), (pydantic.UUID4, str(uuid.UUID(int=1, version=4))), (Path, "a"), (bytes, "a")):
+        values.append((pydantic.create_model("Holder", value=(kind, ...)).model_json_schema(), value))
+    for schema, value in values:
+        text = json.dumps({"value": value})
+        assert await qwen.reply(text, response_format=json_format(schema)) == ("", text, [])
