@@ -14,7 +14,7 @@ import typer
 from benchmarks.simulation import simulate
 from draftlane.bench.alternation import Stopping, estimate, in_slices, until_known
 from draftlane.bench.run import Exchange, Load, Run
-from draftlane.bench.verdict import NEVER_SLOWER, verdict_of
+from draftlane.bench.verdict import Gate
 from draftlane.bench.workloads import Workload
 
 _TOKENS, _DEPTH = 128, 2
@@ -116,13 +116,14 @@ async def _cell(scenario: Scenario, seed: int, tokens_a_round: float) -> dict[st
     plain = _Arm(load, machine, generator, scenario.plain_ms, 0)
     tested = _Arm(load, machine, generator, round_ms, _DEPTH * scenario.drafts)
     arms: Any = [plain, tested]
-    stopping = Stopping(max_seconds=180, gate=NEVER_SLOWER)
+    stopping = Stopping(max_seconds=180, gate=Gate())
     await until_known(in_slices(arms, generator), "slices", stopping, plain=plain.run, tested=[tested.run])
-    interval = estimate(tested.run, plain.run, "slices").interval()
+    found = estimate(tested.run, plain.run, "slices")
+    interval = found.interval()
     return {
         "covers": bool(interval and interval[0] <= scenario.ratio <= interval[1]),
         "stopped early": asyncio.get_running_loop().time() < stopping.max_seconds,
-        verdict_of(interval, NEVER_SLOWER): True,
+        Gate().verdict(found.ratio, interval): True,
     }
 
 

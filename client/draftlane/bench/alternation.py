@@ -10,9 +10,9 @@ from typing import Literal, TypeVar
 
 from draftlane.bench.direct import DirectDriver
 from draftlane.bench.driver import Driver
-from draftlane.bench.estimate import Estimate, from_blocks, from_slices
+from draftlane.bench.estimate import Estimate, Evidence, from_blocks, from_slices
 from draftlane.bench.run import Run
-from draftlane.bench.verdict import is_settled
+from draftlane.bench.verdict import Gate, is_settled
 from draftlane.errors import DraftlaneError
 
 Method = Literal["slices", "blocks"]
@@ -33,7 +33,7 @@ _LOOK_SPACING = 1.25  # looks are this many times as far into the run as the one
 @dataclass(frozen=True, kw_only=True)
 class Stopping:
     max_seconds: float
-    gate: float | None = None
+    gate: Gate | None = None
     rounds: int | None = None  # replies of full length for each stream, at most
 
 
@@ -76,10 +76,15 @@ async def in_blocks(drivers: Sequence[Driver], generator: random.Random, max_sec
         yield
 
 
-def estimate(run: Run, plain: Run, method: Method) -> Estimate:
+def evidence_of(run: Run, plain: Run, method: Method) -> Evidence:
+    """With that of the cell's earlier runs."""
     if method == "slices":
-        return from_slices(run.turns, plain.turns, run.replies)
-    return from_blocks(run.turns, plain.turns)
+        return run.earlier + Evidence.of_turns(run.turns, plain.turns, run.replies, least_turns=2)
+    return run.earlier + Evidence.of_turns(run.turns, plain.turns)
+
+
+def estimate(run: Run, plain: Run, method: Method) -> Estimate:
+    return (from_slices if method == "slices" else from_blocks)(evidence_of(run, plain, method))
 
 
 async def until_known(

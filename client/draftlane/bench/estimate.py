@@ -1,9 +1,9 @@
 """An arm's speed over plain's, and how sure that is. See the method in docs/load-test.md."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from draftlane.pricing.confidence import Level, Spread
 
@@ -49,22 +49,62 @@ def batches(turns: Sequence[Work], least_turns: int = 1) -> list[Work]:
     return [total(turns[start:end]) for start, end in pairwise([*edges, len(turns)])]
 
 
-def from_blocks(ours: Sequence[Work], plain: Sequence[Work]) -> Estimate:
+@dataclass(frozen=True)
+class Evidence:
+    """An arm's independent samples, from one run of a cell or from several."""
+
+    stretches: Sequence[tuple[Work, Work]] = ()  # of turns: the arm's, and plain's beside it
+    replies: Sequence[Work] = ()
+
+    @classmethod
+    def of_turns(
+        cls, ours: Sequence[Work], plain: Sequence[Work], replies: Sequence[Work] = (), least_turns: int = 1
+    ) -> "Evidence":
+        return cls(list(zip(batches(ours, least_turns), batches(plain, least_turns), strict=True)), replies)
+
+    def __add__(self, later: "Evidence") -> "Evidence":
+        return Evidence([*self.stretches, *later.stretches], [*self.replies, *later.replies])
+
+    def timed(self) -> tuple[list[Work], list[Work]]:
+        """The arm's stretches and plain's, with every round given a time."""
+        ours, plain = zip(*self.stretches, strict=True)
+        return all_timed(ours, plain), all_timed(plain, plain)
+
+    @property
+    def sizes(self) -> list[float]:
+        return [plain.ms for _, plain in self.stretches]
+
+    def as_stored(self) -> dict[str, Any]:
+        """Sums of independent replies are independent too, so a few of those stand for all."""
+        return {
+            "stretches": [[*ours, *plain] for ours, plain in self.stretches],
+            "replies": list(map(list, batches(self.replies))) if self.replies else [],
+        }
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Evidence":
+        width = len(Work._fields)
+        stretches = [(Work(*row[:width]), Work(*row[width:])) for row in stored["stretches"]]
+        return cls(stretches, [Work(*row) for row in stored["replies"]])
+
+
+def from_blocks(evidence: Evidence) -> Estimate:
     """Each pair of blocks had prompts of its own, so the pairs' scatter holds every kind of error."""
-    sizes, ours, plain = [batch.ms for batch in batches(plain)], all_timed(ours, plain), all_timed(plain, plain)
+    ours, plain = evidence.timed()
     us, them = total(ours), total(plain)
-    pairs = list(zip(batches(ours), batches(plain), strict=True))
+    pairs = zip(ours, plain, strict=True)
     errors = [a.tokens / us.tokens - a.ms / us.ms - b.tokens / them.tokens + b.ms / them.ms for a, b in pairs]
-    return Estimate(_ratio(us, them), Spread.of_clusters(errors, sizes))
+    return Estimate(_ratio(us, them), Spread.of_clusters(errors, evidence.sizes))
 
 
-def from_slices(ours: Sequence[Work], plain: Sequence[Work], replies: Sequence[Work]) -> Estimate:
+def from_slices(evidence: Evidence) -> Estimate:
     """A reply lasts through many slices, so the prompts and the clock are judged apart, and their variances added.
 
     What links them is the cost of some work, in plain tokens: 1 for each round of a lane, and a price for each draft.
     Replies differ in their tokens for that cost, which no noise touches. Slices differ in their time for it.
     """
-    sizes, ours, plain = [batch.ms for batch in batches(plain, 2)], all_timed(ours, plain), all_timed(plain, plain)
+    ours, plain = evidence.timed()
+    replies = evidence.replies
     us, them, replied = total(ours), total(plain), total(replies)
     extra = us.ms / them.ms * them.tokens - us.lane_rounds
     draft_price = min(1.0, max(0.0, extra / us.drafted)) if us.drafted else 0.0  # with few drafts, `extra` is noise
@@ -72,9 +112,9 @@ def from_slices(ours: Sequence[Work], plain: Sequence[Work], replies: Sequence[W
     def cost(work: Work) -> float:
         return work.lane_rounds + draft_price * work.drafted
 
-    pairs = list(zip(batches(ours, 2), batches(plain, 2), strict=True))
+    pairs = zip(ours, plain, strict=True)
     errors = [cost(a) / cost(us) - a.ms / us.ms - b.tokens / them.tokens + b.ms / them.ms for a, b in pairs]
-    clock = Spread.of_clusters(errors, sizes)
+    clock = Spread.of_clusters(errors, evidence.sizes)
     errors = [reply.tokens / replied.tokens - cost(reply) / cost(replied) for reply in replies]
     prompts = Spread.of_clusters(errors, list(map(cost, replies)))
     return Estimate(_ratio(us, them), Spread.of_sum([clock, prompts]) if clock and prompts else None)

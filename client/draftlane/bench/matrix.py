@@ -12,13 +12,15 @@ from typing import Any
 from draftlane.bench.alternation import Method, Stopping, Turns, in_blocks, in_slices, until_known
 from draftlane.bench.direct import DirectDriver
 from draftlane.bench.driver import Driver
+from draftlane.bench.estimate import Evidence
 from draftlane.bench.latency import Slo
 from draftlane.bench.run import Load
-from draftlane.bench.summary import summarise
+from draftlane.bench.summary import summarise, with_earlier_counts
 from draftlane.bench.verdict import Cell
 from draftlane.bench.workloads import Workload
 from draftlane.engine.router import EngineOptions
 from draftlane.engine.trace import Trace
+from draftlane.errors import DraftlaneError
 from draftlane.policy import PLAIN, Policy
 from draftlane.protocol import ServiceInfo
 from draftlane.rpc.transport import Transport
@@ -55,14 +57,17 @@ class Matrix:
     slo: Slo | None = None
     fixed_depth: int = 0  # of the baseline arm; 0 for none
     link_delay_ms: float = 0
+    earlier: Sequence[Cell] = ()  # of a report that is resumed
 
     @property
     def loads(self) -> list[Load]:
         amounts = [*((streams, 0.0) for streams in self.streams), *((0, rate) for rate in self.request_rates)]
-        return [
-            Load(workload, temperature, self.tokens, streams=streams, request_rate=rate)
-            for workload, temperature, (streams, rate) in product(self.workloads, self.temperatures, amounts)
-        ]
+        loads = []
+        for workload, temperature, (streams, rate) in product(self.workloads, self.temperatures, amounts):
+            load = Load(workload, temperature, self.tokens, streams=streams, request_rate=rate)
+            used = (cell.get("prompts_used", 0) for cell in self.earlier if load.is_of(cell))
+            loads.append(replace(load, prompts_used=max(used, default=0)))
+        return loads
 
     def suited_to(self, *, templated: bool) -> "Matrix":
         return replace(self, workloads=[replace(each, templated=templated) for each in self.workloads])
@@ -122,17 +127,25 @@ class Matrix:
     ) -> list[Cell]:
         runs, plain = [(arm, driver.run) for arm, driver in zip(arms, drivers, strict=True)], drivers[0].run
         tested = [run for arm, run in runs[1:] if arm.policy is self.policy]
+        earlier = {cell["arm"]: cell for cell in self.earlier if plain.load.is_of(cell)}
+        for arm, run in runs if earlier else ():
+            if (used := earlier[arm.name]["method"]) != method:
+                raise DraftlaneError(
+                    f"cannot resume a cell that ran in {used}: the caches' sizes now call for {method}"
+                )
+            run.earlier = Evidence.from_stored(earlier[arm.name]["evidence"])
         await until_known(turns, method, self.stopping, plain=plain, tested=tested, on_progress=on_progress)
-        return [
+        cells = [
             {"arm": arm.name, "policy": "plain" if run is plain else arm.policy.kind}
             | summarise(run, plain, method, self.slo)
             for arm, run in runs
         ]
+        return [with_earlier_counts(cell, earlier[cell["arm"]]) for cell in cells] if earlier else cells
 
 
 def _generator(load: Load) -> random.Random:
-    """For the order of turns and the times of arrivals, which are then the same in every run of a cell."""
-    return random.Random(ascii(load.key))
+    """For the order of turns and the times of arrivals, which are then the same in every first run of a cell."""
+    return random.Random(f"{load.key!a}{load.prompts_used or ''}")
 
 
 def _labelled(trace: Trace | None, labels: dict[str, Any]) -> Trace | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from draftlane.bench.run import Load
-from draftlane.bench.verdict import Cell, judged
+from draftlane.bench.verdict import DEFAULT_MARGIN, Cell, Gate, judged
 from draftlane.errors import DraftlaneError
 from draftlane.policy import Policy
 from draftlane.stored import move_aside, read_stored, write_stored
@@ -13,11 +13,22 @@ from draftlane.stored import move_aside, read_stored, write_stored
 FORMAT_VERSION = 1
 
 
+def gate_of(content: dict[str, Any]) -> Gate:
+    return Gate(content["gate"], content.get("gate_margin", DEFAULT_MARGIN))
+
+
 class Report:
-    def __init__(self, path: Path, settings: dict[str, Any], gate: float, *, resume: bool) -> None:
+    def __init__(self, path: Path, settings: dict[str, Any], gate: Gate, *, resume: bool) -> None:
         """Cells that are kept from an earlier run are judged again, by this `gate`."""
-        self.path, self._is_new = path, not (resume and path.exists())
-        self.content: dict[str, Any] = {"complete": False, "settings": settings, "cells": []}
+        self.path = path
+        self.gate = gate
+        self._is_new = not (resume and path.exists())
+        self.content: dict[str, Any] = {
+            "complete": False,
+            "settings": settings,
+            "gate_margin": gate.margin,
+            "cells": [],
+        }
         if not self._is_new:
             self.content = read_stored(path, "report", FORMAT_VERSION)
             if missing := {"complete", "settings", "cells", "metadata", "calibration"} - set(self.content):
@@ -25,7 +36,9 @@ class Report:
             stored = self.content["settings"]
             fixed = {name: value for name, value in settings.items() if name not in ("max_seconds", "rounds")}
             self._require_same(stored | {"policy": asdict(Policy()) | stored.get("policy", {})}, fixed)
-        self.content |= {"gate": gate, "cells": [judged(cell, gate) for cell in self.cells]}
+        if gate.margin != gate_of(self.content | {"gate": gate.ratio}).margin:
+            self.content["gate_margin"] = gate.margin
+        self.content |= {"gate": gate.ratio, "cells": [judged(cell, gate) for cell in self.cells]}
 
     @property
     def cells(self) -> list[Cell]:
@@ -48,11 +61,21 @@ class Report:
                 )
 
     def has(self, load: Load) -> bool:
-        return any(all(cell.get(name) == value for name, value in load.key.items()) for cell in self.cells)
+        return any(map(load.is_of, self.cells))
 
-    def add(self, cells: list[Cell], calibration: object, *, complete: bool) -> None:
-        cells = self.cells + [judged(cell, self.content["gate"]) for cell in cells]
-        self.content |= {"cells": cells, "calibration": calibration, "complete": complete}
+    def can_add_to(self, load: Load) -> bool:
+        """Whether the policy under test is undecided there, and the samples that more would join have been kept."""
+        policy = self.content["settings"]["policy"]["kind"]
+        tested = (cell for cell in self.cells if load.is_of(cell) and cell["policy"] == policy)
+        return any(cell["verdict"] == "inconclusive" and "evidence" in cell for cell in tested)
+
+    def add(self, load: Load, cells: list[Cell], calibration: object, *, complete: bool) -> None:
+        """The cells take the place of any that they have resumed."""
+        before = self.cells
+        place = next((index for index, cell in enumerate(before) if load.is_of(cell)), len(before))
+        after = [cell for cell in before[place:] if not load.is_of(cell)]
+        self.content["cells"] = [*before[:place], *(judged(cell, self.gate) for cell in cells), *after]
+        self.content |= {"calibration": calibration, "complete": complete}
         self.save()
 
     def save(self) -> None:

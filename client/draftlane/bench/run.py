@@ -3,12 +3,12 @@
 import asyncio
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from draftlane.bench.estimate import Work
+from draftlane.bench.estimate import Evidence, Work
 from draftlane.bench.workloads import Workload
 
 
@@ -21,11 +21,15 @@ class Load:
     tokens: int  # the most in one reply
     streams: int = 0
     request_rate: float = 0
+    prompts_used: int = 0  # by earlier runs of the cell, whose samples must be independent of this one's
 
     @property
     def key(self) -> dict[str, Any]:
         amount = {"streams": self.streams or None, "request_rate": self.request_rate or None}
         return {"workload": self.workload.name, "temperature": self.temperature, **amount}
+
+    def is_of(self, cell: Mapping[str, Any]) -> bool:
+        return all(cell.get(name) == value for name, value in self.key.items())
 
     @cached_property
     def _order(self) -> list[int]:
@@ -34,7 +38,7 @@ class Load:
 
     def prompt_index(self, number: int) -> int:
         """Files are often sorted by topic, and a short run must still be a fair sample."""
-        lap, place = divmod(number, len(self._order))
+        lap, place = divmod(self.prompts_used + number, len(self._order))
         return lap * len(self._order) + self._order[place]
 
 
@@ -57,6 +61,7 @@ class Run:
         self.load, self.produced = load, 0
         self.totals: Any = Counter()  # counts, and milliseconds
         self.turns: list[Work] = []
+        self.earlier = Evidence()  # from runs of the cell that this one resumes
         self.exchanges: list[Exchange] = []
         self.between_tokens_ms: list[float] = []
         self.predictions: dict[str, list[tuple[float, float]]] = defaultdict(list)

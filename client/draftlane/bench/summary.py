@@ -3,13 +3,14 @@
 import statistics
 from itertools import pairwise
 
-from draftlane.bench.alternation import Method, estimate
+from draftlane.bench.alternation import Method, estimate, evidence_of
 from draftlane.bench.estimate import all_timed, batches, total
 from draftlane.bench.latency import Slo, describe_latency
 from draftlane.bench.run import Run
 from draftlane.bench.verdict import Cell
 
 _MOST_PREDICTIONS = 60
+_ADDED_OVER_RUNS = "runs", "turns", "seconds", "tokens_compared", "differences", "tokens_per_second_by_round"
 
 
 def _share(part: float, whole: float) -> float | None:
@@ -31,13 +32,19 @@ def _rates(run: Run, plain: Run) -> list[float]:
 
 
 def summarise(run: Run, plain: Run, method: Method, slo: Slo | None = None) -> Cell:
-    totals, work, found = run.totals, total(all_timed(run.turns, plain.turns)), estimate(run, plain, method)
+    totals = run.totals
+    evidence = evidence_of(run, plain, method)
+    work = total(evidence.timed()[0])
+    found = estimate(run, plain, method)
     plain_steps = [abs(later / earlier - 1) for earlier, later in pairwise(_rates(plain, plain))]
     predictions = {name: run.predictions[name] for name in ("step", "hold")}
     return {
         **run.load.key,
         "method": method,
+        "runs": 1,
         "turns": len(run.turns),
+        "prompts_used": run.load.prompts_used + len(run.exchanges),
+        "evidence": evidence.as_stored(),
         "tokens_per_second": 1000 * work.tokens / work.ms,
         "tokens_per_second_by_round": _rates(run, plain),
         "ratio_to_plain": found.ratio,
@@ -56,3 +63,9 @@ def summarise(run: Run, plain: Run, method: Method, slo: Slo | None = None) -> C
             for name, pairs in predictions.items()
         },
     }
+
+
+def with_earlier_counts(cell: Cell, earlier: Cell) -> Cell:
+    """A resumed cell has its speeds from all its runs already. Its latencies and shares are those of the last."""
+    sums = {name: earlier[name] + cell[name] for name in _ADDED_OVER_RUNS}
+    return cell | sums | {"tokens_equal": not sums["differences"]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from draftlane.bench.verdict import Cell
+from draftlane.bench.verdict import Cell, vouched_for
 
 
 def _percent(name: str, digits: int = 0) -> Callable[[Cell], str]:
@@ -27,6 +27,8 @@ _COLUMNS: dict[str, Callable[[Cell], str]] = {
     "to plain": lambda cell: f"{cell['ratio_to_plain']:.3f}",
     "95% interval": lambda cell: "{:.3f} to {:.3f}".format(*span) if (span := cell["ratio_interval"]) else "-",
     "verdict": lambda cell: cell["verdict"] or "-",
+    "vouches for": lambda cell: vouched_for(cell) if cell["verdict"] == "pass" else "-",
+    "runs": lambda cell: str(cell["runs"]) if cell.get("runs", 1) > 1 else "-",
     "first token ms": _times("first_token_ms"),
     "per token ms": _times("per_token_ms"),
     "between tokens ms": _times("between_tokens_ms"),

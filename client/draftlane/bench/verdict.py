@@ -1,6 +1,8 @@
 """Judges cells against a gate, and says what they add up to."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from draftlane.bench.estimate import Estimate
@@ -9,25 +11,53 @@ Cell = dict[str, Any]
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 NEVER_SLOWER = 0.99  # the gate that verdicts use when none is given
-_MARGIN = 0.04  # under the gate, that a passing interval may reach
+DEFAULT_MARGIN = 0.04
+_MOST_SHORTFALL = 0.01  # of a passing estimate, under the gate, whatever the margin
 _PRECISION = 0.03
 
 
-def verdict_of(interval: Sequence[float] | None, gate: float) -> Verdict:
-    if interval and interval[1] < gate:
-        return "fail"
-    return "pass" if interval and interval[0] >= gate - _MARGIN else "inconclusive"
+@dataclass(frozen=True)
+class Gate:
+    ratio: float = NEVER_SLOWER
+    margin: float = DEFAULT_MARGIN  # under the ratio, that a passing interval may reach
+
+    def verdict(self, estimate: float, interval: Sequence[float] | None) -> Verdict:
+        if not interval:
+            return "inconclusive"
+        if interval[1] < self.ratio:
+            return "fail"
+        is_near = estimate >= round(self.ratio - _MOST_SHORTFALL, 9)
+        return "pass" if is_near and interval[0] >= round(self.ratio - self.margin, 9) else "inconclusive"
 
 
-def is_settled(estimate: Estimate, gate: float | None) -> bool:
+def is_settled(estimate: Estimate, gate: Gate | None) -> bool:
     """Each early look is another chance to be wrong, so it takes the 99% interval to decide a gate before the end."""
     if not (interval := estimate.interval()) or interval[1] > estimate.ratio * (1 + _PRECISION):
         return False
-    return gate is None or verdict_of(estimate.interval(99), gate) == verdict_of(interval, gate) != "inconclusive"
+    if gate is None:
+        return True
+    return (
+        gate.verdict(estimate.ratio, estimate.interval(99)) == gate.verdict(estimate.ratio, interval) != "inconclusive"
+    )
 
 
-def judged(cell: Cell, gate: float) -> Cell:
-    return cell | {"verdict": None if cell["arm"] == "plain" else verdict_of(cell["ratio_interval"], gate)}
+def judged(cell: Cell, gate: Gate) -> Cell:
+    is_plain = cell["arm"] == "plain"
+    return cell | {"verdict": None if is_plain else gate.verdict(cell["ratio_to_plain"], cell["ratio_interval"])}
+
+
+def vouched_for(cell: Cell) -> str:
+    """The least speed over plain's that a cell's interval allows, rounded down."""
+    return f"{math.floor(1000 * cell['ratio_interval'][0]) / 1000:.3f}"
+
+
+def assurance(cells: Sequence[Cell], policy: str, gate: Gate) -> list[str]:
+    """A sentence on what the passes of the policy under test mean, if it has any."""
+    if not (passes := [cell for cell in cells if cell["policy"] == policy and cell["verdict"] == "pass"]):
+        return []
+    least = vouched_for(min(passes, key=lambda cell: cell["ratio_interval"][0]))
+    terms = f"the gate is {gate.ratio:g}, with a margin of {gate.margin:g}"
+    return [f"The cells that pass vouch for at least {least} of plain: {terms}."]
 
 
 def load_of(cell: Cell) -> str:
@@ -57,7 +87,10 @@ def complaints(cells: Sequence[Cell], policy: str, verdict: Verdict, gate: float
     """Only of the policy under test, since a fixed depth is meant to lose under load."""
     cause = {
         "fail": f"below the gate of {gate:g}",
-        "inconclusive": f"but the run was too short to decide the gate of {gate:g}: raise --max-seconds or --rounds",
+        "inconclusive": (
+            f"but the run was too short to decide the gate of {gate:g}: "
+            "add to it with --resume, and raise --max-seconds or --rounds"
+        ),
     }[verdict]
     return [
         f"{_name_of(cell)}: {cell['ratio_to_plain']:.3f} of plain, {cause}"

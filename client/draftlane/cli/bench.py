@@ -17,7 +17,7 @@ from draftlane.bench.relay import Relay
 from draftlane.bench.report import Report
 from draftlane.bench.run import Load
 from draftlane.bench.table import table_of
-from draftlane.bench.verdict import NEVER_SLOWER, Cell, answer, complaints, differences, load_of, workload_of
+from draftlane.bench.verdict import Cell, answer, assurance, complaints, differences, load_of, workload_of
 from draftlane.cli.admin import ask
 from draftlane.cli.bench_options import LoadOptions
 from draftlane.cli.calibrate import CALIBRATE_SECONDS
@@ -44,7 +44,9 @@ def bench(
     drafting: DraftingOptions,
     load: LoadOptions,
     out: Annotated[Path, Option(metavar="DIR", help="For report.json and report.html.")] = Path("bench-report"),
-    resume: Annotated[bool, Option("--resume", help="Keep the finished cells of the report in --out.")] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with the report in --out. With --gate, add to its undecided cells.")
+    ] = False,
     gateway: Annotated[
         str | None, Option(parser=parse_url, metavar="URL", help="Load-test this gateway over HTTP, as it is set up.")
     ] = None,
@@ -67,11 +69,10 @@ def bench(
     if out.exists() and not out.is_dir():
         raise BadParameter(f"{out} is not a folder", param_hint="'--out'")
     out.mkdir(parents=True, exist_ok=True)
-    report = Report(
-        out / "report.json", matrix.settings(), NEVER_SLOWER if load.gate is None else load.gate, resume=resume
-    )
+    report = Report(out / "report.json", matrix.settings(), load.as_gate(), resume=resume)
+    matrix = replace(matrix, earlier=report.cells)
     try:
-        if report.content["complete"]:
+        if not _loads_to_run(matrix, report):
             report.save()
         elif gateway:
             asyncio.run(_over_http(matrix, report, gateway, key, status, model))
@@ -149,8 +150,14 @@ async def _over_http(
         await _run_cells(matrix, report, run_cell, None)
 
 
+def _loads_to_run(matrix: Matrix, report: Report) -> list[Load]:
+    loads = matrix.loads
+    undecided = filter(report.can_add_to, loads) if matrix.stopping.gate else ()
+    return [*(load for load in loads if not report.has(load)), *undecided]
+
+
 async def _run_cells(matrix: Matrix, report: Report, run_cell: RunCell, calibration: object) -> None:
-    loads = [load for load in matrix.loads if not report.has(load)]
+    loads = _loads_to_run(matrix, report)
     with counted_progress("load test", len(loads)) as advance:
         for load in loads:
             shown = 0.0
@@ -160,7 +167,8 @@ async def _run_cells(matrix: Matrix, report: Report, run_cell: RunCell, calibrat
                 advance(share - shown)
                 shown = share
 
-            report.add(await run_cell(load, show), calibration, complete=load is loads[-1])
+            cells = await run_cell(load, show)
+            report.add(load, cells, calibration, complete=all(each is load or report.has(each) for each in loads))
             show(1.0)
 
 
@@ -170,4 +178,5 @@ def _show(report: Report, policy: str) -> None:
     print_table(*table_of(report.cells))
     page = report.path.with_name("report.html")
     page.write_text(render_page(report.content), encoding="utf-8", errors="replace")
-    print(f"Times are p50 / p90 / p99. Report: {page}", *map(printable, answer(report.cells, policy)), sep="\n")
+    sentences = [*assurance(report.cells, policy, report.gate), *answer(report.cells, policy)]
+    print(f"Times are p50 / p90 / p99. Report: {page}", *map(printable, sentences), sep="\n")

@@ -11,6 +11,7 @@ from draftlane.bench.alternation import Stopping
 from draftlane.bench.extraction import json_workload
 from draftlane.bench.latency import Slo
 from draftlane.bench.matrix import Matrix
+from draftlane.bench.verdict import DEFAULT_MARGIN, NEVER_SLOWER, Gate
 from draftlane.bench.workloads import Workload, built_in_workloads
 from draftlane.cli.inputs.prompts import read_workloads
 from draftlane.cli.options import parse_streams
@@ -76,12 +77,19 @@ class LoadOptions:
         float | None,
         Option(metavar="RATIO", help="Exit 1 if --policy is slower than this over plain, and 3 if that is undecided."),
     ] = None
+    gate_margin: Annotated[
+        float, Option(metavar="RATIO", help="How far under the gate the interval of a cell that passes may reach.")
+    ] = DEFAULT_MARGIN
     quick: Annotated[bool, Option("--quick", help="Default to 1 and 4 streams, 32 tokens, 4 rounds, greedy.")] = False
 
     def __post_init__(self) -> None:
         check_range("--link-delay", self.link_delay, 0, 4000)
         check_range("--gate", self.gate or 0, 0)
+        check_range("--gate-margin", self.gate_margin, 0, 1)
         check_range("--max-seconds", self.max_seconds, 0, 86400, above=True)
+
+    def as_gate(self) -> Gate:
+        return Gate(NEVER_SLOWER if self.gate is None else self.gate, self.gate_margin)
 
     def as_matrix(self, policy: Policy) -> Matrix:
         quick, rates = self.quick, parse_rates(self.request_rate)
@@ -99,7 +107,9 @@ class LoadOptions:
             or built_in_workloads(),
             tokens=self.tokens or (32 if quick else 128),
             stopping=Stopping(
-                max_seconds=self.max_seconds, gate=self.gate, rounds=self.rounds or (4 if quick else None)
+                max_seconds=self.max_seconds,
+                gate=None if self.gate is None else self.as_gate(),
+                rounds=self.rounds or (4 if quick else None),
             ),
             policy=policy,
             fixed_depth=self.fixed_depth,

@@ -104,6 +104,13 @@ def test_a_failed_gate_exits_1_an_undecided_one_3_and_a_mismatch_fails_regardles
     (undecided := run(*flags, "--gate=0.99", "--max-seconds=0.001")).assert_clean_failure("too short", "--max-seconds")
     assert (failed.code, undecided.code) == (1, 3)
     assert '<p class="answer">Drafting needs a longer run at 1 stream' in (tmp_path / "report.html").read_text()
+    before = report(tmp_path)["cells"]
+    resumed = run(*flags, "--gate=0.01", "--gate-margin=0.001", "--resume")
+    assert (resumed.code, "with a margin of 0.001" in resumed.stdout) == (0, True), resumed.stderr
+    after = report(tmp_path)["cells"]
+    assert [(cell["arm"], cell["runs"]) for cell in after] == [(cell["arm"], 2) for cell in before]
+    assert run(*flags, "--gate=1000", "--resume").code == 1
+    assert [cell["evidence"] for cell in report(tmp_path)["cells"]] == [cell["evidence"] for cell in after]
 
     def wrong_when_drafted(request, context, answer):
         reply = answer(request, context)

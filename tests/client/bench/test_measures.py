@@ -1,4 +1,5 @@
 import asyncio
+import json
 import math
 import random
 from dataclasses import replace
@@ -13,11 +14,12 @@ from benchmarks.simulation import MACHINES, Machine, World, simulate
 from draftlane import DraftlaneError, Policy
 from draftlane.bench import estimate
 from draftlane.bench.alternation import Stopping, balanced_orders
-from draftlane.bench.estimate import Estimate, Work
+from draftlane.bench.estimate import Estimate, Evidence, Work
 from draftlane.bench.latency import Slo
 from draftlane.bench.matrix import Matrix, Services
 from draftlane.bench.run import Load, Run
-from draftlane.bench.verdict import answer, complaints, is_settled, judged, verdict_of
+from draftlane.bench.table import table_of
+from draftlane.bench.verdict import Gate, answer, assurance, complaints, is_settled, judged
 from draftlane.bench.workloads import Workload
 from draftlane.engine.router import EngineOptions
 from draftlane.pricing.confidence import Spread, ratio_interval, t_quantile
@@ -77,8 +79,10 @@ def test_the_control_an_interval_that_ignores_the_choice_of_prompts_is_too_narro
 
 def test_one_reply_gives_no_interval_however_many_slices_it_had():
     turns = [Work(4, 100 + index % 3, 2, 4) for index in range(100)]
-    assert not estimate.from_slices(turns, turns, [Work(390, 0, 195, 390), Work(10, 0, 5, 10)]).interval()
-    assert estimate.from_slices(turns, turns, [Work(200, 0, 100, 200)] * 2).interval()
+    assert not estimate.from_slices(
+        Evidence.of_turns(turns, turns, [Work(390, 0, 195, 390), Work(10, 0, 5, 10)])
+    ).interval()
+    assert estimate.from_slices(Evidence.of_turns(turns, turns, [Work(200, 0, 100, 200)] * 2)).interval()
 
 
 def test_every_order_is_followed_by_its_reverse():
@@ -88,25 +92,44 @@ def test_every_order_is_followed_by_its_reverse():
 
 
 @pytest.mark.parametrize(
-    ("interval", "verdict"),
-    [([0.97, 0.989], "fail"), ([0.95, 0.99], "pass"), ([0.949, 1.2], "inconclusive"), (None, "inconclusive")],
+    ("ratio", "interval", "margin", "verdict"),
+    [
+        (0.98, [0.97, 0.989], 0.04, "fail"),
+        (0.98, [0.95, 1.01], 0.04, "pass"),
+        (0.98, [0.95, 1.01], 0.03, "inconclusive"),
+        (0.97, [0.95, 0.99], 0.04, "inconclusive"),
+        (0.979, [0.95, 1.01], 0.5, "inconclusive"),
+        (1.1, [0.949, 1.2], 0.04, "inconclusive"),
+        (1.1, [0.99, 1.2], 0, "pass"),
+        (1.1, None, 0.04, "inconclusive"),
+    ],
 )
-def test_verdicts(interval, verdict):
-    assert verdict_of(interval, 0.99) == verdict
+def test_verdicts(ratio, interval, margin, verdict):
+    assert Gate(0.99, margin).verdict(ratio, interval) == verdict
+
+
+def test_each_pass_shows_the_least_speed_that_it_vouches_for():
+    cells = [cell(1, 2), cell(8, 0.9899, 0.03), cell(16, 0.9)]
+    headings, rows = table_of([each | {"tokens_per_second": 1, "tokens_equal": True} for each in cells])
+    assert [row[headings.index("vouches for")] for row in rows] == ["1.980", "0.959", "-"]
+    assert assurance(cells, "priced", Gate()) == [
+        "The cells that pass vouch for at least 0.959 of plain: the gate is 0.99, with a margin of 0.04."
+    ]
+    assert assurance(cells[2:], "priced", Gate()) == []
 
 
 def test_a_cell_stops_early_only_if_it_is_precise_and_its_gate_is_clearly_decided():
     def settled(ratio, deviation, gate):
         return is_settled(Estimate(ratio, Spread(deviation**2, math.inf)), gate)
 
-    assert [settled(2, deviation, 0.99) for deviation in (0.015, 0.016)] == [True, False]
-    assert [settled(0.98, 0.014, gate) for gate in (None, 0.99)] == [True, False]
-    assert verdict_of(Spread(0.014**2, math.inf).around(0.98), 0.99) == "pass", "as it would be at the end"
+    assert [settled(2, deviation, Gate()) for deviation in (0.015, 0.016)] == [True, False]
+    assert [settled(0.98, 0.014, gate) for gate in (None, Gate())] == [True, False]
+    assert Gate().verdict(0.98, Spread(0.014**2, math.inf).around(0.98)) == "pass", "as it would be at the end"
 
 
 def cell(streams, ratio, width=0.02, workload="chat", arm="priced"):
     place = {"arm": arm, "policy": arm, "workload": workload, "temperature": 0, "streams": streams}
-    return judged(place | {"ratio_to_plain": ratio, "ratio_interval": [ratio - width, ratio + width]}, 0.99)
+    return judged(place | {"ratio_to_plain": ratio, "ratio_interval": [ratio - width, ratio + width]}, Gate())
 
 
 def test_only_the_policy_under_test_is_complained_of():
@@ -120,7 +143,9 @@ def test_the_answer_is_one_sentence():
         "Drafting pays at 1 stream (2.00 to 3.00 times plain) and at 4 streams (1.20 times plain, for code, greedy); "
         "it fails the gate at 16 streams (0.90 times plain); it is about as fast as plain decoding elsewhere."
     ]
-    assert answer([judged(cell(8, 0.6), 0.5)], "priced") == ["Drafting is slower at 8 streams (0.60 times plain)."]
+    assert answer([judged(cell(8, 0.6), Gate(0.5))], "priced") == [
+        "Drafting is slower at 8 streams (0.60 times plain)."
+    ]
 
 
 def measure(world, policy, *, pages=10**6, stopping=None, tokens=64, trace=None, **load):
@@ -137,6 +162,27 @@ def measure(world, policy, *, pages=10**6, stopping=None, tokens=64, trace=None,
         return await matrix.run_directly(matrix.loads[0], matrix.arms([("", "drafter")]), services)
 
     return simulate(run())
+
+
+@pytest.mark.parametrize(("load", "seconds"), [({"streams": [4]}, 20), ({"request_rates": [1]}, 200)], ids=str)
+def test_a_resumed_cell_adds_to_its_evidence_with_prompts_of_its_own(load, seconds):
+    def run(drafter_ms, earlier=()):
+        world = World(Machine(lambda rows: 50, lambda rows: drafter_ms), 0.0, noise=0.1)
+        cells = measure(
+            world, Policy("fixed", 1), stopping=Stopping(max_seconds=seconds, rounds=4), earlier=earlier, **load
+        )
+        return json.loads(json.dumps(cells))
+
+    def width(cells):
+        return cells[1]["ratio_interval"][1] / cells[1]["ratio_interval"][0]
+
+    first = run(5)
+    first[1]["differences"] = [{"prompt": 0, "position": 3}]
+    again, lucky, lucky_alone = run(5, first), run(0.01, first), run(0.01)
+    assert width(again) < width(first)
+    assert first[1]["ratio_to_plain"] + 0.02 < lucky[1]["ratio_to_plain"] < lucky_alone[1]["ratio_to_plain"] - 0.02
+    assert (again[1]["runs"], again[1]["tokens_equal"]) == (2, False)
+    assert again[1]["prompts_used"] > first[1]["prompts_used"] > 0
 
 
 def test_slices_cancel_a_machine_that_slows_threefold():
@@ -173,12 +219,12 @@ def test_rounds_that_hold_prompts_never_flatter_drafting():
 
 def test_an_arm_is_charged_for_the_drafters_reading_of_its_prompts():
     def ratio(catch_up_ms):
-        world = World(Machine(lambda rows: 100, lambda rows: catch_up_ms * (rows > 16) * rows), 1.0, noise=0)
-        return measure(world, Policy("fixed", 1), streams=[1], tokens=65, stopping=Stopping(max_seconds=500))[1][
+        world = World(Machine(lambda rows: 20, lambda rows: catch_up_ms * (rows > 16) * rows), 1.0, noise=0)
+        return measure(world, Policy("fixed", 1), streams=[1], tokens=65, stopping=Stopping(max_seconds=100))[1][
             "ratio_to_plain"
         ]
 
-    assert [ratio(0), ratio(100)] == pytest.approx([2, 6400 / (3200 + 3300)], rel=0.04)
+    assert [ratio(0), ratio(20)] == pytest.approx([2, 1280 / (640 + 660)], rel=0.04)
 
 
 def test_arms_that_do_not_fit_the_cache_together_alternate_in_blocks():
