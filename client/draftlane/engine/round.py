@@ -14,7 +14,7 @@ from draftlane.pricing.audit import Saving
 from draftlane.replicas.target import TargetReplica
 from draftlane.rpc.target import STEP_TIMEOUT
 from draftlane.speculation.plan import Observation, Plan
-from draftlane.speculation.speculator import PassDrafts, Speculator
+from draftlane.speculation.speculator import Speculator
 from draftlane.speculation.tapping import FeatureRequests
 
 
@@ -61,11 +61,8 @@ class RoundRunner:
             seen, outputs = await run.take()
             if seen.rows:
                 with (pricing := _Stopwatch()):
-                    self._speculator.learn(outputs.chosen)
-                    self._speculator.reconsider(self._going_on(outputs))
-                    await self._speculator.hold(seen.plan)
-                    saving = self._speculator.observe(PassDrafts(), outputs.chosen, seen)
-                self._record(seen, saving, len(outputs.chosen), outputs, pass_ms=None, pricing_ms=pricing.ms)
+                    await self._speculator.observe_run(self._going_on(outputs), outputs.chosen, seen)
+                self._record(seen, None, len(outputs.chosen), outputs, pass_ms=None, pricing_ms=pricing.ms)
         if run.is_over:
             self.end_run()
 

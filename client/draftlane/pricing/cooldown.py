@@ -1,26 +1,34 @@
 """A drafter with low acceptance gets no holds, so its estimate never updates. It is retried after a cooldown."""
 
 TRIAL_SHARE = 0.0025  # of the time, at most, goes to tries that fail
+_LEAST_TRIAL_SHARE = TRIAL_SHARE / 4
 _LEAST_ROUNDS = 8
 
 
 class Cooldown:
     def __init__(self) -> None:
         self.loss_ms = 0.0  # what holds have cost beyond what they saved, since they last broke even
-        self._ms, self._rounds = 0.0, 0  # since the last hold
+        self._trial_share = TRIAL_SHARE  # halved by each try that fails
+        self._ms = 0.0  # since the last hold
+        self._rounds = 0
 
     @property
     def in_debt(self) -> bool:
         """Holds have stopped before repaying their cost, as a marginal drafter's do again and again."""
-        return self._rounds >= 2 and self._ms * TRIAL_SHARE < self.loss_ms
+        return self._rounds >= 2 and self._ms * self._trial_share < self.loss_ms
 
     def charge(self, net_ms: float) -> None:
+        if self.loss_ms + net_ms < 0:
+            self._trial_share = TRIAL_SHARE
         self.loss_ms = max(0.0, self.loss_ms + net_ms)
 
     def is_over_after(self, round_ms: float, *, held: bool) -> bool:
         """Counts one round. A cooldown ends once the last try's loss is a small share of it."""
         self._ms, self._rounds = (0.0, 0) if held else (self._ms + round_ms, self._rounds + 1)
-        if self._rounds < _LEAST_ROUNDS or self._ms * TRIAL_SHARE < self.loss_ms:
+        if self._rounds < _LEAST_ROUNDS or self._ms * self._trial_share < self.loss_ms:
             return False
-        self.loss_ms, self._ms, self._rounds = 0.0, 0.0, 0
+        if self.loss_ms:
+            self._trial_share = max(_LEAST_TRIAL_SHARE, self._trial_share / 2)
+        self.loss_ms = self._ms = 0.0
+        self._rounds = 0
         return True

@@ -56,8 +56,11 @@ def pay(
     mandatory_rows: int,
     prices: Prices,
     margin: float = 0.0,
+    copy_margin: float = 0.0,
 ) -> Purchase:
     """Keeps the best k lanes, cut to the best depth, if that beats holding none by `margin`.
+
+    With no hold, the copies are bought only if they beat plain decoding by `copy_margin`.
 
     Lanes take turns at holds. So while any is held, those left out run up a backlog that will have to be paid for, and
     a lane has only its turns in which to repay its catch-up.
@@ -96,7 +99,8 @@ def pay(
 
     kept, deepest, rows, tokens = best
     if not kept:
-        return Purchase([0] * len(prospects), 0.0, rows, base_rate, copy_rows=(rows - mandatory_rows) * copies_pay)
+        copy_rows = rows - mandatory_rows if copy_rate > plain_rate * (1 + copy_margin) else 0
+        return Purchase([0] * len(prospects), 0.0, rows, base_rate, copy_rows=copy_rows)
     depths = [0] * len(prospects)
     for _, lane, depth, _, _ in offers[:kept]:
         depths[lane] = min(depth, deepest)

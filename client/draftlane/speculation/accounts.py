@@ -64,7 +64,7 @@ class Accounts:
         self._unverified = (purchase, seen.holds) if seen.holds else None
         working = {hold.drafter for hold in seen.holds}
         for drafter, cooldown in self._cooldowns.items():
-            lost_time = cooldown.loss_ms > seen.wall_ms / 2
+            lost_time = cooldown.loss_ms > seen.step.total_ms / 2
             if cooldown.is_over_after(seen.wall_ms, held=drafter in working or bool(seen.overlapped)):
                 for chances in self._drafters.chances_of(drafter):
                     chances.reconsider(lost_time=lost_time)

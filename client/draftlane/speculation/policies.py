@@ -51,6 +51,10 @@ class DraftPolicy(ABC):
         """Asked once a round. If not, no lane gets a draft, and none is looked up."""
         return True
 
+    def passes_over(self, num_lanes: int) -> bool:
+        """Asked after a pass of a run. If so, that pass is neither planned for nor observed."""
+        return False
+
     def observe(self, seen: Observation) -> Saving | None:
         """After each round. Returns what its drafts' hold saved, if it had one and there are prices."""
         return None

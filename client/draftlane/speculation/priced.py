@@ -8,6 +8,7 @@ from draftlane.policy import Policy
 from draftlane.pricing.acceptance import looked_up_chances
 from draftlane.pricing.allocator import allocate
 from draftlane.pricing.audit import Saving
+from draftlane.pricing.copies import CopyMargin
 from draftlane.pricing.drift import Recent
 from draftlane.pricing.grants import bound, regrant, tick
 from draftlane.pricing.holds import (
@@ -61,6 +62,8 @@ class PricedPolicy(DraftPolicy):
         self._purchase = Purchase((), 0.0, 1, 0.0)  # the last round's
         self._row_price, self._weakest = 0.0, 1.0
         self._accounts = Accounts(drafters)
+        self._copy_margin = CopyMargin()
+        self._expected_of_copies = 0.0  # the tokens of the last pass, if it had copies and nothing else
         self._heads = HeadPricing(options.max_depth, self._accounts, self._prices_for)
         self._pass_prices = self.prices  # as they stood when the last pass was sent
         self._idle_rounds = self._rounds_to_skip = self._planned_lanes = 0
@@ -92,6 +95,7 @@ class PricedPolicy(DraftPolicy):
         if self.prices.row_limit != max_rows:  # the target came back with other limits
             self.prices = self._prices_with({})
         self._pass_prices = self.prices
+        self._expected_of_copies = 0.0
         if not (states := [state for state in states if state.chain or state.copy]):
             return {}
         chosen = [self._better_draft(state) for state in states]
@@ -105,6 +109,11 @@ class PricedPolicy(DraftPolicy):
             [*(chances for _, chances in chosen), *leaves], mandatory_rows, self.prices.pass_ms, other_ms
         )
         grants, leaf_grants = all_rows[: len(states)], all_rows[len(states) :]
+        if not (has_prompt_rows or any(state.chain for state in states)):
+            drafts_expected = sum(sum(chances[:rows]) for (_, chances), rows in zip(chosen, grants, strict=True))
+            if not self._copies_pay(mandatory_rows, sum(grants), drafts_expected):
+                return {}
+            self._expected_of_copies = mandatory_rows + drafts_expected
         if not has_prompt_rows:  # a prompt that crowds drafts out says nothing about the next round
             for state, (drafts, chances), rows in zip(states, chosen, grants, strict=True):
                 # Nor does a draft that was cut for being less likely than any that was reserved.
@@ -115,6 +124,11 @@ class PricedPolicy(DraftPolicy):
             for state, (drafts, _), rows, leaf_rows in zip(states, chosen, grants, leaf_grants, strict=True)
         }
 
+    def _copies_pay(self, lanes: int, draft_rows: int, drafts_expected: float) -> bool:
+        """In a round that is being made in any case, so it need not beat a run."""
+        plain_ms, ms = (self.prices.pass_ms[rows] + self.prices.overhead_ms for rows in (lanes, lanes + draft_rows))
+        return (lanes + drafts_expected) / ms > lanes / plain_ms * (1 + self._copy_margin.value)
+
     def _better_draft(self, state: DraftState) -> tuple[Sequence[int], Sequence[float]]:
         price = self._row_price
         if state.chain and not (state.copy and worth(state.copy_chances, price) > worth(state.chain_chances, price)):
@@ -122,13 +136,25 @@ class PricedPolicy(DraftPolicy):
         return state.copy, state.copy_chances
 
     def wants_to_plan(self, num_lanes: int) -> bool:
+        if self._skips_round(num_lanes):
+            return False
+        self._rounds_to_skip = min(_MOST_SKIPPED, self._idle_rounds // _IDLE_ROUNDS)
+        self._planned_lanes = num_lanes
+        return True
+
+    def passes_over(self, num_lanes: int) -> bool:
+        if is_skipped := self._skips_round(num_lanes):
+            self._idle_rounds += 1
+        elif not self._run_ahead.may_stop:  # so no plan will follow, to set the count again
+            self._rounds_to_skip = _MOST_SKIPPED
+        return is_skipped
+
+    def _skips_round(self, num_lanes: int) -> bool:
         if num_lanes <= 0.8 * self._planned_lanes:  # also while there are none, as that says nothing of drafts
             self._idle_rounds = 0
-        if self._idle_rounds and self._rounds_to_skip:
+        if is_skipped := bool(self._idle_rounds and self._rounds_to_skip):
             self._rounds_to_skip -= 1
-            return False
-        self._rounds_to_skip, self._planned_lanes = min(_MOST_SKIPPED, self._idle_rounds // _IDLE_ROUNDS), num_lanes
-        return True
+        return is_skipped
 
     def plan(self, states: Sequence[DraftState], max_depths: Sequence[int], mandatory_rows: int) -> Plan:
         prices = self.prices = self._prices_with(tables := self._hold_tables(states))
@@ -153,6 +179,8 @@ class PricedPolicy(DraftPolicy):
         self._purchase = purchase
         if purchase.copy_rows or any(purchase.depths):  # if that ends a run, the round after it must not go undecided
             self._rounds_to_skip = 0
+        else:
+            self._copy_margin.age()
 
         weakest = self._weakest = weakest_bought(prospects, purchase)
         self._row_price = price_of_a_row(purchase, prices, weakest)
@@ -179,7 +207,8 @@ class PricedPolicy(DraftPolicy):
         reserved = reserve(prospects, mandatory_rows, prices, self._purchase.hold_ms)  # 4
         offered = cap(prospects, reserved, prices.row_limit)  # 5
         margin = max(_MARGIN, self._accounts.audit.margin)
-        return reserved, offered, pay(prospects, reserved, offered, mandatory_rows, prices, margin)  # 6
+        purchase = pay(prospects, reserved, offered, mandatory_rows, prices, margin, self._copy_margin.value)  # 6
+        return reserved, offered, purchase
 
     def _bound(self, states: Sequence[DraftState], room: Sequence[int]) -> list[int]:
         slack = self._options.slack
@@ -254,6 +283,13 @@ class PricedPolicy(DraftPolicy):
         h_is_whole = not held or (seen.holds and seen.catch_up_tokens <= len(seen.plan.lanes))
         if h_is_whole and not seen.overlapped:
             self._overhead.add(observed_overhead(seen.wall_ms, step.total_ms, seen.plan.hold_ms or 0.0))
+        if self._expected_of_copies and not (held or seen.overlapped):
+            self._copy_margin.observe(
+                expected_tokens=self._expected_of_copies,
+                price_ms=self._pass_prices.pass_ms[seen.rows] + self._pass_prices.overhead_ms,
+                tokens=seen.decoding_lanes + seen.accepted,
+                ms=seen.wall_ms,
+            )
         self._idle_rounds = 0 if held or seen.drafted or seen.overlapped else self._idle_rounds + 1
         for hold in seen.holds:
             if costs := hold.drafter.costs:

@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from draftlane.lanes.lane import Lane
 from draftlane.policy import Policy
@@ -40,6 +40,7 @@ class Speculator:
     def __init__(self, options: Policy, target: TargetReplica, drafters: TargetDrafters, overhead_ms: float) -> None:
         self._options, self._target, self._drafters = options, target, drafters
         self._run_ahead, self._last_held, self._unheld_rounds = RunAhead(options.run_ahead), False, 0
+        self._unobserved_ms = 0.0  # of a run's passes
         self._policy: DraftPolicy = FloorPolicy(options.floor) if options.kind == "floor" else FixedPolicy()
         if options.needs_prices:
             self._policy = PricedPolicy(options, target, drafters, run_ahead=self._run_ahead, overhead_ms=overhead_ms)
@@ -135,6 +136,7 @@ class Speculator:
         states, max_depth = self._assign(lanes), self._options.max_depth
         forced = [state for state in states if state.lane.forced and max_depth]
         if not (self._policy.wants_to_plan(len(lanes)) or forced):
+            self._run_ahead.observe_plan(pays=False)
             return Plan()
         for state in states if self._policy.uses_prompt_lookup else ():
             state.look_up(max_depth, self._copy_chances[state.lane.is_sampled])
@@ -151,9 +153,21 @@ class Speculator:
             self._run_ahead.observe_plan(pays=plan.has_drafts or any(plan.kept))
         return plan
 
-    def reconsider(self, lanes: Sequence[Lane]) -> None:
-        """After a pass of a run, which nothing that is planned now could catch up with. If drafts would pay, the run
-        is ended, and they are planned afresh."""
+    async def observe_run(self, lanes: Sequence[Lane], chosen: Mapping[Lane, Sequence[int]], seen: Observation) -> None:
+        """After a pass of a run. Most of these are passed over, since the target may be waiting for this processor."""
+        self.learn(chosen)
+        self._unobserved_ms += seen.wall_ms
+        is_routine = not (seen.prompt_rows or self._drafters.canary or any(lane.forced for lane in lanes))
+        if is_routine and self._policy.passes_over(len(lanes)):
+            return
+        self._reconsider(lanes)
+        await self.hold(seen.plan)
+        self.observe(PassDrafts(), chosen, replace(seen, wall_ms=self._unobserved_ms))
+        self._unobserved_ms = 0.0
+
+    def _reconsider(self, lanes: Sequence[Lane]) -> None:
+        """Nothing that is planned during a run could catch up with it. If drafts would pay, the run is ended, and they
+        are planned afresh."""
         run_ahead = self._run_ahead
         if not self._options.max_depth or run_ahead.wants_drafts or (self._policy.prices and not run_ahead.may_stop):
             self._assign(lanes if self._options.max_depth else ())

@@ -1,8 +1,11 @@
 import random
+from itertools import count
 
 import pytest
 
 from draftlane.pricing.acceptance import CopyChances, DrafterChances, Tally, confidence_bins, looked_up_chances
+from draftlane.pricing.cooldown import Cooldown
+from draftlane.pricing.copies import CopyMargin
 from draftlane.pricing.costs import HoldCosts, HoldTable, PassCosts, PassTable
 from draftlane.protocol import Timing
 
@@ -80,3 +83,26 @@ def test_a_look_up_is_priced_on_the_lanes_own_record():
         record.add(hits, trials, 1)
         firsts.append(looked_up_chances(record, 8)[0])
     assert firsts == [0.5, 0.1, 0.055, 0.038, 0.722]
+
+
+def test_copies_that_fall_short_of_their_price_need_a_wider_margin_until_that_is_forgotten():
+    margins = {tokens: CopyMargin() for tokens in (9, 10, 12)}
+    for tokens, margin in margins.items():
+        for _ in range(200):
+            margin.observe(expected_tokens=10, price_ms=50, tokens=tokens, ms=50)
+    assert [margin.value for margin in margins.values()] == pytest.approx([0.12, 0.033, 0.03], abs=0.002)
+    for _ in range(10_000):
+        margins[9].age()
+    assert margins[9].value == pytest.approx(CopyMargin().value, abs=0.001)
+
+
+def test_each_try_that_fails_doubles_the_wait_twice_and_one_that_pays_resets_it():
+    cooldown = Cooldown()
+
+    def seconds_after_losing_100_ms():
+        cooldown.charge(100)
+        return next(seconds for seconds in count(1) if cooldown.is_over_after(1000, held=False))
+
+    assert [seconds_after_losing_100_ms() for _ in range(4)] == [40, 80, 160, 160]
+    cooldown.charge(-1)
+    assert seconds_after_losing_100_ms() == 40

@@ -10,6 +10,8 @@ from draftlane import Policy, Request
 from draftlane.policy import PLAIN
 from draftlane.pricing.holds import Prospect, pay
 from draftlane.pricing.prices import Prices
+from draftlane.pricing.run_ahead import RunAhead
+from draftlane.speculation.state import DraftState
 from tests.support.simulated import PROMPTS, play
 
 pytestmark = pytest.mark.slow
@@ -94,3 +96,28 @@ def test_a_new_request_waits_for_at_most_one_more_pass_however_soon_it_follows_a
 
     waits = simulate(run())
     assert 2 + 6 + 6 <= min(waits) <= max(waits) <= 2 + 6 + 6 + 6  # the link, a part of a pass, one more, and its own
+
+
+def test_a_target_that_has_run_ahead_goes_on_until_the_saving_is_half_of_what_began_it():
+    def is_used_after(run_ahead, saved_ms):
+        for _ in range(3):
+            run_ahead.observe_overhead(saved_ms)
+        if run_ahead.is_used:
+            run_ahead.observe_run(100)
+        return run_ahead.is_used
+
+    (run_ahead := RunAhead("auto")).observe_pass(100)
+    assert [is_used_after(run_ahead, ms) for ms in (4, 6, 3, 2, 4)] == [False, True, True, False, False]
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_copies_that_promise_a_little_and_lose_a_little_are_left_alone(monkeypatch, runs_ahead):
+    """A row costs a third of a plain token. Each copy claims 0.36, and none is right."""
+
+    def look_up(state, max_depth, copy_chances):
+        state.copy, state.copy_chances = ([0], [0.36]) if state.lane.tokens_left > 1 else ((), ())
+
+    monkeypatch.setattr(DraftState, "look_up", look_up)
+    machine = Machine(lambda rows: 16 + rows, lambda rows: 1000)
+    priced, plain = (rate(World(machine, 0, 2, runs_ahead=runs_ahead), each, 8, 1024) for each in (Policy(), PLAIN))
+    assert priced / plain > 0.995
