@@ -6,84 +6,22 @@ The target is a tiny random model with the default pair's tokenizer and context,
 import asyncio
 import json
 import multiprocessing
-import resource
 import statistics
-import sys
 import tempfile
 import time
 import urllib.request
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import aiohttp
-import psutil
 import typer
 
+from benchmarks.capped_gateway import capped_gateway, save_model
 from benchmarks.hostile_clients import CHAT, COMPLETIONS, HELLO, INPUTS, Sender
 from draftlane.cli.deployment import DeploymentOptions, deploy
-from draftlane.cli.services import DEFAULT_DRAFTER
 from draftlane.cli.tables import print_table
-
-_MEMORY_CAP_BYTES = 2**30
-
-
-@dataclass(frozen=True)
-class Gateway:
-    url: str
-    process: psutil.Process
-    sender: Sender
-
-    @property
-    def peak_mib(self) -> float:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
-
-    @property
-    def cpu_seconds(self) -> float:
-        return sum(self.process.cpu_times()[:2])
-
-    def reset_peak(self) -> None:
-        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
-
-
-def _save_model(folder: str) -> None:
-    import transformers
-
-    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.AutoConfig.for_model("llama", vocab_size=49152, max_position_embeddings=8192, **shape)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(DEFAULT_DRAFTER).save_pretrained(folder)
-
-
-@asynccontextmanager
-async def _gateway(target: str, *flags: str) -> AsyncIterator[Gateway]:
-    """With default settings. The cap is on its data segment, so an allocation past it fails."""
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "draftlane", "serve", "--port=0", f"--target={target}", *flags),
-        stderr=asyncio.subprocess.PIPE,
-        preexec_fn=partial(resource.setrlimit, resource.RLIMIT_DATA, (_MEMORY_CAP_BYTES, _MEMORY_CAP_BYTES)),
-    )
-    assert process.stderr
-    try:
-        while (record := json.loads(await process.stderr.readline()))["event"] != "ready":
-            pass
-        log = asyncio.create_task(process.stderr.read())
-        timeout, connector = aiohttp.ClientTimeout(total=900), aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(record["url"], connector=connector, timeout=timeout) as http:
-            await (sender := Sender(http, record["url"])).post(CHAT, {"messages": HELLO, "max_tokens": 8})
-            yield Gateway(record["url"], psutil.Process(process.pid), sender)
-    finally:
-        process.kill()
-        await process.wait()
-    if errors := [
-        line for line in (await log).splitlines() if b'"level": "error"' in line and b"/dev/full" not in line
-    ]:
-        print(f"The gateway logged {len(errors)} errors. The first: {errors[0][:300]!r}")
 
 
 def _stand_by(url: str, longest_wait: Any) -> None:
@@ -99,7 +37,7 @@ def _stand_by(url: str, longest_wait: Any) -> None:
 
 async def _beside_a_stream(target: str, name: str, inputs: list[Callable[[Sender], Awaitable[list[int]]]]) -> list[str]:
     context = multiprocessing.get_context("spawn")
-    async with _gateway(target, "--trace=/dev/full") as gateway:
+    async with capped_gateway(target, "--trace=/dev/full") as gateway:
         longest_wait = context.Value("d", 0.0)
         (bystander := context.Process(target=_stand_by, args=(gateway.url, longest_wait))).start()
         try:
@@ -127,7 +65,10 @@ async def _ratio(first: Callable[[], Awaitable[object]], second: Callable[[], Aw
 
 
 async def _ratios(target: str) -> None:
-    async with _gateway(target) as gateway, aiohttp.ClientSession(gateway.url, headers={"Connection": "close"}) as new:
+    async with (
+        capped_gateway(target) as gateway,
+        aiohttp.ClientSession(gateway.url, headers={"Connection": "close"}) as new,
+    ):
         wide = {"messages": HELLO, "n": 128, "max_tokens": 20, "ignore_eos": True, "temperature": 0}
         stops = {"stop": [f" {letter}" * 128 for letter in "abcdefghijklmnop"]}
         post, short = gateway.sender.post, {"prompt": "Hi", "max_tokens": 1}
@@ -151,7 +92,7 @@ def _loads(scale: int) -> dict[str, list[dict[str, Any]]]:
 async def _growth(target: str, name: str) -> list[str]:
     found = []
     for scale in (1, 10):
-        async with _gateway(target) as gateway:
+        async with capped_gateway(target) as gateway:
             gateway.reset_peak()
             cpu_seconds, mib = gateway.cpu_seconds, gateway.peak_mib
             statuses = await asyncio.gather(*(gateway.sender.post(CHAT, body) for body in _loads(scale)[name]))
@@ -177,7 +118,7 @@ def main(
     parts: Annotated[list[str] | None, typer.Argument(help="each, together, ratios, growth, or an input.")] = None,
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _save_model(folder)
+        save_model(folder)
         asyncio.run(_run(folder, parts or ["each", "together", "ratios", "growth"]))
 
 

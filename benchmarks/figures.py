@@ -14,6 +14,7 @@ _PROBED = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
 PARTS = {
     "comparison": ["benchmarks.compare"],
     "gate": ["benchmarks.gate"],
+    "never-slower": ["benchmarks.never_slower"],
     "verdicts": ["benchmarks.simulated_verdicts"],
     "canary": ["benchmarks.canary"],
     "hard-cases": ["benchmarks.hard_cases --temperature 1 --top-p 0.95 --tokens 64"],
@@ -30,6 +31,7 @@ PARTS = {
     "run-ahead": ["benchmarks.run_ahead"],
     "gateway": ["benchmarks.gateway_cost --rounds 4 --no-swaps"],
     "hostile-clients": ["benchmarks.bystander"],
+    "two-teams": ["benchmarks.two_teams"],
     "drafters": [f"benchmarks.drafter_kinds {kind} --prompts 4 --tokens 32" for kind in ("int8", "suffix")],
     "head": [f"benchmarks.{name} build/head" for name in ("train_head", "head_acceptance")],
     "remote-heads": ["benchmarks.simulated_heads"],
