@@ -6,12 +6,14 @@ Further flags go to `draftlane bench`.
 import subprocess
 import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from benchmarks.load_test import run_load_test
 from benchmarks.random_models import write_model
 
 _STARTS = [f"t{1000 + n * 2411 % 14_000}" for n in range(500)]
@@ -35,7 +37,7 @@ def _start_replies_apart(model: Path) -> None:
     tokenizer.save_pretrained(model)
 
 
-def main(flags: list[str]) -> int:
+def main(flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, shape in {"experts": "experts", "good": "for experts", "poor": "for experts"}.items():
             write_model(Path(folder, name), shape, torch.bfloat16, "cpu")
@@ -43,14 +45,12 @@ def main(flags: list[str]) -> int:
         _spoil(Path(folder, "poor"))
         Path(folder, "prompts.txt").write_text("".join(f"Count from {start}\n" for start in _STARTS))
         costs = "benchmarks.pass_cost", "--model=experts", "--rows=2,4,8,16,64", "--rounds=30"
-        models = "--target-model=experts", "--drafter-model=good", "--drafter-model=poor"
-        load = "draftlane", "bench", *models, "--prompts=prompts.txt", "--gate=0.99", "--fixed-depth=0", *flags
         root = str(Path(__file__).parents[1])
-        return max(
-            subprocess.call(["env", f"PYTHONPATH={root}", sys.executable, "-m", *each], cwd=folder)
-            for each in (costs, load)
-        )
+        with chdir(folder):  # so that the tables have the models' short names
+            subprocess.run(["env", f"PYTHONPATH={root}", sys.executable, "-m", *costs], check=True)
+            models = "--target-model=experts", "--drafter-model=good", "--drafter-model=poor"
+            run_load_test(Path("report"), [*models, "--prompts=prompts.txt", *flags])
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    main(sys.argv[1:])

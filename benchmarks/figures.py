@@ -14,7 +14,7 @@ _PROBED = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
 PARTS = {
     "comparison": ["benchmarks.compare"],
     "gate": ["benchmarks.gate"],
-    "never-slower": ["benchmarks.never_slower"],
+    "never-slower": ["benchmarks.never_slower --gate-margin 0 --max-seconds 420"],
     "verdicts": ["benchmarks.simulated_verdicts"],
     "canary": ["benchmarks.canary"],
     "hard-cases": ["benchmarks.hard_cases --temperature 1 --top-p 0.95 --tokens 64"],
@@ -23,7 +23,7 @@ PARTS = {
     "fairness": ["benchmarks.fairness"],
     "passes": ["benchmarks.pass_cost --rounds 5"],
     "arithmetics": ["benchmarks.arithmetics", "benchmarks.arithmetics --instruction-set avx2"],
-    "experts": ["benchmarks.experts"],
+    "experts": ["benchmarks.experts --streams 1,8,16 --gate-margin 0 --max-seconds 300"],
     "ranks": ["benchmarks.ranks", "benchmarks.estimated_ranks"],
     "memory": ["benchmarks.peak_memory", "benchmarks.peak_memory --quantize int8"],
     "coordinator": ["benchmarks.round_overhead"],

@@ -3,7 +3,6 @@
 Further flags go to `draftlane bench`.
 """
 
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks import useless_drafter
+from benchmarks.load_test import run_load_test
 from benchmarks.train_head.model import DRAFT_VOCABULARY, TAPS, Head
 from benchmarks.train_head.prompts import TARGET
 
@@ -25,14 +25,13 @@ def write_untrained_head(folder: Path) -> None:
     Head(target, kept_tokens, torch.ones(len(TAPS) * target.config.hidden_size)).save(folder, TARGET)
 
 
-def main(flags: list[str]) -> int:
+def main(flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         useless_drafter.main(model := Path(folder, "useless-model"))
         write_untrained_head(head := Path(folder, "useless-head"))
         models = f"--target-model={TARGET}", f"--drafter-model={model}", f"--drafter-model={head}"
-        load = "--streams=8,16", "--gate=0.99", "--fixed-depth=0"
-        return subprocess.call([sys.executable, "-m", "draftlane", "bench", *models, *load, *flags])
+        run_load_test(Path(folder, "report"), [*models, "--streams=8,16", *flags])
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    main(sys.argv[1:])
