@@ -26,9 +26,8 @@ def run_load_test(out: Path, flags: Sequence[str]) -> dict[str, Any]:
     _show(report["cells"])
     if done.returncode != _UNDECIDED:
         done.check_returncode()
-    print(
-        f"All {sum(cell['tokens_compared'] for cell in report['cells'] if cell['verdict']):,} tokens compared are equal."
-    )
+    compared = sum(cell["tokens_compared"] for cell in report["cells"] if cell["arm"] != "plain")
+    print(f"All {compared:,} tokens compared are equal.")
     return report
 
 
