@@ -15,7 +15,8 @@ from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend import gpu
 from draftlane_runtime.backend.gpu.cuda import CudaDevice
 from draftlane_runtime.backend.gpu.interpreter import Interpreter
-from draftlane_runtime.backend.gpu.kernels import GpuBackend, source_digest
+from draftlane_runtime.backend.gpu.kernels import GpuBackend
+from draftlane_runtime.backend.gpu.source import source_digest
 from draftlane_runtime.backend.gpu.launch import Op, bucket_for, buckets
 from draftlane_runtime.backend.gpu.tilings import Tilings
 from draftlane_runtime.drafting import DraftInput

@@ -1,8 +1,6 @@
 """The GPU back end: its tensors, and its calls."""
 
-import hashlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from torch import Tensor
 from draftlane_runtime.backend.gpu import attention, experts
 from draftlane_runtime.backend.gpu.device import Device
 from draftlane_runtime.backend.gpu.program import GpuProgram
+from draftlane_runtime.backend.gpu.source import source_digest
 from draftlane_runtime.backend.gpu.tilings import Tilings
 from draftlane_runtime.backend.gpu.weights import Tiled, quantize, tile
 from draftlane_runtime.backend.group import Group
@@ -22,11 +21,6 @@ from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.cache.pages import PAGE_TOKENS
 
 _ROW_ALIGNMENT = 16  # elements; Triton widens its loads only over addresses that it knows to be aligned
-
-
-def source_digest(folder: Path = Path(__file__).parent) -> str:
-    """Of the kernels and of how they are launched, which together fix the order of sums."""
-    return hashlib.sha256(b"".join(path.read_text().encode() for path in sorted(folder.glob("*.py")))).hexdigest()[:16]
 
 
 class GpuBackend(Backend):
