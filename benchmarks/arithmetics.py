@@ -21,7 +21,8 @@ _CONTEXT = 128
 
 
 def _passes(model: Model, counts: list[int]) -> dict[int, Callable[[], object]]:
-    pages, tokens = PageTable(), [37 * i % model.runner.config.vocabulary_size for i in range(_CONTEXT + max(counts))]
+    pages = PageTable()
+    tokens = [37 * i % model.runner.config.vocabulary_size for i in range(_CONTEXT + max(counts))]
     model.pages.resize(pages, len(tokens))
     model.runner.forward([Span(tokens[:_CONTEXT], 0, pages, 0)])
 
@@ -35,7 +36,8 @@ def _passes(model: Model, counts: list[int]) -> dict[int, Callable[[], object]]:
 def main(
     model: str = DEFAULT_TARGET, instruction_set: str | None = None, rows: str = "1,4,16,64", rounds: int = 9
 ) -> None:
-    counts, options = list(map(int, rows.split(","))), partial(ModelOptions, device="cpu", cache_fraction=0.1)
+    counts = list(map(int, rows.split(",")))
+    options = partial(ModelOptions, device="cpu", cache_fraction=0.1)
     models = {
         "bf16": load_model(model, options(instruction_set=instruction_set, cpu_arithmetic="bf16")),
         "fp32": load_model(model, options(instruction_set=instruction_set, cpu_arithmetic="fp32")),

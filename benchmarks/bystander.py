@@ -27,12 +27,14 @@ from draftlane.cli.tables import print_table
 def _stand_by(url: str, longest_wait: Any) -> None:
     """In a process of its own. It times the wait for each token, from the one before, across requests too."""
     body = json.dumps({"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True, "stream": True}).encode()
-    opener, last = urllib.request.build_opener(urllib.request.ProxyHandler({})), None
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    last = None
     while True:
         for line in opener.open(url + COMPLETIONS, body):
             if line.startswith(b'data: {"id"'):
                 now = time.monotonic()
-                longest_wait.value, last = max(longest_wait.value, now - (last or now), 1e-9), now
+                longest_wait.value = max(longest_wait.value, now - (last or now), 1e-9)
+                last = now
 
 
 async def _beside_a_stream(target: str, name: str, inputs: list[Callable[[Sender], Awaitable[list[int]]]]) -> list[str]:
@@ -45,7 +47,8 @@ async def _beside_a_stream(target: str, name: str, inputs: list[Callable[[Sender
                 await asyncio.sleep(0.05)
             started = time.monotonic()
             answers = await asyncio.gather(*(each(gateway.sender) for each in inputs))
-            seconds, statuses = time.monotonic() - started, Counter(code for each in answers for code in each)
+            seconds = time.monotonic() - started
+            statuses = Counter(code for each in answers for code in each)
             await asyncio.sleep(1)  # a wait is known only once it ends
             wait = f"{longest_wait.value:.2f}" if bystander.is_alive() else "failed"
         finally:
@@ -71,7 +74,8 @@ async def _ratios(target: str) -> None:
     ):
         wide = {"messages": HELLO, "n": 128, "max_tokens": 20, "ignore_eos": True, "temperature": 0}
         stops = {"stop": [f" {letter}" * 128 for letter in "abcdefghijklmnop"]}
-        post, short = gateway.sender.post, {"prompt": "Hi", "max_tokens": 1}
+        post = gateway.sender.post
+        short = {"prompt": "Hi", "max_tokens": 1}
         ratio = await _ratio(partial(post, CHAT, wide | stops), partial(post, CHAT, wide), 20)
         print(f"n = 128 with 16 stop strings of 256 characters, over none: {ratio}")
         ratio = await _ratio(partial(post, COMPLETIONS, short), partial(Sender(new, "").post, COMPLETIONS, short), 40)
@@ -94,7 +98,8 @@ async def _growth(target: str, name: str) -> list[str]:
     for scale in (1, 10):
         async with capped_gateway(target) as gateway:
             gateway.reset_peak()
-            cpu_seconds, mib = gateway.cpu_seconds, gateway.peak_mib
+            cpu_seconds = gateway.cpu_seconds
+            mib = gateway.peak_mib
             statuses = await asyncio.gather(*(gateway.sender.post(CHAT, body) for body in _loads(scale)[name]))
             assert set(statuses) == {200}, statuses
             found += [f"{gateway.cpu_seconds - cpu_seconds:.2f}", f"{gateway.peak_mib - mib:.1f}"]

@@ -31,7 +31,9 @@ async def _run(useless: Path, streams: int, tokens: int, deadline: float) -> Non
         deploy(DeploymentOptions(drafter_model=list(names.values()))) as at,
         serving(f"--target={at.target}", f"--drafter={at.drafters[0]}") as gateway,
     ):
-        addresses, numbers, equal = dict(zip(names, at.drafters, strict=True)), itertools.count(), []
+        addresses = dict(zip(names, at.drafters, strict=True))
+        numbers = itertools.count()
+        equal = []
         plain = await asyncio.gather(*(_reply(gateway, n, max_tokens=tokens, draft=False) for n in range(_PROMPTS)))
 
         async def stream() -> None:
@@ -41,7 +43,8 @@ async def _run(useless: Path, streams: int, tokens: int, deadline: float) -> Non
         tasks = [asyncio.create_task(stream()) for _ in range(streams)]
         print(f"{streams} streams, starting with a useless drafter.")
         for name in ("the 135M", "the 360M", "a useless drafter"):
-            flags, started = ("--if-better", f"--deadline={deadline}", f"--gateway={gateway.url}"), time.monotonic()
+            flags = ("--if-better", f"--deadline={deadline}", f"--gateway={gateway.url}")
+            started = time.monotonic()
             command = sys.executable, "-m", "draftlane", "swap-drafter", addresses[name], *flags
             pipe = asyncio.subprocess.PIPE
             process = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)

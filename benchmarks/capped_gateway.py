@@ -67,7 +67,8 @@ async def capped_gateway(target: str, *flags: str, keys: Mapping[str, str] | Non
         while (record := json.loads(await process.stderr.readline()))["event"] != "ready":
             pass
         log = asyncio.create_task(process.stderr.read())
-        timeout, connector = aiohttp.ClientTimeout(total=900), aiohttp.TCPConnector(limit=0)
+        timeout = aiohttp.ClientTimeout(total=900)
+        connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(record["url"], connector=connector, timeout=timeout, headers=headers) as http:
             await (sender := Sender(http, record["url"])).post(CHAT, {"messages": HELLO, "max_tokens": 8})
             yield Gateway(record["url"], psutil.Process(process.pid), sender)

@@ -49,14 +49,16 @@ async def measure(workloads: list[Workload], prompts: int, tokens: int, depth: i
                 ]
                 if len({await totals[request.draft].add(coordinator, request) for request in requests}) > 1:
                     raise SystemExit(f"{workload.name} prompt {index}: drafting changed the tokens")
-            plain, drafted = totals[False], totals[True]
+            plain = totals[False]
+            drafted = totals[True]
             print(
                 f"{workload.name}: {plain.tokens} tokens, all equal; {drafted.accepted} of {drafted.drafted} accepted"
             )
             print(
                 f"  tokens/s: {plain.tokens / plain.seconds:.2f} plain, {drafted.tokens / drafted.seconds:.2f} drafted"
             )
-            whole, decoding = plain.seconds / drafted.seconds, plain.decode_seconds / drafted.decode_seconds
+            whole = plain.seconds / drafted.seconds
+            decoding = plain.decode_seconds / drafted.decode_seconds
             print(f"  speed-up: {whole:.2f}x whole, {decoding:.2f}x after the first token", flush=True)
 
 

@@ -30,7 +30,8 @@ async def hold_costs(addresses: Sequence[str], rounds: int = 25) -> None:
     clients = list(map(DrafterClient, addresses))
     instances = [(await client.info()).instance_id for client in clients]
     for lanes in (1, 4, 8, 16):
-        times, cursors = defaultdict(list), [CacheCursor() for _ in range(lanes)]
+        times = defaultdict(list)
+        cursors = [CacheCursor() for _ in range(lanes)]
         for _ in range(rounds):
             for client, instance in zip(clients, instances, strict=True):
                 _, timing = await client.propose(instance, [Hold(dummy_entry(cursor), 4) for cursor in cursors], 10)
@@ -68,7 +69,8 @@ async def suffix(workloads: Sequence[Workload], prompts: int, tokens: int) -> No
         plain = await stack.enter_async_context(Coordinator.connect(at.target, policy=PLAIN))
         priced = await stack.enter_async_context(Coordinator.connect(at.target, at.drafter))
         for workload in workloads:
-            seconds, salt = defaultdict[str, float](float), fresh_salt()
+            seconds = defaultdict[str, float](float)
+            salt = fresh_salt()
             requests = [Request(workload.prompt(index), max_tokens=tokens, cache_salt=salt) for index in range(prompts)]
             turns = [(arm, i) for i in range(prompts) for arm in _TURNS[i % 2]]
             replies = Counter[tuple[int, ...]]()

@@ -1,7 +1,12 @@
 """An estimate, with nothing measured: a pass of a Llama 70B on H100s, by our collectives and by the usual ones."""
 
-LAYERS, HIDDEN, MLP, VOCABULARY, WEIGHT_BYTES = 80, 8192, 28_672, 128_256, 139e9
-MEMORY_RATE, LINK_RATE = 3.0e12, 350e9  # bytes a second, assumed of the nominal 3.35e12 and 450e9
+LAYERS = 80
+HIDDEN = 8192
+MLP = 28_672
+VOCABULARY = 128_256
+WEIGHT_BYTES = 139e9
+MEMORY_RATE = 3.0e12  # bytes a second, assumed of a nominal 3.35e12
+LINK_RATE = 350e9  # bytes a second, assumed of a nominal 450e9
 LATENCY = 10e-6  # assumed, for any collective
 
 # The bytes of a row that each collective moves. What feeds a matmul has 16 bits, and the residual stream 32.

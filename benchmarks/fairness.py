@@ -21,7 +21,9 @@ from draftlane.pricing.costs import PassCosts
 from draftlane.replicas.calibration import Calibration
 from draftlane.request import fresh_salt
 
-_STREAMS, _REQUESTS, _REPLY_TOKENS = 8, 32, (32, 96, 48, 64, 80)
+_STREAMS = 8
+_REQUESTS = 32
+_REPLY_TOKENS = (32, 96, 48, 64, 80)
 
 
 async def _chat(gateway: GatewayClient, text: str, **fields: object) -> tuple[float, float]:
@@ -43,7 +45,9 @@ async def _overtake(
     while not (status := await gateway.status())["running"] or _used_pages(status["targets"][0]) < used_pages:
         assert not task.done()
         await asyncio.sleep(0.05)
-    sent, (first, last), (_, end) = time.perf_counter(), await _chat(gateway, "Hello there", max_tokens=4), await task
+    sent = time.perf_counter()
+    (first, last) = await _chat(gateway, "Hello there", max_tokens=4)
+    (_, end) = await task
     print(f"{name:41}{first - sent:13.2f}{last - sent:15.2f}{end - sent:16.1f}{(last - sent) / (end - sent):7.2f}")
 
 
@@ -61,7 +65,8 @@ async def waits() -> None:
 async def gaps(workload: Workload, calibration: Path | None) -> None:
     rounds: list[dict[str, Any]] = []
     pauses: list[tuple[float, float]] = []
-    indexes, clock = iter(range(_REQUESTS)), asyncio.get_running_loop().time
+    indexes = iter(range(_REQUESTS))
+    clock = asyncio.get_running_loop().time
 
     async def stream(coordinator: Coordinator) -> float:
         for index in indexes:
@@ -76,7 +81,8 @@ async def gaps(workload: Workload, calibration: Path | None) -> None:
     ):
         first_to_end = min(await asyncio.gather(*(stream(coordinator) for _ in range(_STREAMS))))
     steady = [1000 * (end - start) for start, end in pauses if end <= first_to_end]
-    median, p99 = statistics.median(steady), statistics.quantiles(steady, n=100)[-1]
+    median = statistics.median(steady)
+    p99 = statistics.quantiles(steady, n=100)[-1]
     print(
         f"Gaps at {_STREAMS} streams with refills: median {median:.0f} ms, p99 {p99:.0f} ms, ratio {p99 / median:.1f}"
     )

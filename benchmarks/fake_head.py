@@ -14,7 +14,8 @@ from draftlane.protocol import ServiceInfo, Timing
 from draftlane_proto.fusion import Features, Fusion
 from draftlane_proto.messages import Chain, Hold, Verdict, Window
 
-CONTEXT, BLOCK = 6000, 7
+CONTEXT = 6000
+BLOCK = 7
 FUSION = Fusion(digest="simulated", hidden_size=4096, num_layers=36, taps=(2, 10, 18, 26, 34))
 
 
@@ -41,7 +42,8 @@ class _Target(FakeTarget):
 
     def __init__(self, world: HeadWorld) -> None:
         super().__init__(world)
-        self._model, self.fusion_digests = FakeModel(CONTEXT + 100), set[str]()
+        self._model = FakeModel(CONTEXT + 100)
+        self.fusion_digests = set[str]()
 
     async def info(self) -> ServiceInfo:
         shape = {"hidden_size": FUSION.hidden_size, "num_layers": FUSION.num_layers, "max_taps": 16}
@@ -51,7 +53,8 @@ class _Target(FakeTarget):
         pass
 
     async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
-        world, verdicts = self._world, []
+        world = self._world
+        verdicts = []
         world.windows += windows
         for each in windows:
             verdicts.append(
@@ -64,7 +67,8 @@ class _Target(FakeTarget):
             len(each.entry.tokens) + len(each.drafts) + len(each.leaves) + len(each.recompute) for each in windows
         )
         assert rows <= world.max_rows
-        pass_ms, size = world.machine.pass_ms(rows), sum(_mib(verdict.features) for verdict in verdicts)
+        pass_ms = world.machine.pass_ms(rows)
+        size = sum(_mib(verdict.features) for verdict in verdicts)
         features_ms = world.fusion_share * pass_ms if size else 0.0
         timing = await self._take(pass_ms + features_ms, world.round_trip_ms + size * world.ms_a_mib[0], timeout)
         return verdicts, replace(timing, device_ms=timing.compute_ms - features_ms, features_ms=features_ms)
@@ -75,7 +79,8 @@ class _Head(FakeDrafter):
 
     def __init__(self, world: HeadWorld) -> None:
         super().__init__(world)
-        self._model, self._known = FakeModel(CONTEXT + 100), dict[str, bytearray]()
+        self._model = FakeModel(CONTEXT + 100)
+        self._known = dict[str, bytearray]()
 
     async def info(self) -> ServiceInfo:
         return replace(await super().info(), max_context=CONTEXT, fusion=FUSION, max_depth=BLOCK)
@@ -84,15 +89,18 @@ class _Head(FakeDrafter):
         yield b""
 
     async def propose(self, instance_id: str, holds: Sequence[Hold], timeout: float) -> tuple[list[Chain], Timing]:
-        world, size = self._world, sum(_mib(hold.features) for hold in holds)
+        world = self._world
+        size = sum(_mib(hold.features) for hold in holds)
         world.drafter_calls.append(holds)
-        blocks, features = sum(bool(hold.depth) for hold in holds), round(size * 2**20 / FUSION.vector_bytes)
+        blocks = sum(bool(hold.depth) for hold in holds)
+        features = round(size * 2**20 / FUSION.vector_bytes)
         compute_ms = world.machine.drafter_pass_ms(BLOCK * blocks + max(0, features - blocks))
         chains = list(map(self._chain, holds))
         return chains, await self._take(compute_ms, world.round_trip_ms + size * world.ms_a_mib[1], timeout)
 
     def _chain(self, hold: Hold) -> Chain:
-        world, known = self._world, self._known.setdefault(hold.entry.key, bytearray())
+        world = self._world
+        known = self._known.setdefault(hold.entry.key, bytearray())
         known += bytes(max(0, hold.entry.end - 1 - len(known)))
         for position, vectors in hold.features:
             count = len(vectors) // FUSION.vector_bytes
@@ -101,5 +109,7 @@ class _Head(FakeDrafter):
         acceptance = world.gap_acceptance or 0.0 if has_gaps else world.acceptance
         (chain,), _ = self._model.propose([hold], acceptance, world.runners_up)
         end = known.rfind(0) + 1
-        chain.missing, chain.num_missing, chain.runners_up = range(known.rfind(1, 0, end) + 1, end), known.count(0), ()
+        chain.missing = range(known.rfind(1, 0, end) + 1, end)
+        chain.num_missing = known.count(0)
+        chain.runners_up = ()
         return chain

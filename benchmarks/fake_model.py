@@ -61,7 +61,8 @@ class FakeModel:
 
     def verify(self, entry: Entry, drafts: Sequence[int], leaves: Sequence[Leaf], sample: bool) -> list[int]:
         held, _ = self._write(entry)
-        truth, tokens = self._stream(held[0])[0], []
+        truth = self._stream(held[0])[0]
+        tokens = []
         for draft in [*drafts, None] if sample else ():
             tokens.append(truth[len(held)])
             if draft != tokens[-1]:
@@ -90,16 +91,21 @@ class FakeModel:
         self, holds: Sequence[Hold], acceptance: float, runners_up: Sequence[float], spread: float = 0.0
     ) -> tuple[list[Chain], list[int]]:
         """Returns the chains, and the rows of each pass that a real drafter would have made."""
-        chains, first_rows, lengths = [], 0, []
+        chains = []
+        first_rows = 0
+        lengths = []
         for hold in holds:
             held, rows = self._write(hold.entry)
-            (truth, luck), start, chain = self._stream(held[0]), len(held), Chain(Status(Outcome.OK))
+            (truth, luck) = self._stream(held[0])
+            start = len(held)
+            chain = Chain(Status(Outcome.OK))
             own = acceptance + spread * (2 * luck[0] - 1)
             ranks = list(accumulate((share * (1 - own) for share in runners_up), initial=own))
             chances = [_CLAIM ** (step + 1) for step in range(hold.depth) if _CLAIM**step >= hold.min_chance]
             end = start + len(chances) + (1 + len(hold.ahead.drafts) if hold.ahead else 0)
             choices = [_choices(truth[at], bisect(ranks, luck[at]), len(ranks)) for at in range(start, end)]
-            best, second = [each[0] for each in choices], [each[1] for each in choices]
+            best = [each[0] for each in choices]
+            second = [each[1] for each in choices]
             if ahead := hold.ahead:
                 chain.guesses = [
                     Guess(
@@ -116,7 +122,9 @@ class FakeModel:
                 first_rows += rows + len(ahead.drafts)
                 lengths += [1 + len(chances)] * len(chain.guesses)
             else:
-                chain.tokens, chain.chances, chain.runners_up = best, chances, second
+                chain.tokens = best
+                chain.chances = chances
+                chain.runners_up = second
                 held += best[:-1]
                 first_rows += rows
                 lengths.append(len(best))

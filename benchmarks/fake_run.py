@@ -15,12 +15,16 @@ class FakeRun:
     def __init__(
         self, model: FakeModel, take_pass: Callable[[int], Awaitable[Timing]], round_trip_ms: Callable[[], float]
     ) -> None:
-        self._model, self._take_pass, self._round_trip_ms = model, take_pass, round_trip_ms
+        self._model = model
+        self._take_pass = take_pass
+        self._round_trip_ms = round_trip_ms
         self._requests: list[tuple[Sequence[Window], int, Sequence[str]]] = []
         self._replies: asyncio.Queue[RunReply] = asyncio.Queue()
         self._serving: asyncio.Task[None] | None = None
         self._tokens_left: dict[str, int] = {}  # by key
-        self._passes_left, self._is_first, self._is_closed = 0, True, False
+        self._passes_left = 0
+        self._is_first = True
+        self._is_closed = False
         self._last_arrival = 0.0
 
     async def send(self, numerics_id: str, windows: Sequence[Window], passes: int, leaving: Sequence[str] = ()) -> None:
@@ -51,7 +55,8 @@ class FakeRun:
     async def _serve(self) -> None:
         current = self._queue()
         while current:
-            (reply, rows), current = current, self._queue()
+            (reply, rows) = current
+            current = self._queue()
             if rows:
                 reply.timing = await self._take_pass(rows)
             reply.is_running = bool(current)
@@ -59,12 +64,15 @@ class FakeRun:
             current = current or self._queue()
 
     def _queue(self) -> tuple[RunReply, int] | None:
-        taken, self._requests = self._requests, []
-        windows, leaving = [w for each in taken for w in each[0]], {key for each in taken for key in each[2]}
+        taken = self._requests
+        self._requests = []
+        windows = [w for each in taken for w in each[0]]
+        leaving = {key for each in taken for key in each[2]}
         if taken:
             self._passes_left = taken[-1][1] + bool(taken[-1][1] or windows)
         keys = [key for key, left in self._tokens_left.items() if left and self._passes_left and key not in leaving]
-        ahead, self._passes_left = list(filter(None, map(self._model.go_on, keys))), max(0, self._passes_left - 1)
+        ahead = list(filter(None, map(self._model.go_on, keys)))
+        self._passes_left = max(0, self._passes_left - 1)
         self._tokens_left = {each.lane_key: self._tokens_left[each.lane_key] - 1 for each in ahead}
         self._tokens_left |= {w.entry.key: w.max_length - w.entry.end - 1 for w in windows if w.sample}
         verdicts = [Verdict(tokens=self._model.verify(w.entry, (), (), w.sample)) for w in windows]

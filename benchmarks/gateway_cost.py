@@ -115,7 +115,8 @@ async def swap_stalls(model: str, streams: int, policy: str) -> None:
         while not all(len(times) > 8 for times in arrivals):
             await asyncio.sleep(0.1)
         for drafter in (at.drafters[1], at.drafters[0]) * 2:
-            quiet, swapping = await gaps_during(asyncio.sleep(0)), await gaps_during(gateway.swap([drafter]))
+            quiet = await gaps_during(asyncio.sleep(0))
+            swapping = await gaps_during(gateway.swap([drafter]))
             round_ms = statistics.median(quiet)
             print(
                 f"{policy}, {streams} streams: a round is {round_ms:.0f} ms; the longest gap is "

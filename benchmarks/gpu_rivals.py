@@ -38,7 +38,10 @@ def against_cublas(
     Ours include the gated activation, and cuBLAS's do not.
     """
     assert isinstance(kernels, GpuBackend)
-    most, count, ours, operands = max(counts), kernels.zeros(1, dtype=torch.int32), {}, {}
+    most = max(counts)
+    count = kernels.zeros(1, dtype=torch.int32)
+    ours = {}
+    operands = {}
     for kind, weights in matrices.items():
         outputs, inputs = weights[0].data.shape
         x = kernels.activations(most, inputs, weights[0]).normal_()

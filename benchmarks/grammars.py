@@ -79,7 +79,8 @@ async def _cost() -> None:
             for first in range(batches):
                 terms = {"max_tokens": 60, "ignore_eos": True, "cache_salt": fresh_salt()}
                 logs += await _paired_rounds(at.target, [workload.request(first + i, **terms) for i in range(streams)])
-            mean, error = statistics.mean(logs), 2 * statistics.stdev(logs) / math.sqrt(len(logs))
+            mean = statistics.mean(logs)
+            error = 2 * statistics.stdev(logs) / math.sqrt(len(logs))
             ratio, low, high = (math.exp(mean + side * error) for side in (0, -1, 1))
             print(
                 f"{streams:2} streams: a round with a schema takes {ratio:.3f} ({low:.3f} to {high:.3f}) of one without"
@@ -98,7 +99,8 @@ async def _refusals() -> None:
         await asyncio.sleep(3)
         usual = statistics.median(b - a for a, b in pairwise(arrivals))
         for name, fields in EXPLOSIVE.items():
-            started, seen = time.monotonic(), len(arrivals) - 1
+            started = time.monotonic()
+            seen = len(arrivals) - 1
             try:
                 await own.generate(Request("x", max_tokens=1, structured_output=StructuredOutput(**fields)))
                 outcome = "SERVED"

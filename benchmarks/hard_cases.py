@@ -77,7 +77,8 @@ async def _growth(at: Deployment, model: str, short: Request, long: Request, rou
     """Beside what the KV cache explains: a token costs a reading of the weights and of the cache."""
     process = at.children["target"].process
     assert process
-    resident, ratios = [], []
+    resident = []
+    ratios = []
     async with Coordinator.connect(at.target, policy=PLAIN) as coordinator:
         for request in (short, long):
             await coordinator.generate(request)
@@ -85,10 +86,8 @@ async def _growth(at: Deployment, model: str, short: Request, long: Request, rou
         for _ in range(rounds):
             ratios.append(await _ms_a_token(coordinator, [long]) / await _ms_a_token(coordinator, [short]))
     checkpoint = find_checkpoint(model, None)
-    config, weights = (
-        read_family(checkpoint.folder).config,
-        sum(f.stat().st_size for f in checkpoint.folder.glob("*.safetensors")),
-    )
+    config = read_family(checkpoint.folder).config
+    weights = sum(f.stat().st_size for f in checkpoint.folder.glob("*.safetensors"))
     token_bytes = cache_bytes(config, config.max_context, "fp16", gpu=False)[0]
     caches = [token_bytes * (len(request.prompt) + (request.max_tokens or 0)) for request in (short, long)]
     explained = (weights + caches[1]) / (weights + caches[0])

@@ -32,7 +32,8 @@ from draftlane_runtime.model import Model, ModelOptions
 from draftlane_target.run import Run
 from draftlane_target.service import TargetService
 
-_LENGTHS, _REPLY_TOKENS = (800, 8000), 600
+_LENGTHS = (800, 8000)
+_REPLY_TOKENS = 600
 _PENALTIES = Sampling(temperature=1, frequency_penalty=0.5)
 _CONTEXT: Any = SimpleNamespace(is_active=lambda: True)
 
@@ -72,10 +73,8 @@ def _cases(load: Callable[[], Model], lanes: int, length: int) -> dict[str, Case
         return prepare
 
     def whole_call() -> Case:
-        held, sampling = (
-            _Lanes(target := TargetService(load()), lanes, length, Sampling()),
-            sampling_to_wire(Sampling()),
-        )
+        held = _Lanes(target := TargetService(load()), lanes, length, Sampling())
+        sampling = sampling_to_wire(Sampling())
 
         def prepare() -> Callable[[], object]:
             windows = [window_to_wire(Window(entry, True), sampling) for entry in held.entries()]
@@ -119,7 +118,8 @@ def _cases(load: Callable[[], Model], lanes: int, length: int) -> dict[str, Case
 
 async def _coordinator_ms(model: Model, lanes: int, length: int) -> float:
     """Its thread's own time in a round. The prompts are random, so every look-up is a whole scan."""
-    server, spent = Server(TargetService(model), "127.0.0.1:0"), list[float]()
+    server = Server(TargetService(model), "127.0.0.1:0")
+    spent = list[float]()
 
     def note(record: dict[str, Any]) -> None:
         if record["lanes"] == lanes and not record["prompt_rows"]:

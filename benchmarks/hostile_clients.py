@@ -10,10 +10,12 @@ from typing import Any
 
 import aiohttp
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 _WIDE = {"messages": HELLO, "n": 128, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
-_DEAF_SECONDS, _TRIES = 20, 120
+_DEAF_SECONDS = 20
+_TRIES = 120
 
 
 def _encoded(body: dict[str, Any]) -> bytes:

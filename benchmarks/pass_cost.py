@@ -52,7 +52,8 @@ def matrices(model: Model) -> dict[str, list[Matrix]]:
 @cache
 def _limits() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("limits.c"), Path(folder, "limits.so")
+        source = Path(__file__).with_name("limits.c")
+        library = Path(folder, "limits.so")
         flags = "-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"
         subprocess.run(["cc", *flags, source, "-o", library], check=True)
         return ctypes.CDLL(str(library))
@@ -60,7 +61,8 @@ def _limits() -> ctypes.CDLL:
 
 def cpu_multiplier(count: int) -> Callable[[], object]:
     """Does that many fp32 multiply-adds at the cores' peak."""
-    multiply_add, pool = _limits().multiply_add, ThreadPoolExecutor(threads := usable_threads())
+    multiply_add = _limits().multiply_add
+    pool = ThreadPoolExecutor(threads := usable_threads())
     multiply_add.argtypes = [ctypes.c_size_t, ctypes.c_float]
     return lambda: list(pool.map(multiply_add, [count // threads] * threads, [0.5] * threads))
 
@@ -84,7 +86,8 @@ def cpu_readers(weights: list[Matrix]) -> list[Callable[[], object]]:
 
 def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[str, Any]:
     """A pass includes greedy sampling, and on a GPU both copies."""
-    runner, weights = model.runner, [matrix for kind in matrices(model).values() for matrix in kind]
+    runner = model.runner
+    weights = [matrix for kind in matrices(model).values() for matrix in kind]
     pages = PageTable()
     model.pages.resize(pages, context + max(counts))
     tokens = [(37 * i) % runner.config.vocabulary_size for i in range(context + max(counts))]
@@ -101,7 +104,8 @@ def measure(model: Model, counts: list[int], context: int, rounds: int) -> dict[
         from draftlane_runtime._kernels import PANEL
         from draftlane_runtime.backend.cpu.packing import Packed
 
-        readers, packed = cpu_readers(weights), [each for each in weights if isinstance(each, Packed)]
+        readers = cpu_readers(weights)
+        packed = [each for each in weights if isinstance(each, Packed)]
         peak["peak"] = cpu_multiplier(_PEAK_ROWS * sum(each.panels * PANEL * each.inputs for each in packed))
     else:
         from benchmarks.gpu_rivals import gpu_readers

@@ -48,7 +48,9 @@ def write_model(
     write_tokenizer(folder, config.vocab_size)
     generator = torch.Generator(device).manual_seed(0)
     index: dict[str, str] = {}
-    hidden, mlp, kv = config.hidden_size, config.intermediate_size, config.num_key_value_heads * config.head_dim
+    hidden = config.hidden_size
+    mlp = config.intermediate_size
+    kv = config.num_key_value_heads * config.head_dim
     quiet = 1 if loud else 0.2 / config.num_hidden_layers**0.5  # the layers must not drown the embedding
 
     def linear(outputs: int, inputs: int, gain: float = 1.0) -> torch.Tensor:
@@ -59,7 +61,8 @@ def write_model(
         save_file(named, folder / (shard := f"model-{len(index)}.safetensors"))
         index.update(dict.fromkeys(named, shard))
 
-    head, ones = linear(config.vocab_size, hidden, 2), torch.ones(hidden)
+    head = linear(config.vocab_size, hidden, 2)
+    ones = torch.ones(hidden)
     write({"lm_head": head, "model.embed_tokens": head.roll(-1, 0) * (hidden**0.5 / 2), "model.norm": ones})
     for layer in range(config.num_hidden_layers):
         queries = config.num_attention_heads * config.head_dim
@@ -80,7 +83,9 @@ def write_model(
 
 def write_head(folder: Path, shape: str, block_size: int) -> None:
     """For a target of that shape. Its layer adds nothing, so its first draft is right, and the others are not."""
-    sizes, hidden, narrow = SHAPES[shape], SHAPES[shape]["hidden_size"], 64
+    sizes = SHAPES[shape]
+    hidden = SHAPES[shape]["hidden_size"]
+    narrow = 64
     layer = sizes | {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": narrow}
     config: dict[str, Any] = {
         "speculators_model_type": "dflash",
@@ -92,7 +97,8 @@ def write_head(folder: Path, shape: str, block_size: int) -> None:
         "mask_token_id": 0,
         "sample_from_anchor": True,
     }
-    inward, outward = ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up"), ("self_attn.o", "mlp.down")
+    inward = ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up")
+    outward = ("self_attn.o", "mlp.down")
     own = {f"{name}_proj": torch.zeros(narrow, hidden) for name in inward}
     own |= {f"{name}_proj": torch.zeros(hidden, narrow) for name in outward}
     own |= {f"self_attn.{name}_norm": torch.ones(narrow) for name in "qk"}
@@ -109,7 +115,8 @@ def write_tokenizer(folder: Path, size: int) -> None:
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>", "<reply>"]
     pieces += (f"t{index}" for index in range(len(pieces), size))
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>", "<reply>"])
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=_TEMPLATE)
     wrapped.save_pretrained(folder)

@@ -36,7 +36,8 @@ def _resident(field: str) -> int:
 def _load(name: str, options: ModelOptions) -> tuple[Model, dict[str, int]]:
     """With what the process gains by it. The cache is not resident until it is used."""
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before, model = _resident("VmRSS"), load_model(name, options)
+    before = _resident("VmRSS")
+    model = load_model(name, options)
     sizes = {"peak": _resident("VmHWM") - before, "loaded": _resident("VmRSS") - before}
     return model, sizes | {"page": (options.cache_bytes or 0) // model.pages.total}
 

@@ -37,10 +37,8 @@ def report_pricing() -> None:
     for lanes in (1, 4, 16, 40, 80, 160):
         world = World(MACHINES["gpu"], 0.9, round_trip_ms=20, max_rows=2048 if lanes > 16 else 256)
         rounds = simulate(full_width_rounds(world.connect, prompts, lanes, 400))
-        cost, drafts = (
-            statistics.median(each["pricing_ms"] for each in rounds),
-            statistics.mean(each["drafted"] for each in rounds),
-        )
+        cost = statistics.median(each["pricing_ms"] for each in rounds)
+        drafts = statistics.mean(each["drafted"] for each in rounds)
         print(f"pricing, {lanes:3} lanes: {cost:.3f} ms a round ({drafts / lanes:.1f} drafts a lane)")
 
 
@@ -51,10 +49,8 @@ async def report_rounds(model: str) -> None:
                 partial(Coordinator.connect, at.target, at.drafter), built_in_workloads()[1], lanes, 32
             )
             added = list(map(beyond_compute_ms, rounds))
-            held, pricing = (
-                statistics.mean(bool(each["hold"]) for each in rounds),
-                [each["pricing_ms"] for each in rounds],
-            )
+            held = statistics.mean(bool(each["hold"]) for each in rounds)
+            pricing = [each["pricing_ms"] for each in rounds]
             print(
                 f"real services, {lanes:2} lanes: {statistics.median(added):.2f} ms a round beyond their compute, "
                 f"{statistics.median(pricing):.2f} of it pricing; {held:.0%} of rounds held"

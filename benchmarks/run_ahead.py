@@ -38,7 +38,9 @@ _FIRST_TOKEN = 300
 
 def bare_rate(model: Model, tokens: int) -> float:
     """Passes a second."""
-    pages, token, before = PageTable(), _FIRST_TOKEN, model.backend.busy_ms
+    pages = PageTable()
+    token = _FIRST_TOKEN
+    before = model.backend.busy_ms
     model.pages.resize(pages, tokens)
     for position in range(tokens):
         launches = model.runner.stage([Span([token], position, pages, 1)])
@@ -65,7 +67,8 @@ async def _busy_seconds(session: aiohttp.ClientSession, address: str) -> float:
 
 async def measure(folder: str, widths: Sequence[int], *, simulated: bool, tokens: int, rounds: int) -> None:
     """Each figure is over whole requests, from before the first is sent until the last has ended."""
-    model, ready = load_model(folder, ModelOptions(device="cpu", threads=1)), dict[str, Any]()
+    model = load_model(folder, ModelOptions(device="cpu", threads=1))
+    ready = dict[str, Any]()
     flags = [f"--model={folder}", "--device=cpu", "--threads=1", "--metrics-listen=127.0.0.1:0"]
     module, flags = ("benchmarks.simulated_device", flags) if simulated else ("draftlane", ["target", *flags])
     target = Child("target", flags, lambda _, record: ready.update(record), module=module)
@@ -87,7 +90,8 @@ async def measure(folder: str, widths: Sequence[int], *, simulated: bool, tokens
             for number in range(rounds):
                 bare = 1000 / PASS_MS if simulated else await asyncio.to_thread(bare_rate, model, tokens)
                 for switch in list(gateways)[:: -1 if number % 2 else 1]:
-                    busy, started = await _busy_seconds(session, ready["metrics_address"]), time.perf_counter()
+                    busy = await _busy_seconds(session, ready["metrics_address"])
+                    started = time.perf_counter()
                     await asyncio.gather(*(_stream(session, gateways[switch].url, tokens) for _ in range(width)))
                     seconds = time.perf_counter() - started
                     busy = await _busy_seconds(session, ready["metrics_address"]) - busy

@@ -34,8 +34,10 @@ def _pattern(pattern: str) -> Schema:
 
 
 TEXT, INTEGER, NUMBER, FLAG, NULL = ({"type": name} for name in ("string", "integer", "number", "boolean", "null"))
-_POINT, _ADDRESS = _object(x=NUMBER, y=NUMBER), _object(street=TEXT, city=TEXT)
-_CIRCLE, _SQUARE = _object(kind={"const": "circle"}, radius=NUMBER), _object(kind={"const": "square"}, side=NUMBER)
+_POINT = _object(x=NUMBER, y=NUMBER)
+_ADDRESS = _object(street=TEXT, city=TEXT)
+_CIRCLE = _object(kind={"const": "circle"}, radius=NUMBER)
+_SQUARE = _object(kind={"const": "square"}, side=NUMBER)
 _SUM = _object(operator=_enum("+", "*"), left=_ref("term"), right=_ref("term"))
 
 SCHEMAS: dict[str, tuple[str, Schema]] = {
@@ -134,7 +136,8 @@ EXPLOSIVE: dict[str, dict[str, Any]] = {
 def requests_for_schema(name: str, sampling: Sampling) -> list[Request]:
     """As a format, and as a forced tool."""
     question, schema = SCHEMAS[name]
-    tool, terms = Tool("answer", parameters=schema), dict[str, Any](max_tokens=512, sampling=sampling)
+    tool = Tool("answer", parameters=schema)
+    terms = dict[str, Any](max_tokens=512, sampling=sampling)
     return [
         Request(
             [Message("user", f"{question} Reply in JSON.")], structured_output=StructuredOutput(json=schema), **terms

@@ -24,8 +24,10 @@ _FIRST_WORD = 300  # the ids below it are bytes and control tokens
 class SimulatedDevice(CpuBackend):
     def __init__(self, pass_ms: float, vocabulary_size: int) -> None:
         super().__init__(threads=1)
-        self._pass_ms, self._num_words = pass_ms, vocabulary_size - _FIRST_WORD
-        self._free_at, self._num_calls = 0.0, 0
+        self._pass_ms = pass_ms
+        self._num_words = vocabulary_size - _FIRST_WORD
+        self._free_at = 0.0
+        self._num_calls = 0
 
     def submit(self, call: Call) -> Callable[[], Fetched]:
         ends_at = self._free_at = max(time.monotonic(), self._free_at) + self._pass_ms / 1000

@@ -28,9 +28,12 @@ from draftlane_proto.messages import Window
 
 TOKENS_A_ROUND = {"chat": 3.64, "code": 5.38, "maths": 6.11}  # DSpark's paper, for Qwen3-4B
 _LINK_MS_A_MIB = 2**20 * 8 / 10e9 * 1000
-_MAX_ROWS, _FREE_ROWS, _HEAD_SHARE = 2048, 220, 0.2  # assumed: the rows that a pass takes at no cost; a head's time
+_MAX_ROWS = 2048
+_FREE_ROWS = 220  # assumed: the rows that a pass takes at no cost
+_HEAD_SHARE = 0.2  # assumed: a head's time, as a share of a pass
 _FEATURE_SHARE = 0.15  # a feature needs only keys and values, and so this much of a row
-_REPLY_TOKENS, _REQUESTS = 512, 8
+_REPLY_TOKENS = 512
+_REQUESTS = 8
 
 
 def acceptance_for(tokens_a_round: float) -> float:
@@ -64,7 +67,10 @@ async def _hop_ms_a_mib(at: Deployment) -> list[float]:
     async with AsyncExitStack() as stack:
         for client in (target := TargetClient(at.target), head := DrafterClient(at.drafters[0])):
             stack.push_async_callback(client.close)
-        numerics_id, info, steps, holds = (await target.info()).numerics_id, await head.info(), [], []
+        numerics_id = (await target.info()).numerics_id
+        info = await head.info()
+        steps = []
+        holds = []
         assert info.fusion
         await target.put_fusion(info.fusion, head.fusion_weights(60), 60)
         for cursor in [CacheCursor()] * 5:
@@ -92,7 +98,8 @@ def main(overhead_ms: Annotated[float | None, typer.Option(help="In place of the
     )
     print("pass ms  prompt" + "".join(f"{name:>8}" for name in TOKENS_A_ROUND) + "   chat, over plain decoding")
     for pass_ms, prompt_tokens in product((25, 6), (64, 4096)):
-        ratios, gains = [], []
+        ratios = []
+        gains = []
         for tokens in TOKENS_A_ROUND.values():
             near = partial(HeadWorld, machine(pass_ms), acceptance_for(tokens), max_rows=_MAX_ROWS, runs_ahead=True)
             far = replace(near(), round_trip_ms=overhead_ms / 2, ms_a_mib=[each + _LINK_MS_A_MIB for each in hops])

@@ -39,7 +39,8 @@ async def _cell(target: str, drafter: str, calibration: Calibration, load: Load,
         turns = in_blocks([sequential, overlapped], random.Random(), math.inf)
         stopping = Stopping(max_seconds=math.inf, rounds=rounds)
         await until_known(turns, "blocks", stopping, plain=sequential.run, tested=[overlapped.run])
-    found, base = estimate(overlapped.run, sequential.run, "blocks"), total(sequential.run.turns)
+    found = estimate(overlapped.run, sequential.run, "blocks")
+    base = total(sequential.run.turns)
     low, high = found.interval() or (0, 0)
     calls = [record["overlap"] for record in records if record["overlap"]]
     hits = sum(call["hits"] for call in calls) / max(1, sum(call["lanes"] for call in calls))
@@ -51,7 +52,8 @@ async def _run(
     streams: list[int], round_trips: list[float], tokens: int, rounds: int, runners_up: float, both: bool
 ) -> None:
     async with AsyncExitStack() as stack:
-        relays, prompts = [], workload()
+        relays = []
+        prompts = workload()
         for role in ("target", "drafter"):
             child = Child(role, [role, f"--runners-up={runners_up}"], lambda *_: None, "benchmarks.sleeping_services")
             stack.push_async_callback(child.stop)

@@ -19,7 +19,8 @@ from draftlane.bench.run import Load
 from draftlane.engine.router import EngineOptions
 
 GRID = list(product(MACHINES, (0.0, 0.3, 0.6, 0.8, 0.95), (0, 5, 50), (1, 4, 8, 16, 64)))
-_LEAST_TOKENS, _REPLY_TOKENS = 4096, 512
+_LEAST_TOKENS = 4096
+_REPLY_TOKENS = 512
 
 _workload = cache(workload)
 

@@ -17,7 +17,8 @@ from draftlane.bench.run import Exchange, Load, Run
 from draftlane.bench.verdict import Gate
 from draftlane.bench.workloads import Workload
 
-_TOKENS, _DEPTH = 128, 2
+_TOKENS = 128
+_DEPTH = 2
 _ACCEPTANCES = 0.45, 0.6, 0.75, 0.9  # a prompt has one of these
 
 
@@ -45,16 +46,21 @@ class Machine:
     """It drifts by a fifth over a minute or so, runs at half speed for about a second in every twenty, and jitters."""
 
     def __init__(self, generator: random.Random) -> None:
-        self._random, self._drift = generator, generator.gauss(0, 0.2)
-        self._is_slow, self._changes_in = False, generator.expovariate(1 / 19)
+        self._random = generator
+        self._drift = generator.gauss(0, 0.2)
+        self._is_slow = False
+        self._changes_in = generator.expovariate(1 / 19)
 
     def seconds_for(self, ms: float) -> float:
-        work, seconds = ms / 1000 * math.exp(self._drift + self._random.gauss(0, 0.03)), 0.0
+        work = ms / 1000 * math.exp(self._drift + self._random.gauss(0, 0.03))
+        seconds = 0.0
         while (needed := work * (1 + self._is_slow)) > self._changes_in:
-            work, seconds = work - self._changes_in / (1 + self._is_slow), seconds + self._changes_in
+            work -= self._changes_in / (1 + self._is_slow)
+            seconds += self._changes_in
             self._is_slow = not self._is_slow
             self._changes_in = self._random.expovariate(1 if self._is_slow else 1 / 19)
-        self._changes_in, seconds = self._changes_in - needed, seconds + needed
+        self._changes_in -= needed
+        seconds += needed
         keep = math.exp(-seconds / 60)
         self._drift = keep * self._drift + self._random.gauss(0, 0.2 * math.sqrt(1 - keep**2))
         return seconds
@@ -76,8 +82,12 @@ class _Arm:
     """Stands in for a DirectDriver and all behind it."""
 
     def __init__(self, load: Load, machine: Machine, generator: random.Random, round_ms: float, depth: int) -> None:
-        self.load, self.run = load, Run(load)
-        self._machine, self._random, self._round_ms, self._depth = machine, generator, round_ms, depth
+        self.load = load
+        self.run = Run(load)
+        self._machine = machine
+        self._random = generator
+        self._round_ms = round_ms
+        self._depth = depth
         self._lanes = [self._new_lane() for _ in range(load.streams)]
 
     @asynccontextmanager
@@ -86,7 +96,8 @@ class _Arm:
 
     async def slice(self, tokens: float) -> None:
         self.run.start_turn()
-        totals, seconds = self.run.totals, 0.0
+        totals = self.run.totals
+        seconds = 0.0
         while totals["tokens"] < tokens:
             seconds += self._machine.seconds_for(self._round_ms)
             made = sum(map(self._advance, range(lanes := self.load.streams)))
@@ -100,19 +111,24 @@ class _Arm:
         return exchange, self._random.choice(_ACCEPTANCES)
 
     def _advance(self, index: int) -> int:
-        (exchange, acceptance), count = self._lanes[index], 1
+        (exchange, acceptance) = self._lanes[index]
+        count = 1
         while count <= min(self._depth, _TOKENS - len(exchange.tokens)) and self._random.random() < acceptance:
             count += 1
         exchange.tokens += [0] * count
-        exchange.rounds, exchange.drafted = exchange.rounds + 1, exchange.drafted + self._depth
+        exchange.rounds += 1
+        exchange.drafted += self._depth
         if len(exchange.tokens) > _TOKENS:
-            exchange.is_finished, self._lanes[index] = True, self._new_lane()
+            exchange.is_finished = True
+            self._lanes[index] = self._new_lane()
         return count
 
 
 async def _cell(scenario: Scenario, seed: int, tokens_a_round: float) -> dict[str, bool]:
-    generator, load = random.Random(seed), Load(Workload("", []), 0.0, _TOKENS, streams=scenario.streams)
-    machine, round_ms = Machine(generator), scenario.plain_ms * tokens_a_round / scenario.ratio
+    generator = random.Random(seed)
+    load = Load(Workload("", []), 0.0, _TOKENS, streams=scenario.streams)
+    machine = Machine(generator)
+    round_ms = scenario.plain_ms * tokens_a_round / scenario.ratio
     plain = _Arm(load, machine, generator, scenario.plain_ms, 0)
     tested = _Arm(load, machine, generator, round_ms, _DEPTH * scenario.drafts)
     arms: Any = [plain, tested]
@@ -129,7 +145,8 @@ async def _cell(scenario: Scenario, seed: int, tokens_a_round: float) -> dict[st
 
 def shares(scenario: Scenario, seeds: int) -> dict[str, float]:
     """Of the runs, those whose interval covers the truth, that stopped early, and that got each verdict."""
-    counts, tokens_a_round = Counter[str](), _tokens_a_round() if scenario.drafts else 1.0
+    counts = Counter[str]()
+    tokens_a_round = _tokens_a_round() if scenario.drafts else 1.0
     for seed in range(seeds):
         counts.update(name for name, is_so in simulate(_cell(scenario, seed, tokens_a_round)).items() if is_so)
     return {name: counts[name] / seeds for name in ("covers", "stopped early", "pass", "fail", "inconclusive")}

@@ -38,7 +38,8 @@ class Machine:
         """With the costs in a file from `draftlane calibrate`, or from the GPU kit."""
         if not (found := Calibration.load(path)).drafters:
             raise DraftlaneError(f"{path} has no drafter")
-        passes, holds = found.target.table.compute_ms, found.drafters[0].table
+        passes = found.target.table.compute_ms
+        holds = found.drafters[0].table
         return cls(cache(partial(interpolate, passes)), cache(lambda rows: holds.compute(rows, 1)))
 
 
@@ -136,8 +137,11 @@ class _FakeClockLoop(asyncio.SelectorEventLoop):
 
 
 class _FakeClient:
-    address, free_pages, draining = "simulated", 10**6, False
-    share, is_releasing = Share(), False
+    address = "simulated"
+    free_pages = 10**6
+    draining = False
+    share = Share()
+    is_releasing = False
     grammar_engine = ""
 
     def __init__(self, world: World) -> None:
@@ -214,4 +218,5 @@ class FakeDrafter(_FakeClient):
         try:
             return chains, await self._take(compute_ms, world.round_trip_ms + world.drafter_delay_ms, timeout)
         finally:
-            world.drafter_busy_ms, world.has_just_held = 0, True
+            world.drafter_busy_ms = 0
+            world.has_just_held = True

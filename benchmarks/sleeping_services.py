@@ -18,7 +18,9 @@ from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2, target_
 from draftlane_proto.wire import chain_to_wire, hold_from_wire, step_response, window_from_wire
 from draftlane_runtime.cache.pages import PagePool
 
-PASS_MS, DRAFT_MS, ACCEPTANCE = 20, 2, 0.8
+PASS_MS = 20
+DRAFT_MS = 2
+ACCEPTANCE = 0.8
 
 
 def _sleep_until(started: float, ms: float) -> None:
@@ -83,7 +85,8 @@ class SleepingDrafter(_Sleeper, drafter_pb2_grpc.DrafterServiceServicer):
         self, request: drafter_pb2.ProposeRequest, context: grpc.ServicerContext
     ) -> drafter_pb2.ProposeResponse:
         with self.call(context) as report:
-            started, holds = time.monotonic(), list(map(hold_from_wire, request.holds))
+            started = time.monotonic()
+            holds = list(map(hold_from_wire, request.holds))
             chains, passes = self.model.propose(holds, ACCEPTANCE, self._runners_up)
             _sleep_until(started, DRAFT_MS * len(passes))
         return drafter_pb2.ProposeResponse(chains=map(chain_to_wire, chains), report=report)

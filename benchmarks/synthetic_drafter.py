@@ -26,13 +26,15 @@ class SyntheticProposer(Proposer):
         # The model's own chances mean nothing here, so the set ones end each chain.
         chains = super().propose([replace(hold, depth=_depth(hold), min_chance=0) for hold in holds])
         for hold, chain in zip(holds, chains, strict=True):
-            tokens, runners_up = [hold.entry.tokens[-1]], []
+            tokens = [hold.entry.tokens[-1]]
+            runners_up = []
             for index in range(len(chain.tokens)):
                 luck = random.Random(f"{hold.entry.sampling.seed} {hold.entry.end + index}").random()
                 first, second = (1, 2) if luck < ACCEPTANCE else (2, 1) if luck < _EITHER_IS_RIGHT else (2, 3)
                 runners_up.append((tokens[-1] + second) % size)
                 tokens.append((tokens[-1] + first) % size)
-            chain.tokens, chain.runners_up = tokens[1:], runners_up
+            chain.tokens = tokens[1:]
+            chain.runners_up = runners_up
             chain.chances = [ACCEPTANCE**depth for depth in range(1, len(tokens))]
         return chains
 

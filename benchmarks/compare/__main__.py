@@ -86,7 +86,8 @@ def main(
         raise BadParameter("it must be 16 or 8", param_hint="'--bits'")
     if unknown := {each.partition(", ")[0] for each in without or ()} - {OURS, *Library}:
         raise BadParameter(f"{min(unknown)!r} is not one of {', '.join([OURS, *Library])}", param_hint="'--without'")
-    widths, file = parse_streams(streams), out / "comparison.json"
+    widths = parse_streams(streams)
+    file = out / "comparison.json"
     given = read_workloads(prompts) if prompts else built_in_workloads()
     about = asdict(terms) | {"hardware": f"{processor_name()}, {usable_threads()} threads", "peer_extra": peer_extra}
     about["prompts"] = {each.name: hashlib.sha256(ascii(each.conversations).encode()).hexdigest() for each in given}
@@ -191,7 +192,9 @@ def _encoder(model: Path) -> Callable[[Sequence[Message]], Prompt]:
 
 def _prompt_of_length(tokens: int, text: str, encode: Callable[[Sequence[Message]], Prompt]) -> Prompt:
     """The shortest start of the text, repeated if need be, that has this many tokens."""
-    text, low, high = text * (1 + 32 * tokens // len(text)), 1, 32 * tokens
+    text = text * (1 + 32 * tokens // len(text))
+    low = 1
+    high = 32 * tokens
     while low < high:
         middle = (low + high) // 2
         low, high = (

@@ -46,10 +46,8 @@ class Contest:
                 await self.runs.score(engine, setting, first_token)
 
     def _contenders(self, tuner: Tuner, streams: int, workload: str) -> list[Entrant]:
-        choices, least = (
-            tuner.best.get((streams, workload), {}),
-            self.least_share * tuner.leading_rate(streams, workload),
-        )
+        choices = tuner.best.get((streams, workload), {})
+        least = self.least_share * tuner.leading_rate(streams, workload)
         found = [(peer, choices[peer.name]) for peer in self.peers if peer.name in choices]
         return [(peer, choice.setting) for peer, choice in found if choice.rate and choice.rate >= least]
 

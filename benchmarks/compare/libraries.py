@@ -58,7 +58,8 @@ class Worker:
         assert process.stdout
         process.stdin.write(f"{json.dumps(job)}\n".encode())
         if not (answer := await process.stdout.readline()):
-            self._process, code = None, await process.wait()
+            code = await process.wait()
+            self._process = None
             if code == -signal.SIGALRM:
                 raise EngineError(STOPPED)
             words = Path(self._log.name).read_text(errors="replace").strip().rpartition("\n")[2]
@@ -66,7 +67,8 @@ class Worker:
         return json.loads(answer)
 
     async def _start(self) -> asyncio.subprocess.Process:
-        pipe, root = asyncio.subprocess.PIPE, Path(__file__).parents[2]
+        pipe = asyncio.subprocess.PIPE
+        root = Path(__file__).parents[2]
         try:
             return await asyncio.create_subprocess_exec(
                 *map(str, self._command), stdin=pipe, stdout=pipe, stderr=self._log, cwd=root, limit=2**28
@@ -84,7 +86,8 @@ class Worker:
 
 def _settings(bits: int) -> dict[Library, list[Setting]]:
     """The likeliest goes first, so that slow ones are stopped early."""
-    native, flash = has_bf16_instructions(), [{"flash_attention": on} for on in (True, False)]
+    native = has_bf16_instructions()
+    flash = [{"flash_attention": on} for on in (True, False)]
     pairs = [("bf16", "u8"), ("bf16", "bf16"), ("f32", "f16")] if native else [("f32", "u8"), ("f32", "f16")]
     precisions: list[Setting] = [{"precision": precision, "cache": cache} for precision, cache in pairs]
     if bits == 8:
@@ -125,11 +128,10 @@ def library_engines(
 
     engines = []
     for library, settings in _settings(bits).items():
-        name, is_own = library.name.lower(), library is Library.TRANSFORMERS
-        python, log = (
-            Path(sys.executable) if is_own else peers_python,
-            stack.enter_context((logs / f"{name}.log").open("ab")),
-        )
+        name = library.name.lower()
+        is_own = library is Library.TRANSFORMERS
+        python = Path(sys.executable) if is_own else peers_python
+        log = stack.enter_context((logs / f"{name}.log").open("ab"))
         plain, drafted = (
             Worker(python.absolute(), f"benchmarks.compare.peers.with_{name}", setup, log) for _ in range(2)
         )

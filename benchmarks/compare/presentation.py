@@ -52,7 +52,8 @@ def _speeds(summary: Mapping[str, Any], engines: Sequence[str], bits: int) -> st
     ratios = {name: heading for name, heading in ratios.items() if any(cell[name] for cell in cells)}
 
     def row(cell: Mapping[str, Any]) -> list[object]:
-        rates, is_first = map(cell["tokens_per_second"].get, ran), cell["workload"] == FIRST_TOKEN
+        rates = map(cell["tokens_per_second"].get, ran)
+        is_first = cell["workload"] == FIRST_TOKEN
         figures = ["" if not rate else f"{1 / rate:.2f} s" if is_first else f"{rate:.1f}" for rate in rates]
         return [
             FIRST_TOKEN if is_first else _title(cell),
@@ -103,7 +104,8 @@ def plot(summary: Mapping[str, Any], engines: Sequence[str], path: Path) -> None
     style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
     with rc_context(style | {"svg.fonttype": "none", "svg.hashsalt": ""}):
         rows = -(-len(panels) // 2)
-        figure, lines = Figure((8, 0.6 + 2.6 * rows), layout="constrained"), {}
+        figure = Figure((8, 0.6 + 2.6 * rows), layout="constrained")
+        lines = {}
         labels = {name: name.replace(" int8", "") for name in engines}
         families = list(dict.fromkeys(label.partition(",")[0] for label in labels.values()))
         for place, (title, cells) in enumerate(panels.items(), 1):
@@ -111,7 +113,8 @@ def plot(summary: Mapping[str, Any], engines: Sequence[str], path: Path) -> None
             for name, label in labels.items():
                 points = {at: rate for at, cell in enumerate(cells) if (rate := cell["tokens_per_second"].get(name))}
                 if points:
-                    colour, shape = f"C{families.index(label.partition(',')[0])}", ".--" if "plain" in name else "o-"
+                    colour = f"C{families.index(label.partition(',')[0])}"
+                    shape = ".--" if "plain" in name else "o-"
                     width = 2.2 if label == f"{OURS}, drafted" else 1.1
                     (lines[label],) = axes.plot(list(points), list(points.values()), shape, color=colour, lw=width)
             axes.set_xticks(range(len(cells)), [str(cell["streams"]) for cell in cells])

@@ -28,17 +28,21 @@ _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=1800)
 class Server:
     def __init__(self, url: str, extra: Mapping[str, Any], versions: Mapping[str, str]) -> None:
         """`extra` goes into every request."""
-        self._url, self._extra, self._versions = url, extra, versions
+        self._url = url
+        self._extra = extra
+        self._versions = versions
 
     async def run(self, setting: Setting, job: Job) -> Outcome:
         try:
             async with aiohttp.ClientSession(timeout=_TIMEOUT, connector=aiohttp.TCPConnector(limit=0)) as http:
                 model = (await self._call(http, "GET", "models", None))["data"][0]["id"]
-                started, replies = time.perf_counter(), []
+                started = time.perf_counter()
+                replies = []
                 for first in range(0, len(job.prompts), job.streams):
                     bodies = [self._body(model, prompt, job) for prompt in job.prompts[first : first + job.streams]]
                     replies += await asyncio.gather(*(self._call(http, "POST", "chat/completions", b) for b in bodies))
-            seconds, tokens = time.perf_counter() - started, sum(each["usage"]["completion_tokens"] for each in replies)
+            seconds = time.perf_counter() - started
+            tokens = sum(each["usage"]["completion_tokens"] for each in replies)
             texts = [each["choices"][0]["message"]["content"] for each in replies]
         except (aiohttp.ClientError, TimeoutError) as error:
             raise EngineError(f"it is unreachable: {error}") from None
@@ -72,7 +76,8 @@ async def own_engines(stack: AsyncExitStack, services: DeploymentOptions, qualit
     await engine.start(at.targets, at.drafters, strict=True)
     gateway = HttpServer(Admission(engine, Limits(max_queue=1024)), Auth(), listen("127.0.0.1", 0))
     url = (await stack.enter_async_context(gateway.running())).url
-    setting, versions = {"cpu_arithmetic": services.cpu_arithmetic}, {"draftlane": VERSION}
+    setting = {"cpu_arithmetic": services.cpu_arithmetic}
+    versions = {"draftlane": VERSION}
     is_int8 = services.quantize == "int8"
 
     async def divergence(setting: Setting, prompt: Prompt) -> float:

@@ -51,7 +51,8 @@ def _rates(runs: Iterable[Record]) -> dict[str, dict[int, float]]:
 
 
 def _cell(runs: Sequence[Record]) -> dict[str, Any]:
-    rates, families = _rates(runs), {run["engine"]: run["family"] for run in runs}
+    rates = _rates(runs)
+    families = {run["engine"]: run["family"] for run in runs}
     means = {name: statistics.geometric_mean(each.values()) for name, each in rates.items()}
 
     ours = next((rates[run["engine"]] for run in runs if (run["family"], run["mode"]) == (OURS, "drafted")), {})

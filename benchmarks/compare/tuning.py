@@ -48,9 +48,11 @@ class Tuner:
         job = Job([self.long_prompt], 1, 1, 0.0)
         rate = await self.runs.time(engine, setting, FIRST_TOKEN, job, None)
         was_behind = self._offer(engine, (1, FIRST_TOKEN), Choice(setting, rate)) < _BEHIND
-        row_seconds, first = 1 / rate / len(self.long_prompt.tokens) if rate else 0, next(iter(self.workloads))
+        row_seconds = 1 / rate / len(self.long_prompt.tokens) if rate else 0
+        first = next(iter(self.workloads))
         for streams in widths:
-            job, rate = self._trial(first, streams, streams), 0.0
+            job = self._trial(first, streams, streams)
+            rate = 0.0
             if leader := self.best.get((streams, first), {}).get(engine.name):
                 job = replace(job, limit=self._trial_seconds(job, first, leader) / _HOPELESS)
             if row_seconds:
@@ -77,7 +79,8 @@ class Tuner:
                 while 0 <= at + step < len(settings):
                     if (its_rate := await self.runs.time(engine, settings[at + step], workload, job, None)) <= rate:
                         break
-                    rate, at = its_rate, at + step
+                    rate = its_rate
+                    at = at + step
             choice = self._estimate(settings[at], job, rate, plain.row_seconds, workload)
             self._offer(engine, (streams, workload), choice)
             if choice.rate < _BEHIND * self.leading_rate(streams, workload):

@@ -30,10 +30,8 @@ _INTERPRETER_SLOWNESS = 3
 
 def run_step(name: str, results: Path, models: Path, seconds: float) -> str | None:
     """Returns why it failed, if it did. Whatever it started ends with it."""
-    command, path = (
-        [sys.executable, "-um", "benchmarks.gpu_check.step", name, str(results), str(models)],
-        results / f"{name}.log",
-    )
+    command = [sys.executable, "-um", "benchmarks.gpu_check.step", name, str(results), str(models)]
+    path = results / f"{name}.log"
     with path.open("w") as log:
         process = subprocess.Popen(command, cwd=_ROOT, stdout=log, stderr=log, start_new_session=True)
     try:
@@ -69,7 +67,8 @@ def main(
     deadline: Annotated[float | None, typer.Option(min=0.1, help="Seconds for each step, in place of its own.")] = None,
 ) -> None:
     """Check a GPU. A step that fails is reported, and the others still run."""
-    names, started = _steps(steps), time.monotonic()
+    names = _steps(steps)
+    started = time.monotonic()
     try:
         backend = open_backend("cuda", 0, None, None)
     except DraftlaneError as error:
@@ -83,7 +82,8 @@ def main(
     with tempfile.TemporaryDirectory() as temporary:
         (folder := (models or Path(temporary)).resolve()).mkdir(parents=True, exist_ok=True)
         for name in names:
-            step, began = STEPS[name], time.monotonic()
+            step = STEPS[name]
+            began = time.monotonic()
             seconds = deadline or step.seconds * (_INTERPRETER_SLOWNESS if is_interpreted() else 1)
             print(f"{name}: at most {seconds:g} s", flush=True)
             if failure := run_step(name, results, folder, seconds):

@@ -66,7 +66,9 @@ def is_interpreted() -> bool:
 
 class Bench:
     def __init__(self, step: str, results: Path, models: Path) -> None:
-        self.scale, self.results, self.models = REDUCED if is_interpreted() else FULL, results, models
+        self.scale = REDUCED if is_interpreted() else FULL
+        self.results = results
+        self.models = models
         self.path = results / f"{step}.json"
         self._found: dict[str, Any] = {}
 

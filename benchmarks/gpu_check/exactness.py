@@ -31,7 +31,8 @@ _SAMPLING = Sampling(temperature=1, top_p=0.9, top_k=40, seed=1, frequency_penal
 
 def model(bench: Bench) -> None:
     """Two layers of the target's width, against transformers in fp32, and then the start-up check."""
-    ours, pages = bench.load(folder := bench.folder_of(bench.scale.target, layers=2, loud=True)), PageTable()
+    ours = bench.load(folder := bench.folder_of(bench.scale.target, layers=2, loud=True))
+    pages = PageTable()
     assert isinstance(ours.backend, GpuBackend)
     bench.record(tilings_give_same_bits=ours.backend.tilings.same_bits)
     tokens = random.Random(0).choices(range(ours.runner.config.vocabulary_size), k=ours.runner.max_rows + 9)
@@ -51,8 +52,10 @@ def model(bench: Bench) -> None:
 
 def quantized(bench: Bench) -> None:
     """int8 at the target's width, against its own 16 bits, and then its speed. `kernel_tests` has the other formats."""
-    folder, tokens = bench.folder_of(bench.scale.target, layers=2, loud=True), list(range(40))
-    expected, ours = read_logits(bench.load(folder), tokens), bench.load(folder, quantize="int8")
+    folder = bench.folder_of(bench.scale.target, layers=2, loud=True)
+    tokens = list(range(40))
+    expected = read_logits(bench.load(folder), tokens)
+    ours = bench.load(folder, quantize="int8")
     assert isinstance(ours.backend, GpuBackend)
     error = float(((read_logits(ours, tokens) - expected).norm(dim=1) / expected.norm(dim=1)).max())
     variance = find_variance(ours.runner, ours.sampler, ours.pages, ours.backend.proof_tokens)
@@ -64,7 +67,8 @@ def quantized(bench: Bench) -> None:
 
 
 def kernel_tests(bench: Bench) -> None:
-    files, junit = [f"tests/{name}.py" for name in _TESTS.split()], bench.results / "kernel_tests.xml"
+    files = [f"tests/{name}.py" for name in _TESTS.split()]
+    junit = bench.results / "kernel_tests.xml"
     flags = "-v", "-m=triton", "--tb=short", "-pno:cacheprovider", f"--junit-xml={junit}", *bench.scale.tests.split()
     code = subprocess.call([sys.executable, "-m", "pytest", *flags, *files])
     suite = next(ElementTree.parse(junit).iter("testsuite"))
@@ -103,7 +107,10 @@ def sanitized(bench: Bench) -> None:
 
 def _repeat(model: Model, count: int, bench: Bench) -> int:
     """Passes of one row, of many lanes and of many rows take turns. Returns how many changed."""
-    runner, kinds, firsts, differing = model.runner, [], dict[int, object](), 0
+    runner = model.runner
+    kinds = []
+    firsts = dict[int, object]()
+    differing = 0
     for lanes, rows in ((1, 1), (runner.max_rows // 32, 2), (1, min(512, runner.max_rows))):
         tables = [PageTable() for _ in range(lanes)]
         if not all(model.pages.resize(table, rows) for table in tables):

@@ -34,7 +34,8 @@ def families(bench: Bench) -> None:
 def check(bench: Bench, name: str) -> dict[str, Any]:
     write_family(folder := bench.models / name, name, bench.scale.device, reduced=is_interpreted())
     ours = bench.load(folder, cache_bytes=2**24 if is_interpreted() else 2**32)
-    runner, pages = ours.runner, PageTable()
+    runner = ours.runner
+    pages = PageTable()
     tokens = random.Random(0).choices(range(runner.config.vocabulary_size), k=bench.scale.rows[-1] + 20)
     reference = load_reference(folder, runner.max_context, torch.float32).to(bench.scale.device)
     expected = reference(torch.tensor([tokens], device=bench.scale.device)).logits[0].cpu()

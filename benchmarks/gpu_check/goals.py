@@ -5,7 +5,8 @@ from typing import Any
 
 def goals(found: dict[str, Any]) -> list[dict[str, Any]]:
     """A miss is reported, and does not fail the check."""
-    measured, costs = [], found.get("pass_cost", {})
+    measured = []
+    costs = found.get("pass_cost", {})
     if passes := costs.get("passes"):
         measured.append(("a 1-row pass over reading the weights", passes["1"]["over_reading"], "most", 1.25))
     if matmuls := costs.get("matmuls_over_cublas"):

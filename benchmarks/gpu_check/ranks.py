@@ -10,7 +10,8 @@ from draftlane_runtime.model import ModelOptions
 
 def ranks(bench: Bench) -> None:
     """On up to 8. A lone GPU is a group of one, which still has NCCL's collectives in its graphs."""
-    scale, size = bench.scale, 2 if is_interpreted() else min(8, torch.cuda.device_count())
+    scale = bench.scale
+    size = 2 if is_interpreted() else min(8, torch.cuda.device_count())
     cache_bytes = 2**22 if is_interpreted() else 2**31
     options = ModelOptions(device="cuda", max_rows=scale.max_rows, max_context=4096, cache_bytes=cache_bytes)
     found = measure(str(bench.folder_of(scale.target)), size, options, scale.rows[::2], scale.rounds)

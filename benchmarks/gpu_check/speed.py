@@ -42,7 +42,9 @@ def _median_ms(work: Callable[[], object], rounds: int) -> float:
 
 
 def pass_cost(bench: Bench) -> None:
-    scale, model, pages = bench.scale, bench.load(bench.folder_of(bench.scale.target)), PageTable()
+    scale = bench.scale
+    model = bench.load(bench.folder_of(bench.scale.target))
+    pages = PageTable()
     bench.record(**measure(model, list(scale.rows), scale.contexts[0], scale.rounds))
 
     def run(tokens: int, position: int) -> None:
@@ -72,9 +74,13 @@ def _sampling_ms(model: Model, counts: tuple[int, ...], rounds: int) -> dict[str
 
 def tiles(bench: Bench) -> None:
     """Times other tilings beside the one in use, and says which give the same bits."""
-    backend, shape, found = open_backend("cuda", 0, None, None), SHAPES[bench.scale.target], list[dict[str, Any]]()
+    backend = open_backend("cuda", 0, None, None)
+    shape = SHAPES[bench.scale.target]
+    found = list[dict[str, Any]]()
     assert isinstance(backend, GpuBackend)
-    hidden, mlp, count = shape["hidden_size"], shape["intermediate_size"], backend.zeros(1, dtype=torch.int32)
+    hidden = shape["hidden_size"]
+    mlp = shape["intermediate_size"]
+    count = backend.zeros(1, dtype=torch.int32)
     for kind, (outputs, inputs) in {
         "gate_up": (2 * mlp, hidden),
         "down": (hidden, mlp),
@@ -82,10 +88,8 @@ def tiles(bench: Bench) -> None:
     }.items():
         weight = torch.randn(outputs, inputs, device=bench.scale.device).bfloat16()
         weights = [tile(weight, None, backend.device.place, gated=False) for _ in range(_COPIES)]
-        x, out = (
-            backend.activations(bench.scale.max_rows, inputs, weights[0]).normal_(),
-            backend.activations(bench.scale.max_rows, outputs),
-        )
+        x = backend.activations(bench.scale.max_rows, inputs, weights[0]).normal_()
+        out = backend.activations(bench.scale.max_rows, outputs)
         products = [Product(count=count, x=x, weight=each, out=out, scratch=backend.scratch) for each in weights]
         for rows in (rows for rows in bench.scale.rows if rows in (1, 64, 128, 256, 512, 2048)):
             count.fill_(rows)

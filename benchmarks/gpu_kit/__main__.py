@@ -17,7 +17,10 @@ _MOST_BYTES = 30 * 2**20
 def _as_packed(file: tarfile.TarInfo) -> tarfile.TarInfo | None:
     if Path(file.name).name.startswith((".", "__pycache__")) or file.name.endswith(".so"):
         return None
-    file.uid, file.gid, file.uname, file.gname = 0, 0, "", ""
+    file.uid = 0
+    file.gid = 0
+    file.uname = ""
+    file.gname = ""
     return file
 
 

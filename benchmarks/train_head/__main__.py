@@ -12,12 +12,15 @@ from benchmarks.train_head.prompts import EVALUATED_TOKENS, TARGET, training_pro
 from benchmarks.train_head.replies import Reply, Teacher
 from benchmarks.train_head.training import new_head, save_whole, train
 
-_BATCH, _REPLY_TOKENS, _TEMPERATURE = 80, 160, 0.7
+_BATCH = 80
+_REPLY_TOKENS = 160
+_TEMPERATURE = 0.7
 
 
 def main(folder: Path, steps: Annotated[int, typer.Option(min=1)] = 2400) -> None:
     (work := folder / "work").mkdir(parents=True, exist_ok=True)
-    teacher, prompts = Teacher(TARGET, TAPS), training_prompts()
+    teacher = Teacher(TARGET, TAPS)
+    prompts = training_prompts()
 
     def replies_to(some: list[str], name: str, max_tokens: int, temperature: float) -> list[Reply]:
         if not (path := work / f"{name}.pt").exists():

@@ -17,7 +17,8 @@ class Acceptance:
     rejected: int = 0
 
     def __str__(self) -> str:
-        tokens, share = 1 + self.accepted / self.rounds, self.accepted / max(1, self.accepted + self.rejected)
+        tokens = 1 + self.accepted / self.rounds
+        share = self.accepted / max(1, self.accepted + self.rejected)
         return f"{tokens:.3f} tokens a round, acceptance {share:.3f}, {self.accepted} accepted in {self.rounds} rounds"
 
 
@@ -26,13 +27,16 @@ def evaluate(head: Head, replies: Sequence[Reply], *, zeroed: bool = False) -> A
     """Only drafts up to the first miss count, so giving the Markov head the true tokens changes nothing."""
     found = Acceptance()
     for reply in replies:
-        tokens, last = reply["tokens"], len(reply["tokens"]) - 1
+        tokens = reply["tokens"]
+        last = len(reply["tokens"]) - 1
         logits, _ = head(reply["taps"] * (not zeroed), tokens, torch.arange(len(tokens)))
-        drafts, anchor = head.kept_tokens[logits.argmax(2)].tolist(), reply["prompt_length"]
+        drafts = head.kept_tokens[logits.argmax(2)].tolist()
+        anchor = reply["prompt_length"]
         while anchor < last:
             depth = min(BLOCK, last - anchor - 1)
             hits = common_length(drafts[anchor][:depth], tokens[anchor + 1 :].tolist())
-            found.rounds, found.accepted = found.rounds + 1, found.accepted + hits
+            found.rounds += 1
+            found.accepted += hits
             found.rejected += hits < depth
             anchor += hits + 1
     return found

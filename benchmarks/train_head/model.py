@@ -11,9 +11,16 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 TAPS = 12, 24, 31  # the layers whose inputs it reads
-BLOCK, DRAFT_VOCABULARY = 4, 6144
-_HEADS, _KV_HEADS, _HEAD_DIM, _MLP, _RANK = 8, 4, 64, 1536, 128
-_MASK_TOKEN, _EPSILON, _ROPE_THETA = 3, 1e-5, 10_000.0  # the target's replies never hold that token
+BLOCK = 4
+DRAFT_VOCABULARY = 6144
+_HEADS = 8
+_KV_HEADS = 4
+_HEAD_DIM = 64
+_MLP = 1536
+_RANK = 128
+_MASK_TOKEN = 3  # the target's replies never hold that token
+_EPSILON = 1e-5
+_ROPE_THETA = 10_000.0
 
 
 def _linears(**shapes: tuple[int, int]) -> dict[str, nn.Module]:
@@ -24,10 +31,14 @@ class Head(nn.Module):
     def __init__(self, target: Any, kept_tokens: Tensor, tap_scales: Tensor) -> None:
         """It proposes only `kept_tokens`. Taps are multiplied by `tap_scales`, which `save` moves into the fusion."""
         super().__init__()
-        self._target_config, width = target.config, target.config.hidden_size
-        self.embedding, self.output = target.model.embed_tokens.weight.data, target.lm_head.weight.data[kept_tokens]
-        self.kept_tokens, self.tap_scales = kept_tokens, tap_scales
-        queries, keys = _HEADS * _HEAD_DIM, _KV_HEADS * _HEAD_DIM
+        self._target_config = target.config
+        width = target.config.hidden_size
+        self.embedding = target.model.embed_tokens.weight.data
+        self.output = target.lm_head.weight.data[kept_tokens]
+        self.kept_tokens = kept_tokens
+        self.tap_scales = tap_scales
+        queries = _HEADS * _HEAD_DIM
+        keys = _KV_HEADS * _HEAD_DIM
         self.fc = nn.Linear(len(TAPS) * width, width, bias=False)
         self.hidden_norm, self.norm, input_norm, mlp_norm = (nn.RMSNorm(width, _EPSILON) for _ in range(4))
         attention = _linears(q_proj=(width, queries), k_proj=(width, keys), v_proj=(width, keys))
@@ -52,11 +63,14 @@ class Head(nn.Module):
 
         Slot k predicts the token at anchor + k + 1.
         """
-        layer, attention = self.layers[0], self.layers[0].self_attn
-        positions, blocks = anchors[:, None] + torch.arange(BLOCK), torch.arange(len(anchors)).repeat_interleave(BLOCK)
+        layer = self.layers[0]
+        attention = self.layers[0].self_attn
+        positions = anchors[:, None] + torch.arange(BLOCK)
+        blocks = torch.arange(len(anchors)).repeat_interleave(BLOCK)
         previous = tokens[positions.clamp(max=len(tokens) - 1)]
         hidden = self.embedding[torch.where(positions == anchors[:, None], previous, _MASK_TOKEN).flatten()]
-        normed, context_positions = layer.input_layernorm(hidden), torch.arange(len(taps))
+        normed = layer.input_layernorm(hidden)
+        context_positions = torch.arange(len(taps))
         sources = torch.cat([self.hidden_norm(self.fc(taps.float() * self.tap_scales)), normed])
         query = _rotated(attention.q_norm(_by_head(attention.q_proj(normed))), positions.flatten())
         key = attention.k_norm(_by_head(attention.k_proj(sources)))
@@ -66,7 +80,8 @@ class Head(nn.Module):
         hidden = hidden + attention.o_proj(attended[0].transpose(0, 1).flatten(1))
         normed = layer.post_attention_layernorm(hidden)
         hidden = hidden + layer.mlp.down_proj(silu(layer.mlp.gate_proj(normed)) * layer.mlp.up_proj(normed))
-        hidden, latent = self.norm(hidden).unflatten(0, (-1, BLOCK)), self.markov_head["markov_w1"](previous)
+        hidden = self.norm(hidden).unflatten(0, (-1, BLOCK))
+        latent = self.markov_head["markov_w1"](previous)
         confidences = self.confidence_head["proj"](torch.cat([hidden, latent], 2))[..., 0]
         return hidden @ self.output.T + self.markov_head["markov_w2"](latent), confidences
 
@@ -89,7 +104,9 @@ def _by_head(rows: Tensor) -> Tensor:
 
 def _rotated(heads: Tensor, positions: Tensor) -> Tensor:
     angles = positions[:, None] / _ROPE_THETA ** (torch.arange(0, _HEAD_DIM, 2) / _HEAD_DIM)
-    (first, second), cosines, sines = heads.chunk(2, -1), angles.cos(), angles.sin()
+    (first, second) = heads.chunk(2, -1)
+    cosines = angles.cos()
+    sines = angles.sin()
     return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)
 
 

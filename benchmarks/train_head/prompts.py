@@ -5,7 +5,8 @@ from itertools import product
 
 from draftlane.bench.workloads import built_in_workloads
 
-TARGET, EVALUATED_TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 128
+TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EVALUATED_TOKENS = 128
 
 _TASKS = """Explain {} to a beginner.|What should I know about {}?|Write a short story about {}.|Write a poem about {}.
 Give me five tips about {}.|What are the arguments for and against {}?|Write an email to a friend about {}.

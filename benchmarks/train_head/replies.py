@@ -33,8 +33,12 @@ class Teacher:
         batch = self._tokenizer.apply_chat_template(
             chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
         )
-        new, mask, cache, going = batch["input_ids"], batch["attention_mask"], None, torch.arange(len(prompts))
-        (_, padded), lengths = new.shape, mask.sum(1).tolist()
+        new = batch["input_ids"]
+        mask = batch["attention_mask"]
+        cache = None
+        going = torch.arange(len(prompts))
+        (_, padded) = new.shape
+        lengths = mask.sum(1).tolist()
         tokens: list[list[Tensor]] = [[row] for row in new]
         states: list[list[Tensor]] = [[] for _ in prompts]
         for _ in range(max_tokens):
@@ -48,16 +52,21 @@ class Teacher:
             for row, index in enumerate(going.tolist()):
                 tokens[index].append(new[row])
                 states[index].append(state[row])
-            cache, mask = out.past_key_values, torch.cat([mask, torch.ones_like(new)], 1)
+            cache = out.past_key_values
+            mask = torch.cat([mask, torch.ones_like(new)], 1)
             if (ended := new[:, 0] == self._tokenizer.eos_token_id).all():
                 break
             if ended.any():
                 cache.batch_select_indices(~ended)
-                new, mask, going = new[~ended], mask[~ended], going[~ended]
+                new = new[~ended]
+                mask = mask[~ended]
+                going = going[~ended]
 
-        width, replies = self.model.config.hidden_size, []
+        width = self.model.config.hidden_size
+        replies = []
         for own_tokens, own_states, length in zip(tokens, states, lengths, strict=True):
-            own, state = torch.cat(own_tokens)[padded - length :], torch.cat(own_states)[padded - length :]
+            own = torch.cat(own_tokens)[padded - length :]
+            state = torch.cat(own_states)[padded - length :]
             replies.append(
                 Reply(tokens=own, prompt_length=length, taps=state[:, :-width], last_hidden=state[:, -width:])
             )

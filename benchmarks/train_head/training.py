@@ -12,15 +12,19 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from benchmarks.train_head.model import BLOCK, DRAFT_VOCABULARY, Head
 from benchmarks.train_head.replies import Reply
 
-_REPLIES_A_STEP, _ANCHORS_A_REPLY = 4, 48
-_LEARNING_RATE, _WARM_UP_STEPS, _STEPS_A_CHECKPOINT = 1.5e-3, 50, 100
+_REPLIES_A_STEP = 4
+_ANCHORS_A_REPLY = 48
+_LEARNING_RATE = 1.5e-3
+_WARM_UP_STEPS = 50
+_STEPS_A_CHECKPOINT = 100
 _SLOT_WEIGHTS = torch.exp(-torch.arange(BLOCK) / 4)
 
 
 def new_head(target: Any, replies: Sequence[Reply]) -> Head:
     """It keeps the tokens that the target finds likeliest, over a sample of its replies."""
     torch.manual_seed(0)
-    mass, squares = torch.zeros(target.config.vocab_size), []
+    mass = torch.zeros(target.config.vocab_size)
+    squares = []
     for reply in replies:
         start = reply["prompt_length"] - 1
         mass += (reply["last_hidden"][start::8].float() @ target.lm_head.weight.data.T).softmax(1).sum(0)
@@ -31,7 +35,8 @@ def new_head(target: Any, replies: Sequence[Reply]) -> Head:
 
 def train(head: Head, replies: Sequence[Reply], steps: int, checkpoint: Path) -> None:
     optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    first_step, losses = 0, []
+    first_step = 0
+    losses = []
     if checkpoint.exists():
         first_step, weights, moments = torch.load(checkpoint)
         head.load_state_dict(weights)
@@ -61,14 +66,16 @@ def save_whole(content: object, path: Path) -> None:
 
 
 def _loss(head: Head, reply: Reply, l1_share: float) -> Tensor:
-    start, length = reply["prompt_length"] - 1, len(reply["taps"])
+    start = reply["prompt_length"] - 1
+    length = len(reply["taps"])
     anchors = start + torch.randperm(length - start)[:_ANCHORS_A_REPLY]
     rows = anchors[:, None] + torch.arange(BLOCK)
     distinct, places = torch.unique(rows.clamp(max=length - 1), return_inverse=True)
     wanted = (reply["last_hidden"][distinct].float() @ head.output.T).softmax(1)[places]
     logits, confidences = head(reply["taps"][: anchors.max()], reply["tokens"], anchors)
     logprobs = logits.log_softmax(2)
-    cross_entropy, l1 = -(wanted * logprobs).sum(2), (logprobs.exp() - wanted).abs().sum(2)
+    cross_entropy = -(wanted * logprobs).sum(2)
+    l1 = (logprobs.exp() - wanted).abs().sum(2)
     doubt = binary_cross_entropy_with_logits(confidences, 1 - l1.detach() / 2, reduction="none")
     weights: Tensor = _SLOT_WEIGHTS * (rows < length)
     losses: Tensor = (1 - l1_share) * cross_entropy + l1_share * l1 + doubt

@@ -64,10 +64,12 @@ class Coordinator:
         async with self._running(request) as job:
             rounds_done = 0
             while ranges := await job.take():
-                lane, start = job.lanes[0], ranges[0].start
+                lane = job.lanes[0]
+                start = ranges[0].start
                 for end in lane.output.round_ends[rounds_done:]:
                     yield lane.chunk(start, end)
-                    rounds_done, start = rounds_done + 1, end
+                    rounds_done += 1
+                    start = end
 
     async def decide(
         self,
@@ -97,7 +99,8 @@ class Coordinator:
 
     @asynccontextmanager
     async def _running(self, request: Request) -> AsyncIterator[Job]:
-        job, timer = self._engine.submit([request], tenant=request.cache_salt), None
+        job = self._engine.submit([request], tenant=request.cache_salt)
+        timer = None
         if request.timeout is not None:
             late = DeadlineExceededError(f"the request did not finish within {request.timeout} seconds")
             timer = asyncio.get_running_loop().call_later(request.timeout, job.fail, late)

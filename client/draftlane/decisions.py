@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from draftlane.errors import InvalidRequestError
 from draftlane_proto.sampling import check_integer
 
-MAX_QUESTIONS, MAX_CANDIDATES, MAX_CANDIDATE_LENGTH = 1024, 256, 1024
-THRESHOLD, MIN_MASS = 0.5, 0.01
+MAX_QUESTIONS = 1024
+MAX_CANDIDATES = 256
+MAX_CANDIDATE_LENGTH = 1024
+THRESHOLD = 0.5
+MIN_MASS = 0.01
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ def weigh(
     question: Question, tokens: Sequence[tuple[int, ...]], logprobs: Sequence[float], threshold: float, min_mass: float
 ) -> Decision:
     """An answer counts for the longest candidate that it begins with: "New York" adds nothing to "New"."""
-    top, weights = max(logprobs), dict[tuple[int, ...], float]()
+    top = max(logprobs)
+    weights = dict[tuple[int, ...], float]()
     for own, logprob in sorted(zip(tokens, logprobs, strict=True), reverse=True):  # a longer one before its beginning
         longer = math.fsum(weight for other, weight in weights.items() if other[: len(own)] == own)
         weights[own] = max(0.0, math.exp(logprob - top) - longer) if top > -math.inf else 1.0
@@ -61,7 +65,9 @@ def weigh(
         Candidate(text=text, token_ids=own, logprob=logprob, probability=weights[own] / total)
         for text, own, logprob in zip(question.candidates, tokens, logprobs, strict=True)
     )
-    best, mass, reason = max(candidates, key=lambda each: each.probability), min(1.0, total * math.exp(top)), None
+    best = max(candidates, key=lambda each: each.probability)
+    mass = min(1.0, total * math.exp(top))
+    reason = None
     if mass < min_mass:
         reason = f"the candidates hold {mass:.3g} of the probability, which is below {min_mass:g}"
     elif best.probability < threshold:

@@ -15,7 +15,8 @@ from draftlane_proto.messages import TokenLogprobs
 from draftlane_proto.sampling import MAX_TOP_LOGPROBS, Sampling, check_integer, check_range
 
 MAX_STOP_STRINGS = 16
-MAX_STOP_LENGTH = MAX_STOP_TOKENS = 256
+MAX_STOP_LENGTH = 256
+MAX_STOP_TOKENS = 256
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 

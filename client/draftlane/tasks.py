@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-POLL_SECONDS, RETRY_SECONDS = 1.0, 0.1
+POLL_SECONDS = 1.0
+RETRY_SECONDS = 0.1
 
 
 async def cancel(*tasks: asyncio.Task[Any] | None) -> None:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from k8s.scripts.kubectl import POLL_SECONDS, ClusterError, Json, Kubectl, require_startable, role, wait_out
 
-_NAME, _PORT = "draftlane-canary", 50051
+_NAME = "draftlane-canary"
+_PORT = 50051
 _ADDRESS = f"{_NAME}:{_PORT}"
 _LEAST_GAIN = 1.01  # as in a gateway's own verdict
 _LABELS = {"app.kubernetes.io/name": "draftlane", "app.kubernetes.io/component": "canary"}
@@ -28,7 +29,8 @@ def pooled_interval(canaries: list[Json]) -> tuple[float, float] | None:
 class Canary:
     def __init__(self, kubectl: Kubectl, template: Json) -> None:
         """`template` is that of a drafter's pod."""
-        self._kubectl, self._template = kubectl, copy.deepcopy(template)
+        self._kubectl = kubectl
+        self._template = copy.deepcopy(template)
         self._template["metadata"]["labels"] |= _LABELS
 
     @contextlib.contextmanager

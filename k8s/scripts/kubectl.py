@@ -73,7 +73,8 @@ def require_startable(pod: Json) -> None:
 
 
 def wait_out(obstacle: Callable[[], str | None], seconds: float) -> None:
-    deadline, said = time.monotonic() + seconds, None
+    deadline = time.monotonic() + seconds
+    said = None
     while found := obstacle():
         if time.monotonic() > deadline:
             raise ClusterError(f"after {seconds:g} s, {found}")

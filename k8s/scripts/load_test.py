@@ -28,7 +28,8 @@ def _start(kubectl: Kubectl, settings: list[str]) -> str:
     deployment = kubectl.json("get", "deployment/draftlane-gateway")
     if not deployment["status"].get("readyReplicas"):
         raise ClusterError("no gateway is ready")
-    gateway, job = deployment["spec"]["template"], kubectl.json("create", "--dry-run=client", f"--filename={_JOB}")
+    gateway = deployment["spec"]["template"]
+    job = kubectl.json("create", "--dry-run=client", f"--filename={_JOB}")
     job["metadata"] = {"generateName": job["metadata"]["name"] + "-"}
     job["spec"]["template"]["spec"]["imagePullSecrets"] = gateway["spec"].get("imagePullSecrets", [])
     container = container_of(job["spec"]["template"])

@@ -16,13 +16,15 @@ from k8s.scripts.kubectl import (
 )
 
 _DEPLOYMENT = "deployment/draftlane-drafter"
-_MODEL, _REVISION = "DRAFTLANE_DRAFTER_MODEL", "DRAFTLANE_DRAFTER_REVISION"
+_MODEL = "DRAFTLANE_DRAFTER_MODEL"
+_REVISION = "DRAFTLANE_DRAFTER_REVISION"
 _FOR_A_HEAD = {f"DRAFTLANE_TARGET_{name}": f"DRAFTLANE_DRAFTER_TARGET_{name}" for name in ("MODEL", "REVISION")}
 
 
 class Swap:
     def __init__(self, kubectl: Kubectl, model: str, revision: str) -> None:
-        self._kubectl, self._model = kubectl, model
+        self._kubectl = kubectl
+        self._model = model
         values = {_MODEL: model, _REVISION: revision}  # the old revision never suits a new model
         self._wanted = [{"name": name, "value": text.replace("$", "$$")} for name, text in values.items() if text]
         self._attached_revision = ""
@@ -34,7 +36,8 @@ class Swap:
         if not self._kubectl.gateways():
             raise ClusterError("no gateway is running to check the drafter; nothing was changed")
         template = deployment["spec"]["template"]
-        index, old = template["spec"]["containers"].index(container_of(template)), container_of(template)["env"]
+        index = template["spec"]["containers"].index(container_of(template))
+        old = container_of(template)["env"]
         new = self._wanted + [each for each in old if each["name"] not in (_MODEL, _REVISION)]
         if not any(each["name"] in _FOR_A_HEAD.values() for each in new):  # only a head reads them
             if not (targets := self._kubectl.pods(role("target"))):
@@ -82,7 +85,8 @@ class Swap:
         for pod in self._new_pods():
             require_startable(pod)
         deployment = self._kubectl.json("get", _DEPLOYMENT)
-        status, replicas = deployment["status"], deployment["spec"]["replicas"]
+        status = deployment["status"]
+        replicas = deployment["spec"]["replicas"]
         counts = {status.get(name) for name in ("replicas", "updatedReplicas", "readyReplicas")}
         if status.get("observedGeneration") == deployment["metadata"]["generation"] and counts == {replicas}:
             return None
@@ -90,7 +94,8 @@ class Swap:
 
     def _why_not_attached(self) -> str | None:
         """Replicas are known by address, since an old one may have the same model name."""
-        hosts, gateways = [pod["status"].get("podIP") for pod in self._new_pods()], self._kubectl.gateways()
+        hosts = [pod["status"].get("podIP") for pod in self._new_pods()]
+        gateways = self._kubectl.gateways()
         if not (hosts and gateways):
             return "the new drafter or the gateway is gone"
         for gateway in gateways:

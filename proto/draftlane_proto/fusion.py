@@ -37,7 +37,8 @@ class Fusion:
         return len(self.taps) * self.hidden_size * self.vector_bytes
 
     def with_digest(self, of_weights: "hashlib._Hash") -> "Fusion":
-        numbers, whole = (self.hidden_size, self.num_layers, self.norm, self.epsilon, *self.taps), of_weights.copy()
+        numbers = (self.hidden_size, self.num_layers, self.norm, self.epsilon, *self.taps)
+        whole = of_weights.copy()
         whole.update(struct.pack(f"<{len(numbers)}d", *numbers))
         return replace(self, digest=whole.hexdigest())
 

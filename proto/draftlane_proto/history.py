@@ -27,7 +27,8 @@ class History:
 
     def copy(self) -> "History":
         twin = History()
-        twin.tokens, twin._hashes = self.tokens[:], self._hashes[:]
+        twin.tokens = self.tokens[:]
+        twin._hashes = self._hashes[:]
         return twin
 
     def extend(self, tokens: Iterable[int]) -> None:

@@ -112,7 +112,8 @@ class Drafts:
     free: Sequence[int] = ()
 
     def fill(self, drafts: Sequence[tuple[int, float, int]]) -> None:
-        self.tokens, self.chances = [draft[0] for draft in drafts], [draft[1] for draft in drafts]
+        self.tokens = [draft[0] for draft in drafts]
+        self.chances = [draft[1] for draft in drafts]
         self.runners_up = [draft[2] for draft in drafts]
 
 

@@ -40,7 +40,8 @@ class Tls:
         return grpc.ssl_channel_credentials(_read(self.ca), _read(self.key), _read(self.cert))
 
     def server_credentials(self) -> grpc.ServerCredentials:
-        key, cert = _read(self.key), _read(self.cert)
+        key = _read(self.key)
+        cert = _read(self.cert)
         if not (key and cert):
             raise DraftlaneError("a service needs a certificate and a key of its own for TLS")
         return grpc.ssl_server_credentials([(key, cert)], _read(self.ca), require_client_auth=bool(self.ca))

@@ -176,7 +176,8 @@ def propose_request(holds: Iterable[tuple[Hold, model_pb2.Sampling]]) -> drafter
 
 def hold_from_wire(hold: drafter_pb2.Hold) -> Hold:
     ahead = Ahead(hold.ahead.drafts[:], hold.ahead.guesses[:]) if hold.HasField("ahead") else None
-    entry, features = entry_from_wire(hold.lane), _features_from_wire(hold.features)
+    entry = entry_from_wire(hold.lane)
+    features = _features_from_wire(hold.features)
     return Hold(entry, depth=hold.depth, min_chance=hold.min_chance, ahead=ahead, features=features)
 
 
@@ -196,14 +197,17 @@ def status_from_wire(status: model_pb2.LaneStatus) -> Status:
 
 def _fill_verdict(verdict: Verdict, message: target_pb2.Verdict) -> None:
     """In place, since a pass has many and each copy costs as much again."""
-    status, wire_status = verdict.status, message.status
+    status = verdict.status
+    wire_status = message.status
     if status.outcome is Outcome.OK:
-        wire_status.outcome, wire_status.cached_tokens = model_pb2.OUTCOME_OK, status.cached_tokens
+        wire_status.outcome = model_pb2.OUTCOME_OK
+        wire_status.cached_tokens = status.cached_tokens
     else:
         wire_status.CopyFrom(status_to_wire(status))
     message.tokens.extend(verdict.tokens)
     if verdict.lane_key:
-        message.lane_key, message.position = verdict.lane_key, verdict.position
+        message.lane_key = verdict.lane_key
+        message.position = verdict.position
     if verdict.lacks_fusion:
         message.lacks_fusion = True
     for position, vectors in verdict.features:
@@ -218,7 +222,8 @@ def _fill_verdict(verdict: Verdict, message: target_pb2.Verdict) -> None:
 
 
 def _logprobs_to_wire(row: TokenLogprobs) -> target_pb2.Logprobs:
-    tokens, logprobs = [token for token, _ in row.top], [logprob for _, logprob in row.top]
+    tokens = [token for token, _ in row.top]
+    logprobs = [logprob for _, logprob in row.top]
     return target_pb2.Logprobs(logprob=row.logprob, top_tokens=tokens, top_logprobs=logprobs)
 
 
@@ -236,7 +241,8 @@ def step_response(verdicts: Iterable[Verdict], ahead: Iterable[Verdict] = (), **
 
 def verdict_from_wire(message: target_pb2.Verdict) -> Verdict:
     verdict = Verdict(status_from_wire(message.status), message.tokens[:])
-    verdict.lane_key, verdict.position = message.lane_key, message.position
+    verdict.lane_key = message.lane_key
+    verdict.position = message.position
     verdict.lacks_fusion = message.lacks_fusion
     if features := message.features:
         verdict.features = _features_from_wire(features)
@@ -259,7 +265,9 @@ def chain_to_wire(chain: Chain) -> drafter_pb2.Chain:
         message.free.extend(chain.free)
         message.lacks_grammar = chain.lacks_grammar
     if missing := chain.missing:
-        message.missing.start, message.missing.end, message.num_missing = missing.start, missing.stop, chain.num_missing
+        message.missing.start = missing.start
+        message.missing.end = missing.stop
+        message.num_missing = chain.num_missing
     for g in chain.guesses:
         message.guesses.add(
             accepted=g.accepted, token=g.token, tokens=g.tokens, chances=g.chances, runners_up=g.runners_up
@@ -274,9 +282,11 @@ def chain_from_wire(chain: drafter_pb2.Chain) -> Chain:
     ]
     status = status_from_wire(chain.status)
     made = Chain(status, guesses, tokens=chain.tokens[:], chances=chain.chances[:], runners_up=chain.runners_up[:])
-    made.free, made.lacks_grammar = chain.free[:], chain.lacks_grammar
+    made.free = chain.free[:]
+    made.lacks_grammar = chain.lacks_grammar
     if chain.num_missing:
-        made.missing, made.num_missing = range(chain.missing.start, chain.missing.end), chain.num_missing
+        made.missing = range(chain.missing.start, chain.missing.end)
+        made.num_missing = chain.num_missing
     return made
 
 

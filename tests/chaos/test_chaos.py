@@ -74,7 +74,8 @@ class Service:
 
     def __init__(self, daemon, role, folder, *flags):
         self.address = unused_address()
-        self.link, self._daemon = Link(self.address, 0), daemon
+        self.link = Link(self.address, 0)
+        self._daemon = daemon
         self._arguments = role, f"--model={folder}", *flags
 
     async def start(self, *flags):
@@ -92,8 +93,11 @@ class Load:
     """Three streams in four are streamed, and the rest are whole. One more client keeps hanging up."""
 
     def __init__(self, client):
-        self.replies, self.finished = defaultdict(set), [0] * STREAMS
-        self._client, self._stopping, self._turns = client, False, itertools.cycle(enumerate(REQUESTS))
+        self.replies = defaultdict(set)
+        self.finished = [0] * STREAMS
+        self._client = client
+        self._stopping = False
+        self._turns = itertools.cycle(enumerate(REQUESTS))
         self._tasks = [asyncio.create_task(self._stream(number)) for number in range(STREAMS)]
         self._tasks.append(asyncio.create_task(self._hang_up()))
 
@@ -109,7 +113,8 @@ class Load:
             path, body = call_for(request)
             events = await self._client.events(path, **body) if number % 4 else [await self._client.post(path, **body)]
             assert "error" not in events[-1], events[-1]
-            choices, (fingerprint,) = [e["choices"][0] for e in events], {e["system_fingerprint"] for e in events}
+            choices = [e["choices"][0] for e in events]
+            (fingerprint,) = {e["system_fingerprint"] for e in events}
             self.replies[fingerprint, index].add(said_in(choices))
             self.finished[number] += 1
 
@@ -137,8 +142,10 @@ class Load:
     ("policy", "overlap", "run_ahead"), [("priced", "auto", "on"), ("fixed", "off", "on"), ("fixed", "on", "off")]
 )
 async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, similar, policy, overlap, run_ahead):
-    first, second = Service(daemon, "target", tiny), Service(daemon, "target", tiny)
-    a, b = Service(daemon, "drafter", similar), Service(daemon, "drafter", tiny)
+    first = Service(daemon, "target", tiny)
+    second = Service(daemon, "target", tiny)
+    a = Service(daemon, "drafter", similar)
+    b = Service(daemon, "drafter", tiny)
     await asyncio.gather(*(service.start() for service in (first, second, a, b)))
 
     async def attached(service, wanted=True):
@@ -158,7 +165,8 @@ async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, simi
         drafting = f"--policy={policy}", f"--overlap={overlap}", f"--trees={overlap}", f"--run-ahead={run_ahead}"
         gateway = daemon("serve", "--port=0", *drafting, *targets, f"--drafter={a.link.address}")
         client = await stack.enter_async_context(Client((await gateway.ready())["url"]))
-        load, instances = Load(client), [row["instance_id"] for row in (await client.status())["targets"]]
+        load = Load(client)
+        instances = [row["instance_id"] for row in (await client.status())["targets"]]
         await drafts_are_accepted(a)
 
         print("swap A to B to none to A")
@@ -230,7 +238,8 @@ async def test_no_request_fails_and_no_reply_changes(daemon, cluster, tiny, simi
 
 @pytest.mark.parametrize("policy", ["fixed", "priced"])
 async def test_heads_are_as_disposable_as_any_drafter(daemon, cluster, tiny, similar, heads, policy):
-    target, model = Service(daemon, "target", tiny), Service(daemon, "drafter", similar)
+    target = Service(daemon, "target", tiny)
+    model = Service(daemon, "drafter", similar)
     first, second = (Service(daemon, "drafter", heads[name], f"--target-model={tiny}") for name in ("dspark", "eagle3"))
     await asyncio.gather(*(service.start() for service in (target, model, first, second)))
 
@@ -258,7 +267,8 @@ async def test_heads_are_as_disposable_as_any_drafter(daemon, cluster, tiny, sim
         services = f"--target={target.link.address}", f"--drafter={model.link.address}"
         gateway = daemon("serve", "--port=0", f"--policy={policy}", *["--depth=2"] * (policy == "fixed"), *services)
         client = await stack.enter_async_context(Client((await gateway.ready())["url"]))
-        load, instance = Load(client), target.row(await client.status())["instance_id"]
+        load = Load(client)
+        instance = target.row(await client.status())["instance_id"]
         await drafts_are_accepted(model)
 
         print("swap a model for a head, that for a head with other taps, and back")
@@ -291,7 +301,8 @@ async def test_heads_are_as_disposable_as_any_drafter(daemon, cluster, tiny, sim
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 async def test_when_a_rank_is_lost_its_lanes_finish_on_a_target_of_one(daemon, cluster, tiny, similar, number):
-    shared, whole = Service(daemon, "target", tiny, "--tensor-parallel-size=2"), Service(daemon, "target", tiny)
+    shared = Service(daemon, "target", tiny, "--tensor-parallel-size=2")
+    whole = Service(daemon, "target", tiny)
     drafter = Service(daemon, "drafter", similar)
     await asyncio.gather(*(service.start() for service in (shared, whole, drafter)))
     async with AsyncExitStack() as stack:

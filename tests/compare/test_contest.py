@@ -24,10 +24,12 @@ def claiming(family, mode, rate, reply=lambda prompt, job: prompt.tokens, **opti
 
 
 async def held(engines, rounds=2, records=None, least_share=0):
-    records, ours = [] if records is None else records, [each for each in engines if each.family == "Draftlane"]
+    records = [] if records is None else records
+    ours = [each for each in engines if each.family == "Draftlane"]
     sizes = {"streams": [1, 4], "temperatures": [0, 1], "tokens": 8, "least_share": least_share}
     prompts = {"workloads": {"w": PROMPTS}, "long_prompt": Prompt([], [9] * 9000)}
-    peers, runs = [each for each in engines if each not in ours], Runs(records, lambda _: None)
+    peers = [each for each in engines if each not in ours]
+    runs = Runs(records, lambda _: None)
     await Contest(ours=ours, peers=peers, runs=runs, **prompts, **sizes).hold(rounds)
     return records
 
@@ -77,7 +79,8 @@ def test_an_interval_is_students_on_the_ratios_within_rounds_and_classes_stay_ap
             | more
         )
 
-    ours, theirs = [1, 2, 3], [1.5, 4, 5]
+    ours = [1, 2, 3]
+    theirs = [1.5, 4, 5]
     records = [run(name, *each) for name, times in (("Draftlane", ours), ("a", theirs)) for each in enumerate(times)]
     wide, narrow = summarise([*records, run("a", 0, 0.1, bits=8)])["cells"]
     expected = np.exp(stats.ttest_rel(np.log(theirs), np.log(ours)).confidence_interval())

@@ -9,7 +9,8 @@ from draftlane_proto.sampling import Sampling
 from tests.support.heads import ARCHITECTURES, BLOCK, KEPT, WIDTH, Pair, part, save_head
 from tests.support.models import same_bits, save_model, some_tokens
 
-TOKENS, DEPTH = some_tokens(70), BLOCK - 1
+TOKENS = some_tokens(70)
+DEPTH = BLOCK - 1
 
 
 @pytest.fixture(params=ARCHITECTURES)
@@ -37,15 +38,19 @@ def test_a_chain_does_not_depend_on_its_neighbours_or_on_how_rows_are_split(tiny
 
 
 def test_round_by_round_it_drafts_as_from_the_whole_history_and_a_hold_can_be_repeated(pair):
-    features, held = pair.features(TOKENS), 0
+    features = pair.features(TOKENS)
+    held = 0
     for length in (14, 15, 16, 17, 18, 22, 32, 33, 38):
         hold = pair.hold(TOKENS[:length], DEPTH, [part(features, max(0, held - 1), length - 1)], position=held, key="a")
-        expected, held = drafts(alone(pair, TOKENS[:length])), length
+        expected = drafts(alone(pair, TOKENS[:length]))
+        held = length
         assert [drafts(pair.head.propose([hold])[0]) for _ in range(2)] == [expected] * 2
 
 
 def test_it_drafts_across_gaps_and_says_what_it_lacks_until_that_has_come_in_any_order(pair):
-    features, chains, logits = pair.features(TOKENS), [], []
+    features = pair.features(TOKENS)
+    chains = []
+    logits = []
     for position, ranges in ((0, [(0, 20), (53, 69)]), (69, [(40, 53), (68, 69)]), (69, [(68, 69), (20, 40)])):
         hold = pair.hold(TOKENS, DEPTH, [part(features, *each) for each in ranges], position=position, key="a")
         chains += pair.head.propose([hold])
@@ -79,17 +84,20 @@ def test_only_pages_with_all_their_features_are_shared_and_only_within_a_tenant(
 
 
 def test_a_shared_page_is_never_written(pair):
-    tokens, cache = TOKENS[:33], pair.head.model.runner.cache
+    tokens = TOKENS[:33]
+    cache = pair.head.model.runner.cache
     pair.head.propose([pair.hold(tokens, DEPTH, key="first")])
     pages = pair.head.lanes._lanes["first"].pages[:2]
-    before, other = [layer[pages].clone() for (layer,) in cache.layers], [*tokens[:-1], tokens[-1] ^ 1]
+    before = [layer[pages].clone() for (layer,) in cache.layers]
+    other = [*tokens[:-1], tokens[-1] ^ 1]
     (chain,) = pair.head.propose([pair.hold(other, DEPTH, key="second")])
     assert all(torch.equal(layer[pages], was) for (layer,), was in zip(cache.layers, before, strict=True))
     assert drafts(chain) == drafts(alone(pair, other))
 
 
 def test_bad_features_fail_their_own_lane_and_with_no_latest_one_there_is_no_draft(pair):
-    features, vector = pair.features(TOKENS), bytes(2 * WIDTH)
+    features = pair.features(TOKENS)
+    vector = bytes(2 * WIDTH)
     given = [Features(0, vector[1:])], [Features(69, vector)], [Features(0, b"")], [part(features, 0, 68)], [], features
     chains = pair.head.propose([pair.hold(TOKENS, DEPTH, each) for each in given])
     assert [chain.status.outcome for chain in chains] == [Outcome.INVALID] * 3 + [Outcome.OK] * 3
@@ -106,7 +114,8 @@ def test_at_the_end_of_its_context_it_drafts_what_fits(tiny, heads, architecture
 
 
 def test_a_chain_ends_with_the_first_draft_below_the_least_chance(pair):
-    whole, holds = alone(pair, TOKENS), [pair.hold(TOKENS, DEPTH) for _ in range(2)]
+    whole = alone(pair, TOKENS)
+    holds = [pair.hold(TOKENS, DEPTH) for _ in range(2)]
     short, long = pair.head.propose([replace(holds[0], min_chance=whole.chances[0]), holds[1]])
     assert (short.tokens, drafts(long)) == (whole.tokens[:2], drafts(whole))
 
@@ -115,7 +124,8 @@ def test_it_samples_with_the_targets_noise_by_the_targets_ids(pair):
     """So hot that only the noise decides, among the tokens that a reduced vocabulary has."""
     bias = dict.fromkeys(sorted(set(range(259)) - set(KEPT.tolist())), -100)
     for seed in range(4):
-        sampling, tokens = Sampling(temperature=1e6, seed=seed, top_k=len(KEPT), logit_bias=bias), TOKENS[:20]
+        sampling = Sampling(temperature=1e6, seed=seed, top_k=len(KEPT), logit_bias=bias)
+        tokens = TOKENS[:20]
         (chain,) = pair.head.propose(
             [Hold(replace(pair.entry(tokens), sampling=sampling), DEPTH, features=pair.features(tokens))]
         )
@@ -153,9 +163,11 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_
     ],
 )
 def test_the_gpu_kernels_draft_as_the_cpus_do(tmp_path, architecture, options, length):
-    target, head = save_model(tmp_path / "target"), save_head(tmp_path / "head", architecture, **options)
+    target = save_model(tmp_path / "target")
+    head = save_head(tmp_path / "head", architecture, **options)
     cpu, gpu = (Pair(target, head, {"device": "cpu"}, device=device) for device in ("cpu", "cuda"))
-    tokens, found = some_tokens(length), []
+    tokens = some_tokens(length)
+    found = []
     features = [part(cpu.features(tokens), *each) for each in ((0, 16), (length - 6, length - 1))]
     for pair in (cpu, gpu):
         holds = [pair.hold(TOKENS[:5], 1), pair.hold(tokens, 3, features), pair.hold(tokens, 3)]
@@ -170,7 +182,8 @@ def test_the_gpu_kernels_draft_as_the_cpus_do(tmp_path, architecture, options, l
 @pytest.mark.triton
 @pytest.mark.parametrize("architecture", ["dspark", "eagle3"])
 def test_a_16_bit_head_in_int8_is_close_on_the_gpu(tmp_path, architecture):
-    target, head = save_model(tmp_path / "target"), save_head(tmp_path / "head", architecture, dtype=torch.bfloat16)
+    target = save_model(tmp_path / "target")
+    head = save_head(tmp_path / "head", architecture, dtype=torch.bfloat16)
     pairs = (
         Pair(target, head),
         Pair(target, head, {"device": "cpu"}, device="cuda", quantize="int8", cache_dtype="fp16"),

@@ -37,8 +37,11 @@ def test_guesses_are_the_likeliest_tokens_but_the_rejected_draft(cluster, script
 @pytest.mark.parametrize("length", [1, 13, 16, 31])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "seed": 3, "repetition_penalty": 1.3, "top_p": 0.9}])
 def test_a_guess_has_the_very_chain_that_a_hold_would_make_and_leaves_the_lane_sound(cluster, tiny, length, sampling):
-    node, tokens, drafts = cluster.drafter(tiny), some_tokens(length), some_tokens(4, seed=1)
-    propose, fresh = proposing(cluster, node), proposing(cluster, cluster.drafter(tiny, prefix_cache=False))
+    node = cluster.drafter(tiny)
+    tokens = some_tokens(length)
+    drafts = some_tokens(4, seed=1)
+    propose = proposing(cluster, node)
+    fresh = proposing(cluster, cluster.drafter(tiny, prefix_cache=False))
     (chain,) = propose(hold("a", tokens, 5, drafts=drafts, guesses=[2] * 5, **sampling))
     assert len(chain.guesses) == 10
     assert node.model.pages.total - node.model.pages.free == -(-(length + 4) // 16)
@@ -50,7 +53,8 @@ def test_a_guess_has_the_very_chain_that_a_hold_would_make_and_leaves_the_lane_s
 
 
 def test_the_first_guess_after_all_drafts_is_the_drafters_own_next_draft(cluster, tiny):
-    propose, sampling = proposing(cluster, cluster.drafter(tiny)), {"temperature": 1.0, "seed": 8}
+    propose = proposing(cluster, cluster.drafter(tiny))
+    sampling = {"temperature": 1.0, "seed": 8}
     tokens = propose(hold("a", [5, 6], 7, **sampling))[0].tokens
     (chain,) = propose(hold("a", [5, 6], 3, 1, tokens[:3], [0, 0, 0, 1], **sampling))
     assert endings(chain) == [(3, tokens[3], tokens[4:])]

@@ -15,7 +15,8 @@ def test_the_longest_match_beats_the_latest_and_a_text_ends_where_it_ended():
 
 
 def test_the_oldest_text_is_forgotten():
-    suffixes, texts = SuffixIndex(250), [some_tokens(100, seed, 10**6) for seed in range(4)]
+    suffixes = SuffixIndex(250)
+    texts = [some_tokens(100, seed, 10**6) for seed in range(4)]
     for text in texts:
         suffixes.learn(b"", text)
     assert [suffixes.follow(b"", text[:30], 5)[0] == text[30:35] for text in texts] == [False, False, True, True]

@@ -43,7 +43,8 @@ def test_only_idle_lanes_expire_and_they_may_return():
 
 @given(st.lists(st.tuples(st.sampled_from("abcde"), st.integers(0, 70), st.integers(0, 40)), max_size=40))
 def test_every_page_is_free_or_in_exactly_one_lane(calls):
-    pool, lanes = PagePool(6), {}
+    pool = PagePool(6)
+    lanes = {}
     table = LaneTable(pool, 64, 100)
     for key, length, back in calls:
         if length == 0:

@@ -47,8 +47,10 @@ async def replies(address, drafter=None, **policy):
 
 @pytest.mark.slow
 async def test_it_is_one_target_that_listens_on_nothing_else_outside_and_drains(daemon, cluster, tiny, similar, heads):
-    target, alone = start(daemon, tiny, "--listen=0.0.0.0:0"), cluster.target(tiny)
-    expected, ready = await undisturbed(alone, REQUESTS), await target.ready()
+    target = start(daemon, tiny, "--listen=0.0.0.0:0")
+    alone = cluster.target(tiny)
+    expected = await undisturbed(alone, REQUESTS)
+    ready = await target.ready()
     assert ready["numerics_id"] == alone.model.numerics_id
     address = f"127.0.0.1:{(port := int(ready['address'].rpartition(':')[2]))}"
 

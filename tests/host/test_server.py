@@ -13,7 +13,8 @@ from draftlane_proto.v1 import model_pb2, model_pb2_grpc, target_pb2, target_pb2
 from draftlane_runtime.errors import DeviceLostError
 from tests.support.cluster import entry, eventually
 
-SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
+SERVING = health_pb2.HealthCheckResponse.SERVING
+NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 
 
 def step_request(node, key="a"):
@@ -29,7 +30,8 @@ def test_reflection_lists_each_roles_services(cluster, tiny):
 
 async def test_a_stalled_worker_is_unhealthy_until_it_resumes(cluster, tiny):
     node = cluster.target(tiny, server={"stall_seconds": 0.2})
-    channel, resume = cluster.channel(node), node.stall()
+    channel = cluster.channel(node)
+    resume = node.stall()
 
     def serving():
         reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=10)
@@ -45,7 +47,8 @@ async def test_a_stalled_worker_is_unhealthy_until_it_resumes(cluster, tiny):
 
 async def test_a_call_whose_deadline_passed_in_the_queue_is_skipped(cluster, tiny):
     node = cluster.target(tiny)
-    stub, resume = target_pb2_grpc.TargetServiceStub(cluster.channel(node)), node.stall()
+    stub = target_pb2_grpc.TargetServiceStub(cluster.channel(node))
+    resume = node.stall()
     first = stub.Step.future(step_request(node))
     await eventually(lambda: node.service.lock.busy_seconds)
     assert stub.Step.future(step_request(node, "late"), timeout=0.1).code() == grpc.StatusCode.DEADLINE_EXCEEDED
@@ -75,7 +78,8 @@ def test_a_port_in_use_is_refused(cluster, tiny):
 async def test_a_draining_target_refuses_new_lanes_and_waits_for_its_own(cluster, tiny):
     node = cluster.target(tiny)
     channel = cluster.channel(node)
-    stub, health = target_pb2_grpc.TargetServiceStub(channel), health_pb2_grpc.HealthStub(channel)
+    stub = target_pb2_grpc.TargetServiceStub(channel)
+    health = health_pb2_grpc.HealthStub(channel)
     stub.Step(step_request(node, "old"))
     draining = asyncio.create_task(asyncio.to_thread(node.server.drain, 30))
     await eventually(lambda: health.Check(health_pb2.HealthCheckRequest(service="readiness")).status == NOT_SERVING)

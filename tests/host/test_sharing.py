@@ -17,9 +17,11 @@ from tests.support.cluster import plain_entry
 class Cache:
     def __init__(self, pages, window_pages=0, window=0):
         self.slots, self.window_slots = ([[None] * 16 for _ in range(count)] for count in (pages, window_pages))
-        self.window, size = window, CacheSize(pages, window_pages, window)
+        self.window = window
+        size = CacheSize(pages, window_pages, window)
         self.pool = WindowedPool(size, self.copy) if window else PagePool(pages, self.copy)
-        self.table, self.lanes = LaneTable(self.pool, 999, 100, share_prefixes=True), {}
+        self.table = LaneTable(self.pool, 999, 100, share_prefixes=True)
+        self.lanes = {}
 
     def rows_of(self, page):
         if self.window:
@@ -76,9 +78,11 @@ CALLS = st.tuples(
     st.lists(CALLS, min_size=10, max_size=40),
 )
 def test_counts_and_contents_stay_true_through_sharing_rollback_cancellation_and_eviction(size, calls):
-    cache, generations = Cache(*size), Counter()
+    cache = Cache(*size)
+    generations = Counter()
     for action, lane, length, fork, back, salt, drafts in calls:
-        key, tokens = f"{lane} {generations[lane]}", [0 if at < fork else lane % 2 + 1 for at in range(length)]
+        key = f"{lane} {generations[lane]}"
+        tokens = [0 if at < fork else lane % 2 + 1 for at in range(length)]
         if action == "release":
             cache.table.release([key])
             generations[lane] += 1
@@ -92,7 +96,8 @@ def test_counts_and_contents_stay_true_through_sharing_rollback_cancellation_and
 
 
 def test_a_match_is_in_whole_pages_and_leaves_a_token_to_compute():
-    cache, text = Cache(20), list(range(48))
+    cache = Cache(20)
+    text = list(range(48))
     assert cache.send("a", text) == 48
     assert [
         cache.send("b", [*text[:31], 99, 99]),

@@ -31,8 +31,11 @@ class ApiServer:
         if missing := [name for name in PROGRAMS if not shutil.which(name)]:
             fix = "install kubernetes-server, kubernetes-client and etcd from conda-forge"
             pytest.exit(f"{', '.join(missing)} not on PATH: {fix}", 1)
-        self.folder, self.processes, self.token = folder, [], secrets.token_hex(16)
-        self.address, authority = unused_address(), trustme.CA()
+        self.folder = folder
+        self.processes = []
+        self.token = secrets.token_hex(16)
+        self.address = unused_address()
+        authority = trustme.CA()
         authority.cert_pem.write_to_path(folder / "ca.pem")
         certificate = authority.issue_cert("127.0.0.1")
         certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
@@ -50,7 +53,9 @@ class ApiServer:
         self._http = urllib.request.build_opener(tls, urllib.request.ProxyHandler({}))
 
     def start(self):
-        etcd, peer, key = f"http://{unused_address()}", f"http://{unused_address()}", f"{self.folder}/key.pem"
+        etcd = f"http://{unused_address()}"
+        peer = f"http://{unused_address()}"
+        key = f"{self.folder}/key.pem"
         self._run(
             f"etcd --data-dir=etcd --listen-client-urls={etcd} --advertise-client-urls={etcd} --unsafe-no-fsync "
             f"--listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}"

@@ -17,7 +17,8 @@ WITHOUT_CRD = {
 
 
 def stand_in(kind, api_version):
-    (group, version), plural = api_version.split("/"), kind.lower() + "s"
+    (group, version) = api_version.split("/")
+    plural = kind.lower() + "s"
     schema = {
         "type": "object",
         "properties": {"spec": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}},

@@ -30,11 +30,9 @@ HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 class Pod:
     def __init__(self, node, pod):
-        self.spec, self.labels, self.folder = (
-            pod["spec"],
-            pod["metadata"]["labels"],
-            node.folder / pod["metadata"]["name"],
-        )
+        self.spec = pod["spec"]
+        self.labels = pod["metadata"]["labels"]
+        self.folder = node.folder / pod["metadata"]["name"]
         self.address = f"127.{1 + secrets.randbelow(250)}.{secrets.randbelow(250)}.{1 + secrets.randbelow(250)}"
         (self.container,) = self.spec["containers"]
         self.ports = {port["name"]: port["containerPort"] for port in self.container.get("ports", ())}
@@ -91,13 +89,16 @@ class Pod:
             return response.read().decode()
 
     def status(self):
-        code, phase, state = self.process.poll(), "Running", {"state": {"running": {}}}
+        code = self.process.poll()
+        phase = "Running"
+        state = {"state": {"running": {}}}
         self.started = self.started or self.passes("startupProbe")
         self.ready = code is None and self.started and self.passes("readinessProbe")
         if code is not None:
             ended = {"terminated": {"exitCode": code, "message": (self.folder / "log").read_text()[-2048:]}}
             if self.spec["restartPolicy"] == "Never":
-                phase, state = "Failed" if code else "Succeeded", {"state": ended}
+                phase = "Failed" if code else "Succeeded"
+                state = {"state": ended}
             else:
                 state = {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": ended}
         container = {"name": self.container["name"], "ready": self.ready, **state}
@@ -107,12 +108,16 @@ class Pod:
 
 class Node:
     def __init__(self, site, hub):
-        self.site, self.hub, self.folder = site, hub, site.folder / "node"
-        self.pods, self.gone = {}, []
+        self.site = site
+        self.hub = hub
+        self.folder = site.folder / "node"
+        self.pods = {}
+        self.gone = []
         self.folder.mkdir()
         site.env = site.env | {"PATH": f"{STAND_INS}:{site.env['PATH']}", "REAL_KUBECTL": shutil.which("kubectl")}
         site.env["NODE_FOLDER"] = str(self.folder)
-        self._stopping, self._thread = threading.Event(), threading.Thread(target=self._run)
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run)
 
     def __enter__(self):
         self._thread.start()

@@ -15,7 +15,9 @@ STRICT = "--validate=strict", "--warnings-as-errors"
 
 class Site:
     def __init__(self, server, folder, overlay, components=()):
-        self.server, self.folder, self.namespace = server, folder, f"test-{secrets.token_hex(4)}"
+        self.server = server
+        self.folder = folder
+        self.namespace = f"test-{secrets.token_hex(4)}"
         self.env = server.env
         shutil.copytree(ROOT / "k8s", folder / "k8s")
         shutil.copy(ROOT / "Makefile", folder)

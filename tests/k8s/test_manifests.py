@@ -58,7 +58,8 @@ def test_editing_the_drafters_model_changes_the_drafters_deployment_alone(site, 
 
 def test_the_head_is_told_the_targets_own_model_and_both_keep_their_gpu(site):
     deployments = {role_of(each): each for each in site("head").render("Deployment")}
-    target, head = variables(deployments["target"]), variables(deployments["drafter"])
+    target = variables(deployments["target"])
+    head = variables(deployments["drafter"])
     for name in ("MODEL", "REVISION"):
         assert head[f"DRAFTLANE_DRAFTER_TARGET_{name}"] == target[f"DRAFTLANE_TARGET_{name}"]
     assert (target["DRAFTLANE_TARGET_DEVICE"], head["DRAFTLANE_DRAFTER_DEVICE"]) == ("cuda", "cuda")
@@ -66,7 +67,8 @@ def test_the_head_is_told_the_targets_own_model_and_both_keep_their_gpu(site):
 
 def test_the_overlays_for_several_gpus_ask_for_one_for_each_rank_and_for_shared_memory(site):
     site = site("multi-node", *COMPONENTS)
-    (group,), (scaled,) = site.render("LeaderWorkerSet"), site.render("ScaledObject")
+    (group,) = site.render("LeaderWorkerSet")
+    (scaled,) = site.render("ScaledObject")
     services = {each["metadata"]["name"]: each["spec"] for each in site.render("Service")}
     assert scaled["spec"]["scaleTargetRef"]["name"] == group["metadata"]["name"] not in services
     assert services["draftlane-target"]["selector"]["leaderworkerset.sigs.k8s.io/worker-index"] == "0"
@@ -177,7 +179,8 @@ def test_only_the_gateway_reaches_grpc_and_monitoring_reaches_metrics(site):
 
 
 def test_the_overlays_use_the_images_that_make_pushes(site):
-    site, names = site("gpu", "load-test"), ("REGISTRY=registry.example.com:5000/team", "TAG=1.10")
+    site = site("gpu", "load-test")
+    names = ("REGISTRY=registry.example.com:5000/team", "TAG=1.10")
     assert site.make("use-images", *names).returncode == 0
     pushed = {line.split()[-1] for line in site.make("push", "CONTAINER_TOOL=echo", *names).stdout.splitlines()}
     used = set()

@@ -21,13 +21,15 @@ from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.k8s, pytest.mark.timeout(600)]
 
-KEY, COMMIT = "a-key", "c0" * 20
+KEY = "a-key"
+COMMIT = "c0" * 20
 
 
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory, tiny, similar, unrelated, heads):
     """A hub cache that holds the overlay's revisions, and no others."""
-    folder, foreign = tmp_path_factory.mktemp("hub"), save_model(tmp_path_factory.mktemp("foreign"))
+    folder = tmp_path_factory.mktemp("hub")
+    foreign = save_model(tmp_path_factory.mktemp("foreign"))
     save_tokenizer(foreign, byte_characters()[::-1])
     models = {("tests/other", COMMIT): similar, ("tests/foreign", COMMIT): foreign}
     models |= {("tests/good", COMMIT): tiny, ("tests/poor", COMMIT): unrelated, ("tests/head", COMMIT): heads["dspark"]}
@@ -74,7 +76,8 @@ def running(site, hub, gateways=1, gateway_env=None):
 
 
 def ask(gateway, path, body=None, key=KEY):
-    url, data = f"http://{gateway.address}:{gateway.ports['http']}{path}", body and json.dumps(body).encode()
+    url = f"http://{gateway.address}:{gateway.ports['http']}{path}"
+    data = body and json.dumps(body).encode()
     with HTTP.open(urllib.request.Request(url, data, {"Authorization": f"Bearer {key}"})) as response:
         return json.load(response)
 
@@ -136,8 +139,11 @@ class TestInPlaintext:
 
     @pytest.mark.parametrize("model", ["tests/head", "tests/other"])
     def test_a_swap_changes_the_drafter_alone_and_waits_for_every_gateway(self, node, model):
-        site, gateways = node.site, node.ready("gateway")
-        before, (target,), reply = site.generations(), node.ready("target"), complete(gateways[0])
+        site = node.site
+        gateways = node.ready("gateway")
+        before = site.generations()
+        (target,) = node.ready("target")
+        reply = complete(gateways[0])
         swap = site.make("swap-drafter", f"MODEL={model}")
         assert swap.returncode == 0, swap.stderr
         assert all(model in attached_drafters(gateway) for gateway in gateways)
@@ -149,8 +155,10 @@ class TestInPlaintext:
         ("model", "cause"), [("tests/foreign", "tokenizer"), ("tests/it's `not` there; true", "cannot start")]
     )
     def test_a_swap_that_no_gateway_attaches_is_rolled_back(self, node, model, cause):
-        site, gateway = node.site, node.ready("gateway")[0]
-        before, attached = site.deployments(), attached_drafters(gateway)[-1:]
+        site = node.site
+        gateway = node.ready("gateway")[0]
+        before = site.deployments()
+        attached = attached_drafters(gateway)[-1:]
         swap = site.make("swap-drafter", f"MODEL={model}", "ATTACH_TIMEOUT=8")
         assert swap.returncode
         assert all(word in swap.stderr for word in (cause, "rolled back")), swap.stderr
@@ -172,7 +180,8 @@ def test_a_canary_on_two_gateways_is_promoted_only_if_better(site, hub):
         while not done.is_set():
             assert complete(gateway) == expected
 
-    site, done = site("cpu", "mtls"), threading.Event()
+    site = site("cpu", "mtls")
+    done = threading.Event()
     site.edit(
         "drafter.yaml", re.search(r"HuggingFaceTB/[\w-]+", (site.overlay / "drafter.yaml").read_text())[0], "tests/poor"
     )
@@ -182,7 +191,8 @@ def test_a_canary_on_two_gateways_is_promoted_only_if_better(site, hub):
         running(site, hub, gateways=2, gateway_env="DRAFTLANE_SERVE_POLICY=fixed") as node,
         ThreadPoolExecutor() as pool,
     ):
-        gateways, before = node.ready("gateway"), site.generations()
+        gateways = node.ready("gateway")
+        before = site.generations()
         expected = complete(gateways[0])
         traffic = [pool.submit(send, gateway) for gateway in gateways]
         try:

@@ -24,13 +24,17 @@ def stem(index, tokens, depth, min_chance=0.0, **sampling):
 
 
 def pass_by_pass(model, stem):
-    tokens, drafts, chance, position = list(stem.tokens), [], 1.0, 0
+    tokens = list(stem.tokens)
+    drafts = []
+    chance = 1.0
+    position = 0
     while len(drafts) < stem.depth:
         launches = model.runner.stage([Span(tokens[position:], position, table(20, 21), 1)])
         (choice,) = model.sampler.sample([SampleRequest(stem.draws.sampling, len(tokens), len(stem.tokens))], launches)
         chance *= 1 - 0.7 * math.exp(-0.55 * choice.margin)
         drafts.append((choice.token, pytest.approx(chance, rel=1e-5), choice.runner_up))
-        position, tokens = len(tokens), [*tokens, choice.token]
+        position = len(tokens)
+        tokens = [*tokens, choice.token]
     return drafts
 
 
@@ -64,7 +68,8 @@ def test_a_chain_ends_at_its_first_doubtful_draft_or_before_a_row_that_is_not_fi
 def test_the_runner_up_is_what_would_be_chosen_without_the_draft(tmp_path, device, sampling):
     model = load(save_model(tmp_path, dtype=torch.float16), device=device, max_rows=64)
     [[(token, _, runner_up)]] = model.draft_loop.draft([stem(0, [5, 6], 1, **sampling)])
-    without, alone = stem(0, [5, 6], 1, logit_bias={token: -100}, **sampling), stem(1, [5], 1, temperature=1, top_k=1)
+    without = stem(0, [5, 6], 1, logit_bias={token: -100}, **sampling)
+    alone = stem(1, [5], 1, temperature=1, top_k=1)
     [[(second, *_)], [(only, _, none)]] = model.draft_loop.draft([without, alone])
     assert token != runner_up == second
     assert none == only

@@ -17,7 +17,8 @@ from draftlane_target.service import TargetService
 from tests.support.cluster import plain_entry
 from tests.support.models import load, logits_in_chunks, same_bits, some_tokens, table
 
-LANE, PAGES = st.integers(0, 5), st.integers(0, 8)
+LANE = st.integers(0, 5)
+PAGES = st.integers(0, 8)
 CALL = st.tuples(
     st.lists(st.tuples(st.sampled_from(["resize", "put"]), LANE, PAGES), max_size=4),
     st.lists(st.tuples(LANE, st.none() | PAGES), max_size=4),  # lanes in the pass, or branches that leave them there
@@ -26,7 +27,9 @@ CALL = st.tuples(
 
 @given(st.lists(CALL, max_size=25))
 def test_tables_stay_true_through_rollback_sharing_branches_and_more_lanes_than_slots(calls):
-    inputs, pool, lanes = InputBatch(open_backend("cpu", 0, 1, None), 4, 160), PagePool(99), {}
+    inputs = InputBatch(open_backend("cpu", 0, 1, None), 4, 160)
+    pool = PagePool(99)
+    lanes = {}
     tables = DevicePageTables(inputs, 200)
     for number, (changes, spans) in enumerate(calls):
         for change, lane, count in changes:
@@ -50,8 +53,11 @@ def test_tables_stay_true_through_rollback_sharing_branches_and_more_lanes_than_
 def test_what_goes_to_the_device_does_not_grow_with_the_lane(tiny, call):
     sizes = []
     for length in (40, 40 + 25 * 16):
-        model, tokens = load(tiny, max_rows=512), some_tokens(length + 1)
-        service, uploads, run = (TargetService if call == "step" else DrafterService)(model), [], model.backend.run
+        model = load(tiny, max_rows=512)
+        tokens = some_tokens(length + 1)
+        service = (TargetService if call == "step" else DrafterService)(model)
+        uploads = []
+        run = model.backend.run
         model.backend.run = lambda each: uploads.append(len(each.upload)) or run(each)  # noqa: B023
         for entry in (plain_entry("a", tokens[:-1]), plain_entry("a", tokens, length)):
             entry.sampling = Sampling(frequency_penalty=1)
@@ -65,7 +71,8 @@ def test_what_goes_to_the_device_does_not_grow_with_the_lane(tiny, call):
 
 
 def test_more_page_copies_than_a_pass_has_rows_all_take_effect(tiny, device):
-    model, tokens = load(tiny, device=device, max_rows=2), some_tokens(3)
+    model = load(tiny, device=device, max_rows=2)
+    tokens = some_tokens(3)
     expected = logits_in_chunks(model, tokens, [1])[2:]
     model.runner.forward([Span(tokens[:2], 0, table(10), 0)])
     for page in range(10, 15):
@@ -75,7 +82,9 @@ def test_more_page_copies_than_a_pass_has_rows_all_take_effect(tiny, device):
 
 
 def test_a_pass_that_is_refused_leaves_no_table_half_sent(tiny):
-    model, tokens, pages = load(tiny), some_tokens(20), table(7, 3)
+    model = load(tiny)
+    tokens = some_tokens(20)
+    pages = table(7, 3)
     expected = logits_in_chunks(model, tokens, [20])
     with pytest.raises(ValueError, match="outside the runner's limits"):
         model.runner.forward([Span(tokens, 0, pages, 0), Span([1], 0, table(10**6), 0)])

@@ -73,9 +73,11 @@ def test_two_ranks_equal_one_unless_they_add_up_partial_sums_and_refuse_to_diffe
     others["control"] = {"folder": tiny, "control": True}
     others["one head"] = {"folder": save_model(tmp_path / "one", num_attention_heads=1, num_key_value_heads=1)}
 
-    alone, found = on_ranks(1, same, tmp_path), on_ranks(2, same | others, tmp_path)
+    alone = on_ranks(1, same, tmp_path)
+    found = on_ranks(2, same | others, tmp_path)
     assert all(are_alike(each, *alone[name]) for name in same for each in found[name])
-    (dense,), control = alone["dense"], found["control"][0]
+    (dense,) = alone["dense"]
+    control = found["control"][0]
     assert found["dense"][0]["pages"] == 2 * dense["pages"]
     assert not are_alike(control, dense)
     assert (control["logits"] - dense["logits"]).abs().max() < 0.05

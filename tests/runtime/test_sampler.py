@@ -27,10 +27,12 @@ class Lane(NamedTuple):
 
 
 def sample(device, logits, lanes, eos=()):
-    kernels, rows = open_backend(device, 0, 2, None), sum(lane.rows for lane in lanes)
+    kernels = open_backend(device, 0, 2, None)
+    rows = sum(lane.rows for lane in lanes)
     buffer = kernels.activations(rows, len(logits))
     buffer[:] = torch.as_tensor(logits)
-    before, history = buffer.clone(), list(lanes[0].history)[:512]
+    before = buffer.clone()
+    history = list(lanes[0].history)[:512]
     pages = kernels.vector(
         torch.tensor(history + [0] * (512 - len(history)), dtype=torch.int32).view(32, 16).flip(0).flatten()
     )
@@ -129,7 +131,8 @@ def test_log_probabilities_are_the_models_own(device):
 
 def test_a_long_history_and_many_biases_over_a_vocabulary_of_several_blocks(device):
     random = np.random.RandomState(2)
-    logits, history = random.normal(0, 2, 9000).astype(np.float32), random.randint(8990, 9000, 400).tolist()
+    logits = random.normal(0, 2, 9000).astype(np.float32)
+    history = random.randint(8990, 9000, 400).tolist()
     logits[8990:] += 40
     biases = {int(token): float(random.normal(0, 2)) for token in random.choice(9000, 300, replace=False)}
     penalties = {"repetition_penalty": 1.1, "frequency_penalty": 1, "presence_penalty": 0.5, "logit_bias": biases}

@@ -7,7 +7,8 @@ from tests.support.gateway import CHAT, Client
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-REQUESTS, WARM_UP = 10_000, 4000  # by then the services' bounded lists of released keys are full
+REQUESTS = 10_000
+WARM_UP = 4000  # by then the services' bounded lists of released keys are full
 MOST_GROWTH = 3 * 2**20  # 500 bytes a request
 
 
@@ -36,7 +37,8 @@ async def test_10000_requests_with_a_tenth_cancelled_leave_memory_flat_and_every
         return [psutil.Process(each.process.pid).memory_info().rss for each in (gateway, *services)]
 
     async with Client((await gateway.ready())["url"]) as client:
-        before, after = await memory_after(iter(range(WARM_UP))), await memory_after(iter(range(WARM_UP, REQUESTS)))
+        before = await memory_after(iter(range(WARM_UP)))
+        after = await memory_after(iter(range(WARM_UP, REQUESTS)))
         await client.status_until(lambda status: status["running"] == status["waiting"] == 0)
         assert await client.metric("vllm:request_success_total") == 0.9 * REQUESTS
         assert await client.metric("draftlane_requests_unfinished_total") == 0.1 * REQUESTS

@@ -27,7 +27,8 @@ class Node:
 
     def __init__(self, kind, folder, listen="127.0.0.1:0", server=None, runs_ahead=False, **options):
         self.runs_ahead = runs_ahead
-        self.kind, self.server_options = kind, server or {}
+        self.kind = kind
+        self.server_options = server or {}
         self.model = (load_head if kind is HeadService else load)(folder, **options)
         self.intercept = lambda request, context, answer: answer(request, context)
         self.requests = []
@@ -59,7 +60,8 @@ class Node:
 
     def stall(self):
         """Makes passes wait until the returned event is set."""
-        resume, stage = threading.Event(), self.model.runner.stage
+        resume = threading.Event()
+        stage = self.model.runner.stage
         self.model.runner.stage = lambda spans: resume.wait(30) and stage(spans)
         return resume
 
@@ -78,7 +80,8 @@ class Node:
 
 class Cluster:
     def __init__(self):
-        self.nodes, self.channels = [], []
+        self.nodes = []
+        self.channels = []
 
     def target(self, folder, **options):
         self.nodes.append(Node(TargetService, folder, **{"head_bytes": None, **options}))
@@ -105,7 +108,8 @@ class Cluster:
 
 def count_rows(node):
     """A list that gets the size of each span that the node computes."""
-    sizes, stage = [], node.model.runner.stage
+    sizes = []
+    stage = node.model.runner.stage
     node.model.runner.stage = lambda spans: sizes.extend(len(span.tokens) for span in spans) or stage(spans)
     return sizes
 

@@ -23,17 +23,22 @@ def long_rope(pairs, **more):
 def family_settings(name, seed=0):
     """In a random shape. Every window is shorter than 40 tokens."""
     draw = random.Random(seed).choice
-    kv_heads, group, head_dim = draw([1, 2, 3]), draw([1, 3]), draw([24, 40])
+    kv_heads = draw([1, 2, 3])
+    group = draw([1, 3])
+    head_dim = draw([24, 40])
     shape = {"num_key_value_heads": kv_heads, "num_attention_heads": kv_heads * group, "head_dim": head_dim}
     shape |= {"hidden_size": kv_heads * group * head_dim, "intermediate_size": draw([37, 90]), "pad_token_id": None}
-    window, kinds = draw([5, 16, 37]), ["sliding_attention", "full_attention"]
+    window = draw([5, 16, 37])
+    kinds = ["sliding_attention", "full_attention"]
     gemma = {"family": "gemma3_text", "sliding_window": window, "layer_types": kinds, "query_pre_attn_scalar": 90}
     stretched = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
     ministral = {"family": "ministral3", "rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}
     shared = {"num_hidden_layers": 4, "layer_types": kinds * 2, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
     gemma4 = {"family": "gemma4_text", "sliding_window": window, "layer_types": kinds, "global_head_dim": head_dim + 16}
     gemma4 |= {"final_logit_softcapping": 3.0, "vocab_size_per_layer_input": 259, "hidden_size_per_layer_input": 20}
-    count, per_row, width = draw([3, 7, 19]), draw([1, 2, 3]), draw([21, 50])
+    count = draw([3, 7, 19])
+    per_row = draw([1, 2, 3])
+    width = draw([21, 50])
     experts = {"num_experts": count, "num_experts_per_tok": per_row, "moe_intermediate_size": width}
     large = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
     large |= {"enable_moe_block": True, "num_experts": count, "top_k_experts": per_row, "moe_intermediate_size": width}

@@ -43,13 +43,18 @@ class Pass:
 
 class Target:
     def __init__(self, cache_tokens=65536, pass_ms=MACHINES["cpu"].pass_ms):
-        self.pass_ms, self.passes, self.total_pages = pass_ms, [], cache_tokens // PAGE_TOKENS
+        self.pass_ms = pass_ms
+        self.passes = []
+        self.total_pages = cache_tokens // PAGE_TOKENS
         self.on_pass = lambda rows: None  # as each begins
-        self.turn, self.starts = asyncio.Lock(), 0
+        self.turn = asyncio.Lock()
+        self.starts = 0
         self.start()
 
     def start(self):
-        self.starts, self.alive, self.arbiter = self.starts + 1, True, Arbiter(now)
+        self.starts += 1
+        self.alive = True
+        self.arbiter = Arbiter(now)
         self.lanes = LaneTable(PagePool(self.total_pages), 4096, VOCABULARY, now, share_prefixes=True)
 
     def kill(self):
@@ -75,7 +80,8 @@ class Target:
             check()
 
     async def run_pass(self, windows):
-        verdicts, rows = [], {}
+        verdicts = []
+        rows = {}
         for window in windows:
             try:
                 lane, tokens = self.lanes.open(window.entry, logit_rows=int(window.sample))
@@ -98,11 +104,17 @@ class Client:
     """One engine's view of a target, as TargetClient gives it."""
 
     def __init__(self, address, target):
-        self.address, self._target, self._releases = address, target, set()
-        self.free_pages, self.draining, self.share, self.demand = 0, False, Share(), Demand
+        self.address = address
+        self._target = target
+        self._releases = set()
+        self.free_pages = 0
+        self.draining = False
+        self.share = Share()
+        self.demand = Demand
 
     def _hear(self, demand):
-        self.free_pages, self.share = self._target.lanes.pages.free, self._target.arbiter.share_for(demand)
+        self.free_pages = self._target.lanes.pages.free
+        self.share = self._target.arbiter.share_for(demand)
 
     async def info(self):
         await asyncio.sleep(0.001)
@@ -118,9 +130,11 @@ class Client:
         return tokenizer_files()
 
     async def step(self, numerics_id, windows, timeout):
-        sent, demand = now(), self.demand()
+        sent = now()
+        demand = self.demand()
         async with self._target.call():
-            began, verdicts = now(), await self._target.run_pass(windows)
+            began = now()
+            verdicts = await self._target.run_pass(windows)
         self._hear(demand)
         return verdicts, Timing((now() - sent) * 1000, (began - sent) * 1000, (now() - began) * 1000)
 
@@ -174,7 +188,8 @@ class Stream:
         prompt = [self.first % VOCABULARY, *(token % VOCABULARY for token in range(1, self.prompt_tokens))]
         terms = {"max_tokens": self.max_tokens, "sampling": Sampling(temperature=1, seed=self.first)}
         requests = [Request(prompt, **terms, choice=index, priority=self.priority) for index in range(self.choices)]
-        self.began, job = now(), engine.submit(requests, key=self.key, tenant=self.tenant)
+        self.began = now()
+        job = engine.submit(requests, key=self.key, tenant=self.tenant)
         try:
             await job.start()
             while await job.take():

@@ -64,7 +64,8 @@ CITY = {
     "properties": {"city": {"type": "string", "maxLength": 6}, "days": {"enum": [1, 2, 30]}},
     "required": ["city", "days"],
 }
-WEATHER, CLOCK = Tool("weather", "The forecast.", CITY), Tool("clock")
+WEATHER = Tool("weather", "The forecast.", CITY)
+CLOCK = Tool("clock")
 
 
 def tokenizer():

@@ -18,7 +18,8 @@ from draftlane.gateway.server import HttpServer, listen
 from draftlane.rpc.transport import Transport
 from tests.support.command import Command
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -28,7 +29,8 @@ def bearing(key):
 
 class Client:
     def __init__(self, url):
-        self.url, self.http = url, aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0))
+        self.url = url
+        self.http = aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0))
 
     async def __aenter__(self):
         return self
@@ -110,7 +112,8 @@ class Daemon(Command):
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.lines, self._settled = [], threading.Event()
+        self.lines = []
+        self._settled = threading.Event()
         self._reader = threading.Thread(target=self._read)
         self._reader.start()
 

@@ -22,7 +22,9 @@ def _vocabulary():
 class Walker:
     def __init__(self, request, encoder):
         self.format = ReplyFormat.of(request, encoder.encode(request.prompt, 10**6, request.chat), encoder)
-        self._tokenizer, self._worker, self._walks = encoder.tokenizer, _Worker(_vocabulary()), 0
+        self._tokenizer = encoder.tokenizer
+        self._worker = _Worker(_vocabulary())
+        self._walks = 0
         self._worker.handle(Compile(self.format.constraint.grammar.parts))
 
     def _allowed(self, tokens):
@@ -30,7 +32,8 @@ class Walker:
         return np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
 
     def accepts(self, text):
-        self._walks, last = self._walks + 1, []
+        self._walks += 1
+        last = []
         for token in [*self._tokenizer.encode(text).ids, EOS]:
             if not self._allowed(last)[token]:
                 return False
@@ -39,7 +42,9 @@ class Walker:
 
     def sample(self, generator, endings=(), most_tokens=600):
         """A whole reply, or None if it goes on too long. It often tries one of `endings`, as chance would never do."""
-        self._walks, tokens, wanted = self._walks + 1, [], []
+        self._walks += 1
+        tokens = []
+        wanted = []
         while len(tokens) < most_tokens:
             weights = self._allowed(tokens[-1:]).astype(float)
             if not wanted and endings and generator.random() < 0.2:
@@ -49,7 +54,8 @@ class Walker:
             else:
                 weights[128:256] *= 0.02
                 weights[_CLOSING] *= 12
-                token, wanted = generator.choices(range(len(weights)), weights)[0], []
+                token = generator.choices(range(len(weights)), weights)[0]
+                wanted = []
             if token == EOS:
                 return self._tokenizer.decode(tokens, skip_special_tokens=False)
             tokens.append(token)

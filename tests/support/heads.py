@@ -13,7 +13,10 @@ from draftlane_target.service import TargetService
 from tests.support.cluster import plain_entry
 from tests.support.models import SHAPE, VOCABULARY, load, load_head, uniform
 
-WIDTH, BLOCK, MASK, RANK = SHAPE["hidden_size"], 5, 258, 12
+WIDTH = SHAPE["hidden_size"]
+BLOCK = 5
+MASK = 258
+RANK = 12
 KEPT = torch.tensor([token for token in range(VOCABULARY) if token % 3 != 1])  # a reduced vocabulary
 LAYER = {**SHAPE, "rms_norm_eps": 1e-5, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
 ARCHITECTURES = "dflash", "dspark", "eagle3"
@@ -21,9 +24,12 @@ ARCHITECTURES = "dflash", "dspark", "eagle3"
 
 def head_tensors(architecture, num_taps, *, reduced=False, qk_norm=True, rank=RANK, seed=0, **options):
     """Under the names that `speculators` gives them. `options` are its config's."""
-    is_eagle, size, shapes = architecture == "eagle3", len(KEPT) if reduced else VOCABULARY, {}
+    is_eagle = architecture == "eagle3"
+    size = len(KEPT) if reduced else VOCABULARY
+    shapes = {}
     for layer in range(1 if is_eagle else 2):
-        inputs, mlp = WIDTH * (1 + is_eagle), SHAPE["intermediate_size"]
+        inputs = WIDTH * (1 + is_eagle)
+        mlp = SHAPE["intermediate_size"]
         own = {"self_attn.q_proj": (120, inputs), "self_attn.k_proj": (40, inputs), "self_attn.v_proj": (40, inputs)}
         own |= {"self_attn.o_proj": (WIDTH, 120), "mlp.down_proj": (WIDTH, mlp)}
         own |= dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (mlp, WIDTH))
@@ -82,7 +88,8 @@ class Pair:
         self.head = HeadService(load_head(head, target, **options))
         own = {"device": options.get("device", "cpu"), "cache_dtype": "fp32", **(target_options or {})}
         self.target = TargetService(load(target, **{"head_bytes": None, "cpu_arithmetic": "fp32", **own}))
-        self.digest, self._keys = self.head.model.fusion.digest, map(str, count())
+        self.digest = self.head.model.fusion.digest
+        self._keys = map(str, count())
         self.target.verifier.fusions.put(self.head.model.fusion, [self.head.model.fusion_weights])
 
     def entry(self, tokens, position=0, key=None):
@@ -103,7 +110,8 @@ class Pair:
 
     def chain_with_logits(self, tokens, depth):
         """A hold leaves only its last draft's logits, so this makes one of each depth."""
-        features, logits = self.features(tokens), []
+        features = self.features(tokens)
+        logits = []
         for each in range(1, depth + 1):
             (chain,) = self.head.propose([self.hold(tokens, each, features)])
             logits.append(self.head.model.runner.logits[0].to("cpu", copy=True))
@@ -111,5 +119,6 @@ class Pair:
 
 
 def part(features, start, end):
-    (whole,), size = features, 2 * WIDTH
+    (whole,) = features
+    size = 2 * WIDTH
     return Features(start, whole.vectors[start * size : end * size])

@@ -9,7 +9,8 @@ from draftlane_runtime.backend.cpu import kernels, packing, program
 
 
 def use_rebuilt_kernels(folder, monkeypatch, *flags):
-    sources, library = Path(kernels.__file__).with_name("csrc").glob("*.c"), folder / "_kernels.so"
+    sources = Path(kernels.__file__).with_name("csrc").glob("*.c")
+    library = folder / "_kernels.so"
     flags = "-O0", "-ffp-contract=off", "-w", "-shared", "-fPIC", *flags
     subprocess.run(["cc", *flags, "-I", sysconfig.get_path("include"), *sources, "-o", library, "-lm"], check=True)
     rebuilt = importlib.util.module_from_spec(

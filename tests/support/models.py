@@ -16,7 +16,8 @@ from draftlane_runtime.model import ModelOptions
 from draftlane_runtime.runner import ModelRunner, Span
 from draftlane_target.probes.reference import load_reference
 
-EOS, START = 256, 257
+EOS = 256
+START = 257
 VOCABULARY = 259
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}<s>"
@@ -67,14 +68,16 @@ def build_model(family="llama", *, seed=0, noise=0.0, within=None, **config):
     """With a little `noise`, the model often agrees with the one of the same seed that has none. `within` is a
     multimodal family, whose text model it is."""
     shape = {**SHAPE, **config} | ({"n_inner": 300} if family == "gpt2" else {})
-    kind, config = AutoModelForCausalLM, AutoConfig.for_model(family, **shape)
+    kind = AutoModelForCausalLM
+    config = AutoConfig.for_model(family, **shape)
     if within:
         parts = {
             "text_config": config,
             "vision_config": VISION | VISIONS.get(within, {}),
             "tie_word_embeddings": config.tie_word_embeddings,
         }
-        kind, config = AutoModelForImageTextToText, AutoConfig.for_model(within, **parts)
+        kind = AutoModelForImageTextToText
+        config = AutoConfig.for_model(within, **parts)
     model = kind.from_config(config, dtype=torch.float32)
     for index, (name, parameter) in enumerate(sorted(model.named_parameters())):
         values = uniform(1000 * seed + index, parameter.shape) + noise * uniform(500 + index, parameter.shape)
@@ -153,7 +156,9 @@ def some_tokens(count, seed=0, vocabulary=256):
 
 def logits_in_chunks(model, tokens, sizes):
     """Every row's logits, from feeding one lane in chunks of these sizes, over and over."""
-    pages, rows, position = PageTable(), [], 0
+    pages = PageTable()
+    rows = []
+    position = 0
     while position < len(tokens):
         chunk = tokens[position : position + sizes[len(rows) % len(sizes)]]
         model.pages.slide(pages, position)
@@ -176,14 +181,17 @@ def make_rows_vary(monkeypatch, when):
     """Puts one logit a bit off, in every model of this process, in the passes whose spans satisfy `when`."""
     from draftlane_runtime.backend.cpu.kernels import CpuBackend  # which the GPU kit does not build
 
-    stage, run, staged = ModelRunner.stage, CpuBackend.run, []
+    stage = ModelRunner.stage
+    run = CpuBackend.run
+    staged = []
 
     def noted(runner, spans):
         staged[:] = runner.logits, spans
         return stage(runner, spans)
 
     def nudged(backend, call):
-        fetched, (logits, spans) = run(backend, call), staged
+        fetched = run(backend, call)
+        (logits, spans) = staged
         if not when(spans):
             return fetched
         logits[:, 0] = logits[:, 0].nextafter(torch.tensor(float("inf")))

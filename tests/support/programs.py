@@ -11,8 +11,10 @@ class Recorder:
     """A program of its own, with the cell that says how many rows it runs."""
 
     def __init__(self, kernels, max_rows):
-        self.kernels, self.count = kernels, kernels.zeros(1, dtype=torch.int32)
-        self.program, self.sealed = kernels.program(max_rows, self.count), False
+        self.kernels = kernels
+        self.count = kernels.zeros(1, dtype=torch.int32)
+        self.program = kernels.program(max_rows, self.count)
+        self.sealed = False
 
     def run(self, rows, bucket=None):
         if not self.sealed:

@@ -18,7 +18,8 @@ RAGGED = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 4,
 
 def round_to_groups(weight, bits, group, symmetric):
     """Unsigned codes, scales, zero points, and the weights that they stand for."""
-    groups, middle = weight.float().unflatten(1, (-1, group or weight.shape[1])), 2 ** (bits - 1)
+    groups = weight.float().unflatten(1, (-1, group or weight.shape[1]))
+    middle = 2 ** (bits - 1)
     scales = (groups.abs().amax(2, keepdim=True) / (middle - 2)).to(weight.dtype)
     zeros = middle + (not symmetric) * (torch.arange(scales.numel()).view_as(scales) % 5 - 2)
     codes = ((groups / scales).round() + zeros).clamp(0, 2 * middle - 1).long()
@@ -36,7 +37,9 @@ def scattered(inputs):
 
 
 def fp8(weight, block, part="weight_scale", **more):
-    (outputs, inputs), (height, width) = weight.shape, (block[0] or weight.shape[0], block[1] or weight.shape[1])
+    (outputs, inputs) = weight.shape
+    height = block[0] or weight.shape[0]
+    width = block[1] or weight.shape[1]
     largest = torch.nn.functional.max_pool2d(weight.float().abs()[None], (height, width), ceil_mode=True)[0]
     scales = largest / 448 * (1 + torch.arange(largest.numel()).view_as(largest) % 3)
     spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[:outputs, :inputs]
@@ -67,7 +70,8 @@ def gptq(weight, bits, group, act_order=False, v2=False):
 def compressed(weight, bits, group, symmetric=True, packed=True, act_order=False):
     order = scattered(weight.shape[1]) if act_order else torch.arange(weight.shape[1])
     codes, scales, zeros, values = round_to_groups(weight[:, order], bits, group, symmetric)
-    back, tensors = order.argsort(), {"weight_scale": scales}
+    back = order.argsort()
+    tensors = {"weight_scale": scales}
     if packed:
         tensors |= {"weight_packed": words(codes[:, back], bits), "weight_shape": torch.tensor(weight.shape)}
     else:
@@ -195,8 +199,10 @@ def distance(found, expected):
 
 def resident_weights(model):
     """Of the layer DOWN, as the back end's kernels read them."""
-    config, backend = model.runner.config, model.backend
-    out, recorder = backend.activations(config.hidden_size, config.mlp_size), Recorder(backend, config.hidden_size)
+    config = model.runner.config
+    backend = model.backend
+    out = backend.activations(config.hidden_size, config.mlp_size)
+    recorder = Recorder(backend, config.hidden_size)
     rows = backend.vector(torch.arange(config.hidden_size, dtype=torch.int32))
     recorder.program.embed(model.network.layers[0].mlp.down, rows, out)
     recorder.run(config.hidden_size)

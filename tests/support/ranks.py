@@ -17,7 +17,9 @@ from tests.support.models import load, logits_in_chunks, some_tokens
 @contextmanager
 def summing_partials(group):
     """The usual way: the MLP's last matrix is cut by its inputs, and the ranks' results are added up."""
-    take, linear, matmul = CheckpointReader.take, CheckpointReader.linear, Recorder.matmul
+    take = CheckpointReader.take
+    linear = CheckpointReader.linear
+    matmul = Recorder.matmul
 
     def own_inputs(reader, name, *arguments):
         if not name.endswith("down_proj.weight"):

@@ -11,7 +11,9 @@ PROMPTS = workload()
 
 def play(world, *phases, policy=None, each_round=lambda rounds: None, **terms):
     """Each phase is the reply lengths of streams that start together. Returns every phase's rounds, and the tokens."""
-    rounds, by_phase, tokens = [], [], []
+    rounds = []
+    by_phase = []
+    tokens = []
 
     def trace(record):
         rounds.append(record)

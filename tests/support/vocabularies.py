@@ -17,7 +17,8 @@ _CORPUS = ["Hi there, the system user assistant is one of two", "say <b> or </b>
 
 def byte_level():
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer, tokenizer.decoder = normalizers.NFKC(), decoders.ByteLevel()
+    tokenizer.normalizer = normalizers.NFKC()
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     tokenizer.train_from_iterator(_CORPUS, trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))

@@ -54,7 +54,8 @@ def test_it_says_how_many_devices_a_model_needs(tmp_path, gib, devices):
 @pytest.mark.parametrize("name", ["awq", "fp8 block", "ct w4a16 act-order"])
 def test_the_estimate_for_a_quantized_checkpoint_is_near_its_size(tmp_path, name):
     save_quantized(tmp_path, name)
-    size, found = (tmp_path / "model.safetensors").stat().st_size, facts(tmp_path, with_weights=True)
+    size = (tmp_path / "model.safetensors").stat().st_size
+    found = facts(tmp_path, with_weights=True)
     assert found["estimated_weight_bytes"] == pytest.approx(size, rel=0.1)
     assert (found["passed"], "kl_divergence" in found) == (True, False)
 

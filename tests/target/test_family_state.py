@@ -27,12 +27,16 @@ def digest(logits):
 
 def greedy(model, prompt, length):
     """The tokens, and by position the digest of the logits that chose each."""
-    pages, tokens, digests, start = PageTable(), list(prompt), {}, 0
+    pages = PageTable()
+    tokens = list(prompt)
+    digests = {}
+    start = 0
     while len(tokens) < length:
         model.pages.slide(pages, start)
         assert model.pages.resize(pages, len(tokens))
         (logits,) = model.runner.forward([Span(tokens[start:], start, pages, 1)])
-        start, digests[len(tokens)] = len(tokens), digest(logits)
+        start = len(tokens)
+        digests[len(tokens)] = digest(logits)
         tokens.append(int(logits.argmax()))
     model.pages.resize(pages, 0)
     return tokens, digests
@@ -40,15 +44,20 @@ def greedy(model, prompt, length):
 
 class Stream:
     def __init__(self, key, tokens, digests):
-        self.key, self.tokens, self.digests = key, tokens, digests
-        self.known, self.cached, self.assumed = min(digests), 0, False
+        self.key = key
+        self.tokens = tokens
+        self.digests = digests
+        self.known = min(digests)
+        self.cached = 0
+        self.assumed = False
 
     def window(self, luck):
         end = min(self.known, self.cached + luck.choice([3, 13, 24]))
         entry = plain_entry(self.key, self.tokens[:end], self.cached, earlier=self.tokens[: self.cached] * self.assumed)
         if end < self.known:
             return Window(entry, False)
-        drafts, leaves = self.tokens[end : min(len(self.tokens) - 1, end + luck.randrange(7))], []
+        drafts = self.tokens[end : min(len(self.tokens) - 1, end + luck.randrange(7))]
+        leaves = []
         if (wrong := luck.randrange(9)) < len(drafts):
             leaves = [Leaf(wrong, drafts[wrong]), Leaf(0, drafts[0] ^ 2)][luck.randrange(2) :]
             drafts[wrong] ^= 1
@@ -61,10 +70,8 @@ class Stream:
         seen["leaves"] += any(Leaf(len(verdict.tokens) - 2, token) in window.leaves for token in verdict.tokens[-2:-1])
         seen["rejections"] += len(verdict.tokens) <= len(window.drafts) > 0
         if verdict.status.outcome is Outcome.OK:
-            self.cached, self.known = (
-                window.entry.end + max(0, len(verdict.tokens) - 1),
-                self.known + len(verdict.tokens),
-            )
+            self.cached = window.entry.end + max(0, len(verdict.tokens) - 1)
+            self.known += len(verdict.tokens)
         else:
             assert verdict.status.outcome is Outcome.HISTORY_MISSING
             self.cached = verdict.status.held_length
@@ -73,20 +80,24 @@ class Stream:
 
 def go_through_everything(model, length):
     """Chunks, neighbours, rejected drafts, leaves, repeated calls, rollbacks and shared prefixes."""
-    luck, seen = random.Random(0), Counter()
+    luck = random.Random(0)
+    seen = Counter()
     waiting = [Stream(str(n), *greedy(model, [*PROMPT[:cut], n], length)) for n, cut in enumerate((50, 35, 49))]
-    verifier, running = TargetService(model).verifier, [waiting.pop(0)]
+    verifier = TargetService(model).verifier
+    running = [waiting.pop(0)]
     while running := [each for each in running if each.known < length]:
         if waiting and running[0].cached >= 48:
             running.append(waiting.pop())
-            running[-1].cached, running[-1].assumed = 32, True
+            running[-1].cached = 32
+            running[-1].assumed = True
         windows = [each.window(luck) for each in running]
         if luck.random() < 0.2:
             seen["repeats"] += bool(verifier.step(windows))
         for stream, window, verdict in zip(running, windows, verifier.step(windows)[0], strict=True):
             stream.take(window, verdict, seen)
             if luck.random() < 0.15:
-                stream.cached, seen["rollbacks"] = max(0, stream.cached - luck.randrange(1, 30)), seen["rollbacks"] + 1
+                stream.cached = max(0, stream.cached - luck.randrange(1, 30))
+                seen["rollbacks"] += 1
     return set(+seen)
 
 
@@ -123,8 +134,10 @@ def test_a_control_whose_leaves_do_not_get_their_lanes_state_fails(tmp_path, nam
 def test_a_rollback_past_the_state_is_refused_and_a_control_that_goes_on_without_it_fails(
     tmp_path, monkeypatch, name, restores
 ):
-    model, tokens = small(tmp_path, name, prefix_cache=False, max_rows=32, cache_bytes=2**21), some_tokens(500)
-    expected, verifier = logits_in_chunks(model, tokens[:21], [21])[-1], TargetService(model).verifier
+    model = small(tmp_path, name, prefix_cache=False, max_rows=32, cache_bytes=2**21)
+    tokens = some_tokens(500)
+    expected = logits_in_chunks(model, tokens[:21], [21])[-1]
+    verifier = TargetService(model).verifier
     for key in "abcdefg":
         for start in range(0, 500 if key == "a" else 96, 32):
             verifier.step([Window(plain_entry(key, tokens[: start + 32], start), False)])
@@ -141,7 +154,8 @@ def test_a_rollback_past_the_state_is_refused_and_a_control_that_goes_on_without
 
 @pytest.mark.parametrize("name", WITH_OWN_KERNELS[2:])
 def test_branches_of_branches_are_scored_as_lanes_alone(tmp_path, name):
-    model, stem = small(tmp_path, name), tuple(some_tokens(40, seed=1))
+    model = small(tmp_path, name)
+    stem = tuple(some_tokens(40, seed=1))
     branches = [Branch((*stem[:cut], *end), 1) for cut in (3, 18, 39) for end in ((1, 2), (2, *stem[:20]))]
     lanes = TargetService(model).lanes
     scores, _ = score(model, lanes, plain_entry("a", PROMPT[:13]), branches)
@@ -154,7 +168,9 @@ def test_branches_of_branches_are_scored_as_lanes_alone(tmp_path, name):
 @pytest.mark.parametrize("name", ["mistral", "gemma3_text", "gemma4_text"])
 def test_at_ten_times_the_window_a_sliding_layer_holds_no_more_pages_than_at_twice(tmp_path, name):
     model = load(save_model(tmp_path, **family_settings(name) | {"sliding_window": 48}), max_rows=16)
-    verifier, tokens, held = TargetService(model).verifier, some_tokens(480), {}
+    verifier = TargetService(model).verifier
+    tokens = some_tokens(480)
+    held = {}
     for end in range(8, 481, 8):
         verifier.step([Window(plain_entry("a", tokens[:end], end - 8), False)])
         held[end] = model.pages.size.window_pages - model.pages.free_places

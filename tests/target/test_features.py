@@ -20,7 +20,8 @@ from tests.support.cluster import entry, plain_entry
 from tests.support.heads import WIDTH, as_floats
 from tests.support.models import load, save_model, some_tokens, uniform
 
-TOKENS, VECTOR = some_tokens(21), 2 * WIDTH
+TOKENS = some_tokens(21)
+VECTOR = 2 * WIDTH
 
 
 def fusion_of(taps=(1, 0), seed=0, weights=None, **fields):
@@ -59,7 +60,9 @@ def test_gemmas_taps_are_its_hidden_states_with_the_embedding_scaled(tmp_path):
 def test_each_lane_gets_its_own_fusions_features_and_no_logit_changes(tiny, device):
     made = [fusion_of(seed=norm, norm=norm, epsilon=0.25) for norm in TapNorm]
     options = {"device": device, "cpu_arithmetic": "fp32"}
-    service, tokens, fusions = target_with(tiny, *made, **options), TOKENS[:9], [fusion for fusion, _ in made]
+    service = target_with(tiny, *made, **options)
+    tokens = TOKENS[:9]
+    fusions = [fusion for fusion, _ in made]
     (untapped,) = step(target_with(tiny, head_bytes=0, **options), window("a", tokens))
     *verdicts, bystander = step(service, *(window(f.digest, tokens, f) for f in fusions), window("none", tokens))
     (afterwards,) = step(service, window("afterwards", tokens))
@@ -80,13 +83,15 @@ def test_each_lane_gets_its_own_fusions_features_and_no_logit_changes(tiny, devi
 @pytest.mark.parametrize("arithmetic", ["fp32", "bf16"])
 def test_features_are_those_of_the_committed_rows_however_they_were_computed(tiny, arithmetic):
     service = target_with(tiny, made := fusion_of(), cpu_arithmetic=arithmetic)
-    fusion, tokens = made[0], TOKENS[:14]
+    fusion = made[0]
+    tokens = TOKENS[:14]
     for _ in range(4):
         tokens += step(service, window("plain", tokens))[0].tokens
     (whole,) = step(service, window("whole", tokens[:-1], fusion))[0].features
     assert (whole.position, len(whole.vectors)) == (0, 17 * VECTOR)
 
-    right, wrong = tokens[14:], [token ^ 1 for token in tokens[14:]]
+    right = tokens[14:]
+    wrong = [token ^ 1 for token in tokens[14:]]
     for drafts, leaves, accepted in (
         (right[:3], [], 3),
         ([right[0], wrong[1], right[2]], [Leaf(0, wrong[0])], 1),
@@ -101,7 +106,8 @@ def test_a_prefix_hit_has_no_features_until_they_are_recomputed_which_changes_no
     service = target_with(tiny, made := fusion_of(), device=device)
     (first,) = step(service, window("first", TOKENS, fusion := made[0], salt=b""))
     (second,) = step(service, window("second", TOKENS, fusion, salt=b""))
-    ((_, vectors),), before = first.features, [each.clone() for each in service.model.runner.cache.groups]
+    ((_, vectors),) = first.features
+    before = [each.clone() for each in service.model.runner.cache.groups]
     assert second.features == [(16, vectors[16 * VECTOR :])]
     (again,) = step(service, window("second", TOKENS, fusion, 20, salt=b"", recompute=range(3, 99)))
     assert again.features == [(20, vectors[20 * VECTOR :]), (3, vectors[3 * VECTOR : 20 * VECTOR])]
@@ -173,7 +179,8 @@ BAD_UPLOADS = {
 
 def test_a_bad_upload_is_refused_with_its_cause_and_keeps_no_room(cluster, tiny):
     channel = cluster.channel(cluster.target(tiny))
-    put, info = target_pb2_grpc.TargetServiceStub(channel).PutFusion, model_pb2_grpc.ModelServiceStub(channel).Info
+    put = target_pb2_grpc.TargetServiceStub(channel).PutFusion
+    info = model_pb2_grpc.ModelServiceStub(channel).Info
     for cause, upload in [*BAD_UPLOADS.items()] * 3:
         with pytest.raises(grpc.RpcError, match=f"(?s)INVALID_ARGUMENT.*{cause}"):
             put(requests(*upload))
@@ -184,7 +191,8 @@ def test_a_bad_upload_is_refused_with_its_cause_and_keeps_no_room(cluster, tiny)
 
 
 def test_passes_go_on_during_an_upload(cluster, tiny):
-    stub, resume = target_pb2_grpc.TargetServiceStub(cluster.channel(node := cluster.target(tiny))), threading.Event()
+    stub = target_pb2_grpc.TargetServiceStub(cluster.channel(node := cluster.target(tiny)))
+    resume = threading.Event()
 
     def slowly():
         yield from requests(GOOD, DATA[:9000])
@@ -195,7 +203,8 @@ def test_passes_go_on_during_an_upload(cluster, tiny):
         asked = target_pb2.Window(lane=entry(key, TOKENS[:5]), sample=True, fusion_digest=GOOD.digest)
         return stub.Step(target_pb2.StepRequest(numerics_id=node.model.numerics_id, windows=[asked])).verdicts[0]
 
-    upload, during = stub.PutFusion.future(slowly()), [verdict(f"{number}") for number in range(20)]
+    upload = stub.PutFusion.future(slowly())
+    during = [verdict(f"{number}") for number in range(20)]
     resume.set()
     upload.result()
     after = verdict("after")
@@ -204,8 +213,10 @@ def test_passes_go_on_during_an_upload(cluster, tiny):
 
 
 def test_only_a_fusion_that_is_idle_gives_way_and_so_does_an_upload_that_has_stopped(tiny):
-    now, model = [0.0], load(tiny, max_rows=8, head_bytes=4 * slot_bytes(WIDTH, 8))
-    fusions, (a, b, c, d) = Fusions(model, lambda: now[0]), (fusion_of(seed=seed) for seed in range(4))
+    now = [0.0]
+    model = load(tiny, max_rows=8, head_bytes=4 * slot_bytes(WIDTH, 8))
+    fusions = Fusions(model, lambda: now[0])
+    (a, b, c, d) = (fusion_of(seed=seed) for seed in range(4))
 
     def put(made, meanwhile=lambda: b""):
         fusions.put(made[0], (piece() for piece in (lambda: made[1][:5000], meanwhile, lambda: made[1][5000:])))

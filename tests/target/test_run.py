@@ -27,7 +27,9 @@ def window(key, tokens, position=0, max_length=0, stops_at_eos=False, **fields):
 
 class Stream:
     def __init__(self, cluster, node):
-        self.node, self._requests, self.channel = node, queue.SimpleQueue(), cluster.channel(node)
+        self.node = node
+        self._requests = queue.SimpleQueue()
+        self.channel = cluster.channel(node)
         self.responses = target_pb2_grpc.TargetServiceStub(self.channel).StepStream(iter(self._requests.get, None))
 
     def send(self, *windows, **fields):
@@ -54,7 +56,9 @@ class Gate:
     """Lets the node's passes end one at a time."""
 
     def __init__(self, node):
-        self.queued, self._ends, submit = threading.Semaphore(0), threading.Semaphore(0), node.model.backend.submit
+        self.queued = threading.Semaphore(0)
+        self._ends = threading.Semaphore(0)
+        submit = node.model.backend.submit
 
         def gated(call):
             wait = submit(call)
@@ -101,14 +105,18 @@ def test_a_lane_that_is_not_finite_or_has_no_page_leaves_and_harms_no_other(clus
     stream = Stream(cluster, cluster.target(counting, cache_bytes=3 * PAGE_BYTES))
     stream.send(window("nan", [252]), window("full", range(15)), window("fine", [100]), run_ahead=4)
     found = [{v.lane_key: (v.status.outcome, *v.tokens) for v in each.ahead} for each in stream.rest()[1:]]
-    ok, invalid = model_pb2.OUTCOME_OK, model_pb2.OUTCOME_INVALID
+    ok = model_pb2.OUTCOME_OK
+    invalid = model_pb2.OUTCOME_INVALID
     assert found[0] == {"nan": (invalid,), "full": (ok, 16), "fine": (ok, 102)}
     assert found[1:] == [{"fine": (ok, token)} for token in (103, 104, 105)]
 
 
 def test_a_run_has_the_bits_of_single_steps_and_a_repeat_or_a_rollback_is_harmless(cluster, tiny, device):
-    node, length = cluster.target(tiny, device=device, max_rows=32), 40 if device == "cpu" else 5
-    stream, tokens, steps = Stream(cluster, node), some_tokens(13), []
+    node = cluster.target(tiny, device=device, max_rows=32)
+    length = 40 if device == "cpu" else 5
+    stream = Stream(cluster, node)
+    tokens = some_tokens(13)
+    steps = []
 
     def lane(key, tokens, position=0):
         settings = {"temperature": 1, "seed": 5, "frequency_penalty": 1.5, "logprobs": 2, "prompt_length": 13}
@@ -130,7 +138,8 @@ def test_a_run_has_the_bits_of_single_steps_and_a_repeat_or_a_rollback_is_harmle
 
 def test_requests_join_the_first_pass_that_is_not_yet_queued(cluster, counting):
     node = cluster.target(counting)
-    stream, gate = Stream(cluster, node), Gate(node)
+    stream = Stream(cluster, node)
+    gate = Gate(node)
     stream.send(window("a", [1]), window("b", [50]), run_ahead=100)
     gate.wait_until_queued(2)
     stream.send(window("c", [100]), run_ahead=100, leaving=["b"])
@@ -148,7 +157,8 @@ def test_requests_join_the_first_pass_that_is_not_yet_queued(cluster, counting):
 @pytest.mark.parametrize("how", ["a stop", "a release", "hanging up", "a repeat on another stream"])
 def test_a_run_ends_within_a_pass_of(cluster, counting, how):
     node = cluster.target(counting)
-    stream, gate = Stream(cluster, node), Gate(node)
+    stream = Stream(cluster, node)
+    gate = Gate(node)
     release = lambda: model_pb2_grpc.ModelServiceStub(stream.channel).Release(model_pb2.ReleaseRequest(lane_keys=["a"]))  # noqa: E731
     stream.send(window("a", range(16)), run_ahead=100)
     gate.wait_until_queued(2)
@@ -174,7 +184,8 @@ def test_a_run_ends_within_a_pass_of(cluster, counting, how):
 
 def test_two_runs_take_turns_and_keep_their_own_tokens(cluster, counting):
     node = cluster.target(counting)
-    one, other = Stream(cluster, node), Stream(cluster, node)
+    one = Stream(cluster, node)
+    other = Stream(cluster, node)
     one.send(window("a", [0]), run_ahead=99)
     other.send(window("b", [120]), run_ahead=99)
     for stream, first in ((one, 1), (other, 121)):
@@ -194,7 +205,8 @@ def test_the_compute_counter_has_the_passes_and_nothing_else(cluster, counting):
 
 def test_a_pass_of_a_run_that_hangs_counts_as_a_stall(cluster, counting):
     node = cluster.target(counting)
-    stream, gate = Stream(cluster, node), Gate(node)
+    stream = Stream(cluster, node)
+    gate = Gate(node)
     stream.send(window("a", [1]), run_ahead=5)
     gate.wait_until_queued(2)
     threading.Event().wait(0.2)

@@ -39,7 +39,9 @@ def test_each_branch_has_the_bits_of_a_lane_alone_and_shared_tokens_have_one_row
     @given(st.sampled_from([1, 15, 16, 21]), st.sampled_from([1, 3, 21]), PATHS)
     def check(length, fresh, paths):
         empty_the_cache(model)
-        trunk, lanes, position = some_tokens(length), lanes_for(model), max(0, length - fresh)
+        trunk = some_tokens(length)
+        lanes = lanes_for(model)
+        position = max(0, length - fresh)
         branches = [Branch((7,) * stem + tuple(end), len(end)) for stem, end in paths]
         if position:
             send(model, lanes, trunk[:position], 0, [Branch((9,), 1)])
@@ -69,7 +71,8 @@ def test_branches_that_do_not_fit_leave_no_page_taken(tiny):
 
 def test_a_score_is_the_log_probability_of_a_step_and_bad_branches_are_refused(cluster, tiny):
     stub = target_pb2_grpc.TargetServiceStub(cluster.channel(node := cluster.target(tiny)))
-    prompt, common = some_tokens(20), {"numerics_id": node.model.numerics_id}
+    prompt = some_tokens(20)
+    common = {"numerics_id": node.model.numerics_id}
 
     def call(*branches):
         wire = [{"tokens": tokens, "scored": scored} for tokens, scored in branches]

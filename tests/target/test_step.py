@@ -7,8 +7,10 @@ from draftlane_proto.v1 import model_pb2, model_pb2_grpc, target_pb2, target_pb2
 from tests.support.cluster import entry
 from tests.support.models import edit_weights, save_model, save_scripted_model, spelling
 
-OK, MISSING = model_pb2.OUTCOME_OK, model_pb2.OUTCOME_HISTORY_MISSING
-NO_ROOM, INVALID = model_pb2.OUTCOME_NO_ROOM, model_pb2.OUTCOME_INVALID
+OK = model_pb2.OUTCOME_OK
+MISSING = model_pb2.OUTCOME_HISTORY_MISSING
+NO_ROOM = model_pb2.OUTCOME_NO_ROOM
+INVALID = model_pb2.OUTCOME_INVALID
 PAGE_BYTES = 1 * 2 * 2 * 16 * 32 * 2
 
 
@@ -55,7 +57,8 @@ def test_a_repeated_call_gives_the_same_answer(cluster, tiny):
 
 
 def test_a_late_duplicate_undoes_nothing_and_revives_nothing(cluster, counting):
-    target, first = Target(cluster, counting), window("a", [1, 2])
+    target = Target(cluster, counting)
+    first = window("a", [1, 2])
     target.step(first)
     target.step(window("a", [1, 2, 3], 2, [4], sequence=2))
     assert target.step(first) == [(INVALID, [])]

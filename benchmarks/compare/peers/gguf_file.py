@@ -33,7 +33,8 @@ def write_gguf(model: Path, out: Path, dtype: str) -> None:
     for shard in sorted(model.glob("*.safetensors")):
         with safe_open(shard, "pt") as tensors:
             for name in tensors.offset_keys():
-                weight, new_name = tensors.get_tensor(name), f"{names[name.removesuffix('.weight')]}.weight"
+                weight = tensors.get_tensor(name)
+                new_name = f"{names[name.removesuffix('.weight')]}.weight"
                 if name.endswith(("q_proj.weight", "k_proj.weight")):
                     # A checkpoint pairs row i of a head with row i + half, and llama.cpp pairs 2i with 2i + 1.
                     weight = weight[torch.arange(len(weight)).view(-1, 2, head_size // 2).mT.flatten()]

@@ -29,13 +29,16 @@ class _Model:
             raise RuntimeError(f"llama.cpp cannot load {path.name}")
         weakref.finalize(self, llama.llama_model_free, self._model)
         self.vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
-        self._threads, self._flash_attention = setup.threads, flash_attention
+        self._threads = setup.threads
+        self._flash_attention = flash_attention
         self._batch = llama.llama_batch_init(_BATCH_ROWS, 0, 1)
         self._free_context: Callable[[], object] = lambda: None
 
     def prepare(self, streams: int, length: int) -> None:
         options = llama.llama_context_default_params()
-        options.n_seq_max, options.n_ctx, options.n_batch = streams, streams * -(-length // 256) * 256, _BATCH_ROWS
+        options.n_seq_max = streams
+        options.n_ctx = streams * -(-length // 256) * 256
+        options.n_batch = _BATCH_ROWS
         options.n_threads = options.n_threads_batch = self._threads
         options.flash_attn_type = int(self._flash_attention)
         self._free_context()
@@ -56,8 +59,12 @@ class _Model:
         for first in range(0, len(marked), _BATCH_ROWS):
             batch.n_tokens = len(part := marked[first : first + _BATCH_ROWS])
             for row, (stream, position, token, is_wanted) in enumerate(part):
-                batch.token[row], batch.pos[row], batch.logits[row] = token, position, is_wanted
-                batch.n_seq_id[row], batch.seq_id[row][0], self._cached[stream] = 1, stream, position + 1
+                batch.token[row] = token
+                batch.pos[row] = position
+                batch.logits[row] = is_wanted
+                batch.n_seq_id[row] = 1
+                batch.seq_id[row][0] = stream
+                self._cached[stream] = position + 1
             if code := llama.llama_decode(self.context, batch):
                 raise RuntimeError(f"llama_decode returned {code}")
             yield from ((stream, at, row) for row, (stream, at, _, is_wanted) in enumerate(part) if is_wanted)
@@ -77,8 +84,11 @@ class LlamaCpp(Peer):
 
     def generate(self, prompts: Sequence[Tokens], tokens: int, temperature: float, depth: int) -> list[Tokens]:
         """Drafts are greedy, and are kept while the target samples the same."""
-        samplers, texts = [_sampler(temperature, seed) for seed in range(len(prompts))], list(map(list, prompts))
-        greedy, ends, settled = _sampler(0, 0), [len(each) + tokens for each in prompts], [0] * len(prompts)
+        samplers = [_sampler(temperature, seed) for seed in range(len(prompts))]
+        texts = list(map(list, prompts))
+        greedy = _sampler(0, 0)
+        ends = [len(each) + tokens for each in prompts]
+        settled = [0] * len(prompts)
         while live := [stream for stream, text in enumerate(texts) if len(text) < ends[stream]]:
             for model, stream in product((self._target, *self._drafters), live):
                 model.forget(stream, settled[stream])

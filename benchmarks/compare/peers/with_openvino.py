@@ -44,7 +44,8 @@ class OpenVino(Peer):
         if self._drafter:
             properties["draft_model"] = genai.draft_model(self._drafter, "CPU", **self._properties)
         scheduler = genai.SchedulerConfig()
-        scheduler.cache_size, scheduler.max_num_batched_tokens = _CACHE_GB, 512
+        scheduler.cache_size = _CACHE_GB
+        scheduler.max_num_batched_tokens = 512
         return genai.ContinuousBatchingPipeline(self._target, scheduler, "CPU", properties)
 
     def prepare(self, streams: int, length: int) -> None:
@@ -53,7 +54,8 @@ class OpenVino(Peer):
     def logits(self, prompt: Tokens) -> Any:
         """The pipeline gives none, so this runs the model under it, in chunks that have to read its cache."""
         model = openvino.Core().compile_model(self._target / "openvino_model.xml", "CPU", self._properties)
-        request, rows = model.create_infer_request(), []
+        request = model.create_infer_request()
+        rows = []
         for first in range(0, len(prompt), _SCORED_ROWS):
             end = min(first + _SCORED_ROWS, len(prompt))
             inputs = {
@@ -70,7 +72,9 @@ class OpenVino(Peer):
         for seed, config in enumerate(configs):
             config.num_assistant_tokens = depth
             if temperature:
-                config.do_sample, config.temperature, config.rng_seed = True, temperature, seed
+                config.do_sample = True
+                config.temperature = temperature
+                config.rng_seed = seed
         results = self._pipeline.generate([openvino.Tensor(np.array([each], np.int64)) for each in prompts], configs)
         return [list(result.m_generation_ids[0]) for result in results]
 

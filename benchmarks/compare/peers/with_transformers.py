@@ -20,7 +20,8 @@ class Transformers(Peer):
         models: list[Any] = [load(setup.target), *([load(setup.drafter)] if drafter else [])]
         for model in models:
             model.generation_config.eos_token_id = None
-        self._target, self._drafter = models[0], models[-1]
+        self._target = models[0]
+        self._drafter = models[-1]
 
     def generate(self, prompts: Sequence[Tokens], tokens: int, temperature: float, depth: int) -> list[Tokens]:
         longest = max(map(len, prompts))

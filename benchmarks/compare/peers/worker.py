@@ -57,28 +57,34 @@ def serve(kind: Any) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the libraries print
     target, drafter, converted, threads = sys.argv[1:]
     setup = Setup(Path(target), Path(drafter), Path(converted), int(threads))
-    peer, loaded = None, None
+    peer = None
+    loaded = None
     for job in map(json.loads, sys.stdin):
-        load, prompts = dict(job["setting"]), job["prompts"]
+        load = dict(job["setting"])
+        prompts = job["prompts"]
         depth = load.pop("depth", 0)
         cold = load != loaded
         if peer is None or cold:
             peer = None  # two models may not fit
             gc.collect()
-            peer, loaded = kind(setup, **load), load
+            peer = kind(setup, **load)
+            loaded = load
         if "logits" in job:
             np.save(job["logits"], peer.logits(prompts[0]))
             print("{}", file=answers)
             continue
-        streams, terms = job["streams"], (job["temperature"], depth)
+        streams = job["streams"]
+        terms = (job["temperature"], depth)
         peer.prepare(streams, max(map(len, prompts)) + job["tokens"] + depth)
         signal.setitimer(signal.ITIMER_REAL, job["limit"] and job["limit"] + _WARMING_SECONDS)  # it ends the process
         # Some compile or allocate at first sight of a width or a long prompt, and weights have to be paged in.
         peer.generate([prompt if cold and streams == 1 else prompt[-8:] for prompt in prompts[:streams]], 3, *terms)
         signal.setitimer(signal.ITIMER_REAL, job["limit"])
-        started, replies = time.perf_counter(), []
+        started = time.perf_counter()
+        replies = []
         for first in range(0, len(prompts), streams):
             replies += peer.generate(prompts[first : first + streams], job["tokens"], *terms)
-        seconds, versions = time.perf_counter() - started, {name: version(name) for name in kind.packages}
+        seconds = time.perf_counter() - started
+        versions = {name: version(name) for name in kind.packages}
         signal.setitimer(signal.ITIMER_REAL, 0)
         print(json.dumps({"seconds": seconds, "replies": replies, "versions": versions}), file=answers)

@@ -22,7 +22,8 @@ Item = TypeVar("Item")
 
 _SLICE_ROUNDS = 2  # of the arm that makes the most tokens in a round
 _RUN_PASSES = 16  # in a slice, at least, while a target runs ahead: a run takes a few to stop
-_ARRIVAL_BLOCKS, _LEAST_ARRIVALS = 6, 8  # blocks that fill the time allowed; requests in each
+_ARRIVAL_BLOCKS = 6  # that fill the time allowed
+_LEAST_ARRIVALS = 8  # requests in each block
 # With less than this, a narrow interval may be luck.
 _LEAST_TURNS: dict[Method, int] = {"slices": 40, "blocks": 10}
 _LEAST_REPLIES = 8
@@ -48,11 +49,13 @@ async def in_slices(drivers: Sequence[DirectDriver], generator: random.Random) -
     async with AsyncExitStack() as stack:
         for driver in drivers:
             await stack.enter_async_context(driver.resident())
-        tokens, all_totals = 0.0, [driver.run.totals for driver in drivers]
+        tokens = 0.0
+        all_totals = [driver.run.totals for driver in drivers]
         run_passes = 0
         for order in balanced_orders(drivers, generator):
             a_lane = max(totals["tokens"] / max(1, totals["tokens"] - totals["accepted"]) for totals in all_totals)
-            before, run_passes = run_passes, sum(totals["passes_run_ahead"] for totals in all_totals)
+            before = run_passes
+            run_passes = sum(totals["passes_run_ahead"] for totals in all_totals)
             least = _RUN_PASSES * (run_passes > before)
             tokens += drivers[0].load.streams * max(least, round(_SLICE_ROUNDS * max(1.0, a_lane)))
             for driver in order:
@@ -61,7 +64,8 @@ async def in_slices(drivers: Sequence[DirectDriver], generator: random.Random) -
 
 
 async def in_blocks(drivers: Sequence[Driver], generator: random.Random, max_seconds: float) -> Turns:
-    load, seconds = drivers[0].load, max_seconds / len(drivers)
+    load = drivers[0].load
+    seconds = max_seconds / len(drivers)
     first_prompt = 0
     count = max(_LEAST_ARRIVALS, round(load.request_rate * seconds / _ARRIVAL_BLOCKS)) if load.request_rate else 0
     for order in balanced_orders(drivers, generator):
@@ -97,7 +101,9 @@ async def until_known(
     on_progress: Callable[[float], None] = lambda share: None,
 ) -> None:
     """`on_progress` hears what share of the time allowed has passed."""
-    clock, load, next_look = asyncio.get_running_loop().time, plain.load, float(_LEAST_TURNS[method])
+    clock = asyncio.get_running_loop().time
+    load = plain.load
+    next_look = float(_LEAST_TURNS[method])
     started = clock()
     async with aclosing(turns):
         async for _ in turns:

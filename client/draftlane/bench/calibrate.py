@@ -37,7 +37,8 @@ async def measure_costs(target: str, drafters: Sequence[str], tables: CostTables
     async with AsyncExitStack() as stack:
         stack.push_async_callback((client := TargetClient(target, tls)).close)
         info = await client.info()
-        passes, holds = TargetCalibration(ServiceKey.of(info), await tables.for_target(client, info)), []
+        passes = TargetCalibration(ServiceKey.of(info), await tables.for_target(client, info))
+        holds = []
         for drafter in (DrafterClient(address, tls) for address in drafters):
             stack.push_async_callback(drafter.close)
             theirs = await drafter.info()

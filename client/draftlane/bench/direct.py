@@ -19,10 +19,12 @@ from draftlane.rpc.transport import Transport
 class DirectDriver(Driver):
     def __init__(self, load: Load, transport: Transport, options: EngineOptions) -> None:
         super().__init__(load)
-        self._engine, self._trace = Engine(transport, replace(options, trace=self._on_round)), options.trace
+        self._engine = Engine(transport, replace(options, trace=self._on_round))
+        self._trace = options.trace
         self._jobs: set[Job] = set()
         self._resident: Tasks = []
-        self._is_suspended = self._is_overtime = False
+        self._is_suspended = False
+        self._is_overtime = False
         self._slice_ends_at = 0.0  # tokens counted
 
     @contextlib.asynccontextmanager
@@ -53,7 +55,8 @@ class DirectDriver(Driver):
 
     async def slice(self, tokens: float) -> None:
         """Runs whole rounds until this many tokens have been counted in all."""
-        self._slice_ends_at, self._is_overtime = tokens, False
+        self._slice_ends_at = tokens
+        self._is_overtime = False
         self.run.start_turn()
         if self.run.totals["tokens"] < tokens:
             self._suspend(False)
@@ -87,7 +90,8 @@ class DirectDriver(Driver):
             await job.start()
             while ranges := await job.take():
                 lane = job.lanes[0]
-                exchange.rounds, exchange.drafted = lane.output.rounds, lane.output.drafted
+                exchange.rounds = lane.output.rounds
+                exchange.drafted = lane.output.drafted
                 self._add_tokens(exchange, lane.tokens(ranges[0].start, ranges[0].end))
         finally:
             self._jobs.remove(job)

@@ -20,8 +20,10 @@ Tasks = list[asyncio.Task[object]]
 
 class Driver(ABC):
     def __init__(self, load: Load) -> None:
-        self.load, self.run = load, Run(load)
-        self._salt, self._turn_over = fresh_salt(), asyncio.Event()
+        self.load = load
+        self.run = Run(load)
+        self._salt = fresh_salt()
+        self._turn_over = asyncio.Event()
         self._block_ends_at = math.inf  # tokens produced
 
     @abstractmethod
@@ -30,7 +32,8 @@ class Driver(ABC):
 
     async def block(self, first_prompt: int, tokens_a_stream: int) -> None:
         """Keeps every stream busy, from the prompt with this number, until that many tokens are made."""
-        run, streams = self.run, self.load.streams
+        run = self.run
+        streams = self.load.streams
         self._block_ends_at = run.produced + streams * tokens_a_stream
 
         def max_tokens() -> int:
@@ -48,7 +51,8 @@ class Driver(ABC):
 
         The turn's time is the sum of theirs, each from when it was due, so that a sender that falls behind hides none.
         """
-        run, ended = self.run, dict[int, float]()
+        run = self.run
+        ended = dict[int, float]()
         run.start_turn()
         start = run.clock()
         exchanges = [self._exchange(number, start + offset) for number, offset in enumerate(offsets, first_prompt)]

@@ -91,7 +91,8 @@ class Evidence:
 def from_blocks(evidence: Evidence) -> Estimate:
     """Each pair of blocks had prompts of its own, so the pairs' scatter holds every kind of error."""
     ours, plain = evidence.timed()
-    us, them = total(ours), total(plain)
+    us = total(ours)
+    them = total(plain)
     pairs = zip(ours, plain, strict=True)
     errors = [a.tokens / us.tokens - a.ms / us.ms - b.tokens / them.tokens + b.ms / them.ms for a, b in pairs]
     return Estimate(_ratio(us, them), Spread.of_clusters(errors, evidence.sizes))
@@ -105,7 +106,9 @@ def from_slices(evidence: Evidence) -> Estimate:
     """
     ours, plain = evidence.timed()
     replies = evidence.replies
-    us, them, replied = total(ours), total(plain), total(replies)
+    us = total(ours)
+    them = total(plain)
+    replied = total(replies)
     extra = us.ms / them.ms * them.tokens - us.lane_rounds
     draft_price = min(1.0, max(0.0, extra / us.drafted)) if us.drafted else 0.0  # with few drafts, `extra` is noise
 

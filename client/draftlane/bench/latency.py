@@ -37,7 +37,8 @@ def _percentiles(values: Sequence[float]) -> dict[str, float] | None:
 def describe_latency(run: Run, slo: Slo | None) -> dict[str, Any]:
     """A stream's last reply is cut off by the test, and is not judged. An arrival that is left unfinished is."""
     finished = [each for each in run.exchanges if each.is_finished]
-    judged, seconds = run.exchanges if run.load.request_rate else finished, run.clock()
+    judged = run.exchanges if run.load.request_rate else finished
+    seconds = run.clock()
     met = sum(map(slo.is_met_by, judged)) if slo and judged else None
     return {
         "seconds": seconds,

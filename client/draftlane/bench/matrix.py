@@ -125,7 +125,8 @@ class Matrix:
     async def _run(
         self, turns: Turns, method: Method, arms: Sequence[Arm], drivers: Sequence[Driver], on_progress: OnProgress
     ) -> list[Cell]:
-        runs, plain = [(arm, driver.run) for arm, driver in zip(arms, drivers, strict=True)], drivers[0].run
+        runs = [(arm, driver.run) for arm, driver in zip(arms, drivers, strict=True)]
+        plain = drivers[0].run
         tested = [run for arm, run in runs[1:] if arm.policy is self.policy]
         earlier = {cell["arm"]: cell for cell in self.earlier if plain.load.is_of(cell)}
         for arm, run in runs if earlier else ():

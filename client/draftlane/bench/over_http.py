@@ -45,7 +45,8 @@ class HttpDriver(Driver):
 
     def __init__(self, load: Load, gateway: GatewayClient, model: str | None, *, draft: bool) -> None:
         super().__init__(load)
-        self._gateway, self._options = gateway, {"model": model, "draft": draft}
+        self._gateway = gateway
+        self._options = {"model": model, "draft": draft}
         self._decoding: set[int] = set()  # by prompt
         self._last_token_at = 0.0
 
@@ -64,7 +65,8 @@ class HttpDriver(Driver):
             async with aclosing(self._gateway.events(body)) as events:
                 async for event in events:
                     if event["choices"]:
-                        choice, drafts = event["choices"][0], event["usage"]["drafts"]
+                        choice = event["choices"][0]
+                        drafts = event["usage"]["drafts"]
                         for total, name in (("drafted", "drafted"), ("accepted", "accepted"), ("ms", "hidden_hold_ms")):
                             self.run.totals[total] += drafts[name] - before.get(name, 0)
                         before = drafts

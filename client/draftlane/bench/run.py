@@ -58,7 +58,8 @@ class Exchange:
 
 class Run:
     def __init__(self, load: Load) -> None:
-        self.load, self.produced = load, 0
+        self.load = load
+        self.produced = 0
         self.totals: Any = Counter()  # counts, and milliseconds
         self.turns: list[Work] = []
         self.earlier = Evidence()  # from runs of the cell that this one resumes
@@ -67,7 +68,8 @@ class Run:
         self.predictions: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._counted = Work()  # as of the last turn's end
         self._running_since: float | None = None
-        self._seconds = self._last_round_ended = 0.0
+        self._seconds = 0.0
+        self._last_round_ended = 0.0
         self._is_first_round = False
 
     def clock(self) -> float:
@@ -85,8 +87,10 @@ class Run:
 
     def end_turn(self, work: Work | None = None) -> None:
         """Without `work`, the turn's is what has been counted since the last one."""
-        self._seconds, self._running_since = self.clock(), None
-        totals, before = self.totals, self._counted
+        self._seconds = self.clock()
+        self._running_since = None
+        totals = self.totals
+        before = self._counted
         self._counted = Work(
             lane_rounds=totals["tokens"] - totals["accepted"],
             **{name: totals[name] for name in ("tokens", "ms", "drafted", "untimed")},
@@ -114,9 +118,11 @@ class Run:
 
         Nor is a turn's first round timed if it starts a run, which only the turn before had interrupted.
         """
-        totals, calls = self.totals, {name: record[name] for name in ("step", "hold") if record[name]}
+        totals = self.totals
+        calls = {name: record[name] for name in ("step", "hold") if record[name]}
         totals.update({name: record[name] for name in ("drafted", "accepted")})
-        is_restart, self._is_first_round = self._is_first_round and record["in_run"], False
+        is_restart = self._is_first_round and record["in_run"]
+        self._is_first_round = False
         totals["passes_run_ahead"] += record["ran_ahead"]
         if record["lanes"] == (self.load.streams or record["lanes"]) and not (record["prompt_rows"] or is_restart):
             totals.update(rounds=1, tokens=record["tokens"], pricing_ms=record["pricing_ms"])

@@ -19,7 +19,9 @@ def _share(part: float, whole: float) -> float | None:
 
 def _compare_tokens(run: Run, plain: Run) -> Cell:
     """Arms are cut off at different places, so replies are compared as far as both got."""
-    compared, differences, references = 0, [], {each.prompt: each.tokens for each in plain.exchanges}
+    compared = 0
+    differences = []
+    references = {each.prompt: each.tokens for each in plain.exchanges}
     for each in run.exchanges:
         same = [ours == theirs for ours, theirs in zip(each.tokens, references.get(each.prompt, ()), strict=False)]
         compared += len(same)

@@ -57,14 +57,16 @@ def bench(
     services.require_one_target()
     if load.link_delay and services.tls:
         raise BadParameter("--link-delay relays plaintext only, so it cannot go with --tls-ca")
-    key, status = KeyOptions(api_key_file).api_key if gateway else None, {}
+    key = KeyOptions(api_key_file).api_key if gateway else None
+    status = {}
     if model and not gateway:
         raise BadParameter("--model chooses among a gateway's models; --target-model starts a target")
     if gateway:
         if services != DeploymentOptions() or drafting != DraftingOptions() or load.link_delay:
             raise BadParameter("--gateway has its own services and policy, so it takes no flag for either")
         status = asyncio.run(ask(gateway, key))
-        drafting, load = DraftingOptions(status["policy"], status["depth"]), replace(load, fixed_depth=0)
+        drafting = DraftingOptions(status["policy"], status["depth"])
+        load = replace(load, fixed_depth=0)
     matrix = load.as_matrix(drafting.as_policy())
     if out.exists() and not out.is_dir():
         raise BadParameter(f"{out} is not a folder", param_hint="'--out'")
@@ -85,12 +87,11 @@ def bench(
 
 
 def _judge(cells: list[Cell], policy: str, gate: float | None) -> None:
-    failed, undecided = differences(cells), []
+    failed = differences(cells)
+    undecided = []
     if gate is not None:
-        failed, undecided = (
-            failed + complaints(cells, policy, "fail", gate),
-            complaints(cells, policy, "inconclusive", gate),
-        )
+        failed = failed + complaints(cells, policy, "fail", gate)
+        undecided = complaints(cells, policy, "inconclusive", gate)
     if found := failed or undecided:
         kind = DraftlaneError if failed else UndecidedError
         raise kind(found[0] + (f" (and {len(found) - 1} more)" if found[1:] else ""))

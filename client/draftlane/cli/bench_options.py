@@ -92,7 +92,8 @@ class LoadOptions:
         return Gate(NEVER_SLOWER if self.gate is None else self.gate, self.gate_margin)
 
     def as_matrix(self, policy: Policy) -> Matrix:
-        quick, rates = self.quick, parse_rates(self.request_rate)
+        quick = self.quick
+        rates = parse_rates(self.request_rate)
         streams = self.streams or ("" if rates else "1,4" if quick else "1,4,8,16")
         temperatures = self.temperature or ([0.0] if quick else [0.0, 1.0])
         return Matrix(

@@ -43,7 +43,8 @@ def calibrate(
     print(f"F, a pass of {target.subject.model} on {target.subject.hardware}")
     _print_passes(target.table)
     print(f"\nO, the rest of a round: {calibration.overhead_ms:.2f} ms")
-    pass_ms, max_rows = (costs := PassCosts(target.table)).current(info.max_rows), info.max_rows
+    pass_ms = (costs := PassCosts(target.table)).current(info.max_rows)
+    max_rows = info.max_rows
     runs_ahead = info.runs_ahead and is_worthwhile(costs.call_ms + calibration.overhead_ms, pass_ms[1] - costs.call_ms)
     for drafter in calibration.drafters:
         print(f"\nH, a hold of {drafter.subject.model} on {drafter.subject.hardware}")

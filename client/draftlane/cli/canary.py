@@ -19,12 +19,14 @@ async def promote_if_better(
     """Returns the status after the swap, with the comparison that decided it. Otherwise the old drafter stays."""
     status = await gateway.swap(names, share, seconds + _GRACE_SECONDS, model)
     clock = asyncio.get_running_loop().time
-    deadline, is_promoted = clock() + seconds, False
+    deadline = clock() + seconds
+    is_promoted = False
     try:
         while True:
             canary = _find_trial(status, names, model)
             if canary["verdict"] == "better":
-                status, is_promoted = await gateway.swap(names, model=model), True
+                status = await gateway.swap(names, model=model)
+                is_promoted = True
                 return status | {"promoted": canary}
             if canary["verdict"] == "worse":
                 raise DraftlaneError(f"the canary is worse, so the old drafter stays: {_figures(canary)}")

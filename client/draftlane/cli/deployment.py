@@ -96,7 +96,8 @@ class DeploymentOptions:
         """Of each drafter to start: every model in every kind."""
         if (self.target or self.drafter or self.no_drafter) and not (self.drafter_model or self.drafter_kind):
             return []
-        flags, kinds = [f"--revision={self.drafter_revision}"] if self.drafter_revision else [], self.drafter_kind
+        flags = [f"--revision={self.drafter_revision}"] if self.drafter_revision else []
+        kinds = self.drafter_kind
         if not self.target:  # it may share the target's GPU, and be the first to size its cache
             flags.append("--kv-cache-fraction=0.1")
             flags.append(f"--target-model={self.target_model or DEFAULT_TARGET}")  # in case it is a head

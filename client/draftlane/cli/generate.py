@@ -108,7 +108,8 @@ async def _generate(
             at.targets, at.drafters, policy=policy, calibration=drafting.calibration, trace=trace, tls=at.tls
         ) as coordinator,
     ):
-        run, plain = await _stream(coordinator, request, show=not as_json), None
+        run = await _stream(coordinator, request, show=not as_json)
+        plain = None
         if compare:
             if not as_json:
                 print("\nDecoding the same request plainly, to compare...", file=sys.stderr)
@@ -124,7 +125,9 @@ async def _generate(
 
 
 async def _stream(coordinator: Coordinator, request: Request, *, show: bool) -> _Run:
-    started, arrivals, replies = time.monotonic(), [], []
+    started = time.monotonic()
+    arrivals = []
+    replies = []
     try:
         async for chunk in coordinator.stream(request):
             arrivals.append(time.monotonic() - started)
@@ -144,7 +147,8 @@ def _as_json(run: _Run, plain: _Run | None) -> dict[str, Any]:
 
 
 def _print_comparison(run: _Run, plain: _Run) -> None:
-    reply, tokens = run.reply, len(run.reply.token_ids)
+    reply = run.reply
+    tokens = len(run.reply.token_ids)
     print(f"Same as plain decoding: all {tokens} tokens, and their logits bit for bit.")
     print(f"Drafted: {run.seconds:6.2f} s, {reply.rounds} rounds, {reply.accepted} of {reply.drafted} drafts accepted")
     print(f"Plain:   {plain.seconds:6.2f} s, {plain.reply.rounds} rounds")

@@ -28,7 +28,8 @@ LogLevel = Annotated[
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer the fields of each dataclass parameter as options, and hands the command the dataclass."""
-    parameters, groups = [], {}
+    parameters = []
+    groups = {}
     for parameter in inspect.signature(command).parameters.values():
         if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(parameter.annotation):
             groups[parameter.name] = parameter.annotation

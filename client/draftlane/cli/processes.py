@@ -29,10 +29,12 @@ class Lifecycle:
 
 class Child:
     def __init__(self, name: str, arguments: Sequence[str], on_event: OnEvent, module: str = "draftlane") -> None:
-        self.name, self.lifecycle = name, Lifecycle()
+        self.name = name
+        self.lifecycle = Lifecycle()
         self.address = ""
         self.process: asyncio.subprocess.Process | None = None
-        self._arguments, self._on_event = [module, *arguments], on_event
+        self._arguments = [module, *arguments]
+        self._on_event = on_event
         self._last_words: deque[str] = deque(["it exited without a word"], maxlen=1)
         self._settled = asyncio.Event()
         self._reader: asyncio.Task[None] | None = None
@@ -57,7 +59,8 @@ class Child:
             code = await self.process.wait()
             cause = self._last_words[0] if code >= 0 else f"it was killed by signal {-code}"
             raise ServiceUnavailableError(f"the {self.name} did not start: {cause}")
-        self.lifecycle.ready, self.lifecycle.ready_seconds = True, round(time.monotonic() - started, 2)
+        self.lifecycle.ready = True
+        self.lifecycle.ready_seconds = round(time.monotonic() - started, 2)
 
     async def _read_log(self, process: asyncio.subprocess.Process) -> None:
         """Reads to the end, or the child would block on a full pipe."""

@@ -35,7 +35,8 @@ def start_up_progress() -> Iterator[OnEvent]:
 
     def on_event(name: str, record: dict[str, Any]) -> None:
         nonlocal next_line
-        stage, total = record.get("event"), record.get("total_bytes")
+        stage = record.get("event")
+        total = record.get("total_bytes")
         if stage == "starting":
             tasks[name] = bars.add_task(f"{name}: starting", total=None)
         elif stage == "ready":

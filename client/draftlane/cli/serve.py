@@ -104,7 +104,8 @@ async def _serve(
     from draftlane.gateway.options import ApiOptions
     from draftlane.gateway.server import HttpServer, listen
 
-    auth, server = Auth(*keys.read()), None
+    auth = Auth(*keys.read())
+    server = None
     limits = Limits(
         max_queue=options.max_queue,
         max_body_bytes=options.max_body_size,

@@ -11,7 +11,8 @@ from draftlane.log import log
 
 class TraceFile:
     def __init__(self, path: Path) -> None:
-        self._path, self._file = path, path.open("a", buffering=1)
+        self._path = path
+        self._file = path.open("a", buffering=1)
         self._separator = "\n" if _ends_inside_a_line(path) else ""
 
     def write(self, record: dict[str, Any]) -> None:

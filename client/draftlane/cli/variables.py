@@ -21,7 +21,8 @@ def variable_for(command: str, flag: str = "") -> str:
 
 def check_variables(command: str, known: Collection[str]) -> None:
     """A misspelt setting must not pass for an absent one, which may leave an API open. No value is ever shown."""
-    prefix, causes = variable_for(command), []
+    prefix = variable_for(command)
+    causes = []
     for name in sorted(name for name in os.environ if name.startswith(prefix)):
         if _SERVICE_LINK.search(name) or (name.endswith("_PORT") and _SERVICE_URL.match(os.environ[name])):
             del os.environ[name]  # or DRAFTLANE_SERVE_PORT would be read as --port

@@ -32,7 +32,10 @@ class DecisionTerms:
 
 
 async def decide(router: Router, context: str, questions: Sequence[Question], terms: DecisionTerms) -> list[Decision]:
-    raw, threshold, min_mass, model = terms.raw, terms.threshold, terms.min_mass, terms.model
+    raw = terms.raw
+    threshold = terms.threshold
+    min_mass = terms.min_mass
+    model = terms.model
     check_integer("the number of questions", len(questions), 1, MAX_QUESTIONS)
     check_range("threshold", threshold, 0, 1)
     check_range("min_mass", min_mass, 0, 1)
@@ -41,7 +44,9 @@ async def decide(router: Router, context: str, questions: Sequence[Question], te
         loop = await router.choose_loop(model)
         assert loop
         target = loop.target
-        model, info, encoder = target.model, target.info, target.encoder
+        model = target.model
+        info = target.info
+        encoder = target.encoder
         texts = []
         for question in questions:
             size = len(context) + len(question.text) + sum(map(len, question.candidates))
@@ -65,10 +70,8 @@ def _texts(encoder: PromptEncoder, context: str, question: Question, raw: bool, 
     asked = "\n\n".join(filter(None, (context, question.text)))
     chat = [Message("user", f"{asked}\nAnswer with one of: {', '.join(question.candidates)}")]
     prompt = tuple(encoder.encode(asked if raw else chat, max_context))
-    before, space = (
-        asked if raw else encoder.template.render(encoder.template.prepare(chat)),
-        " " * (raw and not asked[-1].isspace()),
-    )
+    before = asked if raw else encoder.template.render(encoder.template.prepare(chat))
+    space = " " * (raw and not asked[-1].isspace())
     endings = [encoder.encode_after(before, space + candidate, raw=raw) for candidate in question.candidates]
     if not all(endings) or len(set(endings)) < len(endings):
         raise InvalidRequestError(f"the tokenizer cannot tell the candidates of {question.text!r} apart")

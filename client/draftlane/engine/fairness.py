@@ -33,7 +33,8 @@ class Fairness:
 
     def add(self, lane: Lane) -> None:
         """A new group joins the back of every queue, so a stream of new ones starves nobody."""
-        now, self._paths[lane] = next(self._clock), []
+        now = next(self._clock)
+        self._paths[lane] = []
         for level in range(1, _LEVELS + 1):
             if (name := lane.listener.owner[:level]) not in self._groups:
                 priority = lane.request.priority if level == _LEVELS else 0
@@ -67,7 +68,8 @@ class Fairness:
                 _interleaved([turns(members[each], level + 1) for each in rank]) for rank in ranks
             )
 
-        given, left = Counter[Lane](), rows
+        given = Counter[Lane]()
+        left = rows
         for lane in turns(list(wanted), 0):
             if not left:
                 break

@@ -38,7 +38,9 @@ class InFlight:
     def __init__(
         self, target: TargetReplica, running: Mapping[Lane, CacheCursor], totals: Mapping[str, Totals]
     ) -> None:
-        self._target, self._running, self._totals = target, running, totals
+        self._target = target
+        self._running = running
+        self._totals = totals
         self.rows: dict[Lane, int] = {}  # that have been sent, and not yet answered
         self.ahead: dict[str, tuple[Lane, Window]] = {}  # by key, the lanes in a run, and how each joined it
 
@@ -49,7 +51,8 @@ class InFlight:
     def prepare(self, batch: Batch, granted: Mapping[Lane, Granted], taps: Mapping[Lane, Tap]) -> list[Window]:
         self.rows |= batch.rows
         for lane, rows in batch.rows.items():
-            entry, (drafts, leaves) = lane.entry(self._running[lane], rows), granted.get(lane, Granted())
+            entry = lane.entry(self._running[lane], rows)
+            (drafts, leaves) = granted.get(lane, Granted())
             batch.windows[lane] = Window(
                 entry,
                 entry.end == len(lane.history),
@@ -70,7 +73,9 @@ class InFlight:
         self, batch: Batch, verdicts: Sequence[Verdict], ahead: Sequence[Verdict], *, is_running: bool
     ) -> Outputs:
         """`ahead` are for the lanes that were in a run already."""
-        outputs, joined, self.ahead = Outputs(), self.ahead, {}
+        outputs = Outputs()
+        joined = self.ahead
+        self.ahead = {}
         for verdict in ahead:
             if not (member := joined.get(verdict.lane_key)):
                 raise CallFailedError(f"the target at {self._target.client.address} ran ahead with a lane of its own")
@@ -89,7 +94,8 @@ class InFlight:
         """After a call has failed. Returns how many tokens each lane in it would have had in the cache."""
         sent = {lane: self._running[lane].num_cached + n for lane, n in self.rows.items() if lane in self._running}
         sent |= {lane: len(lane.history) for lane, window in self.ahead.values() if self._cursor_of(lane, window)}
-        self.rows, self.ahead = {}, {}
+        self.rows = {}
+        self.ahead = {}
         return sent
 
     def _cursor_of(self, lane: Lane, window: Window) -> CacheCursor | None:
@@ -107,7 +113,8 @@ class InFlight:
     def _commit_window(self, lane: Lane, window: Window, verdict: Verdict, outputs: Outputs) -> None:
         if not (cursor := self._cursor_of(lane, window)):
             return
-        accepted, outputs.outcomes[lane] = lane.output.accepted, verdict.status.outcome
+        accepted = lane.output.accepted
+        outputs.outcomes[lane] = verdict.status.outcome
         if verdict.scores:
             lane.output.prompt_logprobs.extend(verdict.scores)
         if verdict.status.outcome is Outcome.GRAMMAR_MISSING:
@@ -136,5 +143,6 @@ def _take_tokens(lane: Lane, window: Window, verdict: Verdict, outputs: Outputs)
     if not verdict.tokens:
         return 0
     count = 0 if lane.done else lane.commit(verdict, window)
-    outputs.chosen[lane], outputs.num_emitted = verdict.tokens, outputs.num_emitted + count
+    outputs.num_emitted += count
+    outputs.chosen[lane] = verdict.tokens
     return count

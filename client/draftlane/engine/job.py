@@ -51,17 +51,23 @@ class Job(Listener):
     ) -> None:
         """Its lanes pause while more than `max_backlog` tokens wait to be taken."""
         self.lanes: list[Lane] = []
-        self.model, self.unanswered = requests[0].model, len(requests)
-        self.owner, self.traceparent = (key, tenant, secrets.token_hex(8)), current_traceparent()
+        self.model = requests[0].model
+        self.unanswered = len(requests)
+        self.owner = (key, tenant, secrets.token_hex(8))
+        self.traceparent = current_traceparent()
         self.sender = Owner(key, tenant)
-        self._router, self._requests, self._observer = router, requests, observer or JobObserver()
+        self._router = router
+        self._requests = requests
+        self._observer = observer or JobObserver()
         self._choices: dict[Lane, int] = {}
-        self._backlog, self._max_backlog = 0, max_backlog
+        self._backlog = 0
+        self._max_backlog = max_backlog
         self._untaken_from: dict[int, int] = {}  # by choice
         self._unchecked: list[Lane] = []  # that have finished, and whose last tokens must wait for a check
         self._error: BaseException | None = None
         self._changed = asyncio.Event()
-        self._starts_left, self._is_suspended = _MOST_STARTS, False
+        self._starts_left = _MOST_STARTS
+        self._is_suspended = False
 
     @property
     def unfinished(self) -> int:
@@ -70,8 +76,12 @@ class Job(Listener):
     async def start(self) -> None:
         """Returns once the requests have been checked, and their lanes have a target."""
         failed_passes = [lane.blame.failed_passes for lane in self.lanes] or [0] * len(self._requests)
-        self.lanes, self._untaken_from, self._error, self.unanswered = [], {}, None, len(self._requests)
-        self._backlog, self.paused = 0, self._is_suspended
+        self.unanswered = len(self._requests)
+        self._error = None
+        self._untaken_from = {}
+        self.lanes = []
+        self.paused = self._is_suspended
+        self._backlog = 0
         self._unchecked = []
         self._starts_left -= 1
         self._observer.on_start()
@@ -82,10 +92,12 @@ class Job(Listener):
         lanes = await factory.open(self._requests, self._router.workers, self.sender, self._observer.on_prompt)
         if self._error:  # its time ran out meanwhile
             return
-        self.lanes, self._choices = lanes, {lane: index for index, lane in enumerate(lanes)}
+        self.lanes = lanes
+        self._choices = {lane: index for index, lane in enumerate(lanes)}
         self.may_restart = self._starts_left > 0
         for lane, count in zip(lanes, failed_passes, strict=True):
-            lane.listener, lane.blame = self, Blame(failed_passes=count, suspect_until=lane.prompt_length * bool(count))
+            lane.blame = Blame(failed_passes=count, suspect_until=lane.prompt_length * bool(count))
+            lane.listener = self
         for lane in {lane.grammar.digest: lane for lane in lanes if lane.grammar}.values():
             await loop.target.grammars.put(lane)
         for lane in lanes:
@@ -127,7 +139,10 @@ class Job(Listener):
         """Lets go of everything at once. An error's traceback may keep the job itself until a full collection."""
         for lane in self.lanes:
             lane.cancel()
-        self.lanes, self._choices, self._requests, self._error = [], {}, (), None
+        self.lanes = []
+        self._choices = {}
+        self._requests = ()
+        self._error = None
         self._unchecked = []
 
     async def _check(self, lane: Lane) -> None:
@@ -142,8 +157,10 @@ class Job(Listener):
         ranges = [
             TokenRange(index, start, self.lanes[index].output_length) for index, start in self._untaken_from.items()
         ]
-        self._untaken_from, self._backlog = {}, 0
-        self._starts_left, self.may_restart = 0, False
+        self._untaken_from = {}
+        self._backlog = 0
+        self._starts_left = 0
+        self.may_restart = False
         self._update_paused()
         return ranges
 

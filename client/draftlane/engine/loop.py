@@ -32,12 +32,14 @@ class EngineLoop:
         move: Move,
         trace: Trace | None,
     ) -> None:
-        self.target, self.speculator = target, speculator
+        self.target = target
+        self.speculator = speculator
         self.scheduler = Scheduler(target, totals)
         self.rounds = RoundRunner(target, self.scheduler, speculator, totals=totals, trace=trace)
         self.fault: DraftlaneError | None = None
         self.listed = True  # in DNS
-        self._patience, self._move = patience, move
+        self._patience = patience
+        self._move = move
         self._stuck_since: dict[Lane, float] = {}
         self._woken = asyncio.Event()
         self._health = HealthMonitor(self.target)
@@ -157,7 +159,8 @@ class EngineLoop:
     async def _recover(self, sent: Mapping[Lane, int], error: DraftlaneError) -> None:
         """Moves lanes to other replicas, and waits with the rest for this one, each for as long as patience allows."""
         log.warning("target lost", cause=str(error), request_ids=_request_ids(self.scheduler.lanes))
-        instance_id, self.fault = self.target.info.instance_id, error
+        instance_id = self.target.info.instance_id
+        self.fault = error
         self.target.loss.interrupt(ServiceUnavailableError(str(error)))
         while True:
             try:

@@ -20,7 +20,9 @@ class PageQueues:
         self.waiting: deque[Lane] = deque()
         self.blocked: Lane | None = None  # next in turn, and too large for the room
         self.lent_pages = 0  # kept free for a call that is not a lane's
-        self._target, self._fairness, self._coordinator_id = target, fairness, secrets.token_hex(8)
+        self._target = target
+        self._fairness = fairness
+        self._coordinator_id = secrets.token_hex(8)
         self._preempted_at: dict[Lane, int] = {}  # the length of the lane's reply then
 
     def add(self, lane: Lane) -> None:
@@ -58,11 +60,14 @@ class PageQueues:
         A lane that does not fit blocks those behind it, or small ones would starve it. Returns how many lanes it
         preempted; those need an exact count of free pages, so it must not be asked to while a release is on its way.
         """
-        client, self.blocked = self._target.client, None
+        client = self._target.client
+        self.blocked = None
         if not (self.waiting or client.share.pages_set_aside):
             return 0
         room = client.free_pages - client.share.pages_set_aside - self.lent_pages - self._reserved_pages({})
-        ready, usage, victims = [lane for lane in self.waiting if not lane.paused], self._usage(), []
+        ready = [lane for lane in self.waiting if not lane.paused]
+        usage = self._usage()
+        victims = []
         if may_preempt and room < 0 and client.share.pages_set_aside:
             givers = [lane for lane in self._displaceable() if lane.paused or client.share.is_exceeded]
             victims = self._victims(givers, -room, usage)
@@ -76,7 +81,8 @@ class PageQueues:
                 victims = displaced
             ready.remove(lane)
             self.waiting.remove(lane)
-            self.running[lane], room = CacheCursor(), room - pages
+            self.running[lane] = CacheCursor()
+            room -= pages
             self._fairness.charge(usage, lane, pages)
             self._fairness.note_served(lane, "admission")
         return self._preempt(victims)
@@ -100,7 +106,9 @@ class PageQueues:
 
     def _displaced_by(self, lane: Lane, room: int, usage: Counter[Group]) -> list[Lane] | None:
         """The lanes that must go for this one to run now, perhaps none. None if it has to wait."""
-        pages, usage, victims = self._pages(lane), usage.copy(), list[Lane]()
+        pages = self._pages(lane)
+        usage = usage.copy()
+        victims = list[Lane]()
         givers = self._displaceable()
         while givers := [
             each
@@ -128,7 +136,8 @@ class PageQueues:
 
     def _next_victim(self, givers: list[Lane], usage: Counter[Group]) -> Lane:
         """A lane whose reader has fallen behind keeps its pages only while nobody wants them."""
-        paused, settled = [lane for lane in givers if lane.paused], [x for x in givers if not self._is_recovering(x)]
+        paused = [lane for lane in givers if lane.paused]
+        settled = [x for x in givers if not self._is_recovering(x)]
         return self._fairness.next_to_preempt(paused or settled or givers, usage)
 
     def _displaceable(self) -> list[Lane]:

@@ -28,8 +28,11 @@ class RoundRunner:
         totals: Mapping[str, Totals],
         trace: Trace | None,
     ) -> None:
-        self._target, self._scheduler, self._speculator = target, scheduler, speculator
-        self._totals, self._trace = totals, trace
+        self._target = target
+        self._scheduler = scheduler
+        self._speculator = speculator
+        self._totals = totals
+        self._trace = trace
         self.last_plan = Plan()
         self._run: Run | None = None
 
@@ -75,9 +78,13 @@ class RoundRunner:
         return 0 if self._target.client.draining else self._speculator.passes_ahead(self._scheduler.running)
 
     async def _round(self, batch: Batch, asked: FeatureRequests) -> None:
-        target, scheduler, speculator = self._target, self._scheduler, self._speculator
-        clock, mandatory_rows = asyncio.get_running_loop().time, sum(batch.rows.values())
-        started, pricing = clock(), _Stopwatch()
+        target = self._target
+        scheduler = self._scheduler
+        speculator = self._speculator
+        clock = asyncio.get_running_loop().time
+        mandatory_rows = sum(batch.rows.values())
+        started = clock()
+        pricing = _Stopwatch()
 
         with pricing:
             drafts = speculator.grant(batch.decoding, mandatory_rows, asked)  # 1
@@ -132,14 +139,16 @@ class RoundRunner:
     ) -> None:
         self._totals[self._target.model].add_round(seen, saving)
         if self._trace:
-            counts, ended = {"lanes": lanes, "tokens": outputs.num_emitted}, asyncio.get_running_loop().time()
+            counts = {"lanes": lanes, "tokens": outputs.num_emitted}
+            ended = asyncio.get_running_loop().time()
             self._trace(describe_round(seen, saving, **counts, ended=ended, pass_ms=pass_ms, pricing_ms=pricing_ms))
 
 
 class _Stopwatch:
     """Adds up the time spent inside it."""
 
-    ms = _started = 0.0
+    ms = 0.0
+    _started = 0.0
 
     def __enter__(self) -> None:
         self._started = time.perf_counter()

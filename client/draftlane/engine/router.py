@@ -28,7 +28,8 @@ from draftlane.speculation.speculator import Speculator
 from draftlane.tasks import POLL_SECONDS, RETRY_SECONDS, cancel
 
 # A replica that holds a lane's prefix gets it though it has more lanes: one more for every 64 tokens, and 4 at most.
-_TOKENS_PER_LANE, _MAX_EXTRA_LANES = 64, 4.5
+_TOKENS_PER_LANE = 64
+_MAX_EXTRA_LANES = 4.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +43,12 @@ class EngineOptions:
 
 class Router:
     def __init__(self, transport: Transport, options: EngineOptions) -> None:
-        policy, stored = options.policy, options.calibration
-        self.policy, self.patience, self.names, self.workers = (
-            policy,
-            options.patience,
-            transport.resolver(()),
-            Workers(),
-        )
+        policy = options.policy
+        stored = options.calibration
+        self.policy = policy
+        self.patience = options.patience
+        self.names = transport.resolver(())
+        self.workers = Workers()
         self.checker = ReplyChecker()
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)  # by model
         self.loops: dict[str, EngineLoop] = {}  # by address, like the next two
@@ -56,10 +56,12 @@ class Router:
         self._attaching: dict[str, asyncio.Task[None]] = {}
         self._tables = CostTables(policy.max_depth, stored) if policy.needs_prices else None
         self._overhead_ms = stored.overhead_ms if stored else 0.0
-        self._trace, self._transport = options.trace, transport
+        self._trace = options.trace
+        self._transport = transport
         self._watcher: asyncio.Task[None] | None = None
         self._closed = False
-        self._served_name, self._encoders = options.served_name, Encoders()
+        self._served_name = options.served_name
+        self._encoders = Encoders()
         self._names_of: dict[EngineLoop, str] = {}  # the name that each was found under
         self._last_models: dict[str, str] = {}  # by name, that of the last replica to retire
         self.drafters = DrafterPool(self._targets, lambda: self.models, self._tables, transport)
@@ -148,7 +150,8 @@ class Router:
         return min((loop for loop in self.open_loops if loop.target.can_continue(lane)), key=cost, default=None)
 
     def _move(self, lane: Lane, source: EngineLoop) -> bool:
-        best, can_stay = self._best_for(lane), source.target.can_continue(lane)
+        best = self._best_for(lane)
+        can_stay = source.target.can_continue(lane)
         stranded = bool(source.fault) or not can_stay
         if best and (stranded or source.refusal or _load(best) < _load(source) - 1):
             best.add(lane)

@@ -18,15 +18,22 @@ _CONTENDED_PASSES = 8
 class Run:
     def __init__(self, target: TargetReplica, scheduler: Scheduler, wake: Callable[[], None], timeout: float) -> None:
         """`wake` is called when there is a reply to take."""
-        self._target, self._scheduler, self._wake = target, scheduler, wake
-        self._stream, self._clock = target.client.open_run(timeout), asyncio.get_running_loop().time
+        self._target = target
+        self._scheduler = scheduler
+        self._wake = wake
+        self._stream = target.client.open_run(timeout)
+        self._clock = asyncio.get_running_loop().time
         self._unanswered: deque[Batch] = deque()
         self._replies: deque[RunReply] = deque()
         self._reader: asyncio.Task[None] | None = None
         self._num_unread = 0  # requests whose answer the reader has yet to see
         self._leaving: set[str] = set()
-        self._last_ended, self._num_replies, self._since_answer = self._clock(), 0, 0
-        self._is_running = self._is_ending = self._is_short = False
+        self._last_ended = self._clock()
+        self._num_replies = 0
+        self._since_answer = 0
+        self._is_running = False
+        self._is_ending = False
+        self._is_short = False
 
     @property
     def is_over(self) -> bool:
@@ -51,7 +58,8 @@ class Run:
         scheduler = self._scheduler
         if self._is_ending or len(self._unanswered) >= _MOST_UNANSWERED:
             return
-        batch, paused = scheduler.schedule(), scheduler.in_flight.paused_keys
+        batch = scheduler.schedule()
+        paused = scheduler.in_flight.paused_keys
         has_news = bool(batch) or not self._leaving.issuperset(paused)
         can_go_on = passes and not self._stream.is_old and scheduler.is_complete(batch)
         self._is_ending = not can_go_on or (has_news if self._is_short else scheduler.is_contended)
@@ -62,7 +70,8 @@ class Run:
 
     async def take(self) -> tuple[Observation, Outputs]:
         """Commits the next reply."""
-        reply, batch = self._replies.popleft(), Batch()
+        reply = self._replies.popleft()
+        batch = Batch()
         batches = [self._unanswered.popleft() for _ in range(min(reply.num_answered, len(self._unanswered)))]
         if batches:
             batch = Batch(
@@ -74,11 +83,14 @@ class Run:
             raise CallFailedError(
                 f"the target at {self._target.client.address} answered for other lanes than were sent"
             )
-        self._is_running, self._since_answer = reply.is_running, 0 if batches else self._since_answer + 1
+        self._since_answer = 0 if batches else self._since_answer + 1
+        self._is_running = reply.is_running
         outputs = await self._scheduler.update(
             batch, reply.verdicts, reply.timing, reply.ahead, is_running=reply.is_running
         )
-        started, self._last_ended, self._num_replies = self._last_ended, self._clock(), self._num_replies + 1
+        started = self._last_ended
+        self._last_ended = self._clock()
+        self._num_replies += 1
         seen = Observation(
             decoding_lanes=len(batch.decoding) + len(reply.ahead),
             prompt_rows=sum(batch.rows.values()) - len(batch.decoding),

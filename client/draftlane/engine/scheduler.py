@@ -22,7 +22,10 @@ _PREFILL_QUANTUM = 16  # rows of one prompt, before the next has its turn
 
 class Scheduler:
     def __init__(self, target: TargetReplica, totals: Mapping[str, Totals]) -> None:
-        self._target, self._totals, self._fairness, self._budget = target, totals, Fairness(), PrefillBudget()
+        self._target = target
+        self._totals = totals
+        self._fairness = Fairness()
+        self._budget = PrefillBudget()
         self._queues = PageQueues(target, self._fairness)
         self.running = self._queues.running
         self.in_flight = InFlight(target, self.running, totals)
@@ -103,7 +106,8 @@ class Scheduler:
     def schedule(self) -> Batch:
         """During a run, it has only the lanes that are yet to join, and the rows that the run leaves."""
         wanted, suspects = self._wanted_rows()
-        max_rows, self._num_passes = self._target.info.max_rows, self._num_passes + 1
+        max_rows = self._target.info.max_rows
+        self._num_passes += 1
         if self.in_flight.ahead or self.in_flight.rows:
             max_rows -= len(self.in_flight.ahead) + sum(self.in_flight.rows.values())
             if suspects or not wanted or max_rows <= 0:
@@ -145,7 +149,8 @@ class Scheduler:
         uncached = [
             lane.num_uncached(cursor) for lane, cursor in self.running.items() if not (lane.done or lane.paused)
         ]
-        single, max_rows = uncached.count(1), self._target.info.max_rows
+        single = uncached.count(1)
+        max_rows = self._target.info.max_rows
         return max(1, min(max_rows, single + self._prefill_rows(sum(uncached) - single)))
 
     async def update(
@@ -200,7 +205,10 @@ class Scheduler:
     def _wanted_rows(self) -> tuple[dict[Lane, int], dict[Lane, int]]:
         """Of the lanes that can share a pass, and of the suspects. It skips what the target has from other lanes, and
         a lane whose next page an older one is about to compute waits for that."""
-        wanted, suspects, prefixes, coming = {}, {}, self._target.prefixes, set[Key]()
+        wanted = {}
+        suspects = {}
+        prefixes = self._target.prefixes
+        coming = set[Key]()
         for lane, cursor in self.running.items():
             if cursor.key in self.in_flight.ahead or lane.paused or lane.done:
                 continue

@@ -34,7 +34,8 @@ class Scoring:
         self._salt = salt_of(cache_salt)
         self._owner = Owner(tenant=cache_salt)
         self._patience = patience
-        self._cursor, self._history = CacheCursor(), History()
+        self._cursor = CacheCursor()
+        self._history = History()
 
     async def run(self, texts: Sequence[Continuation]) -> list[list[float]]:
         """The log-probability of each token of each."""
@@ -42,7 +43,9 @@ class Scoring:
             self._check(text)
         order = sorted(range(len(texts)), key=lambda index: (texts[index].prompt, texts[index].tokens))
         found: list[list[float]] = []
-        most, give_up_at, clock = MAX_BRANCHES, None, asyncio.get_running_loop().time
+        most = MAX_BRANCHES
+        give_up_at = None
+        clock = asyncio.get_running_loop().time
         loan = ExitStack()
         try:
             while pending := [texts[index] for index in order[len(found) : len(found) + most]]:
@@ -51,7 +54,9 @@ class Scoring:
                     scores = await self._score(group, trunk, rows)
                 if scores:
                     loan.close()
-                    found, most, give_up_at = found + scores, min(MAX_BRANCHES, 2 * most), None
+                    found = found + scores
+                    most = min(MAX_BRANCHES, 2 * most)
+                    give_up_at = None
                 elif len(group) > 1:  # each branch takes a page
                     most = len(group) // 2
                 elif clock() < (give_up_at := give_up_at or clock() + self._patience):
@@ -71,7 +76,8 @@ class Scoring:
         self._cursor = CacheCursor()
 
     def _check(self, text: Continuation) -> None:
-        info, length = self._info, len(text.prompt) + len(text.tokens)
+        info = self._info
+        length = len(text.prompt) + len(text.tokens)
         if length > (limit := info.max_model_len):
             raise PromptTooLongError(limit, f"the context, a question and a candidate have {length} tokens")
         if len(text.tokens) > info.max_rows:
@@ -80,7 +86,9 @@ class Scoring:
     def _next_tree(self, texts: Sequence[Continuation]) -> tuple[Sequence[Continuation], int, int]:
         """As many of the first as fit one pass, the length of their trunk, and the rows of their branches."""
         first, *others = texts
-        count, trunk, last = 1, len(first.prompt), first.prompt + first.tokens[:-1]
+        count = 1
+        trunk = len(first.prompt)
+        last = first.prompt + first.tokens[:-1]
         nodes = len(last)
         max_rows = self._scheduler.rows_for_a_visitor
         for text in others:
@@ -88,12 +96,17 @@ class Scoring:
             shorter = min(trunk, shared, len(text.prompt))
             if not shorter or nodes + len(path) - shared - shorter >= max_rows:
                 break
-            count, trunk, last, nodes = count + 1, shorter, path, nodes + len(path) - shared
+            count += 1
+            trunk = shorter
+            last = path
+            nodes += len(path) - shared
         return texts[:count], trunk, nodes - trunk
 
     async def _score(self, group: Sequence[Continuation], trunk: int, rows: int) -> list[list[float]]:
         """Empty if there is no room."""
-        cursor, info, tokens = self._cursor, self._info, group[0].prompt[:trunk]
+        cursor = self._cursor
+        info = self._info
+        tokens = group[0].prompt[:trunk]
         self._history.truncate(common_length(self._history.tokens, tokens))
         cursor.rewind(min(len(self._history), trunk - 1))
         self._history.extend(tokens[len(self._history) :])

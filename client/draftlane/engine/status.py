@@ -74,7 +74,9 @@ def _identity(info: ServiceInfo) -> dict[str, Any]:
 
 
 def _target(loop: EngineLoop) -> dict[str, Any]:
-    info, client, costs = loop.target.info, loop.target.client, loop.target.costs
+    info = loop.target.info
+    client = loop.target.client
+    costs = loop.target.costs
     if loop.fault:
         return _unused(client.address, str(loop.fault))
     return {

@@ -53,7 +53,9 @@ def record_of(scope: Scope) -> AccessRecord:
 
 class AccessMiddleware:
     def __init__(self, app: Router, auth: Auth, metrics: Metrics, tracer: Tracer) -> None:
-        self._app, self._metrics, self._tracer = app, metrics, tracer
+        self._app = app
+        self._metrics = metrics
+        self._tracer = tracer
         self._paths: dict[object, str] = {
             route.endpoint: route.path for route in app.routes if isinstance(route, Route)
         }
@@ -61,7 +63,8 @@ class AccessMiddleware:
         self._auth = auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, started = Headers(scope=scope), time.monotonic()
+        headers = Headers(scope=scope)
+        started = time.monotonic()
         request_id = given if is_request_id(given := headers.get("x-request-id", "")) else secrets.token_hex(16)
         record = scope["state"]["record"] = AccessRecord(request_id, scope["method"])
         if scope["path"] in _PROBES:

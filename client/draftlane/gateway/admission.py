@@ -28,10 +28,14 @@ from draftlane.turns import Owner, Turns
 Parsed = TypeVar("Parsed")
 
 MAX_BACKLOG_TOKENS = 2048  # unsent, of one stream, beyond which its lanes pause
-_LEAST_BODY_POOL_BYTES, _BODIES_IN_POOL = 96 * 2**20, 4
+_LEAST_BODY_POOL_BYTES = 96 * 2**20
+_BODIES_IN_POOL = 4
 _LEAST_PIECE_BYTES = 2**12
 # Measured, and rounded up.
-_BYTES_PER_LANE, _BYTES_PER_PROMPT_TOKEN, _BYTES_PER_ITEM, _BYTES_PER_MESSAGE = 4096, 20, 40, 400
+_BYTES_PER_LANE = 4096
+_BYTES_PER_PROMPT_TOKEN = 20
+_BYTES_PER_ITEM = 40
+_BYTES_PER_MESSAGE = 400
 _BYTES_PER_JSON_BYTE = 20
 
 
@@ -48,7 +52,9 @@ class Admission:
     """Counts are of choices: a request with n = 4 is four."""
 
     def __init__(self, engine: Engine, limits: Limits) -> None:
-        self.engine, self.limits, self.metrics = engine, limits, Metrics(engine)
+        self.engine = engine
+        self.limits = limits
+        self.metrics = Metrics(engine)
         self.bodies = MemoryPool(max(_LEAST_BODY_POOL_BYTES, _BODIES_IN_POOL * limits.max_body_bytes), "bodies")
         self.requests = MemoryPool(limits.request_memory_bytes, "prompts and replies")
         self.writing_turns = Turns()
@@ -130,9 +136,12 @@ class Admission:
 
 class _Observer(JobObserver):
     def __init__(self, account: Account, timer: Timer, record: AccessRecord, prompt_logprobs: int | None) -> None:
-        self._account, self._timer, self._record = account, timer, record
+        self._account = account
+        self._timer = timer
+        self._record = record
         self._bytes_a_token = _BYTES_PER_PROMPT_TOKEN + (0 if prompt_logprobs is None else 8 * (1 + prompt_logprobs))
-        self._bytes_without_lanes, self._arrived = account.held_bytes, time.monotonic()
+        self._bytes_without_lanes = account.held_bytes
+        self._arrived = time.monotonic()
         self._output_bytes: dict[str, int] = {}  # by lane
 
     def on_start(self) -> None:
@@ -145,13 +154,15 @@ class _Observer(JobObserver):
         self._timer.on_tokens(lane, count)
         if not self._output_bytes:
             self._record.first_token_seconds = round(time.monotonic() - self._arrived, 4)
-        before, self._output_bytes[lane.name] = self._output_bytes.get(lane.name, 0), lane.output.size_bytes
+        before = self._output_bytes.get(lane.name, 0)
+        self._output_bytes[lane.name] = lane.output.size_bytes
         self._account.add(self._output_bytes[lane.name] - before)
 
 
 def _size_bytes(requests: Sequence[Request]) -> int:
     """Of the choices of one body, before any prompt is tokenised."""
-    first, prompts = requests[0], {id(request.prompt): request.prompt for request in requests}
+    first = requests[0]
+    prompts = {id(request.prompt): request.prompt for request in requests}
     shared = 2 * sum(map(sys.getsizeof, first.stop)) + 2 * _BYTES_PER_ITEM * len(first.stop_token_ids)
     shared += _BYTES_PER_JSON_BYTE * first.schema_bytes
     each = _BYTES_PER_LANE + 2 * _BYTES_PER_ITEM * len(first.sampling.logit_bias)

@@ -51,8 +51,12 @@ class _Completions:
         kind: type[Generation],
         formatter: type[Formatter],
     ) -> None:
-        self._admission, self._auth, self._tenants, self._api = admission, auth, tenants, api
-        self._kind, self._formatter = kind, formatter
+        self._admission = admission
+        self._auth = auth
+        self._tenants = tenants
+        self._api = api
+        self._kind = kind
+        self._formatter = formatter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         admission = self._admission
@@ -75,8 +79,11 @@ class _Completions:
 
 class _Routes:
     def __init__(self, admission: Admission, auth: Auth) -> None:
-        self._admission, self._auth, self._engine = admission, auth, admission.engine
-        self._collector, self._started = GatewayCollector(admission), int(time.time())
+        self._admission = admission
+        self._auth = auth
+        self._engine = admission.engine
+        self._collector = GatewayCollector(admission)
+        self._started = int(time.time())
 
     async def models(self, request: HttpRequest) -> Response:
         _identify(request, self._auth.require_user(request))
@@ -133,7 +140,8 @@ class _Routes:
 
 
 def create_app(admission: Admission, auth: Auth, tenants: Tenants, api: ApiOptions, tracer: Tracer) -> ASGIApp:
-    routes, completions = _Routes(admission, auth), partial(_Completions, admission, auth, tenants, api)
+    routes = _Routes(admission, auth)
+    completions = partial(_Completions, admission, auth, tenants, api)
     tokenizing = partial(Tokenizing, admission, lambda request: _identify(request, auth.require_user(request)), api)
     table = [
         Route("/v1/chat/completions", completions(ChatBody, ChatFormatter), methods=["POST"]),

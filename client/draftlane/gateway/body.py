@@ -85,7 +85,9 @@ def _count_nodes(content: bytes) -> int:
 
 def _count_nodes_outside_strings(content: bytes) -> int:
     """The parser holds the GIL, and takes 0.4 s and 100 MB for a million arrays. This lets go of it between slices."""
-    content, count, in_string = content.replace(b"\\\\", b"").replace(b'\\"', b""), 0, 0
+    content = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    count = 0
+    in_string = 0
     for start in range(0, len(content), _SLICE_BYTES):
         parts = content[start : start + _SLICE_BYTES].split(b'"')
         count += _count_nodes(b"".join(parts[in_string::2]))

@@ -12,7 +12,8 @@ from draftlane.gateway.options import ApiOptions
 from draftlane.gateway.requests import Generation, Task
 from draftlane_proto.sampling import MAX_TOP_LOGPROBS
 
-MAX_MESSAGES, MAX_PARTS = 4096, 8192
+MAX_MESSAGES = 4096
+MAX_PARTS = 8192
 
 ToolMode = Literal["none", "auto", "required"]
 TOOL_CURES = {"type": "the gateway runs no tool itself, so leave this one out, or offer it as a function that you run"}
@@ -149,5 +150,6 @@ class ChatBody(Generation, Templated):
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         choice = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.function
         chat = self.chat_options(api, [each.function.tool() for each in self.tools], choice, self.reasoning_effort)
-        prompt, max_tokens = [each.message() for each in self.messages], self.max_completion_tokens or self.max_tokens
+        prompt = [each.message() for each in self.messages]
+        max_tokens = self.max_completion_tokens or self.max_tokens
         return Task([prompt], max_tokens, self.top_logprobs if self.logprobs else None, {"chat": chat})

@@ -15,7 +15,8 @@ _ERRORS = {400: InvalidRequestError, 413: InvalidRequestError, 429: OverloadedEr
 
 class GatewayClient:
     def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
-        self.url, self._session = url, session
+        self.url = url
+        self._session = session
 
     @classmethod
     @asynccontextmanager

@@ -13,7 +13,9 @@ from draftlane.gateway.shares import Shares
 from draftlane.turns import Owner
 
 KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep theirs, or they would reuse one as it closes
-MAX_HEADER_BYTES, MAX_HEADERS, MAX_PIPELINED = 2**15, 128, 8
+MAX_HEADER_BYTES = 2**15
+MAX_HEADERS = 128
+MAX_PIPELINED = 8
 _READ_BYTES = 2**15  # every connection may get this much before any handler runs
 _UNSENT_BYTES = 2**16  # in the kernel, which would otherwise keep megabytes for a client that is not reading
 _DISCARD_PAUSE_SECONDS = 0.0002  # for each read of a refused body, over all connections
@@ -55,7 +57,8 @@ class Connections:
 class BoundedConnection(HttpToolsProtocol):
     def __init__(self, shared: Connections, **options: Any) -> None:
         super().__init__(**options)
-        self._shared, self._header_bytes = shared, 0
+        self._shared = shared
+        self._header_bytes = 0
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._is_receiving = False  # between a request's first byte and its last
 
@@ -111,7 +114,8 @@ class BoundedConnection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
-        self._header_bytes, self._is_receiving = 0, False
+        self._header_bytes = 0
+        self._is_receiving = False
         if self.cycle.response_complete:
             self._await_request(KEEP_ALIVE_SECONDS)
         else:

@@ -46,7 +46,9 @@ def without_addresses(message: str) -> str:
 class ApiError(Exception):
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":

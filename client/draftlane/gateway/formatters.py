@@ -34,7 +34,8 @@ class Formatter(ABC):
     """Of one job. It is asked nothing of the job's lanes until they have tokens, and so will not be replaced."""
 
     def __init__(self, options: ReplyOptions, job: Job) -> None:
-        self.options, self._job = options, job
+        self.options = options
+        self._job = job
 
     @abstractmethod
     def whole(self) -> Json: ...
@@ -98,11 +99,13 @@ class _ChoicesFormatter(Formatter):
         return self._head | {"choices": choices, "usage": self.usage()} | self._once()
 
     def events(self, ranges: Sequence[TokenRange]) -> Iterator[bytes]:
-        options, lanes = self.options.stream_options, self._job.lanes
+        options = self.options.stream_options
+        lanes = self._job.lanes
         usage = self.usage() if options.continuous_usage_stats else None
         for choice, start, end in ranges:
             for index in range(start, end):
-                head, self._num_sent = self._head if self._num_sent else self._head | self._once(), self._num_sent + 1
+                head = self._head if self._num_sent else self._head | self._once()
+                self._num_sent += 1
                 if usage and not self.options.is_echo_only:
                     usage |= {
                         "completion_tokens": self._num_sent,
@@ -125,13 +128,16 @@ class _ChoicesFormatter(Formatter):
 
 
 class ChatFormatter(_ChoicesFormatter):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def _once(self) -> Json:
         return {"prompt_token_ids": self._job.lanes[0].prompt} if self.options.return_token_ids else {}
 
     def _choices(self, lane: Lane, start: int, end: int) -> Iterable[Json]:
-        output, is_whole = lane.output, not self.options.stream
+        output = lane.output
+        is_whole = not self.options.stream
         message: Json = {} if start else {"role": "assistant"}
         message["content"] = output.text.between(start, end)
         if reasoning := output.reasoning.between(start, end):
@@ -154,19 +160,26 @@ class ChatFormatter(_ChoicesFormatter):
 
 
 class CompletionFormatter(_ChoicesFormatter):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def _choices(self, lane: Lane, start: int, end: int) -> Iterator[Json]:
-        options, output, echoed = self.options, lane.output, range(0)
+        options = self.options
+        output = lane.output
+        echoed = range(0)
         first: Json = {"prompt_token_ids": lane.prompt} if options.return_token_ids and not start else {}
-        ending, text = self._ending(lane, start, end), _prompt_text(lane) if options.echo and not start else ""
+        ending = self._ending(lane, start, end)
+        text = _prompt_text(lane) if options.echo and not start else ""
         if options.is_echo_only:
-            end, ending = 0, self._ending(lane, 0, 0) | {"finish_reason": "length"}
+            end = 0
+            ending = self._ending(lane, 0, 0) | {"finish_reason": "length"}
         offsets = _prompt_offsets(lane)
         if options.echo and output.logprobs and not start:
             echoed = range(lane.prompt_length)
             while options.stream and len(echoed) > _PROMPT_TOKENS_AN_EVENT:
-                part, echoed = echoed[:_PROMPT_TOKENS_AN_EVENT], echoed[_PROMPT_TOKENS_AN_EVENT:]
+                part = echoed[:_PROMPT_TOKENS_AN_EVENT]
+                echoed = echoed[_PROMPT_TOKENS_AN_EVENT:]
                 yield {"text": text, "logprobs": self._logprobs(lane, part, offsets, range(0)), "finish_reason": None}
                 text = ""
         logprobs = self._logprobs(lane, echoed, offsets, range(start, end)) if output.logprobs else None
@@ -178,8 +191,10 @@ class CompletionFormatter(_ChoicesFormatter):
 
     def _logprobs(self, lane: Lane, echoed: range, prompt_offsets: Iterator[int], indices: range) -> Json:
         """Of those tokens of the prompt, and then those of the reply. Nothing comes before the first, to score it."""
-        output, bytes_of = lane.output, lane.output.detokenizer.token_bytes.of
-        unscored, scored = [None] * (0 in echoed), range(max(1, echoed.start) - 1, echoed.stop - 1)
+        output = lane.output
+        bytes_of = lane.output.detokenizer.token_bytes.of
+        unscored = [None] * (0 in echoed)
+        scored = range(max(1, echoed.start) - 1, echoed.stop - 1)
         if lane not in self._echo_lengths:
             self._echo_lengths[lane] = len(_prompt_text(lane)) if self.options.echo else 0
 
@@ -199,7 +214,8 @@ class CompletionFormatter(_ChoicesFormatter):
 
 def _rows(lane: Lane, table: LogprobTable, first_position: int, indices: range) -> Iterator[_Row]:
     for index in indices:
-        row, token = table[index], lane.history.tokens[first_position + index]
+        row = table[index]
+        token = lane.history.tokens[first_position + index]
         yield [(each, max(logprob, _LEAST_LOGPROB)) for each, logprob in (*row.top, (token, row.logprob))]
 
 

@@ -8,7 +8,8 @@ from draftlane.turns import Owner
 
 # The shares of a pool that new work may fill. Small requests still get in when large ones cannot, and replies that have
 # begun still have room to grow when neither can.
-_LARGE_SHARE, _SMALL_SHARE = 0.5, 0.75
+_LARGE_SHARE = 0.5
+_SMALL_SHARE = 0.75
 _SMALL_BYTES = 2**17
 
 

@@ -41,10 +41,12 @@ def _of_canary(canary: dict[str, Any]) -> Iterator[Metric]:
 
 class GatewayCollector(Collector):
     def __init__(self, admission: Admission) -> None:
-        self._admission, self._process = admission, ProcessCollector(registry=None)
+        self._admission = admission
+        self._process = ProcessCollector(registry=None)
 
     def collect(self) -> Iterator[Metric]:
-        metrics, families = self._admission.metrics, dict[str, Metric]()
+        metrics = self._admission.metrics
+        families = dict[str, Metric]()
         current = self._admission.engine.models or [""]
         sources = [
             *((model, self._of_model(model)) for model in current),
@@ -69,9 +71,12 @@ class GatewayCollector(Collector):
         yield memory
 
     def _of_model(self, model: str) -> Iterator[Metric]:
-        admission, engine = self._admission, self._admission.engine
-        load, totals = engine.load(model), engine.totals(model)
-        pages, free = load.total_pages, load.free_pages
+        admission = self._admission
+        engine = self._admission.engine
+        load = engine.load(model)
+        totals = engine.totals(model)
+        pages = load.total_pages
+        free = load.free_pages
         only = model if engine.models[1:] else None  # a request need not name a lone model
         for name, meaning, value in (
             ("vllm:num_requests_running", "Requests that are in passes.", admission.running(only)),

@@ -74,12 +74,15 @@ class Timer:
     """Of one HTTP request, from now."""
 
     def __init__(self, metrics: Metrics, key_name: str | None) -> None:
-        self._metrics, self._key_name, self._arrived = metrics, key_name, time.monotonic()
+        self._metrics = metrics
+        self._key_name = key_name
+        self._arrived = time.monotonic()
         self._first: dict[str, float] = {}  # by lane
         self._last: dict[str, float] = {}
 
     def on_tokens(self, lane: Lane, count: int) -> None:
-        metrics, now = self._metrics.of(lane.model), time.monotonic()
+        metrics = self._metrics.of(lane.model)
+        now = time.monotonic()
         metrics.tokens.inc(count)
         if self._key_name:
             metrics.key_tokens.labels(self._key_name).inc(count)

@@ -159,7 +159,8 @@ class Generation(Body):
         return self.response_format
 
     def _structured_output(self) -> StructuredOutput | None:
-        given, own = self._response_format(), self.structured_outputs
+        given = self._response_format()
+        own = self.structured_outputs
         if own and own.model_fields_set:
             if given.type != "text":
                 raise ApiError(400, "give response_format or structured_outputs, not both", param="structured_outputs")

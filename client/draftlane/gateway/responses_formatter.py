@@ -19,9 +19,13 @@ _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
 class ResponsesFormatter(Formatter):
     def __init__(self, options: ReplyOptions, job: Job) -> None:
         super().__init__(options, job)
-        self._id, self._created, self._numbers = secrets.token_hex(12), int(time.time()), count()
+        self._id = secrets.token_hex(12)
+        self._created = int(time.time())
+        self._numbers = count()
         self._items: list[Json] = []  # that are closed
-        self._open_kind, self._open_text, self._has_begun = "", list[str](), False
+        self._open_kind = ""
+        self._open_text = list[str]()
+        self._has_begun = False
 
     def whole(self) -> Json:
         (lane,) = self._job.lanes
@@ -31,7 +35,8 @@ class ResponsesFormatter(Formatter):
 
     def events(self, ranges: Sequence[TokenRange]) -> Iterator[bytes]:
         if not self._has_begun:
-            self._has_begun, begun = True, {"response": self._response("in_progress")}
+            begun = {"response": self._response("in_progress")}
+            self._has_begun = True
             yield from map(self._written, [("created", begun), ("in_progress", begun)])
         for _, start, end in ranges:
             for index in range(start, end):
@@ -45,7 +50,8 @@ class ResponsesFormatter(Formatter):
         return self._written(("failed", {"response": self._response("failed") | {"error": details}}))
 
     def _written(self, made: _Event) -> bytes:
-        kind, fields = f"response.{made[0]}", made[1]
+        kind = f"response.{made[0]}"
+        fields = made[1]
         return f"event: {kind}\n".encode() + event({"type": kind, "sequence_number": next(self._numbers), **fields})
 
     def _advance(self, start: int, end: int) -> Iterator[_Event]:
@@ -61,7 +67,8 @@ class ResponsesFormatter(Formatter):
             yield from self._call(output.calls[index])
 
     def _finish(self) -> Iterator[_Event]:
-        is_cut_off, usage = self._job.lanes[0].output.finish_reason == "length", self.usage()
+        is_cut_off = self._job.lanes[0].output.finish_reason == "length"
+        usage = self.usage()
         if not (self._items or self._open_kind):
             yield from self._open("message")
         yield from self._close(status := "incomplete" if is_cut_off else "completed")
@@ -109,12 +116,14 @@ class ResponsesFormatter(Formatter):
 
     def _close(self, status: str = "completed") -> Iterator[_Event]:
         if self._open_kind:
-            place, item = self._place(), self._item(status, [part := self._part()])
+            place = self._place()
+            item = self._item(status, [part := self._part()])
             yield f"{part['type']}.done", place | {"text": part["text"], "logprobs": []}
             yield "content_part.done", place | {"part": part}
             yield "output_item.done", {"output_index": len(self._items), "item": item}
             self._items.append(item)
-            self._open_kind, self._open_text = "", []
+            self._open_kind = ""
+            self._open_text = []
 
     def _call(self, call: ToolCall) -> Iterator[_Event]:
         item = {"id": self._item_id("function_call"), "type": "function_call", "call_id": call.id, "name": call.name}

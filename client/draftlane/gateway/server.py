@@ -49,7 +49,8 @@ class HttpServer:
         host, port, *_ = listener.getsockname()
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.drain_seconds = 0.0
-        self._engine, self._listener = admission.engine, listener
+        self._engine = admission.engine
+        self._listener = listener
         limits = admission.limits
         connections = Connections(limits.max_connections, limits.client_timeout_seconds, auth.key_name)
         protocol: Any = partial(BoundedConnection, connections)

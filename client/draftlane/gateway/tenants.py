@@ -14,7 +14,8 @@ Sharing = Literal["tenant", "key", "all"]
 
 class Tenants:
     def __init__(self, sharing: Sharing) -> None:
-        self._sharing, self._has_advised = sharing, False
+        self._sharing = sharing
+        self._has_advised = False
 
     def identify(self, key: str, identifiers: Sequence[object], cache_salt: str, request_id: str) -> tuple[str, str]:
         """The tenant, and the salt for its prefixes. `identifiers` are the fields that name a user, in order.

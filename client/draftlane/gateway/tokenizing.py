@@ -25,7 +25,8 @@ from draftlane.lanes.factory import BYTES_PER_MESSAGE, LaneFactory
 from draftlane.request import Request
 
 MAX_TOKENS = 2**18  # or the context, if that is longer
-_PIECE_BYTES, _PARSED_BYTES_A_BYTE = 2**16, 16
+_PIECE_BYTES = 2**16
+_PARSED_BYTES_A_BYTE = 16
 
 
 class TokenBody(Body):
@@ -88,10 +89,15 @@ class Tokenizing:
         api: ApiOptions,
         kind: type[TokenBody],
     ) -> None:
-        self._admission, self._check_caller, self._api, self._kind = admission, check_caller, api, kind
+        self._admission = admission
+        self._check_caller = check_caller
+        self._api = api
+        self._kind = kind
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        admission, engine, request = self._admission, self._admission.engine, HttpRequest(scope, receive)
+        admission = self._admission
+        engine = self._admission.engine
+        request = HttpRequest(scope, receive)
         visit = Visit(request, self._check_caller(request).key_name)
         body, size = await admission.read(visit, lambda content: (self._kind.parse(content), len(content)))
         with visit.account_in(admission.requests) as account:

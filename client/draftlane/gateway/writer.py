@@ -9,7 +9,8 @@ from starlette.types import Send
 
 from draftlane.turns import Owner, Turns
 
-_SLICE_SECONDS, _BUFFER_BYTES = 0.002, 2**16
+_SLICE_SECONDS = 0.002
+_BUFFER_BYTES = 2**16
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -19,8 +20,11 @@ JSON_HEADERS = [(b"content-type", b"application/json")]
 class BodyWriter:
     def __init__(self, send: Send, headers: Headers, turns: Turns, owner: Owner) -> None:
         """All writers share `turns`. However many have long work, each turn of the event loop runs one slice of it."""
-        self.has_started, self.last_sent = False, time.monotonic()
-        self._send, self._headers, self._turns = send, headers, turns
+        self.has_started = False
+        self.last_sent = time.monotonic()
+        self._send = send
+        self._headers = headers
+        self._turns = turns
         self._owner = owner
         self._buffer = bytearray()
 
@@ -38,9 +42,11 @@ class BodyWriter:
 
     async def flush(self, ending: bytes = b"", *, last: bool = False) -> None:
         """Waits while the client is behind."""
-        body, self._buffer = bytes(self._buffer) + ending, bytearray()
+        body = bytes(self._buffer) + ending
+        self._buffer = bytearray()
         if not self.has_started:
-            self.has_started, length = True, [(b"content-length", b"%d" % len(body))] * last
+            self.has_started = True
+            length = [(b"content-length", b"%d" % len(body))] * last
             await self._send({"type": "http.response.start", "status": 200, "headers": [*self._headers, *length]})
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
         self.last_sent = time.monotonic()

@@ -11,11 +11,13 @@ class CacheCursor:
     """Each has a new key, so a released key is never used again."""
 
     def __init__(self) -> None:
-        self.key, self.sequence = secrets.token_hex(12), 0
+        self.key = secrets.token_hex(12)
+        self.sequence = 0
         self.num_cached = 0  # tokens that the service has acknowledged, or is assumed to have
         self.num_shared = 0  # of those, the ones in pages that it took from other lanes
         self.num_indexed_pages = 0  # the PrefixIndex's to set
-        self._is_assumed = self._has_missed = False
+        self._is_assumed = False
+        self._has_missed = False
 
     def entry(self, history: History, count: int, *, sampling: Sampling, prompt_length: int, salt: bytes) -> Entry:
         """The next `count` tokens that the service lacks."""
@@ -35,10 +37,13 @@ class CacheCursor:
     def acknowledge(self, entry: Entry, status: Status, num_accepted: int = 0) -> None:
         """Takes in the service's answer. It also keeps the drafts that it accepted."""
         if status.outcome is Outcome.OK:
-            self.num_cached, self.num_shared, self._is_assumed = entry.end + num_accepted, status.cached_tokens, False
+            self.num_cached = entry.end + num_accepted
+            self.num_shared = status.cached_tokens
+            self._is_assumed = False
         elif status.outcome is Outcome.HISTORY_MISSING:
             self.num_cached = status.held_length if status.held_length < entry.position else 0
-            self._is_assumed, self._has_missed = False, True
+            self._is_assumed = False
+            self._has_missed = True
 
     def rewind(self, num_tokens: int) -> None:
         self.num_cached = min(self.num_cached, num_tokens)
@@ -46,4 +51,5 @@ class CacheCursor:
     def assume_cached(self, num_tokens: int) -> None:
         """From other lanes' pages. After one wrong assumption it makes no more, since each costs a round."""
         if not self._has_missed and num_tokens > self.num_cached:
-            self.num_cached, self._is_assumed = num_tokens, True
+            self.num_cached = num_tokens
+            self._is_assumed = True

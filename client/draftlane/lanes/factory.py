@@ -57,7 +57,8 @@ class LaneFactory:
 
     def tokens_of(self, request: Request, limit: int) -> list[int]:
         """A prompt of far more than `limit` tokens is refused without being read."""
-        prompt, keep = request.prompt, request.truncate_prompt_tokens
+        prompt = request.prompt
+        keep = request.truncate_prompt_tokens
         if keep == -1:
             keep = max(1, self.info.max_model_len - (request.max_tokens or 1))
         terms: dict[str, Any] = {"add_special_tokens": request.add_special_tokens}
@@ -115,7 +116,10 @@ class LaneFactory:
 
     def _lanes(self, choices: Sequence[Request], prompt: list[int], reply_format: ReplyFormat) -> list[Lane]:
         """The choices differ only in their numbers."""
-        first, info, encoder, token_bytes = choices[0], self.info, self.encoder, self.encoder.token_bytes
+        first = choices[0]
+        info = self.info
+        encoder = self.encoder
+        token_bytes = self.encoder.token_bytes
         max_length = min(len(prompt) + (first.max_tokens or info.max_model_len), info.max_model_len)
         history = History(prompt)
         prompt_end = PromptEnd.of(prompt, token_bytes)

@@ -15,7 +15,8 @@ from draftlane_proto.grammar import Grammar
 from draftlane_proto.history import History
 from draftlane_proto.messages import Entry, Verdict, Window
 
-_MAX_FAILED_PASSES, _MAX_FAILED_RESENDS = 2, 8
+_MAX_FAILED_PASSES = 2
+_MAX_FAILED_RESENDS = 8
 
 
 class Listener:
@@ -44,13 +45,15 @@ class Blame:
 
     def note_success(self, num_tokens: int) -> None:
         if num_tokens > self.num_proven:
-            self.num_proven, self.failed_resends = num_tokens, 0
+            self.num_proven = num_tokens
+            self.failed_resends = 0
         if num_tokens >= self.suspect_until:
             self.failed_passes = 0
 
     def note_failure(self, num_tokens: int) -> None:
         if num_tokens > self.num_proven:
-            self.failed_passes, self.suspect_until = self.failed_passes + 1, max(self.suspect_until, num_tokens)
+            self.failed_passes += 1
+            self.suspect_until = max(self.suspect_until, num_tokens)
         else:
             self.failed_resends += 1
 
@@ -73,18 +76,25 @@ class Lane:
         grammar: Grammar | None = None,
     ) -> None:
         """`info` is of the target that it was made for."""
-        self.request, self.numerics_id, self.model = request, info.numerics_id, model
-        self.grammar, self.grammar_engine = grammar, info.grammar_engine
+        self.request = request
+        self.numerics_id = info.numerics_id
+        self.model = model
+        self.grammar = grammar
+        self.grammar_engine = info.grammar_engine
         self.forced: Sequence[int] = ()  # the next tokens, as far as its grammar leaves no choice
         self.awaits_grammar = False  # its target is compiling that
-        self.history, self.output, self.salt = prompt, output, salt_of(request.cache_salt)
-        self.prompt_length, self.max_length = len(prompt), max_length
+        self.history = prompt
+        self.output = output
+        self.salt = salt_of(request.cache_salt)
+        self.prompt_length = len(prompt)
+        self.max_length = max_length
         # 53 bits, so that a drawn seed survives a JSON reader that holds numbers as doubles.
         self._seed = secrets.randbits(53) if request.sampling.seed is None else request.sampling.seed
         self.sampling = replace(request.sampling, seed=_seed_of_choice(self._seed, request.choice))
         self.is_sampled = self.sampling.temperature > 0
         self.name = secrets.token_hex(4)  # for traces
-        self.listener, self.blame = Listener(), Blame()
+        self.listener = Listener()
+        self.blame = Blame()
         self.wake: Callable[[], None] = lambda: None  # its engine loop, which may be idle
         self.done = False
 
@@ -123,20 +133,23 @@ class Lane:
         entry = cursor.entry(
             self.history, count, sampling=self.sampling, prompt_length=self.prompt_length, salt=self.salt
         )
-        entry.request_id, entry.traceparent = self.request.request_id, self.listener.traceparent
+        entry.request_id = self.request.request_id
+        entry.traceparent = self.listener.traceparent
         if self.grammar:
             entry.grammar_digest = self.grammar.digest
         return entry
 
     def commit(self, verdict: Verdict, window: Window) -> int:
         """Takes the target's tokens one by one, as plain decoding would, up to the first that ends the reply."""
-        count, output = 0, self.output
+        count = 0
+        output = self.output
         while count < len(verdict.tokens) and not output.finish_reason:
             self.history.extend([token := verdict.tokens[count]])
             output.add(token, may_stop=self.output_length > self.sampling.min_tokens, is_last=not self.tokens_left)
             count += 1
         output.end_round(verdict, window, count)
-        self.done, self.forced = output.finish_reason is not None, verdict.forced
+        self.done = output.finish_reason is not None
+        self.forced = verdict.forced
         self.listener.on_tokens(self, count)
         return count
 
@@ -177,7 +190,8 @@ class Lane:
         )
 
     def reply(self) -> Reply:
-        output, length = self.output, self.output_length
+        output = self.output
+        length = self.output_length
         assert output.finish_reason
         return Reply(
             text=output.text.between(0, length),

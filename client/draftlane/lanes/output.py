@@ -32,16 +32,23 @@ class Output:
         self._keeps_stops = keeps_stops
         self.checks: Sequence[Check] = ()  # that the reply must pass, once it has finished
         self.finish_reason: FinishReason | None = None
-        self.cached_tokens = self.rounds = self.drafted = self.accepted = self.rejected = 0  # as in Reply
+        # These five counts are described in `Reply`.
+        self.cached_tokens = 0
+        self.rounds = 0
+        self.drafted = 0
+        self.accepted = 0
+        self.rejected = 0
         self.first_pass_at = 0.0
         self.hidden_hold_ms = 0.0  # its share of the holds made while prompts were being read
         self.text_offsets = array("I")  # in characters, where each token's own text starts
         self.round_ends = array("I")
         self.digests: list[str] = []
-        self.text, self.reasoning = TextLog(), TextLog()
+        self.text = TextLog()
+        self.reasoning = TextLog()
         self.calls: list[ToolCall] = []
         self.call_tokens: list[int] = []  # that completed each
-        self.logprobs, self.prompt_logprobs = LogprobTable(), LogprobTable()  # the latter from the second token on
+        self.logprobs = LogprobTable()
+        self.prompt_logprobs = LogprobTable()  # from the prompt's second token on
 
     @property
     def size_bytes(self) -> int:

@@ -10,7 +10,8 @@ class TextLog:
     """The text that each token let out, which may lag it."""
 
     def __init__(self) -> None:
-        self._text, self._ends = bytearray(), array("I", [0])
+        self._text = bytearray()
+        self._ends = array("I", [0])
 
     @property
     def size_bytes(self) -> int:
@@ -26,8 +27,10 @@ class TextLog:
 
 class LogprobTable:
     def __init__(self) -> None:
-        self._logprobs, self._top_ends = array("f"), array("I", [0])
-        self._top_tokens, self._top_logprobs = array("I"), array("f")
+        self._logprobs = array("f")
+        self._top_ends = array("I", [0])
+        self._top_tokens = array("I")
+        self._top_logprobs = array("f")
 
     def __len__(self) -> int:
         return len(self._logprobs)

@@ -24,7 +24,8 @@ class Tally:
     __slots__ = "hits", "trials"
 
     def __init__(self) -> None:
-        self.hits = self.trials = 0.0
+        self.hits = 0.0
+        self.trials = 0.0
 
     def add(self, hits: float, trials: float, keep: float) -> None:
         self.hits = self.hits * keep + hits
@@ -37,7 +38,8 @@ class Tally:
 
 def confidence_bins(chances: Sequence[float]) -> list[int]:
     """What a drafter says of each draft, given those before it, as a bin from 0 to _BINS - 1."""
-    confidences, before = [], 1.0
+    confidences = []
+    before = 1.0
     for chance in chances:
         confidences.append(int(_BINS * (chance / before)) if chance < 0.999 * before else _BINS - 1)
         before = chance
@@ -61,7 +63,8 @@ class DrafterChances:
     """One drafter's record, for greedy lanes or for sampled ones. It learns by lane, and settles each round."""
 
     def __init__(self) -> None:
-        self._hits, self._trials = [0.0] * _BINS, [0.0] * _BINS  # by confidence
+        self._hits = [0.0] * _BINS  # by confidence
+        self._trials = [0.0] * _BINS  # by confidence
         self._lane_fit = Tally()  # a regression of outcomes on how far their lane's record stood from the average
         self._failed_at: float | None = None  # its average when it last lost time, until it does clearly better
         self._new_trials = 0
@@ -95,11 +98,13 @@ class DrafterChances:
             self._new_trials = 0
 
     def _forget(self, keep: float) -> None:
-        self._hits, self._trials = [hits * keep for hits in self._hits], [trials * keep for trials in self._trials]
+        self._hits = [hits * keep for hits in self._hits]
+        self._trials = [trials * keep for trials in self._trials]
         self._summarise()
 
     def _summarise(self) -> None:
-        hits, trials = sum(self._hits), sum(self._trials)
+        hits = sum(self._hits)
+        trials = sum(self._trials)
         mean = self._mean = (hits + 3 * _PRIOR_ACCEPTANCE) / (trials + 3)
         # One standard error above it, so that an unlucky first hold is not also the last.
         self.average = min(0.999, mean + math.sqrt(mean * (1 - mean) / (trials + 20)))

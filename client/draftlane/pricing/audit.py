@@ -8,10 +8,16 @@ from draftlane.pricing.cooldown import TRIAL_SHARE
 
 # A hold is skipped now and then, since only a round without one shows what such a round costs. This share of the time
 # goes to that: at first, once checks have agreed with the prices, and straight after one that did not.
-_FIRST_CHECK_SHARE, _CHECK_SHARE, _URGENT_CHECK_SHARE = 0.08, 0.004, 0.25
-_CHECK_DECAY, _AGREEMENT, _CHECKS = 0.4, 0.9, 8
+_FIRST_CHECK_SHARE = 0.08
+_CHECK_SHARE = 0.004
+_URGENT_CHECK_SHARE = 0.25
+_CHECK_DECAY = 0.4
+_AGREEMENT = 0.9
+_CHECKS = 8
 # In rounds: the most savings that may excuse later losses, and the limits of the loss that is put down to chance.
-_MOST_CREDIT, _LEAST_ALLOWANCE, _MOST_ALLOWANCE = 8.0, 2.0, 8.0
+_MOST_CREDIT = 8.0
+_LEAST_ALLOWANCE = 2.0
+_MOST_ALLOWANCE = 8.0
 _MEMORY = 0.9
 _LANE_VARIANCE = 0.5  # at least, of one lane's savings: a run of misses looks steady, and is not
 _LIGHTER_LOAD = 0.6  # of the lanes at which holds failed; with fewer, there is more to gain, and they are tried again
@@ -32,9 +38,13 @@ class Audit:
         self._checks: deque[float] = deque(maxlen=_CHECKS)
         self._plain_over_held = 1.0
         self._last_overrun: float | None = None  # of the last pass over its price, if that followed a hold
-        self._check_share, self._held_rounds = _FIRST_CHECK_SHARE, 0
-        self._balance = self._mean = self._variance = 0.0  # in rounds
-        self._pause_ms, self._paused_lanes = 0.0, 0
+        self._check_share = _FIRST_CHECK_SHARE
+        self._held_rounds = 0
+        self._balance = 0.0  # what holds have saved, in rounds
+        self._mean = 0.0  # of one hold's saving, in rounds
+        self._variance = 0.0
+        self._pause_ms = 0.0
+        self._paused_lanes = 0
 
     @property
     def margin(self) -> float:
@@ -77,5 +87,7 @@ class Audit:
         # Holds that pay as predicted fall this far behind by chance about once in e ** 8 starts.
         by_chance = 4 * max(self._variance, _LANE_VARIANCE / lanes) / max(1e-3, saving.predicted_ms / saving.plain_ms)
         if self._balance < -min(_MOST_ALLOWANCE, max(_LEAST_ALLOWANCE, by_chance)):
-            self._pause_ms, self._paused_lanes = -self._balance * saving.plain_ms / TRIAL_SHARE, lanes
-            self._balance, self._check_share = 0.0, _FIRST_CHECK_SHARE
+            self._pause_ms = -self._balance * saving.plain_ms / TRIAL_SHARE
+            self._paused_lanes = lanes
+            self._balance = 0.0
+            self._check_share = _FIRST_CHECK_SHARE

@@ -31,7 +31,8 @@ class Standing:
 
     @classmethod
     def of(cls, scores: Collection[LaneScore]) -> "Standing":
-        plain_ms, spent_ms = sum(each.plain_ms for each in scores), sum(each.spent_ms for each in scores)
+        plain_ms = sum(each.plain_ms for each in scores)
+        spent_ms = sum(each.spent_ms for each in scores)
         if not plain_ms:
             return cls(0, None, None, None)
         errors = [each.plain_ms / plain_ms - each.spent_ms / spent_ms for each in scores]
@@ -50,13 +51,15 @@ class Comparison:
     @property
     def ratio(self) -> float | None:
         """The canary's speed over the current drafter's."""
-        ours, theirs = self.canary.speed_up, self.current.speed_up
+        ours = self.canary.speed_up
+        theirs = self.current.speed_up
         return ours / theirs if ours and theirs else None
 
     @property
     def interval(self) -> list[float] | None:
         """99%, since it is looked at again and again."""
-        ours, theirs = self.canary.spread, self.current.spread
+        ours = self.canary.spread
+        theirs = self.current.spread
         return Spread.of_sum([ours, theirs]).around(self.ratio, 99) if ours and theirs and self.ratio else None
 
     @property

@@ -18,7 +18,8 @@ _TAILS = {95: (1.960, 2.372, 3.1), 99: (2.576, 4.917, 10.1)}
 
 def t_quantile(level: Level, freedom: float) -> float:
     """Fractional degrees of freedom are interpolated in their reciprocal."""
-    table, freedom = _QUANTILES[level], max(1.0, freedom)
+    table = _QUANTILES[level]
+    freedom = max(1.0, freedom)
     if freedom >= len(table):
         normal, first, second = _TAILS[level]
         return normal + first / freedom + second / freedom**2
@@ -38,7 +39,8 @@ class Spread:
     def of_sum(cls, parts: Iterable["Spread"]) -> "Spread":
         """Of independent errors, by Welch and Satterthwaite."""
         parts = list(parts)
-        variance, doubt = sum(each.variance for each in parts), sum(each.variance**2 / each.freedom for each in parts)
+        variance = sum(each.variance for each in parts)
+        doubt = sum(each.variance**2 / each.freedom for each in parts)
         return cls(variance, variance**2 / doubt if doubt else math.inf)
 
     @classmethod

@@ -29,6 +29,7 @@ class Cooldown:
             return False
         if self.loss_ms:
             self._trial_share = max(_LEAST_TRIAL_SHARE, self._trial_share / 2)
-        self.loss_ms = self._ms = 0.0
+        self.loss_ms = 0.0
+        self._ms = 0.0
         self._rounds = 0
         return True

@@ -3,7 +3,8 @@
 _LEAST_MARGIN = 0.03  # for the time that looking them up takes, and the run that they may end
 _MEMORY = 0.98  # what is kept of the record with each round of copies
 _IDLE_MEMORY = 0.999  # and with each plan that buys none, so that a shortfall is tested again in the end
-_PRIOR_ROUNDS, _PRIOR_SHORTFALL = 8, 0.02
+_PRIOR_ROUNDS = 8
+_PRIOR_SHORTFALL = 0.02
 _MOST_SHORTFALL = 0.3  # of one round, either way, so that an accident counts for little
 
 

@@ -37,7 +37,9 @@ class PassCosts:
         self.table = table
         self._compute_ms: list[float] = []  # for every row count, once `current` has given the limit
         self._drift = Drift[int]()
-        self._queue, self._network, self._host = Recent(table.queue_ms), Recent(table.network_ms), Recent(0.0)
+        self._queue = Recent(table.queue_ms)
+        self._network = Recent(table.network_ms)
+        self._host = Recent(0.0)
 
     @property
     def network_ms(self) -> float:
@@ -63,7 +65,9 @@ class PassCosts:
         return interpolate(self.table.compute_ms, rows) * self._drift.level + self._transit_ms
 
     def current(self, max_rows: int) -> list[float]:
-        compute, level, transit = self._compute(max_rows), self._drift.level, self._transit_ms
+        compute = self._compute(max_rows)
+        level = self._drift.level
+        transit = self._transit_ms
         pass_ms = [cost * level + transit for cost in compute]
         for rows, correction in self._drift.corrections():
             if rows <= max_rows:
@@ -82,7 +86,8 @@ class PassCosts:
 
 class HoldCosts:
     def __init__(self, table: HoldTable) -> None:
-        self.table, self._look_up = table, cache(table.compute)
+        self.table = table
+        self._look_up = cache(table.compute)
         self._compute_ms: list[list[float]] = []
         self._drift = Drift[tuple[int, int]]()
         self._transit = Recent(table.queue_ms + table.network_ms, samples=3)
@@ -114,7 +119,8 @@ class HoldCosts:
         compute = self._compute_ms
         compute += ([self.table.compute(k, d) for d in range(max_depth + 1)] for k in range(len(compute), lanes + 1))
         self._drift.age()
-        level, transit = self._drift.level, self._transit.value + extra_ms
+        level = self._drift.level
+        transit = self._transit.value + extra_ms
         hold_ms = [[cost * level + transit for cost in by_depth] for by_depth in compute[: lanes + 1]]
         for (kept, depth), correction in self._drift.corrections():
             if kept <= lanes:
@@ -126,7 +132,8 @@ class HoldCosts:
         self.observe_transit(timing)
         if depth := max(chain_lengths, default=0):
             lanes = round(sum(chain_lengths) / depth)
-            compute, catch_up = self._compute_ms[lanes][depth], catch_up_tokens * self.table.catch_up_ms
+            compute = self._compute_ms[lanes][depth]
+            catch_up = catch_up_tokens * self.table.catch_up_ms
             if catch_up_tokens <= _ROUTINE_BACKLOG * lanes:
                 catch_up = 0.0
             if catch_up < compute:  # otherwise it tells more about catching up than about holds

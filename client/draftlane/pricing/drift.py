@@ -43,12 +43,14 @@ class Drift(Generic[Key]):
 
     def observe(self, key: Key, ratio: float) -> None:
         """`ratio` is the real cost over the table's."""
-        level, entry = self._level, self._entries.setdefault(key, _Correction())
+        level = self._level
+        entry = self._entries.setdefault(key, _Correction())
         error = math.log(max(ratio, 1e-6)) - level.log - entry.log
         level.doubt += _LEVEL_WANDER
         # One surprise is an accident, and counts for little. Two alike are a change, and the smaller is believed.
         repeated = error * self._last_error > 0 and min(abs(error), abs(self._last_error)) > _SURPRISE
-        limit, self._last_error = abs(self._last_error) if repeated else _SURPRISE, error
+        limit = abs(self._last_error) if repeated else _SURPRISE
+        self._last_error = error
         if repeated and entry.doubt < _ENTRY_DOUBT / 2:  # a well-known entry does not change alone
             level.doubt = _LEVEL_DOUBT
         total = level.doubt + entry.doubt + (0 if repeated else _NOISE)

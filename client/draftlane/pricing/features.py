@@ -7,7 +7,8 @@ from draftlane.pricing.drift import Recent
 from draftlane.protocol import Timing
 
 _SPARE_SHARE = 0.25  # by which recomputed rows may lengthen a pass
-_MOST_IDLE_ROUNDS, _MOST_IDLE_PASSES = 16, 0.25  # for which features go on after a hold, and what that may cost
+_MOST_IDLE_ROUNDS = 16  # for which features go on after a hold
+_MOST_IDLE_PASSES = 0.25  # that those features may cost
 
 
 class FeatureCosts:

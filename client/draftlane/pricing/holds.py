@@ -66,8 +66,10 @@ def pay(
     a lane has only its turns in which to repay its catch-up.
     """
     copies = [each.chances[:rows] for each, rows in zip(prospects, reserved, strict=True) if rows and each.is_copy]
-    base_tokens, base_rows = mandatory_rows + sum(map(sum, copies)), mandatory_rows + sum(map(len, copies))
-    pass_ms, hold_ms = prices.pass_ms, prices.hold_ms
+    base_tokens = mandatory_rows + sum(map(sum, copies))
+    base_rows = mandatory_rows + sum(map(len, copies))
+    pass_ms = prices.pass_ms
+    hold_ms = prices.hold_ms
     copy_rate = base_tokens / (pass_ms[base_rows] + prices.overhead_ms)
     base_rate = max(copy_rate, plain_rate := mandatory_rows / prices.plain_ms(mandatory_rows))
     copies_pay = copy_rate > plain_rate
@@ -75,15 +77,21 @@ def pay(
     offers = []
     for lane, depth in enumerate(offered):
         if depth:
-            expected, catch_up_ms = list(accumulate(prospects[lane].chances[:depth])), prospects[lane].catch_up_ms
+            expected = list(accumulate(prospects[lane].chances[:depth]))
+            catch_up_ms = prospects[lane].catch_up_ms
             offers.append(((catch_up_ms * base_rate - expected[-1]) / depth, lane, depth, expected, catch_up_ms))
     offers.sort()
     takers = sum([bool(each.chances) and not each.is_copy for each in prospects])
     fixed_ms = prices.overhead_ms + sum([each.deferred_ms for each in prospects])
 
-    best_rate, best = base_rate * (1 + margin), (0, 0, base_rows, base_tokens)
+    best_rate = base_rate * (1 + margin)
+    best = (0, 0, base_rows, base_tokens)
     for cut in range(1, max(offered, default=0) + 1):
-        tokens, rows, other_ms, all_catch_up_ms, deepest = base_tokens, base_rows, fixed_ms, 0.0, 0
+        tokens = base_tokens
+        rows = base_rows
+        other_ms = fixed_ms
+        all_catch_up_ms = 0.0
+        deepest = 0
         for kept, (_, lane, depth, expected, catch_up_ms) in enumerate(offers, 1):
             if depth > cut:
                 depth = cut
@@ -95,7 +103,8 @@ def pay(
             all_catch_up_ms += catch_up_ms
             drafter_ms = hold_ms[kept][deepest] + all_catch_up_ms * takers / kept
             if (rate := tokens / (pass_ms[rows] + other_ms + drafter_ms)) > best_rate:
-                best_rate, best = rate, (kept, deepest, rows, tokens)
+                best_rate = rate
+                best = (kept, deepest, rows, tokens)
 
     kept, deepest, rows, tokens = best
     if not kept:
@@ -127,14 +136,16 @@ def price_of_a_row(purchase: Purchase, prices: Prices, weakest: float) -> float:
 
     At a step in F the next row is costly and the last was free, so the price is no more than the weakest one bought.
     """
-    low, high = max(1, purchase.rows - 1), min(prices.row_limit, purchase.rows + 1)
+    low = max(1, purchase.rows - 1)
+    high = min(prices.row_limit, purchase.rows + 1)
     slope = max(0.0, prices.pass_ms[high] - prices.pass_ms[low]) / max(1, high - low)
     return min(slope * purchase.tokens_per_ms, weakest)
 
 
 def least_chance_to_go_on(purchase: Purchase, prices: Prices, weakest: float, acceptance: float) -> float:
     """A chain goes on only while its next draft may be expected to repay a row and its share of a drafter pass."""
-    lanes, deepest = len(purchase.depths) - purchase.depths.count(0), max(purchase.depths, default=0)
+    lanes = len(purchase.depths) - purchase.depths.count(0)
+    deepest = max(purchase.depths, default=0)
     if deepest < 2:
         return 0.0
     hold_ms = prices.hold_ms[lanes]

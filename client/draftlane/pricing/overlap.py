@@ -10,7 +10,8 @@ from draftlane.pricing.prices import Prices
 
 _GUESSES_A_LANE = 1, 2, 4, 8, 16
 # That each guess in turn is right, given that those before it were not.
-_AFTER_A_REJECTION, _AFTER_ALL_ACCEPTED = (0.4, 0.25, 0.2), (0.7, 0.4, 0.25)
+_AFTER_A_REJECTION = (0.4, 0.25, 0.2)
+_AFTER_ALL_ACCEPTED = (0.7, 0.4, 0.25)
 _PRIOR_TRIALS = 10
 
 Candidate = tuple[float, int, int]
@@ -22,7 +23,8 @@ class GuessChances:
         self._tallies = [[Tally() for _ in priors] for priors in (_AFTER_A_REJECTION, _AFTER_ALL_ACCEPTED)]
 
     def by_rank(self, *, all_accepted: bool) -> list[float]:
-        chances, wrong = [], 1.0
+        chances = []
+        wrong = 1.0
         priors = _AFTER_ALL_ACCEPTED if all_accepted else _AFTER_A_REJECTION
         for tally, prior in zip(self._tallies[all_accepted], priors, strict=True):
             chances.append(wrong * tally.estimate(prior, _PRIOR_TRIALS))
@@ -41,7 +43,8 @@ class GuessChances:
 
 def rank_candidates(windows: Sequence[Sequence[float]], guesses: GuessChances) -> list[Candidate]:
     """Likeliest first. `windows` has the chances of each lane's drafts."""
-    rejected, survived = guesses.by_rank(all_accepted=False), guesses.by_rank(all_accepted=True)
+    rejected = guesses.by_rank(all_accepted=False)
+    survived = guesses.by_rank(all_accepted=True)
     candidates = []
     for lane, chances in enumerate(windows):
         reach = [1.0, *chances]
@@ -65,7 +68,8 @@ class OverlapInputs:
 
     def rate(self, ready: float, held: float, depth: int, other_ms: float) -> float:
         """Tokens a millisecond, when so many lanes have a chain ready, and so many more get one from a hold."""
-        prices, chains = self.prices, ready + held
+        prices = self.prices
+        chains = ready + held
         rows = self.decoding_lanes + round(chains * depth)
         if rows > prices.row_limit:
             return 0.0
@@ -99,7 +103,9 @@ def best_overlap(inputs: OverlapInputs, candidates: Sequence[Candidate], to_beat
     A lane whose guesses are all wrong either waits for a hold, or goes without drafts for a round, in which it is
     drafted for while the others verify theirs.
     """
-    best, lanes, hits = (0, 0), inputs.lanes, list(accumulate(chance for chance, _, _ in candidates))
+    best = (0, 0)
+    lanes = inputs.lanes
+    hits = list(accumulate(chance for chance, _, _ in candidates))
     for count in sorted({min(len(candidates), lanes * each) for each in _GUESSES_A_LANE}):
         ready = min(lanes, hits[count - 1])
         for depth in inputs.depths:
@@ -107,5 +113,6 @@ def best_overlap(inputs: OverlapInputs, candidates: Sequence[Candidate], to_beat
             hold_ms = (1 - (ready / lanes) ** lanes) * inputs.hold_ms(lanes - ready, depth)
             holding = inputs.rate(ready, lanes - ready, depth, exposed_ms + hold_ms)
             if (rate := max(holding, inputs.rate(ready, 0, depth, exposed_ms))) > to_beat:
-                to_beat, best = rate, (count, depth)
+                to_beat = rate
+                best = (count, depth)
     return best

@@ -29,10 +29,12 @@ def interpolate(points: Mapping[int, float], x: float) -> float:
     if x <= xs[0] or len(xs) == 1:
         return points[xs[0]]
     if x > xs[-1]:
-        low, high = max([xs[0], *(known for known in xs if 2 * known <= xs[-1])]), xs[-1]
+        low = max([xs[0], *(known for known in xs if 2 * known <= xs[-1])])
+        high = xs[-1]
     else:
         above = bisect_left(xs, x)
-        low, high = xs[above - 1], xs[above]
+        low = xs[above - 1]
+        high = xs[above]
     return points[low] + (points[high] - points[low]) * (x - low) / (high - low)
 
 

@@ -8,8 +8,10 @@ _LEAST_SAVING = 0.05
 _HYSTERESIS = 2  # once it is used, the saving may fall by this factor. Each stop measures it again, with new noise.
 _UNPAID_PLANS = 3  # in a row, before a run starts: one or two are a check of the prices, or the end of a reply
 _STOP_SHARE = 0.001  # of the time, at most, goes to stops that are not repaid
-_LEAST_PASSES, _MOST_PASSES = 32, 256
-_MOST_CREDIT, _MOST_DEBT = 16, 4  # in passes; in what running ahead saves a round
+_LEAST_PASSES = 32
+_MOST_PASSES = 256
+_MOST_CREDIT = 16  # in passes
+_MOST_DEBT = 4  # in what running ahead saves a round
 
 
 def is_worthwhile(saved_ms: float, pass_ms: float) -> bool:

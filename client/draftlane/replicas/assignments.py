@@ -39,7 +39,8 @@ class Assignments:
     _prefixes: PrefixIndex
 
     def __init__(self, release: Callable[[Sequence[str]], None], features: FeatureStore) -> None:
-        self._release_keys, self._features = release, features
+        self._release_keys = release
+        self._features = features
         self._all: set[Assignment] = set()
 
     def __len__(self) -> int:
@@ -51,7 +52,8 @@ class Assignments:
     def reset(self, info: ServiceInfo) -> None:
         """For a new instance of the drafter."""
         self.release(self._all)
-        self._info, self._prefixes = info, PrefixIndex(info)
+        self._info = info
+        self._prefixes = PrefixIndex(info)
 
     def add(self, lane: Lane) -> Assignment:
         self._all.add(assignment := Assignment(lane))
@@ -67,8 +69,11 @@ class Assignments:
             if each.cursor:
                 self._prefixes.note_release(each.lane, each.cursor)
                 keys.append(each.cursor.key)
-            each.cursor, each.cached_drafts, each.is_refused = None, (), False
-            each.missing, each.num_missing = range(0), 0
+            each.cursor = None
+            each.cached_drafts = ()
+            each.is_refused = False
+            each.missing = range(0)
+            each.num_missing = 0
             each.grammar_state = "unsent"
             self._features.drop(each)
         if keys:
@@ -78,7 +83,8 @@ class Assignments:
         """The deepest chain that the lane can use and this drafter can make. A block needs room for all of itself."""
         if assignment.is_refused:
             return 0
-        length, info = len(assignment.lane.history.tokens), self._info
+        length = len(assignment.lane.history.tokens)
+        info = self._info
         if (room := info.max_model_len - length + 1) <= info.max_depth:
             return 0
         return max(0, min(assignment.lane.max_length - length - 1, room, info.max_depth or MAX_DEPTH))
@@ -93,7 +99,8 @@ class Assignments:
 
     def can_draft(self, assignment: Assignment) -> bool:
         """A head needs the feature that came with the lane's last token."""
-        fusion, last = self._info.fusion, len(assignment.lane.history.tokens) - 1
+        fusion = self._info.fusion
+        last = len(assignment.lane.history.tokens) - 1
         return not fusion or self._features.reaches(assignment, last, fusion.vector_bytes)
 
     def add_features(self, assignment: Assignment, digest: str, features: Sequence[Features]) -> None:
@@ -105,14 +112,17 @@ class Assignments:
         self, depths: Mapping[Assignment, int], floor: Callable[[Assignment], float], aheads: Mapping[Assignment, Ahead]
     ) -> tuple[dict[Assignment, Hold], dict[Lane, int]]:
         """Returns the holds and their catch-up. A lane whose new tokens do not fit only absorbs those that do."""
-        holds, catch_up, room = {}, {}, self._info.max_rows
+        holds = {}
+        catch_up = {}
+        room = self._info.max_rows
         rows = {each: 1 + self._count_lacking(each)[0] for each in depths}
         for each in sorted(rows, key=rows.__getitem__):
             if room > 0:
                 if not each.cursor:
                     each.cursor = CacheCursor()
                     each.cursor.assume_cached(self._prefixes.held_for(each.lane))
-                lane, left_out = each.lane, max(0, rows[each] - room)
+                lane = each.lane
+                left_out = max(0, rows[each] - room)
                 each.cursor.rewind(len(lane.history) - 1)  # straight after a hold, its last token goes again
                 entry = lane.entry(each.cursor, lane.num_uncached(each.cursor) - left_out)
                 depth, ahead = (0, None) if left_out else (depths[each], aheads.get(each))
@@ -143,7 +153,9 @@ class Assignments:
 
     def _count_lacking(self, assignment: Assignment) -> tuple[int, int]:
         """The tokens before the lane's last that it lacks, less its drafts that came true; and those drafts."""
-        lane, drafts, tokens = assignment.lane, assignment.cached_drafts, assignment.lane.history.tokens
+        lane = assignment.lane
+        drafts = assignment.cached_drafts
+        tokens = assignment.lane.history.tokens
         held = assignment.cursor.num_cached if assignment.cursor else self._prefixes.held_for(lane)
         cached = hits_before_a_miss(drafts, tokens[held : min(held + len(drafts), len(tokens) - 1)])[0] if drafts else 0
         return max(0, len(tokens) - 1 - held - cached), cached
@@ -152,7 +164,9 @@ class Assignments:
         """The latest go first, so that a lane drafts at once, and the rest follow with its later holds."""
         room = max(len(holds), min(self._info.max_rows, MAX_FEATURE_BYTES // vector_bytes))
         for index, each in enumerate(sorted(holds, key=self.num_features)):
-            hold, backlog, had = holds[each], self.catch_up_tokens(each), self.num_features(each)
+            hold = holds[each]
+            backlog = self.catch_up_tokens(each)
+            had = self.num_features(each)
             count = room - (len(holds) - 1 - index)
             hold.features = self._features.take(each, end=hold.entry.end - 1, count=count, vector_bytes=vector_bytes)
             room -= (taken := had - self.num_features(each))

@@ -11,7 +11,8 @@ from draftlane.rpc.clients import DrafterClient
 from draftlane.tasks import Interrupter, cancel
 from draftlane_proto.messages import Hold, Outcome
 
-_CALL_SECONDS, _CLOSING_SECONDS = 10.0, 2.0
+_CALL_SECONDS = 10.0
+_CLOSING_SECONDS = 2.0
 
 
 class Backfill:

@@ -60,7 +60,8 @@ class Calibration:
         except ValidationError as error:
             first = error.errors()[0]
             raise DraftlaneError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-        curves, times = [loaded.target.table.compute_ms], [loaded.overhead_ms]
+        curves = [loaded.target.table.compute_ms]
+        times = [loaded.overhead_ms]
         for table in (each.table for each in loaded.drafters):
             curves += table.compute_ms.values() or [{}]
             times += table.catch_up_ms, table.queue_ms, table.network_ms

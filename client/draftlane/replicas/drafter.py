@@ -28,12 +28,14 @@ from draftlane.tasks import POLL_SECONDS, Interrupter, cancel
 from draftlane_proto.fusion import Fusion
 from draftlane_proto.messages import Ahead, Chain, Hold, Outcome
 
-_LATE_FACTOR, _LATE_MS = 3, 50  # a priced hold is late after 3 times its price, plus 50 ms
+_LATE_FACTOR = 3  # times its price, after which a hold is late
+_LATE_MS = 50  # more than that
 _UNPRICED_LATE_SECONDS = 1.0  # any other is late after 3 times the longest of the latest, plus this
 _REMEMBERED_HOLDS = 16
 _MAX_PAUSE = 60.0
 # Of the time, at most, that re-timing keeps an idle drafter computing: if it has become slow, and otherwise.
-_RETIMING_SHARE, _ROUTINE_RETIMING_SHARE = 0.002, 0.0002
+_RETIMING_SHARE = 0.002
+_ROUTINE_RETIMING_SHARE = 0.0002
 
 
 def require_compatible(drafter: ServiceInfo, target: ServiceInfo) -> None:
@@ -85,7 +87,9 @@ class DrafterReplica:
         self.listed = True  # in DNS
         self.assignments = Assignments(client.release, features)
         self._records: dict[str, DrafterRecord] = {}  # by model
-        self._client, self._vet, self._tables = client, vet, tables
+        self._client = client
+        self._vet = vet
+        self._tables = tables
         self._loss = Interrupter()
         self._backfill = Backfill(client, self._loss)
         self._grammars = GrammarRelay(client, self._loss)
@@ -140,7 +144,9 @@ class DrafterReplica:
                 log.warning("the drafter is refused", cause=str(error))
             self.fault = error
             raise
-        self.info, self.fault, self._last_call = info, None, asyncio.get_running_loop().time()
+        self.info = info
+        self.fault = None
+        self._last_call = asyncio.get_running_loop().time()
         self._loss.reset()
         log.info("drafter attached", address=self.address, model=info.model)
 

@@ -20,7 +20,9 @@ class DrafterGroup:
         open_replica: Callable[[str, str], DrafterReplica],
         remove: Callable[[DrafterReplica], None],
     ) -> None:
-        self.names, self._open, self._remove = names, open_replica, remove
+        self.names = names
+        self._open = open_replica
+        self._remove = remove
         self._replicas: dict[str, DrafterReplica] = {}
 
     def __iter__(self) -> Iterator[DrafterReplica]:

@@ -20,7 +20,9 @@ from draftlane.tasks import POLL_SECONDS, cancel
 
 # A round waits for its slowest hold. So a replica loses its lanes at 3 times the best one's price, and gets new ones
 # again under 2 times. The allowance keeps noise from deciding among very quick ones.
-_SLOW_FACTOR, _FAIR_FACTOR, _ALLOWANCE_MS = 3, 2, 10
+_SLOW_FACTOR = 3
+_FAIR_FACTOR = 2
+_ALLOWANCE_MS = 10
 _UPLOAD_WAIT_SECONDS = 10.0
 
 

@@ -12,7 +12,8 @@ class FeatureStore:
     """For all of a coordinator's lanes. Each has its own. When it is full, the one with most loses its oldest."""
 
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:
-        self.num_bytes, self._most_bytes = 0, most_bytes
+        self.num_bytes = 0
+        self._most_bytes = most_bytes
         self._kept: dict[Hashable, list[Features]] = {}  # each in order of position
         self._sizes = Counter[Hashable]()
 
@@ -30,7 +31,8 @@ class FeatureStore:
 
     def take(self, owner: Hashable, *, end: int, count: int, vector_bytes: int) -> list[Features]:
         """The latest `count` before position `end`."""
-        taken, left = list[Features](), list[Features]()
+        taken = list[Features]()
+        left = list[Features]()
         for position, vectors in reversed(self._kept.get(owner, ())):
             last = max(0, min(len(vectors) // vector_bytes, end - position))
             first = max(0, last - count)
@@ -51,5 +53,6 @@ class FeatureStore:
         self.num_bytes -= self._sizes.pop(owner, 0)
         self._kept.pop(owner, None)
         if features:
-            self._kept[owner], self._sizes[owner] = features, sum([len(each.vectors) for each in features])
+            self._kept[owner] = features
+            self._sizes[owner] = sum([len(each.vectors) for each in features])
             self.num_bytes += self._sizes[owner]

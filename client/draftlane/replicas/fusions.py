@@ -10,7 +10,8 @@ from draftlane.rpc.target import TargetClient
 from draftlane.tasks import Interrupter, cancel
 from draftlane_proto.fusion import Fusion
 
-_LEAST_SECONDS, _LEAST_BYTES_A_SECOND = 30.0, 2**22  # for an upload's deadline
+_LEAST_SECONDS = 30.0  # of an upload's deadline
+_LEAST_BYTES_A_SECOND = 2**22  # that an upload must manage
 _MAX_PAUSE = 60.0
 
 
@@ -30,14 +31,16 @@ class FusionRelay:
         self._target.fusion_digests.discard(digest)
 
     def note_restart(self) -> None:
-        self._held, self._pauses = set(), {}
+        self._held = set()
+        self._pauses = {}
 
     def send(self, fusion: Fusion, source: DrafterClient) -> asyncio.Task[None] | None:
         """Unless the target has it. Pauses grow, so that heads which do not all fit cannot keep the link busy."""
         if self.has(fusion) or fusion.digest in self._target.fusion_digests:
             self._held.add(fusion.digest)
             return None
-        now, (pause, ends_at) = asyncio.get_running_loop().time(), self._pauses.get(source, (0.0, 0.0))
+        now = asyncio.get_running_loop().time()
+        (pause, ends_at) = self._pauses.get(source, (0.0, 0.0))
         if now >= ends_at and all(task.get_name() != fusion.digest for task in self._uploads.values()):
             self._pauses[source] = (pause := min(_MAX_PAUSE, 2 * pause + 0.25)), now + pause
             self._uploads[source] = asyncio.create_task(self._upload(fusion, source), name=fusion.digest)

@@ -59,7 +59,8 @@ def dummy_hold(cursor: CacheCursor, fusion: Fusion | None, depth: int, rows: int
 
 class _CallTimer:
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._started = seconds, asyncio.get_running_loop().time()
+        self._seconds = seconds
+        self._started = asyncio.get_running_loop().time()
         self._timings: list[Timing] = []
 
     @property
@@ -142,8 +143,10 @@ async def measure_target(client: TargetClient, info: ServiceInfo, seconds: float
 
 async def measure_drafter(client: DrafterClient, info: ServiceInfo, max_depth: int, seconds: float) -> HoldTable:
     beyond = 1 + info.max_depth if info.fusion else 0  # a head's last token, and its block
-    room, backlog_wire_ms = max(1, info.max_model_len - beyond), []
-    deepest, backlog = max(1, min(info.max_depth or room, max_depth, room)), min(_CATCH_UP_TOKENS, info.max_rows, room)
+    room = max(1, info.max_model_len - beyond)
+    backlog_wire_ms = []
+    deepest = max(1, min(info.max_depth or room, max_depth, room))
+    backlog = min(_CATCH_UP_TOKENS, info.max_rows, room)
     most = min(info.max_rows, max(1, client.free_pages // info.pages_for(deepest + beyond)))
     cursors: defaultdict[int, CacheCursor] = defaultdict(CacheCursor)
 

@@ -44,7 +44,10 @@ class TargetReplica:
         self, client: TargetClient, tables: CostTables | None, encoders: Encoders, served_name: str | None
     ) -> None:
         """Usable after the first `refresh`. Without `tables` nothing is priced, so nothing is measured."""
-        self.client, self._tables, self._encoders, self._served_name = client, tables, encoders, served_name
+        self.client = client
+        self._tables = tables
+        self._encoders = encoders
+        self._served_name = served_name
         self.costs: PassCosts | None = None
         self.loss = Interrupter()  # for every call that is made outside the rounds
         self.fusions = FusionRelay(client, self.loss)
@@ -75,7 +78,8 @@ class TargetReplica:
             if cause := encoder.template.fault:
                 log.warning("the chat template cannot render a chat", address=self.client.address, cause=cause)
             self.costs = PassCosts(await self._tables.for_target(self.client, info)) if self._tables else None
-            self.encoder, self._subject = encoder, ServiceKey.of(info)
+            self.encoder = encoder
+            self._subject = ServiceKey.of(info)
         self._take(info)
 
     async def check(self) -> None:
@@ -89,7 +93,8 @@ class TargetReplica:
         if info.instance_id != self._instance_id:
             self.prefixes = PrefixIndex(info)
             self.fusions.note_restart()
-        self.info, self._instance_id = info, info.instance_id
+        self.info = info
+        self._instance_id = info.instance_id
 
     def can_continue(self, lane: Lane) -> bool:
         is_same = (lane.model, lane.numerics_id) == (self.model, self.info.numerics_id)

@@ -37,7 +37,8 @@ from draftlane_proto.wire import (
 )
 
 HOLD_TIMEOUT = 10.0  # where there is no price to go by
-_INFO_TIMEOUT, _GRAMMAR_TIMEOUT = 5.0, 30.0
+_INFO_TIMEOUT = 5.0
+_GRAMMAR_TIMEOUT = 30.0
 _RELEASE_TIMEOUT = 60.0  # it waits behind a pass
 _MOST_UNRELEASED = 4096
 
@@ -81,7 +82,8 @@ class ServiceClient:
     def __init__(self, address: str, tls: Tls | None = None, name: str | None = None) -> None:
         """`name` is the HOST:PORT that `address` was found under, and is what the certificate must name."""
         self.address = address
-        self.free_pages, self.draining = 0, False  # as of the latest reply
+        self.free_pages = 0  # as of the latest reply
+        self.draining = False  # as of the latest reply
         self.share = Share()  # likewise
         self.fusion_digests: set[str] = set()  # as of the latest Info
         self.demand: Callable[[], Demand] = Demand  # a target's scheduler says what it wants in every call
@@ -118,8 +120,10 @@ class ServiceClient:
             raise IncompatibleServiceError(f"the service at {self.address} is not a {self.role}")
         if reply.stalled:
             raise ServiceUnavailableError(f"the {self.role} at {self.address} is stalled")
-        self.free_pages, self.draining = reply.free_pages, reply.draining
-        self.share, self._takes_streams = share_from_wire(reply.share), reply.takes_streams
+        self.free_pages = reply.free_pages
+        self.draining = reply.draining
+        self.share = share_from_wire(reply.share)
+        self._takes_streams = reply.takes_streams
         if self._unreleased:
             self.release(list(self._unreleased))
             self._unreleased.clear()
@@ -181,7 +185,8 @@ class ServiceClient:
         return self.take_report(report, started)
 
     def take_report(self, report: model_pb2.CallReport, started: float) -> Timing:
-        self.free_pages, self.draining = report.free_pages, report.draining
+        self.free_pages = report.free_pages
+        self.draining = report.draining
         total_ms = (time.monotonic() - started) * 1000
         return Timing(total_ms, report.queue_ms, report.compute_ms, report.device_ms, report.features_ms)
 

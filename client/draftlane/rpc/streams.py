@@ -17,7 +17,8 @@ async def deadline(seconds: float) -> AsyncIterator[None]:
         async with asyncio.timeout(seconds):
             yield
     except TimeoutError:
-        code, empty = grpc.StatusCode.DEADLINE_EXCEEDED, grpc.aio.Metadata()
+        code = grpc.StatusCode.DEADLINE_EXCEEDED
+        empty = grpc.aio.Metadata()
         raise grpc.aio.AioRpcError(code, empty, empty, "Deadline Exceeded") from None
 
 
@@ -34,12 +35,14 @@ class CallStreams:
     """A stream carries one call at a time, so calls side by side open one each."""
 
     def __init__(self, unary: Any, streaming: Any) -> None:
-        self.unary, self._streaming = unary, streaming
+        self.unary = unary
+        self._streaming = streaming
         self._idle: dict[Any, asyncio.TimerHandle] = {}
 
     async def __call__(self, request: object, timeout: float) -> Any:
         """Fails as the unary call would."""
-        stream, reply = self.take(timeout), None
+        stream = self.take(timeout)
+        reply = None
         try:
             async with deadline(timeout):
                 reply = await try_write(stream, request) and await stream.read()

@@ -42,7 +42,8 @@ class TargetClient(ServiceClient):
         with self.errors():
             call = self._model.GetTokenizer(model_pb2.GetTokenizerRequest(), timeout=_TOKENIZER_TIMEOUT)
             pieces = [piece async for piece in call]
-        first, whole = pieces[0], b"".join(piece.tokenizer_json for piece in pieces)
+        first = pieces[0]
+        whole = b"".join(piece.tokenizer_json for piece in pieces)
         return TokenizerFiles(
             tokenizer_json=whole,
             chat_template=first.chat_template,
@@ -77,16 +78,19 @@ class TargetClient(ServiceClient):
 
     async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
         """Not retried here: whether to repeat a Step depends on whether it may have crashed the target."""
-        started, request = time.monotonic(), self.step_request(numerics_id, windows)
+        started = time.monotonic()
+        request = self.step_request(numerics_id, windows)
         with self.errors():
             reply = await self._steps(request, timeout=timeout)
-        verdicts, self.share = list(map(verdict_from_wire, reply.verdicts)), share_from_wire(reply.share)
+        verdicts = list(map(verdict_from_wire, reply.verdicts))
+        self.share = share_from_wire(reply.share)
         return verdicts, self._account(reply.report, started, len(windows), len(verdicts))
 
     async def score(
         self, numerics_id: str, entry: Entry, branches: Sequence[Branch], timeout: float
     ) -> tuple[Status, list[list[float]], Timing]:
-        started, lane = time.monotonic(), entry_to_wire(entry, self._sampling_of(entry))
+        started = time.monotonic()
+        lane = entry_to_wire(entry, self._sampling_of(entry))
         request = target_pb2.ScoreRequest(numerics_id=numerics_id, lane=lane)
         for branch in branches:
             request.branches.add(tokens=branch.tokens, scored=branch.scored)
@@ -102,10 +106,14 @@ class RunStream:
     """One run's requests and replies. One task may send while another receives."""
 
     def __init__(self, client: TargetClient, streams: CallStreams, timeout: float) -> None:
-        self._client, self._streams, self._timeout = client, streams, timeout
-        self._stream, self._started = streams.take(timeout), time.monotonic()
+        self._client = client
+        self._streams = streams
+        self._timeout = timeout
+        self._stream = streams.take(timeout)
+        self._started = time.monotonic()
         self._first: target_pb2.StepRequest | None = None  # until it is answered
-        self._num_sent, self._is_broken = 0, False
+        self._num_sent = 0
+        self._is_broken = False
 
     @property
     def is_old(self) -> bool:
@@ -114,20 +122,24 @@ class RunStream:
 
     async def send(self, numerics_id: str, windows: Sequence[Window], passes: int, leaving: Sequence[str] = ()) -> None:
         request = self._client.step_request(numerics_id, windows, run_ahead=passes, leaving=leaving)
-        self._first, self._num_sent = self._first if self._num_sent else request, self._num_sent + 1
+        self._first = self._first if self._num_sent else request
+        self._num_sent += 1
         self._is_broken |= not await try_write(self._stream, request)
 
     async def receive(self) -> RunReply:
         """The first fails as a Step would."""
-        client, first = self._client, self._first
+        client = self._client
+        first = self._first
         with client.errors():
             async with deadline(self._timeout):
                 reply: Any = None if self._is_broken else await self._stream.read()
                 if not reply:
                     if not first or self._num_sent > 1:
                         raise ConnectionLostError(f"the target at {client.address} has closed its stream")
-                    self._is_broken, reply = True, await self._streams.unary(first, timeout=self._timeout)
-        timing, self._first = client.take_report(reply.report, self._started), None
+                    reply = await self._streams.unary(first, timeout=self._timeout)
+                    self._is_broken = True
+        timing = client.take_report(reply.report, self._started)
+        self._first = None
         if not first:
             timing.total_ms = timing.queue_ms + timing.compute_ms
         if reply.answered:

@@ -20,8 +20,11 @@ _DOUBTED_TRUST = 0.1  # the chance that holds go on, if they lost time before. I
 
 class Accounts:
     def __init__(self, drafters: TargetDrafters) -> None:
-        self.audit, self.lengths, self._drafters = Audit(), ReplyLengths(), drafters
-        self.features, self._unrepaid_features_ms = FeatureCosts(), 0.0
+        self.audit = Audit()
+        self.lengths = ReplyLengths()
+        self._drafters = drafters
+        self.features = FeatureCosts()
+        self._unrepaid_features_ms = 0.0
         self._cooldowns: dict[DrafterReplica, Cooldown] = {}
         self._unverified: tuple[Purchase, Sequence[HoldResult]] | None = None
 
@@ -46,7 +49,8 @@ class Accounts:
             if drafters - self._cooldowns.keys():
                 self.audit = Audit()  # a newcomer does not answer for the others
             self._cooldowns = {drafter: self._cooldowns.get(drafter) or Cooldown() for drafter in drafters}
-        overrun, saving = (seen.step.total_ms - features_ms) / pass_prices.pass_ms[seen.rows], None
+        overrun = (seen.step.total_ms - features_ms) / pass_prices.pass_ms[seen.rows]
+        saving = None
         if self._unverified and seen.decoding_lanes:
             saving = self._settle(seen, pass_prices, overrun, *self._unverified)
         else:
@@ -75,7 +79,8 @@ class Accounts:
     def _settle(
         self, seen: Observation, prices: Prices, overrun: float, purchase: Purchase, holds: Sequence[HoldResult]
     ) -> Saving:
-        mandatory_rows, slowest = seen.rows - seen.drafted, max(holds, key=lambda hold: hold.timing.total_ms)
+        mandatory_rows = seen.rows - seen.drafted
+        slowest = max(holds, key=lambda hold: hold.timing.total_ms)
         plain_price_ms = prices.pass_ms[min(prices.row_limit, mandatory_rows + purchase.copy_rows)]
         plain_ms = self.audit.plain_pass_ms(plain_price_ms, overrun) + prices.overhead_ms
         if not purchase.copy_rows:

@@ -17,7 +17,9 @@ _ROUNDS = 8  # for which an outlook stands, since working it out takes time
 
 class HeadPricing:
     def __init__(self, max_depth: int, accounts: Accounts, prices_for: Callable[[DrafterReplica, int], Prices]) -> None:
-        self._max_depth, self._accounts, self._prices_for = max_depth, accounts, prices_for
+        self._max_depth = max_depth
+        self._accounts = accounts
+        self._prices_for = prices_for
         self._outlooks: dict[tuple[DrafterChances, int], Purchase] = {}
         self._rounds = 0
 
@@ -27,7 +29,8 @@ class HeadPricing:
             self._outlooks.clear()
 
     def wants_features(self, state: DraftState, lanes: int, prompt_tokens: int, prices: Prices) -> bool:
-        head, accounts = state.drafter, self._accounts
+        head = state.drafter
+        accounts = self._accounts
         if not (head and head.costs and accounts.audit.allows_holds(lanes)) or accounts.is_in_debt(head):
             return False
         whole = self._outlook(head, record := head.chances_for(state.lane), lanes)
@@ -37,7 +40,10 @@ class HeadPricing:
 
     def rows_to_recompute(self, state: DraftState, lanes: int, rows: int, prices: Prices) -> int:
         """A head has one record for lanes with gaps and one for the others, and the gain is their difference."""
-        head, assignment, accounts, pass_ms = state.drafter, state.assignment, self._accounts, prices.pass_ms
+        head = state.drafter
+        assignment = state.assignment
+        accounts = self._accounts
+        pass_ms = prices.pass_ms
         if not (head and head.costs and assignment and assignment.has_gaps):
             return 0
         records = head.chances_for(state.lane), state.drafter_chances

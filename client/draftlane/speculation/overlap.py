@@ -38,12 +38,17 @@ class OverlapPlan:
 
 class Overlap:
     def __init__(self, options: Policy, policy: DraftPolicy, target: TargetReplica, drafters: TargetDrafters) -> None:
-        self._options, self._policy, self._target, self._drafters = options, policy, target, drafters
-        self._paused_rounds = self._paused_lanes = 0
+        self._options = options
+        self._policy = policy
+        self._target = target
+        self._drafters = drafters
+        self._paused_rounds = 0
+        self._paused_lanes = 0
         self._reset(set(), shares_device=False)
 
     def _reset(self, instances: set[str], *, shares_device: bool) -> None:
-        self._instances, self._guesses = instances, GuessChances()
+        self._instances = instances
+        self._guesses = GuessChances()
         self._stretch = Recent(1.0, _SAMPLES)  # the call's real compute over the tables'
         self._expected_slowing = float(shares_device)
         self._slowing = Recent(self._expected_slowing, _SAMPLES)  # ms that the round loses to each ms of that compute
@@ -52,13 +57,16 @@ class Overlap:
         self, states: Sequence[DraftState], num_decoding: int, granted: Mapping[Lane, Granted], pass_ms: float | None
     ) -> OverlapPlan:
         """`pass_ms` is this pass's price, if there are prices."""
-        forced, max_depth, plan = self._options.overlap == "on", self._options.max_depth, OverlapPlan()
+        forced = self._options.overlap == "on"
+        max_depth = self._options.max_depth
+        plan = OverlapPlan()
         if not max_depth or not (forced or (self._options.overlap == "auto" and pass_ms)):
             return plan
         if self._paused_rounds and num_decoding == self._paused_lanes:
             self._paused_rounds -= 1
             return plan
-        self._paused_rounds, self._paused_lanes = 0, num_decoding
+        self._paused_rounds = 0
+        self._paused_lanes = num_decoding
         drafters = {s: s.drafter for s in states if s.drafter and s.drafter.drafts_ahead and s.max_depth > 1}
         if not forced:  # guesses are made with no mask
             drafters = {state: drafter for state, drafter in drafters.items() if not state.lane.grammar}
@@ -74,7 +82,8 @@ class Overlap:
         chances = [state.chances_of(window) for state, window in windows.items()]
         max_rows = min(each.info.max_rows for each in drafters.values() if each.info)
         candidates = rank_candidates(chances, self._guesses)[:max_rows]
-        count, plan.depth = _FORCED_GUESSES * len(drafters), max_depth
+        count = _FORCED_GUESSES * len(drafters)
+        plan.depth = max_depth
         if inputs:
             count, plan.depth = best_overlap(inputs, candidates, to_beat)
         if not count:
@@ -98,7 +107,9 @@ class Overlap:
     def _inputs(
         self, num_decoding: int, drafters: Mapping[DraftState, DrafterReplica], cost: "_Cost", pass_ms: float
     ) -> OverlapInputs | None:
-        prices, stretch, slowing = self._policy.prices, self._stretch.value, self._slowing.value
+        prices = self._policy.prices
+        stretch = self._stretch.value
+        slowing = self._slowing.value
         if not (prices and prices.hold_ms):
             return None
 
@@ -148,8 +159,11 @@ class Overlap:
         """Waits for the drafters, and gives each lane the chain of its right guess, if it has one."""
         if not plan.calls:
             return None
-        clock, hits, timings = asyncio.get_running_loop().time, 0, dict[DrafterReplica, Timing]()
-        started, aheads = clock(), {state: ahead for each in plan.aheads.values() for state, ahead in each.items()}
+        clock = asyncio.get_running_loop().time
+        hits = 0
+        timings = dict[DrafterReplica, Timing]()
+        started = clock()
+        aheads = {state: ahead for each in plan.aheads.values() for state, ahead in each.items()}
         wanted = any(not state.lane.done for state in aheads)
         for result in filter(None, [await call for call in plan.calls if wanted]):
             timings[result.drafter] = result.timing
@@ -168,7 +182,8 @@ class Overlap:
         )
 
     def _take_right_guess(self, state: DraftState, ahead: Ahead, tokens: Sequence[int], result: HoldResult) -> bool:
-        accepted, chain = common_length(ahead.drafts, tokens[:-1]), result.chains.get(state.lane)
+        accepted = common_length(ahead.drafts, tokens[:-1])
+        chain = result.chains.get(state.lane)
         made = [guess for guess in chain.guesses if guess.accepted == accepted] if chain else []
         right = next((rank for rank, guess in enumerate(made) if guess.token == tokens[accepted]), None)
         self._guesses.learn(ahead.guesses[accepted], right, all_accepted=accepted == len(ahead.drafts))
@@ -179,7 +194,8 @@ class Overlap:
         return True
 
     def observe(self, plan: OverlapPlan, seen: Observation, pass_ms: float | None) -> None:
-        prices, overlapped = self._policy.prices, seen.overlapped
+        prices = self._policy.prices
+        overlapped = seen.overlapped
         if prices and pass_ms and plan.compute_ms and overlapped and overlapped.timing:
             self._stretch.add(overlapped.timing.compute_ms / plan.compute_ms)
             if not seen.prompt_rows:

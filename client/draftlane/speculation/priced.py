@@ -36,7 +36,8 @@ from draftlane.speculation.state import DraftState
 _MARGIN = 0.02  # by which a hold must beat none: prices are noisy, and a tie is not worth the risk
 _UNSLOWED = 1.05  # a pass within this of its price was not slowed by the drafter
 # Deciding takes time too. For every so many rounds in a row with no draft, one more goes undecided, up to a limit.
-_IDLE_ROUNDS, _MOST_SKIPPED = 4, 15
+_IDLE_ROUNDS = 4
+_MOST_SKIPPED = 15
 
 _HoldTables = Mapping[DrafterReplica, tuple[int, Sequence[Sequence[float]]]]  # each one's lanes, and its H
 
@@ -53,20 +54,26 @@ class PricedPolicy(DraftPolicy):
         run_ahead: RunAhead,
         overhead_ms: float,
     ) -> None:
-        self._options, self._target, self._drafters, self._run_ahead = options, target, drafters, run_ahead
+        self._options = options
+        self._target = target
+        self._drafters = drafters
+        self._run_ahead = run_ahead
         self._overhead = Recent(overhead_ms)
         if costs := target.costs:  # so that the first plan has to beat running ahead too
             run_ahead.observe_pass(costs.estimate(1) - costs.call_ms)
             run_ahead.observe_overhead(costs.call_ms + overhead_ms)
         self.prices = self._prices_with({})
         self._purchase = Purchase((), 0.0, 1, 0.0)  # the last round's
-        self._row_price, self._weakest = 0.0, 1.0
+        self._row_price = 0.0
+        self._weakest = 1.0
         self._accounts = Accounts(drafters)
         self._copy_margin = CopyMargin()
         self._expected_of_copies = 0.0  # the tokens of the last pass, if it had copies and nothing else
         self._heads = HeadPricing(options.max_depth, self._accounts, self._prices_for)
         self._pass_prices = self.prices  # as they stood when the last pass was sent
-        self._idle_rounds = self._rounds_to_skip = self._planned_lanes = 0
+        self._idle_rounds = 0
+        self._rounds_to_skip = 0
+        self._planned_lanes = 0
 
     def _hold_tables(self, states: Sequence[DraftState]) -> _HoldTables:
         return {
@@ -108,7 +115,8 @@ class PricedPolicy(DraftPolicy):
         all_rows = allocate(
             [*(chances for _, chances in chosen), *leaves], mandatory_rows, self.prices.pass_ms, other_ms
         )
-        grants, leaf_grants = all_rows[: len(states)], all_rows[len(states) :]
+        grants = all_rows[: len(states)]
+        leaf_grants = all_rows[len(states) :]
         if not (has_prompt_rows or any(state.chain for state in states)):
             drafts_expected = sum(sum(chances[:rows]) for (_, chances), rows in zip(chosen, grants, strict=True))
             if not self._copies_pay(mandatory_rows, sum(grants), drafts_expected):
@@ -175,7 +183,8 @@ class PricedPolicy(DraftPolicy):
                     for s, p in zip(states, prospects, strict=True)
                 ]
                 if (found := self._buy(own, mandatory_rows, own_prices))[2].saved_ms > purchase.saved_ms:
-                    (reserved, offered, purchase), prices = found, own_prices
+                    (reserved, offered, purchase) = found
+                    prices = own_prices
         self._purchase = purchase
         if purchase.copy_rows or any(purchase.depths):  # if that ends a run, the round after it must not go undecided
             self._rounds_to_skip = 0
@@ -217,7 +226,8 @@ class PricedPolicy(DraftPolicy):
         return [bound(state.grant, depth, slack) for state, depth in zip(states, room, strict=True)]
 
     def _prospects(self, states: Sequence[DraftState], bounds: Sequence[int]) -> list[Prospect]:
-        prospects, row_price = [], self._row_price
+        prospects = []
+        row_price = self._row_price
         for state, depth in zip(states, bounds, strict=True):
             drafter = state.drafter
             deferred_ms = drafter.costs.catch_up_ms if drafter and drafter.costs and not state.chain else 0.0
@@ -259,7 +269,10 @@ class PricedPolicy(DraftPolicy):
 
     def _hold_worth(self, chances: Sequence[float], lanes: int) -> float:
         """At its best depth, less the lane's share of a hold for all lanes."""
-        hold_ms, tokens_per_ms, best, gain = self.prices.hold_ms[lanes], self._purchase.tokens_per_ms / lanes, 0.0, 0.0
+        hold_ms = self.prices.hold_ms[lanes]
+        tokens_per_ms = self._purchase.tokens_per_ms / lanes
+        best = 0.0
+        gain = 0.0
         for depth, chance in enumerate(chances, 1):
             if chance <= self._row_price:
                 break

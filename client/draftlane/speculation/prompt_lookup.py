@@ -2,7 +2,8 @@
 
 from draftlane.pricing.acceptance import LONGEST_MATCH
 
-_SEARCHED_TOKENS, _SPARE_TOKENS = 2**15, 2**10
+_SEARCHED_TOKENS = 2**15
+_SPARE_TOKENS = 2**10
 
 
 class PromptLookup:
@@ -17,11 +18,14 @@ class PromptLookup:
         """Returns a copy and the length of the match behind it, or ([], 0). `tokens` only ever grows."""
         end = len(tokens)
         new = "".join(map(chr, tokens[max(self._length, end - _SEARCHED_TOKENS) :]))
-        text, self._text = self._text, ""
+        text = self._text
+        self._text = ""
         text += new  # in place, as nothing else refers to it
         if len(text) > _SEARCHED_TOKENS + _SPARE_TOKENS:
             text = text[-_SEARCHED_TOKENS:]
-        self._text, self._length, source = text, end, 0
+        self._text = text
+        self._length = end
+        source = 0
         search_end = len(text) - 1
         for length in (1, 2, 4):  # a longer match ends no later than a shorter one does
             if (start := text.rfind(text[-length:], -_SEARCHED_TOKENS, search_end)) < 0:
@@ -33,14 +37,16 @@ class PromptLookup:
         match = _match_length(tokens, source)
         # A passage that is being copied may match for longer than the latest occurrence of its last few tokens.
         if match >= 4 and self._distance and (longer := _match_length(tokens, end - self._distance)) > match:
-            source, match = end - self._distance, longer
+            source = end - self._distance
+            match = longer
         self._distance = end - source
         copy = tokens[source : source + depth]
         return (copy * depth)[:depth] if len(copy) < depth else copy, match
 
 
 def _match_length(tokens: list[int], source: int) -> int:
-    length, limit = 0, min(source, LONGEST_MATCH)
+    length = 0
+    limit = min(source, LONGEST_MATCH)
     while length < limit and tokens[source - 1 - length] == tokens[-1 - length]:
         length += 1
     return length

@@ -38,8 +38,12 @@ class PassDrafts:
 
 class Speculator:
     def __init__(self, options: Policy, target: TargetReplica, drafters: TargetDrafters, overhead_ms: float) -> None:
-        self._options, self._target, self._drafters = options, target, drafters
-        self._run_ahead, self._last_held, self._unheld_rounds = RunAhead(options.run_ahead), False, 0
+        self._options = options
+        self._target = target
+        self._drafters = drafters
+        self._run_ahead = RunAhead(options.run_ahead)
+        self._last_held = False
+        self._unheld_rounds = 0
         self._unobserved_ms = 0.0  # of a run's passes
         self._policy: DraftPolicy = FloorPolicy(options.floor) if options.kind == "floor" else FixedPolicy()
         if options.needs_prices:
@@ -91,7 +95,8 @@ class Speculator:
                     state.drafter.send_grammar(state.assignment)
 
     def grant(self, decoding: Sequence[Lane], mandatory_rows: int, asked: FeatureRequests) -> PassDrafts:
-        states, max_rows = [self._states[lane] for lane in decoding if lane in self._states], self._target.info.max_rows
+        states = [self._states[lane] for lane in decoding if lane in self._states]
+        max_rows = self._target.info.max_rows
         granted = self._policy.grant(
             states, mandatory_rows=mandatory_rows, max_rows=max_rows, has_prompt_rows=mandatory_rows > len(decoding)
         )
@@ -133,7 +138,8 @@ class Speculator:
                 state.learn(tokens, self._copy_chances[lane.is_sampled])
 
     def plan(self, lanes: Sequence[Lane], mandatory_rows: int) -> Plan:
-        states, max_depth = self._assign(lanes), self._options.max_depth
+        states = self._assign(lanes)
+        max_depth = self._options.max_depth
         forced = [state for state in states if state.lane.forced and max_depth]
         if not (self._policy.wants_to_plan(len(lanes)) or forced):
             self._run_ahead.observe_plan(pays=False)
@@ -209,7 +215,9 @@ class Speculator:
         return self._policy.observe(seen)
 
     def _observe_overhead(self, seen: Observation) -> None:
-        run_ahead, step, held = self._run_ahead, seen.step, bool(seen.holds or seen.overlapped)
+        run_ahead = self._run_ahead
+        step = seen.step
+        held = bool(seen.holds or seen.overlapped)
         if seen.overlapped:
             run_ahead.observe_plan(pays=True)
         run_ahead.observe_pass(step.device_ms, has_prompt_rows=seen.prompt_rows > 0)
@@ -218,15 +226,18 @@ class Speculator:
         elif not (seen.overlapped or (any(seen.plan.kept) and not held)):  # a hold that failed has no time of its own
             hold_ms = hold.total_ms if (hold := seen.hold) else 0.0
             run_ahead.observe_overhead(seen.wall_ms - hold_ms - step.queue_ms - step.device_ms)
-        prices, lanes = self._policy.prices, seen.decoding_lanes
+        prices = self._policy.prices
+        lanes = seen.decoding_lanes
         if prices and run_ahead.wants_drafts and run_ahead.is_used and not (seen.is_in_run or seen.prompt_rows):
             gain_ms = prices.plain_ms(lanes) * (1 + seen.accepted / lanes) - seen.wall_ms
             run_ahead.observe_gain(max(0.0, gain_ms) if held or self._last_held else gain_ms)  # holds have an audit
-        self._last_held, self._unheld_rounds = held, 0 if held else self._unheld_rounds + 1
+        self._unheld_rounds = 0 if held else self._unheld_rounds + 1
+        self._last_held = held
 
     def _assign(self, lanes: Sequence[Lane]) -> list[DraftState]:
         """Each lane's state, with a drafter if there is one."""
-        states, canary = [], self._drafters.canary
+        states = []
+        canary = self._drafters.canary
         choices = [group.replicas_for(self._target) for group in self._drafters.groups]
         for lane in lanes:
             state = self._states.get(lane) or self._states.setdefault(lane, DraftState(lane, self._wants_leaves))

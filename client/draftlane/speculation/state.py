@@ -45,9 +45,13 @@ class DraftState:
         """All that was learnt of the lane under its old drafter goes with that."""
         if self.drafter and self.assignment:
             self.drafter.unassign([self.assignment])
-        self.drafter, self.assignment = drafter, drafter.assignments.add(self.lane) if drafter else None
-        self.grant, self.record = Grant(), Tally()
-        self.chain = self.chain_chances = self.leaves = ()
+        self.assignment = drafter.assignments.add(self.lane) if drafter else None
+        self.drafter = drafter
+        self.grant = Grant()
+        self.record = Tally()
+        self.chain = ()
+        self.chain_chances = ()
+        self.leaves = ()
 
     @property
     def score(self) -> LaneScore | None:
@@ -84,15 +88,18 @@ class DraftState:
     def take_forced(self) -> None:
         """After any look-up. A copy that begins the same way keeps the rest."""
         if forced := self.lane.forced[: self.lane.tokens_left - 1]:
-            count, chances = len(forced), self.copy_chances
+            count = len(forced)
+            chances = self.copy_chances
             rest = chances[count:] if common_length(self.copy, forced) == count else ()
-            self.copy, self.copy_match = self.copy if rest else forced, 0
+            self.copy = self.copy if rest else forced
+            self.copy_match = 0
             self.copy_chances = [*[1.0] * count, *(chance / chances[count - 1] for chance in rest)]
 
     def take_chain(self, chain: Drafts, part: slice = slice(None)) -> None:
         """From its drafter. A later `part` is for when the drafts before it have come true."""
         record = self.drafter_chances
-        self.chain, self.confidences = chain.tokens[part], confidence_bins(chain.chances)[part]
+        self.chain = chain.tokens[part]
+        self.confidences = confidence_bins(chain.chances)[part]
         self.paid = range(len(self.chain))
         if self.lane.grammar:
             self._weigh_under_grammar(record, chain.free)
@@ -105,7 +112,8 @@ class DraftState:
             )
 
     def _weigh_under_grammar(self, record: DrafterChances, free: Sequence[int]) -> None:
-        self.chain, forced = self.chain[: max(1, self.lane.tokens_left - 1)], self.lane.forced
+        forced = self.lane.forced
+        self.chain = self.chain[: max(1, self.lane.tokens_left - 1)]
         agreed = common_length(self.chain, forced)
         self.paid = [place for place in range(agreed, len(self.chain)) if place not in free]
         self.confidences = [self.confidences[place] for place in self.paid]
@@ -115,22 +123,30 @@ class DraftState:
 
     def learn(self, tokens: Sequence[int], copy_chances: CopyChances) -> None:
         """Scores both its drafts against what the target chose, and drops them."""
-        hits = trials = 0
+        hits = 0
+        trials = 0
         if self.chain and (drafter := self.drafter):
-            (hits, trials), record = hits_before_a_miss(self.chain, tokens), self.drafter_chances
+            (hits, trials) = hits_before_a_miss(self.chain, tokens)
+            record = self.drafter_chances
             if hits < trials and self.leaves:
                 record.learn_runner_up(right=any(leaf == (hits, tokens[hits]) for _, leaf in self.leaves))
             totals = drafter.record_with(self.lane.model)
             totals.drafts_made += len(self.chain)
             totals.drafts_accepted += min(hits, len(tokens) - 1)
-            hits, trials = bisect_left(self.paid, hits), bisect_left(self.paid, trials)
+            hits = bisect_left(self.paid, hits)
+            trials = bisect_left(self.paid, trials)
             record.learn(self.record, self.confidences, hits, trials)
             if score := self.score:
-                score.hits, score.trials = score.hits + hits, score.trials + trials
+                score.hits += hits
+                score.trials += trials
         self.record.add(hits, trials, _LANE_MEMORY)
         if self.copy and self.copy_match:
             copy_chances.learn(self.copy_match, *hits_before_a_miss(self.copy, tokens))
-        self.chain = self.chain_chances = self.leaves = self.copy = self.copy_chances = ()
+        self.chain = ()
+        self.chain_chances = ()
+        self.leaves = ()
+        self.copy = ()
+        self.copy_chances = ()
 
     def learn_wasted_hold(self) -> None:
         """A bad answer, or no room, counts as a miss. Otherwise that hold would be bought again every round."""

@@ -28,7 +28,8 @@ class FeatureRequests:
 
 class Tapping:
     def __init__(self, policy: DraftPolicy, target: TargetReplica) -> None:
-        self._policy, self._target = policy, target
+        self._policy = policy
+        self._target = target
         self._idle_rounds: WeakKeyDictionary[DrafterReplica, float] = WeakKeyDictionary()
         self._calls: list[asyncio.Task[HoldResult | None]] = []
 
@@ -45,7 +46,8 @@ class Tapping:
 
     def ask(self, states: Sequence[DraftState], prompt_tokens: Mapping[Lane, int], num_lanes: int) -> FeatureRequests:
         """For the lanes of a pass. Those that are not yet decoding have `prompt_tokens` to go."""
-        by_head, asked = defaultdict(list), FeatureRequests()
+        by_head = defaultdict(list)
+        asked = FeatureRequests()
         for state in states:
             if state.drafter and state.drafter.fusion and state.max_depth:
                 by_head[state.drafter].append(state)
@@ -62,16 +64,16 @@ class Tapping:
 
     def fill_gaps(self, asked: FeatureRequests, decoding: Sequence[DraftState], rows: int) -> None:
         """Has one lane's missing features recomputed, the latest first, in a pass that has `rows` so far."""
-        taps, spare = asked.taps, self._target.info.max_rows - rows
-        decoding_rows, decoding = (
-            len(decoding),
-            [s for s in decoding if self._target.info.can_recompute(len(s.lane.history))],
-        )
+        taps = asked.taps
+        spare = self._target.info.max_rows - rows
+        decoding_rows = len(decoding)
+        decoding = [s for s in decoding if self._target.info.can_recompute(len(s.lane.history))]
         lacking = [(s, s.assignment) for s in decoding if s.lane in taps and s.assignment and s.assignment.missing]
         for state, assignment in sorted(lacking, key=lambda each: each[1].num_missing) if spare else ():
             if count := min(spare, len(assignment.missing), self._policy.rows_to_recompute(state, decoding_rows, rows)):
                 taps[state.lane] = Tap(taps[state.lane].digest, assignment.missing[-count:])
-                assignment.missing, asked.recomputed_rows = assignment.missing[:-count], count
+                assignment.missing = assignment.missing[:-count]
+                asked.recomputed_rows = count
                 return
 
     @contextmanager
@@ -79,7 +81,8 @@ class Tapping:
         """A long prompt's features go on to the head during its next pass, so they neither pile up nor hold it up."""
         waiting: dict[DrafterReplica, dict[Assignment, int]] = defaultdict(dict)
         for state in prefilling:
-            head, assignment = state.drafter, state.assignment
+            head = state.drafter
+            assignment = state.assignment
             if head and head.ready and assignment and head.assignments.num_features(assignment):
                 waiting[head][assignment] = 0
         for head, depths in waiting.items():

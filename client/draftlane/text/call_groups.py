@@ -36,7 +36,8 @@ class Group(ABC):
             self.is_over = True
             self.leftover = character
         elif self._has_body and not self._closer:
-            self.is_over = self.is_whole = True
+            self.is_over = True
+            self.is_whole = True
 
     def finish(self, *, is_cut_off: bool) -> None:
         """At the end of the reply. A model that ends its turn may leave out the last closer."""
@@ -64,9 +65,11 @@ class Group(ABC):
         if self.leftover == self._closer:
             self._tail.append(self.leftover)
             self.leftover = ""
-            self.is_over = self.is_whole = True
+            self.is_over = True
+            self.is_whole = True
         elif self.leftover == self._format.opener:  # the next call has begun, so only the closer is missing
-            self.is_over = self.is_whole = True
+            self.is_over = True
+            self.is_whole = True
         elif not (self._closer.startswith(self.leftover) or self._format.opener.startswith(self.leftover)):
             self.is_over = True
             self.is_whole = not self._needs_closer
@@ -145,7 +148,8 @@ class TaggedGroup(Group):
         elif self._quote:
             self._is_escaped = character == "\\" and self._quote == '"'
             if self._ending.endswith(self._quote):
-                self._ending = self._quote = ""
+                self._ending = ""
+                self._quote = ""
         elif self._ending.endswith(self._tagged.last_tag):
             beginning = "".join(self._body[:_SEEN_CHARACTERS])
             self._has_body = self._tagged.ends_after(beginning, self._ending.removesuffix(self._tagged.last_tag))

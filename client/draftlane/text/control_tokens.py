@@ -44,7 +44,8 @@ class ControlTokens:
         secret = secrets.token_hex(16)
         self._secret_names = {text: f"\ue000{secret}{token_id}\ue001" for text, token_id in self.ids.items()}
         self._twin = Tokenizer(tokenizer.model)
-        self._twin.normalizer, self._twin.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+        self._twin.normalizer = tokenizer.normalizer
+        self._twin.pre_tokenizer = tokenizer.pre_tokenizer
         renamed = {
             token_id: AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             if (name := self._secret_names.get(token.content))

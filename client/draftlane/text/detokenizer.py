@@ -49,13 +49,16 @@ class Detokenizer:
     def _decode(self, token: int) -> str:
         data = self.token_bytes.in_text(token)
         if data and not self._has_text:
-            data, self._has_text = self.token_bytes.at_start(token), True
+            data = self.token_bytes.at_start(token)
+            self._has_text = True
         elif not data and token in self._shown_ids:
             data = self.token_bytes.of(token)
         if self._is_first:
-            self._is_first, partial = False, self._prompt_end.partial_character
+            partial = self._prompt_end.partial_character
+            self._is_first = False
             if partial and utf_8_decode(partial + data[:1], "replace")[0][:1] != "\ufffd":
-                self._partial, self.continues_character = partial, True
+                self._partial = partial
+                self.continues_character = True
         text, used = utf_8_decode(data := self._partial + data, "replace")
         self._partial = data[used:]
         return text

@@ -54,10 +54,13 @@ class Thinking:
 
 class ReasoningParser:
     def __init__(self, thinking: Thinking) -> None:
-        self.is_thinking, self.has_thought = thinking.is_open, thinking.is_open
-        self._format, self._is_undecided = thinking.format, not thinking.is_open
+        self.is_thinking = thinking.is_open
+        self.has_thought = thinking.is_open
+        self._format = thinking.format
+        self._is_undecided = not thinking.is_open
         self._blank: list[str] = []  # before an opener
-        self._partial = self._gap = ""  # of a marker; what may still come of the gap
+        self._partial = ""  # text that may be the start of a marker
+        self._gap = ""  # what may still come of the white space after a marker
 
     def feed(self, text: str) -> tuple[str, str]:
         """Returns the thinking and the answer."""
@@ -73,7 +76,8 @@ class ReasoningParser:
             self._gap = self._format.gap
         if self._gap and text:
             length = common_length(self._gap.encode(), text.encode())
-            self._gap, text = self._gap[length:] if length == len(text) else "", text[length:]
+            self._gap = self._gap[length:] if length == len(text) else ""
+            text = text[length:]
         return thought, text
 
     def finish(self) -> tuple[str, str]:
@@ -85,6 +89,9 @@ class ReasoningParser:
         if (opener := self._format.opener).startswith(rest) and rest != opener:
             self._partial = rest
             return ""
-        blank, self._blank, self._partial, self._is_undecided = "".join(self._blank), [], "", False
+        blank = "".join(self._blank)
+        self._blank = []
+        self._partial = ""
+        self._is_undecided = False
         self.is_thinking = self.has_thought = rest.startswith(opener)
         return rest.removeprefix(opener) if self.is_thinking else blank + rest

@@ -11,7 +11,8 @@ _SHOWN_AS_THEMSELVES = frozenset((*range(0x21, 0x7F), *range(0xA1, 0xAD), *range
 
 class TokenBytes:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._added = tokenizer, tokenizer.get_added_tokens_decoder()
+        self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         stand_ins = count(0x100)
         self._byte_level = {chr(b if b in _SHOWN_AS_THEMSELVES else next(stand_ins)): b for b in range(0x100)}

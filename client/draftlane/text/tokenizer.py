@@ -40,7 +40,8 @@ _TEMPLATE_WORDS = frozenset((*_ROLES, *_FIELDS, "id", "type", "function", "descr
 class PromptEncoder:
     def __init__(self, files: TokenizerFiles) -> None:
         self.tokenizer: Tokenizer = Tokenizer.from_buffer(files.tokenizer_json)
-        self.eos_token_ids, self.defaults = files.eos_token_ids, files.defaults
+        self.eos_token_ids = files.eos_token_ids
+        self.defaults = files.defaults
         self.token_bytes = TokenBytes(self.tokenizer)
         self.template = ChatTemplate(files.chat_template, files.special_tokens)
         self._tool_template = self.template
@@ -72,9 +73,11 @@ class PromptEncoder:
             return self._tokenise(text, add_special_tokens=add_special_tokens is not False)
         template = self.template_for(options)
         text = template.render(chat := template.prepare(prompt, options))
-        start, chosen = self._start_of_tail(text, max_context, keep), self._safe_rendering(chat, text)
+        start = self._start_of_tail(text, max_context, keep)
+        chosen = self._safe_rendering(chat, text)
         if start:
-            chosen, text = chosen[start - len(text) :], text[start:]
+            chosen = chosen[start - len(text) :]
+            text = text[start:]
         # The tokenizer may still find more than was written, as when it folds full-width brackets into plain ones.
         if not (
             chosen == text and self.controls.are_among(tokens := self._tokenise(text), self.controls.written_in(text))
@@ -85,9 +88,11 @@ class PromptEncoder:
     def encode_after(self, before: str, text: str, *, raw: bool) -> tuple[int, ...]:
         """The tokens that `text` has when it follows `before`, unless the two would merge. Then it is taken alone."""
         _require_unicode(text)
-        tail, encode = before[-_TAIL_CHARACTERS:], self._tokenise if raw else self.controls.encode
+        tail = before[-_TAIL_CHARACTERS:]
+        encode = self._tokenise if raw else self.controls.encode
         text = text if raw else self.controls.mask(text)
-        start, joined = encode(tail), encode(tail + text)
+        start = encode(tail)
+        joined = encode(tail + text)
         return tuple(joined[len(start) :] if joined[: len(start)] == start else encode(text))
 
     def compact(self, tokens: Sequence[int]) -> list[int]:

@@ -45,7 +45,8 @@ class Growing:
     def goes_on(self) -> bool:
         if self.drafts and self.matcher and self.matcher.outlook(with_mask=True).is_over:
             return False
-        num_passes, is_likely = len(self.drafts) - len(self.free), self.chance >= self.stem.min_chance
+        num_passes = len(self.drafts) - len(self.free)
+        is_likely = self.chance >= self.stem.min_chance
         return num_passes < self.stem.depth and len(self.drafts) < MAX_DEPTH and (is_likely or not num_passes)
 
     def add(self, token: int, choice: Choice | None, *, is_free: bool) -> None:
@@ -77,7 +78,8 @@ class ConstrainedDrafter:
                 chain.add(token, None, is_free=True)
 
     def _fitting(self, chains: Sequence[Growing]) -> list[Growing]:
-        room, fitting = self._model.runner.max_rows, []
+        room = self._model.runner.max_rows
+        fitting = []
         for chain in chains:
             if len(chain.unread) <= room:
                 fitting.append(chain)
@@ -86,10 +88,15 @@ class ConstrainedDrafter:
 
     def _pass(self, chains: Sequence[Growing]) -> None:
         """A stem's own tokens always have room. Its drafts and guess may not, and then it samples nothing."""
-        runner, spans, draws, sampling = self._model.runner, [], [], []
+        runner = self._model.runner
+        spans = []
+        draws = []
+        sampling = []
         room = runner.max_rows - sum(len(each.unread) if each.num_read else len(each.stem.tokens) for each in chains)
         for chain in chains:
-            stem, tokens, logit_rows = chain.stem, chain.unread, 0
+            stem = chain.stem
+            tokens = chain.unread
+            logit_rows = 0
             more = 0 if chain.num_read else len(chain.drafts)
             if (
                 chain.goes_on
@@ -97,11 +104,14 @@ class ConstrainedDrafter:
                 and chain.make_room(chain.end)
                 and (request := self._draws(chain, room - more))
             ):
-                tokens, logit_rows, room = [*tokens, *chain.guess], request.rows, room - more - len(chain.guess)
+                tokens = [*tokens, *chain.guess]
+                logit_rows = request.rows
+                room = room - more - len(chain.guess)
                 draws.append(request)
                 sampling.append(chain)
             else:
-                tokens, stem.depth = tokens[: len(tokens) - more], 0
+                tokens = tokens[: len(tokens) - more]
+                stem.depth = 0
             spans.append(Span(tokens, stem.position + chain.num_read, stem.pages, logit_rows))
             chain.num_read += len(tokens) - (len(chain.guess) if logit_rows else 0)
         choices = iter(self._model.sampler.sample(draws, after=runner.stage(spans)))
@@ -110,7 +120,9 @@ class ConstrainedDrafter:
 
     def _draws(self, chain: Growing, spare_rows: int) -> SampleRequest | None:
         """Also makes the chain's guess. None if its grammar has failed."""
-        draws, matcher, chain.guess = chain.stem.draws, chain.matcher, ()
+        draws = chain.stem.draws
+        matcher = chain.matcher
+        chain.guess = ()
         if not matcher:
             return replace(draws, position=chain.end)
         try:

@@ -10,13 +10,17 @@ from draftlane_runtime.cache.fork import Fork
 from draftlane_runtime.cache.pages import PAGE_TOKENS, PageTable
 
 # Features that start within a page would be lost with it, so the first of them stands in for those before it.
-_MISSING, _STAND_IN, _KNOWN = b"\0", b"\1", b"\2"
+_MISSING = b"\0"
+_STAND_IN = b"\1"
+_KNOWN = b"\2"
 
 
 class HeadContext:
     def __init__(self, lane: CachedLane, last: int) -> None:
         """Of a lane that has just been opened. It covers the positions before `last`, its last token's."""
-        self._lane, self._states, self._last = lane, lane.features, last
+        self._lane = lane
+        self._states = lane.features
+        self._last = last
         del self._states[min(lane.committed, last) :]
         self._states += bytes(last - len(self._states))
         shared = lane.published * PAGE_TOKENS  # only whole pages ever are
@@ -47,7 +51,8 @@ class HeadContext:
         pages = self._lane.pages
         if (position := self._states.find(_MISSING)) < 0:
             return pages
-        first, end = position // PAGE_TOKENS, self._last // PAGE_TOKENS
+        first = position // PAGE_TOKENS
+        end = self._last // PAGE_TOKENS
         by_page = np.frombuffer(self._states[first * PAGE_TOKENS : end * PAGE_TOKENS], np.uint8).reshape(
             -1, PAGE_TOKENS
         )

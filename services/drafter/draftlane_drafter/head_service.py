@@ -42,13 +42,17 @@ class HeadService(DrafterServicer, ModelService[Head]):
             yield drafter_pb2.GetFusionResponse(weights=weights[start : start + PIECE_BYTES])
 
     def propose(self, holds: Sequence[Hold]) -> list[Chain]:
-        runner, chains, opened = self.model.runner, [Chain() for _ in holds], []
+        runner = self.model.runner
+        chains = [Chain() for _ in holds]
+        opened = []
         for hold, chain in zip(holds, chains, strict=True):
             try:
                 opened.append((hold, chain, *self._open(hold)))
             except REFUSALS as refusal:
                 chain.status = status_of(refusal)
-        tokens, features, drafting = [], [], []
+        tokens = []
+        features = []
+        drafting = []
         for hold, chain, lane, new, context in opened:
             tokens.append(Piece(lane.pages, len(lane.history), new))
             for position, vectors in context.add(hold.features, self._vector_bytes):
@@ -73,7 +77,8 @@ class HeadService(DrafterServicer, ModelService[Head]):
         return chains
 
     def _open(self, hold: Hold) -> tuple[CachedLane, list[int], HeadContext]:
-        last, size = hold.entry.end - 1, self._vector_bytes
+        last = hold.entry.end - 1
+        size = self._vector_bytes
         for position, vectors in hold.features:
             if not vectors or len(vectors) % size or position + len(vectors) // size > last:
                 raise InvalidRequestError(f"features must be whole vectors of {size} bytes, before the last token")
@@ -84,8 +89,11 @@ class HeadService(DrafterServicer, ModelService[Head]):
         return lane, new, context
 
     def _stem(self, hold: Hold, lane: CachedLane, context: HeadContext) -> HeadStem | None:
-        runner, entry, size = self.model.runner, hold.entry, self._vector_bytes
-        last, depth = entry.end - 1, min(hold.depth, runner.max_depth, self.lanes.max_context - entry.end + 1)
+        runner = self.model.runner
+        entry = hold.entry
+        size = self._vector_bytes
+        last = entry.end - 1
+        depth = min(hold.depth, runner.max_depth, self.lanes.max_context - entry.end + 1)
         latest = next((vectors for position, vectors in hold.features if position + len(vectors) // size == last), None)
         if not (depth and latest and self.lanes.make_room(lane, last + runner.rows_needed(depth))):
             return None

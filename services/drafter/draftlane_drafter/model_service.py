@@ -20,7 +20,8 @@ class DrafterService(DrafterServicer, ModelService[Model]):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.lanes.id_limit += _MOST_UNKNOWN_TOKENS
-        self.proposer, self._overlap = Proposer(model, self.lanes, self.grammars), OverlapDrafter(model, self.lanes)
+        self.proposer = Proposer(model, self.lanes, self.grammars)
+        self._overlap = OverlapDrafter(model, self.lanes)
         self.identity |= {"drafts_ahead": True}
 
     @classmethod
@@ -29,6 +30,7 @@ class DrafterService(DrafterServicer, ModelService[Model]):
         return cls(loaded) if isinstance(loaded, Model) else HeadService(loaded)
 
     def propose(self, holds: Sequence[Hold]) -> list[Chain]:
-        now, ahead = [hold for hold in holds if not hold.ahead], [hold for hold in holds if hold.ahead]
+        now = [hold for hold in holds if not hold.ahead]
+        ahead = [hold for hold in holds if hold.ahead]
         chains = iter(self.proposer.propose(now) if now else ()), iter(self._overlap.propose(ahead) if ahead else ())
         return [next(chains[bool(hold.ahead)]) for hold in holds]

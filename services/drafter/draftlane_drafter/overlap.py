@@ -43,10 +43,12 @@ class _Ending:
 
 class OverlapDrafter:
     def __init__(self, model: Model, lanes: LaneTable) -> None:
-        self._model, self._lanes = model, lanes
+        self._model = model
+        self._lanes = lanes
 
     def propose(self, holds: Sequence[Hold]) -> list[Chain]:
-        chains, borrowed = [Chain() for _ in holds], PageTable()
+        chains = [Chain() for _ in holds]
+        borrowed = PageTable()
         try:
             guessed = self._guess(self._absorb(holds, chains))[: self._model.runner.max_rows]
             forks = [(ending, stem) for ending, token in guessed if (stem := self._fork(ending, token, borrowed))]
@@ -63,7 +65,8 @@ class OverlapDrafter:
         runner = self._model.runner
         batch = open_lanes(self._lanes, holds, chains, runner.max_rows)
         room = runner.max_rows - sum(len(tokens) for *_, tokens in batch)
-        spans, endings = [], []
+        spans = []
+        endings = []
         for hold, chain, lane, tokens in batch:
             assert hold.ahead
             drafts = list(takewhile(runner.config.vocabulary_size.__gt__, hold.ahead.drafts[: min(room, MAX_DEPTH)]))
@@ -72,7 +75,8 @@ class OverlapDrafter:
             room -= len(drafts)
             spans.append(Span(readable(tokens, self._lanes) + drafts, len(lane.history), lane.pages, 1 + len(drafts)))
             for accepted in range(1 + len(drafts)):
-                wanted, rejected = hold.ahead.guesses[accepted:][:1], drafts[accepted : accepted + 1]
+                wanted = hold.ahead.guesses[accepted:][:1]
+                rejected = drafts[accepted : accepted + 1]
                 endings.append(_Ending(hold, chain, lane, accepted, rejected, min(MAX_GUESSES, sum(wanted))))
         if spans:
             runner.forward(spans)
@@ -95,7 +99,9 @@ class OverlapDrafter:
 
     def _fork(self, ending: _Ending, token: int, borrowed: PageTable) -> DraftInput | None:
         """It reads the lane's full pages, and writes only to borrowed ones. None if there is no room."""
-        position, pool, first = ending.position, self._model.pages, len(borrowed)
+        position = ending.position
+        pool = self._model.pages
+        first = len(borrowed)
         depth = min(ending.hold.depth, MAX_DEPTH, self._lanes.max_context - position)
         index = position // PAGE_TOKENS
         if depth < 1 or not pool.resize(borrowed, (first + pages_for(position + depth) - index) * PAGE_TOKENS):

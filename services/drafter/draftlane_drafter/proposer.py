@@ -57,7 +57,9 @@ def matcher_for(grammars: Grammars, hold: Hold, chain: Chain, lane: CachedLane, 
 
 class Proposer:
     def __init__(self, model: Model, lanes: LaneTable, grammars: Grammars) -> None:
-        self._model, self._lanes, self._grammars = model, lanes, grammars
+        self._model = model
+        self._lanes = lanes
+        self._grammars = grammars
 
     def propose(self, holds: Sequence[Hold]) -> list[Chain]:
         chains = [Chain() for _ in holds]
@@ -81,7 +83,8 @@ class Proposer:
         return chains
 
     def _stem(self, hold: Hold, lane: CachedLane, tokens: list[int]) -> DraftInput:
-        entry, depth = hold.entry, min(hold.depth, MAX_DEPTH)
+        entry = hold.entry
+        depth = min(hold.depth, MAX_DEPTH)
         while depth > 1 and not self._lanes.make_room(lane, entry.end + depth - 1):
             depth -= 1
         draws = first_draw(entry)

@@ -27,20 +27,26 @@ class SuffixIndex:
         self._next = 0
 
     def learn(self, salt: bytes, tokens: Sequence[int]) -> None:
-        tokens, owner = tokens[1 - len(self._text) :], _owner(salt)
+        tokens = tokens[1 - len(self._text) :]
+        owner = _owner(salt)
         places = (self._next + np.arange(len(tokens) + 1)) % len(self._text)
-        self._text[places], self._owners[places], self._next = [*tokens, _END], owner, int(places[-1]) + 1
+        self._text[places] = [*tokens, _END]
+        self._owners[places] = owner
+        self._next = int(places[-1]) + 1
         for slots in self._slots(owner, tokens[:-1]):
             self._places[slots] = places[1:-1]
 
     def follow(self, salt: bytes, tokens: Sequence[int], depth: int) -> tuple[list[int], int]:
         """What came after the longest match with the end of `tokens`, the latest of those, and the match's length."""
-        tail, owner = tokens[-LONGEST_MATCH:], _owner(salt)
-        best, best_place = 0, 0
+        tail = tokens[-LONGEST_MATCH:]
+        owner = _owner(salt)
+        best = 0
+        best_place = 0
         for level, slots in reversed(list(enumerate(self._slots(owner, tail)))):
             place = int(self._places[slots[-1]])
             if (match := common_length(self._read(owner, place - 1, len(tail), -1), reversed(tail))) > best:
-                best, best_place = match, place
+                best = match
+                best_place = place
             if best >= min(2**level, len(tail)):
                 break
         return self._read(owner, best_place, depth, 1) if best else [], best
@@ -52,7 +58,8 @@ class SuffixIndex:
 
     def _slots(self, owner: np.uint64, tokens: Sequence[int]) -> list[NDArray[np.uint64]]:
         """For each level, the slot of the run that ends at each token. Near the start, the run is shorter."""
-        hashes, found = (np.array(tokens, np.uint64) + owner) * _MULTIPLIER, []
+        hashes = (np.array(tokens, np.uint64) + owner) * _MULTIPLIER
+        found = []
         for level in range(_LEVELS):
             hashes ^= hashes >> np.uint64(32)
             found.append(hashes % np.uint64(len(self._places)))

@@ -13,9 +13,11 @@ from draftlane_runtime.cache.pages import PagePool, pages_for
 from draftlane_runtime.machine import processor_name, spare_memory_bytes
 
 DEFAULT_BYTES = 256 * 2**20
-_LEAST_BYTES, _MOST_BYTES = 2**16, 2**36
+_LEAST_BYTES = 2**16
+_MOST_BYTES = 2**36
 _LIVE_TOKENS = 2**21  # in all lanes together, at about 80 bytes each
-_MAX_ROWS, _ANY_TOKEN = 4096, 2**31 - 1
+_MAX_ROWS = 4096
+_ANY_TOKEN = 2**31 - 1
 
 
 class SuffixService(DrafterServicer):
@@ -26,7 +28,8 @@ class SuffixService(DrafterServicer):
 
     @classmethod
     def load(cls, model: str, options: Mapping[str, Any], progress: Callable[[str, int, int], None]) -> Self:
-        size, most = DEFAULT_BYTES if options["cache_bytes"] is None else options["cache_bytes"], spare_memory_bytes()
+        size = DEFAULT_BYTES if options["cache_bytes"] is None else options["cache_bytes"]
+        most = spare_memory_bytes()
         if not _LEAST_BYTES <= size <= min(most, _MOST_BYTES):
             raise DraftlaneError(f"--kv-cache-size must be from 64KiB to {min(most, _MOST_BYTES) // 2**20}MiB here")
         return cls(size, options["max_context"] or _LIVE_TOKENS)
@@ -45,7 +48,8 @@ class SuffixService(DrafterServicer):
             return Chain(status_of(refusal))
         self.lanes.commit(lane, tokens)
         drafts, match = self._suffixes.follow(lane.salt, lane.history.tokens, min(hold.depth, MAX_DEPTH))
-        chances, chance = [], 1.0
+        chances = []
+        chance = 1.0
         for length, _ in enumerate(drafts, LONGEST_MATCH if match == len(lane.history) else match):
             chance *= length / (length + 3)  # a raw guess, which the coordinator calibrates
             chances.append(chance)

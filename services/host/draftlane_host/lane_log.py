@@ -14,7 +14,8 @@ class LaneLog:
     """It holds counts only, and no token. A lane with no request id, such as one for timing, gets no line."""
 
     def __init__(self, tracer: Tracer, request_id: str, traceparent: str) -> None:
-        self.request_id, self.calls = request_id[:_MAX_ID_LENGTH], 0
+        self.request_id = request_id[:_MAX_ID_LENGTH]
+        self.calls = 0
         self._opened_at = time.monotonic()
         self._span: Span = INVALID_SPAN
         if traceparent:
@@ -26,5 +27,6 @@ class LaneLog:
         self._span.set_attribute("draftlane.request_id", self.request_id)
         self._span.end()
         if self.request_id:
-            event, seconds = "lane expired" if expired else "lane released", time.monotonic() - self._opened_at
+            event = "lane expired" if expired else "lane released"
+            seconds = time.monotonic() - self._opened_at
             structlog.get_logger().info(event, request_id=self.request_id, seconds=round(seconds, 3), **counts)

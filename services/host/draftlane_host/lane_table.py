@@ -16,7 +16,8 @@ from draftlane_proto.messages import Entry, Outcome, Status
 from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool, PageTable
 from draftlane_runtime.cache.prefix_cache import PrefixCache
 
-MAX_KEY_LENGTH, MAX_SALT_BYTES = 128, 64
+MAX_KEY_LENGTH = 128
+MAX_SALT_BYTES = 64
 _MAX_RELEASED_KEYS = 4096  # a call that is late by more lanes than this revives one only until it expires
 
 
@@ -80,8 +81,12 @@ class LaneTable:
         share_prefixes: bool = False,
         on_end: Callable[[CachedLane], None] = lambda lane: None,
     ) -> None:
-        self.pages, self.max_context, self.vocabulary_size, self._clock = pages, max_context, vocabulary_size, clock
-        self.prefixes, self._on_end = PrefixCache(pages) if share_prefixes else None, on_end
+        self.pages = pages
+        self.max_context = max_context
+        self.vocabulary_size = vocabulary_size
+        self._clock = clock
+        self.prefixes = PrefixCache(pages) if share_prefixes else None
+        self._on_end = on_end
         self.draining = False
         self.id_limit = vocabulary_size  # that every token must be below
         self.tracer: Tracer = NoOpTracer()
@@ -105,11 +110,14 @@ class LaneTable:
         lane.log.calls += 1
         if entry.sequence < lane.sequence:
             raise InvalidRequestError("a later call for this lane has already arrived")
-        lane.sequence, lane.used_at, lane.version = entry.sequence, self._clock(), lane.version + 1
+        lane.version += 1
+        lane.used_at = self._clock()
+        lane.sequence = entry.sequence
         lane.prompt_length = entry.prompt_length
         if entry.salt != lane.salt:
             self._roll_back(lane, 0)
-            lane.salt, lane.matcher = entry.salt, None
+            lane.salt = entry.salt
+            lane.matcher = None
         reusable = entry.tokens[: len(entry.tokens) - logit_rows]
         if entry.earlier:
             self._resume(lane, 0, [*entry.earlier, *reusable])
@@ -149,7 +157,8 @@ class LaneTable:
         room beyond that, the lane keeps only `spare` tokens'."""
         before = len(lane.history.tokens)
         lane.history.extend(tokens)
-        lane.committed, lane.used_at = len(lane.history.tokens), self._clock()
+        lane.committed = len(lane.history.tokens)
+        lane.used_at = self._clock()
         if drafts:
             lane.history.extend(drafts)
         self.pages.resize(lane.pages, len(lane.history.tokens) + spare)
@@ -174,8 +183,10 @@ class LaneTable:
         With window pages, it may be left with fewer than `position`.
         """
         self._roll_back(lane, own := position + common_length(lane.history.tokens[position:], tokens))
-        index, more = own // PAGE_TOKENS, tokens[own - position :]
-        found, length = list[int](), 0
+        index = own // PAGE_TOKENS
+        more = tokens[own - position :]
+        found = list[int]()
+        length = 0
         if self.prefixes and more and index == lane.published:
             found = self.prefixes.find(
                 lane.salt, lane.pages, index, [*lane.history.tokens[index * PAGE_TOKENS :], *more]
@@ -186,7 +197,8 @@ class LaneTable:
         if length > own:
             self.pages.adopt(lane.pages, index, found[: length // PAGE_TOKENS - index])
             lane.history.extend(more[: length - own])
-            lane.committed, lane.published = length, length // PAGE_TOKENS
+            lane.committed = length
+            lane.published = length // PAGE_TOKENS
             lane.cached_tokens += length - own
         elif (length := self.pages.resumable(lane.pages, own)) < own:
             self._roll_back(lane, length)
@@ -195,7 +207,8 @@ class LaneTable:
     def _roll_back(self, lane: CachedLane, length: int) -> None:
         lane.history.truncate(length)
         self.pages.resize(lane.pages, length)
-        lane.committed, lane.published = length, min(lane.published, length // PAGE_TOKENS)
+        lane.published = min(lane.published, length // PAGE_TOKENS)
+        lane.committed = length
         lane.cached_tokens = min(lane.cached_tokens, length)
 
     def _check(self, entry: Entry) -> None:

@@ -12,10 +12,13 @@ from draftlane_proto.errors import DraftlaneError
 
 class _ServiceCollector(Collector):
     def __init__(self, service: Service, role: str) -> None:
-        self._service, self._role = service, role
+        self._service = service
+        self._role = role
 
     def collect(self) -> Iterator[Metric]:
-        service, pages, totals = self._service, self._service.lanes.pages, self._service.totals
+        service = self._service
+        pages = self._service.lanes.pages
+        totals = self._service.totals
         for kind, name, meaning, value in (
             (GaugeMetricFamily, "lanes", "Lanes in the cache.", len(service.lanes)),
             (GaugeMetricFamily, "cache_pages", "Pages in the KV cache.", pages.total),

@@ -34,7 +34,8 @@ class ModelService(Service, Generic[LoadedModel]):
             device_id=model.backend.device_id,
             grammar_engine=ENGINE,
         )
-        self.model, self.grammars = model, Grammars(model.vocabulary, model.runner.config.vocabulary_size)
+        self.model = model
+        self.grammars = Grammars(model.vocabulary, model.runner.config.vocabulary_size)
         if refused := model.backend.refused_tilings:
             structlog.get_logger().warning("large passes will be slower: these tilings change bits", tilings=refused)
 

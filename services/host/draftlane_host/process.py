@@ -66,7 +66,8 @@ def _serve_rank(rank: int, launch: Launch, store_file: str) -> NoReturn:
 
 def _serve(rank: int, launch: Launch, *, has_ranks: bool, store_file: str | None = None) -> NoReturn:
     configure_logs(launch.role, launch.log_level, **({"rank": rank} if has_ranks else {}))
-    log, telemetry = structlog.get_logger(), Telemetry.from_environment(launch.role)
+    log = structlog.get_logger()
+    telemetry = Telemetry.from_environment(launch.role)
     server: Server | None = None
     pulse: Pulse | None = None
     # After a 0, torchrun would wait minutes for those on other machines, which may have gone.

@@ -23,7 +23,8 @@ from draftlane_runtime.backend.mirror import announced_calls
 from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.model import ModelOptions
 
-_PULSE_SECONDS, _POLL_SECONDS = 0.5, 0.05
+_PULSE_SECONDS = 0.5
+_POLL_SECONDS = 0.05
 _LOADING_SECONDS = 120.0  # of silence, since a compiler may hold the GIL for long
 _MEETING = timedelta(minutes=30)  # another machine may still be pulling its image
 _GRACE_SECONDS = 2.0  # for the others to end by themselves once one has, and as long again before they are killed
@@ -80,7 +81,9 @@ class Pulse:
         self.wants_to_stop = False  # rank 0 then drains, whichever rank was told
         self.is_loading = True
         self.on_loss: Callable[[], None] = lambda: None
-        self._is_over, self._rank, self._timeout = False, ranks.rank, timeout
+        self._is_over = False
+        self._rank = ranks.rank
+        self._timeout = timeout
         with talking():
             self._group = dist.new_group(timeout=_MEETING)
         self._thread = threading.Thread(target=self._beat, daemon=True)
@@ -129,7 +132,8 @@ def follow(
     name: str, fields: Mapping[str, Any], on_ready: Callable[[], object], on_error: Callable[[Exception], object]
 ) -> None:
     """As any rank but 0. A pass is queued as soon as it comes, so that a target can run ahead."""
-    model, waiting = load_model(name, options := ModelOptions(**fields)), ThreadPoolExecutor(1)
+    model = load_model(name, options := ModelOptions(**fields))
+    waiting = ThreadPoolExecutor(1)
     assert isinstance(options.group, Ranks)
 
     def wait_for(result: Callable[[], object]) -> None:

@@ -36,7 +36,8 @@ class Server:
         keepalive_ms: int = KEEPALIVE_MS,
     ) -> None:
         self.service = service
-        self._lane_idle_seconds, self._stall_seconds = lane_idle_seconds, stall_seconds
+        self._lane_idle_seconds = lane_idle_seconds
+        self._stall_seconds = stall_seconds
         self._server = grpc.server(ThreadPoolExecutor(_CALL_THREADS), options=server_options(keepalive_ms))
         self._health = health or Health()
         model_pb2_grpc.add_ModelServiceServicer_to_server(service, self._server)
@@ -67,7 +68,8 @@ class Server:
 
     def fail(self) -> None:
         """It will serve no more."""
-        self.service.device_lost = self.service.stalled = True
+        self.service.device_lost = True
+        self.service.stalled = True
         self._report_health()
 
     def _report_health(self) -> None:
@@ -75,7 +77,9 @@ class Server:
         self._health.set(live=live, ready=live and not self.service.lanes.draining, services=self._names)
 
     def _look_after(self) -> None:
-        log, service, lock = structlog.get_logger(), self.service, self.service.lock
+        log = structlog.get_logger()
+        service = self.service
+        lock = self.service.lock
         while not service.stopping.wait(min(1.0, self._lane_idle_seconds / 4, self._stall_seconds / 4)):
             if service.stalled != (service.device_lost or lock.busy_seconds > self._stall_seconds):
                 service.stalled = not service.stalled

@@ -62,10 +62,14 @@ class Service(model_pb2_grpc.ModelServiceServicer):
 
     def __init__(self, lanes: LaneTable, max_rows: int, **identity: Any) -> None:
         """`identity` is the fields of Info that say what is served."""
-        self.lanes, self.max_rows, self.identity = lanes, max_rows, identity
+        self.lanes = lanes
+        self.max_rows = max_rows
+        self.identity = identity
         self.instance_id = secrets.token_hex(8)
-        self.lock, self.totals = ModelLock(), CallTotals()
-        self.stalled, self.stopping = False, threading.Event()  # the server's to set
+        self.lock = ModelLock()
+        self.totals = CallTotals()
+        self.stalled = False  # set by the server
+        self.stopping = threading.Event()  # set by the server
         self.device_lost = False
 
     @abstractmethod
@@ -91,15 +95,18 @@ class Service(model_pb2_grpc.ModelServiceServicer):
         self, context: grpc.ServicerContext, lanes: Sequence[model_pb2.LaneEntry] = ()
     ) -> Iterator[model_pb2.CallReport]:
         """Runs the block in its turn, then fills in the report. With lanes, it also has the device to itself."""
-        report, wait = model_pb2.CallReport(), self.wait_for_device if lanes else lambda: None
+        report = model_pb2.CallReport()
+        wait = self.wait_for_device if lanes else lambda: None
         with self.reporting_errors(context, lanes), self.lock.turn(context.is_active, wait) as timing:
             yield report
             self.describe(report)
-        report.queue_ms, report.compute_ms = timing.queue_ms, timing.compute_ms
+        report.queue_ms = timing.queue_ms
+        report.compute_ms = timing.compute_ms
         self.totals.add(report)
 
     def describe(self, report: model_pb2.CallReport) -> None:
-        report.instance_id, report.free_pages = self.instance_id, self.lanes.pages.spare
+        report.instance_id = self.instance_id
+        report.free_pages = self.lanes.pages.spare
         report.draining = self.lanes.draining
 
     @contextmanager

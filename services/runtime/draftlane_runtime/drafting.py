@@ -18,7 +18,8 @@ from draftlane_runtime.runner import ModelRunner, Span
 from draftlane_runtime.sampler import Sampler, SampleRequest
 
 # A raw guess at a draft's chance, from how clearly it beat the second choice: 1 - doubt * exp(-decay * margin).
-_DOUBT, _DECAY = 0.7, 0.55
+_DOUBT = 0.7
+_DECAY = 0.55
 _DRAFT = np.dtype("i4, f4, i4")
 
 Draft = tuple[int, float, int]
@@ -48,7 +49,8 @@ class Chains:
     def __init__(
         self, inputs: InputBatch, sampler: Sampler, *, confidences: Tensor | None = None, carried: Tensor | None = None
     ) -> None:
-        self._inputs, self._sampler = inputs, sampler
+        self._inputs = inputs
+        self._sampler = sampler
         self._drafts = inputs.backend.zeros(inputs.max_rows * (MAX_DEPTH + 1), _DRAFT.itemsize // 4, dtype=torch.int32)
         self._advance = inputs.backend.program(inputs.max_rows, inputs.on_device.draw_count)
         self._advance.advance(inputs.on_device, self._drafts, _DOUBT, _DECAY, confidences=confidences, carried=carried)
@@ -59,7 +61,8 @@ class Chains:
     ) -> list[list[Draft]]:
         """Ends the call. Each pass leaves a row of logits for every chain that goes on, and `later_pass` takes a count
         of those."""
-        drafting, launches = [stem for stem in stems if stem.depth], list(first_pass)
+        drafting = [stem for stem in stems if stem.depth]
+        launches = list(first_pass)
         slots = [0, *accumulate(stem.depth + 1 for stem in drafting)]
         sample, _ = self._sampler.stage([stem.draws for stem in drafting])
         chains = [CHAIN.pack(at, at + s.depth - 1, 1.0, s.min_chance) for at, s in zip(slots, drafting, strict=False)]
@@ -71,7 +74,8 @@ class Chains:
             launches += (sample, lanes), (self._advance, lanes)
         (fetched,), _ = self._inputs.backend.run(self._inputs.finish(launches, [self._drafts[: slots[-1]]]))
 
-        drafts, starts = fetched.reshape(-1).view(_DRAFT).tolist(), iter(slots)
+        drafts = fetched.reshape(-1).view(_DRAFT).tolist()
+        starts = iter(slots)
         return [self._read(drafts, next(starts), stem.depth) if stem.depth else [] for stem in stems]
 
     @staticmethod
@@ -81,7 +85,8 @@ class Chains:
 
 class DraftLoop:
     def __init__(self, inputs: InputBatch, runner: ModelRunner, sampler: Sampler) -> None:
-        self._runner, self._chains = runner, Chains(inputs, sampler)
+        self._runner = runner
+        self._chains = Chains(inputs, sampler)
 
     def draft(self, stems: Sequence[DraftInput]) -> list[list[Draft]]:
         """Afterwards a lane's pages hold its tokens, and all its drafts but the last."""

@@ -22,7 +22,8 @@ def find_variance(runner: ModelRunner, sampler: Sampler, pool: PagePool, most_to
     """Says what differed, if anything did. Every page must be free."""
     length = min(most_tokens, runner.max_context, max(1, pool.free - 1) * PAGE_TOKENS)
     tokens = random.Random(0).choices(range(runner.config.vocabulary_size), k=length)
-    pages, other_pages = PageTable(), PageTable()
+    pages = PageTable()
+    other_pages = PageTable()
     pool.resize(pages, length)
     has_neighbours = pool.resize(other_pages, 1)
     neighbour = Span(tokens[-1:], 0, Fork.whole(other_pages), 0)  # all write the same keys to the same place
@@ -39,7 +40,8 @@ def find_variance(runner: ModelRunner, sampler: Sampler, pool: PagePool, most_to
             for choice, logits in zip(choices, runner.logits, strict=False):
                 yield xxhash.xxh3_64_digest(logits.cpu().nan_to_num().numpy().data), choice
 
-    whole, ragged = list(rows([(runner.max_rows, 0)], pages)), list(rows(_RAGGED, PageTable(pages[::-1])))
+    whole = list(rows([(runner.max_rows, 0)], pages))
+    ragged = list(rows(_RAGGED, PageTable(pages[::-1])))
     pool.resize(other_pages, 0)
     pool.resize(pages, 0)
     differing = [position for position in range(length) if whole[position] != ragged[position]]

@@ -33,7 +33,8 @@ def _allowed_cores() -> list[int]:
 
 def crowded_cores_id(threads: int, root: Path = Path("/")) -> str:
     """Names this machine's cores that we may run on, unless they have room for as many threads again."""
-    cores, machine = _allowed_cores(), _read(root / "proc/sys/kernel/random/boot_id") or platform.node()
+    cores = _allowed_cores()
+    machine = _read(root / "proc/sys/kernel/random/boot_id") or platform.node()
     has_room = 2 * threads <= min(len(cores), psutil.cpu_count(logical=False) or len(cores))
     return "" if has_room else hashlib.sha256(f"{machine} {cores}".encode()).hexdigest()[:16]
 

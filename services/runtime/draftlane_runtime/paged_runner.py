@@ -19,8 +19,12 @@ class PagedRunner:
     """A KV cache, with the page tables and page copies that every call brings up to date."""
 
     def __init__(self, config: ModelConfig, inputs: InputBatch, size: CacheSize, cache_dtype: torch.dtype) -> None:
-        self.config, self.max_rows, self.max_context, self._size = config, inputs.max_rows, inputs.max_context, size
-        self.inputs, self.cache = inputs, KVCache(config.cache_specs, inputs.backend, size, cache_dtype)
+        self.config = config
+        self.max_rows = inputs.max_rows
+        self.max_context = inputs.max_context
+        self._size = size
+        self.inputs = inputs
+        self.cache = KVCache(config.cache_specs, inputs.backend, size, cache_dtype)
         self._windows = WindowedPool(size, self._copy_page) if size.window_pages else None
         self.pages = self._windows or PagePool(size.pages, self._copy_page)
         self._tables = DevicePageTables(inputs, size.pages, self._windows)
@@ -44,7 +48,8 @@ class PagedRunner:
         self._page_copies += source, destination
 
     def _views(self, lanes: Tensor, positions: Tensor, extra_pages: Tensor | None = None) -> list[CacheView]:
-        words, views = self.inputs.on_device.words, []
+        words = self.inputs.on_device.words
+        views = []
         for (pages, *more), spec in zip(self.cache.layers, self.config.cache_specs, strict=True):
             view = CacheView(
                 pages=pages,
@@ -72,7 +77,8 @@ class PagedRunner:
         self.inputs.fill("copy_count", [len(self._page_copies) // 2])
 
     def _stage_copies(self) -> Launch:
-        copies, self._page_copies = self._page_copies, []
+        copies = self._page_copies
+        self._page_copies = []
         self.inputs.fill("page_copies", copies)
         if self._window_copies:
             self.inputs.fill("window_copies", self._window_copies)

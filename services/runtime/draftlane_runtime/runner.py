@@ -48,7 +48,9 @@ class ModelRunner(PagedRunner):
         taps: Taps | None = None,
     ) -> None:
         super().__init__(config, inputs, size, cache_dtype)
-        self.taps, backend, tensors = taps, inputs.backend, inputs.on_device
+        self.taps = taps
+        backend = inputs.backend
+        tensors = inputs.on_device
         self.logits = backend.activations(self.max_rows, config.vocabulary_size)  # on the device
         self._all_rows = backend.program(self.max_rows, tensors.row_count)
         self._all_rows.store_tokens(tensors, self.cache.tokens)
@@ -76,7 +78,8 @@ class ModelRunner(PagedRunner):
 
     def stage(self, spans: Sequence[Span]) -> list[Launch]:
         """Begins a call with these spans, and returns what it must run for their pass."""
-        inputs, place = self.inputs, self._tables.place
+        inputs = self.inputs
+        place = self._tables.place
         self._begin_call()
         tokens: list[int] = []
         lanes: list[int] = []
@@ -85,8 +88,11 @@ class ModelRunner(PagedRunner):
         extra_pages: dict[int, Sequence[int]] = {}
         most_tokens = inputs.table_size * PAGE_TOKENS
         for span in spans:
-            first_row, count, position = len(tokens), len(span.tokens), span.position
-            end, room = position + count, count_pages(span.pages) * PAGE_TOKENS
+            first_row = len(tokens)
+            count = len(span.tokens)
+            position = span.position
+            end = position + count
+            room = count_pages(span.pages) * PAGE_TOKENS
             if not (
                 0 <= position < end <= room <= most_tokens and end <= self.max_context and span.logit_rows <= count
             ):
@@ -133,7 +139,8 @@ class ModelRunner(PagedRunner):
         self.inputs.fill(table, starts)
 
     def _check_tree(self, span: Span) -> None:
-        rows, extra_pages = range(span.position, span.position + len(span.tokens)), span.extra_pages or {}
+        rows = range(span.position, span.position + len(span.tokens))
+        extra_pages = span.extra_pages or {}
         if len(span.wanted) + span.logit_rows > len(rows) or not all(at in rows for at in (*span.wanted, *extra_pages)):
             raise ValueError(f"the tree at [{rows.start}, {rows.stop}) is outside the runner's limits")
         for pages in extra_pages.values():

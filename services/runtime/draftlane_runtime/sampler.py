@@ -54,7 +54,9 @@ class Sampler:
         trace: Tensor | None = None,
     ) -> None:
         """See Program.sample."""
-        self._inputs, self._vocabulary_size, backend = inputs, logits.shape[1], inputs.backend
+        self._inputs = inputs
+        self._vocabulary_size = logits.shape[1]
+        backend = inputs.backend
         self.results = inputs.on_device.results  # a row's first word is its token, or -1 if it is not finite
         bans = torch.tensor([token for token in eos_token_ids if token < self._vocabulary_size], dtype=torch.int32)
         self._program = backend.program(inputs.max_rows, inputs.on_device.draw_count)
@@ -88,10 +90,13 @@ class Sampler:
         return None if token < 0 else Choice(token, kept, margin, logprob, top, runner_up)
 
     def _settings(self, lane: SampleRequest) -> bytes:
-        sampling, bias_start, bias_count = lane.sampling, 0, 0
+        sampling = lane.sampling
+        bias_start = 0
+        bias_count = 0
         if sampling.logit_bias:
             biases = {token: bias for token, bias in sampling.logit_bias.items() if token < self._vocabulary_size}
-            bias_start, bias_count = self._inputs.append(list(biases)), len(biases)
+            bias_start = self._inputs.append(list(biases))
+            bias_count = len(biases)
             self._inputs.append(array("f", biases.values()).tobytes())
         first = lane.position + 1 - lane.rows
         mask_start = self._inputs.append(b"".join(lane.masks)) if lane.masks else 0

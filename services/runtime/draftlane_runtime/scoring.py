@@ -44,13 +44,15 @@ def score_tree(
     """
     borrowed = PageTable()
     try:
-        paths, start = paths_of(branches), position + len(trunk)
+        paths = paths_of(branches)
+        start = position + len(trunk)
         # The first path goes on in the lane's last page. Each other one starts a page where it leaves the one before.
         forks = [len(pages) * PAGE_TOKENS, *(start + shared for _, shared in paths[1:])]
         counts = [pages_for(start + len(path)) - at // PAGE_TOKENS for (path, _), at in zip(paths, forks, strict=True)]
         if not model.pages.resize(borrowed, sum(counts) * PAGE_TOKENS):
             return None
-        spare, segments = iter(borrowed), list[_Segment]()
+        spare = iter(borrowed)
+        segments = list[_Segment]()
         owners: dict[tuple[int, ...], list[_Segment]] = {}  # by path, for each of its positions from `position` on
         along: list[_Segment] = []
         for (path, shared), count in zip(paths, counts, strict=True):

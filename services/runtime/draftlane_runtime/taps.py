@@ -33,7 +33,9 @@ def tap_tables(num_slots: int, max_rows: int) -> dict[str, int]:
 
 class Taps:
     def __init__(self, inputs: InputBatch, width: int, num_slots: int) -> None:
-        self._inputs, backend, rows = inputs, inputs.backend, inputs.max_rows
+        self._inputs = inputs
+        backend = inputs.backend
+        rows = inputs.max_rows
         self.matrices = [backend.blank_matrix(width, width) for _ in range(num_slots)]
         self.tensors = TapTensors(
             count=inputs.table("tap_count"),
@@ -61,7 +63,8 @@ class Taps:
         self._inputs.fill("tap_count", [self._rows])
         if not spans:
             return
-        slots, self._used_slots = [_UNUSED] * len(self.matrices), []
+        slots = [_UNUSED] * len(self.matrices)
+        self._used_slots = []
         for placed in dict.fromkeys(placed for placed, _ in spans if placed):
             fusion = placed.fusion
             self._used_slots += placed.slots
@@ -78,5 +81,6 @@ class Taps:
 
         It is a call of its own so that it is timed apart: that time belongs in a hold's price.
         """
-        rows, programs = self._rows, [*(self._products[slot] for slot in self._used_slots), self._narrow]
+        rows = self._rows
+        programs = [*(self._products[slot] for slot in self._used_slots), self._narrow]
         return self._inputs.finish([(program, rows) for program in programs], [self._features[:rows]])

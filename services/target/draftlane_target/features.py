@@ -29,11 +29,13 @@ class Tapping:
 
     def take(self, fused: NDArray[Any], position: int, rows: Sequence[int], room: int) -> list[Features]:
         """`rows` are those of its window that the lane commits, from `position` on. The latest `room` are kept."""
-        own_start, found = self.first_row + len(self.recompute), []
+        own_start = self.first_row + len(self.recompute)
+        found = []
         earlier = range(self.first_row, own_start)
         for start, chosen in ((position, [own_start + row for row in rows]), (self.recompute.start, earlier)):
             if count := min(room, len(chosen)):
-                first, last = chosen[-count], chosen[-1]  # only a leaf's row stands apart
+                first = chosen[-count]
+                last = chosen[-1]  # only a leaf's row stands apart
                 vectors = fused[first : last + 1] if last - first < count else fused[list(chosen[-count:])]
                 found.append(Features(start + len(chosen) - count, vectors.tobytes()))
                 room -= count

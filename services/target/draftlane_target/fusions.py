@@ -18,7 +18,9 @@ _EXPONENT = 0x7F80  # of a bf16
 
 class Fusions:
     def __init__(self, model: Model, clock: Callable[[], float]) -> None:
-        self._backend, self._config, self._clock = model.backend, model.runner.config, clock
+        self._backend = model.backend
+        self._config = model.runner.config
+        self._clock = clock
         self._matrices = model.runner.taps.matrices if model.runner.taps else []
         self.max_taps = len(self._matrices)
         self._lock = threading.Lock()  # for uploads. A pass only looks a fusion up, and must not wait for one
@@ -40,7 +42,10 @@ class Fusions:
             raise InvalidRequestError(f"the head does not suit this target: {cause}")
         if self.use(fusion.digest):
             return
-        placed, digest, unwritten, num_written = self._place(fusion), hashlib.sha256(), bytearray(), 0
+        placed = self._place(fusion)
+        digest = hashlib.sha256()
+        unwritten = bytearray()
+        num_written = 0
         try:
             for piece in pieces:
                 digest.update(piece)
@@ -62,8 +67,10 @@ class Fusions:
 
     def _place(self, fusion: Fusion) -> PlacedFusion:
         with self._lock:
-            cutoff, by_age = self._clock() - _IDLE_SECONDS, sorted(self._placed, key=self._last_use)
-            kept, idle = set(by_age), [each for each in by_age if self._last_use(each) < cutoff]
+            cutoff = self._clock() - _IDLE_SECONDS
+            by_age = sorted(self._placed, key=self._last_use)
+            kept = set(by_age)
+            idle = [each for each in by_age if self._last_use(each) < cutoff]
             if any(each.fusion == fusion and each not in idle for each in kept):
                 raise NotNowError("another call is bringing the same fusion")
             kept -= {each for each in idle if each.fusion == fusion}
@@ -89,7 +96,8 @@ class Fusions:
 
     def _write(self, placed: PlacedFusion, num_written: int, unwritten: bytearray) -> int:
         """Some whole outputs of one tap's matrix, few enough not to hold a pass up. Returns how many."""
-        width, size = placed.fusion.hidden_size, placed.fusion.vector_bytes
+        width = placed.fusion.hidden_size
+        size = placed.fusion.vector_bytes
         tap, first = divmod(num_written, width)
         if count := min(len(unwritten) // size, width - first, PIECE_BYTES // size):
             weights = np.frombuffer(unwritten[: count * size], np.int16).reshape(count, width)

@@ -13,7 +13,9 @@ class Leaves:
     """Of one window. Its rows start at `first_row` in the lane, and its drafts at `first_draft`."""
 
     def __init__(self, pool: PagePool, pages: PageTable, first_row: int, first_draft: int, leaves: Sequence[Leaf]):
-        self._pool, self._pages, self._own = pool, pages, PageTable()
+        self._pool = pool
+        self._pages = pages
+        self._own = PageTable()
         self.leaves = leaves[: pool.free]
         self.spans: list[Span] = []
         self.extra_pages: defaultdict[int, list[int]] = defaultdict(list)  # for the window's own span
@@ -28,7 +30,8 @@ class Leaves:
         """Gives the lane the leaf's page in exchange for its own, and returns the leaf's place among them."""
         place = self.leaves.index(leaf)
         index = self.spans[place].position // PAGE_TOKENS
-        page, self._own[place] = self._own[place], self._pages[index]
+        page = self._own[place]
+        self._own[place] = self._pages[index]
         self._pages.put(index, page)
         return place
 

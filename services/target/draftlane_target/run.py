@@ -32,9 +32,12 @@ class Run:
     lane's token from one to the other."""
 
     def __init__(self, model: Model, lanes: LaneTable, verifier: Verifier) -> None:
-        self._model, self._lanes, self._verifier = model, lanes, verifier
+        self._model = model
+        self._lanes = lanes
+        self._verifier = verifier
         self._last: Pass | None = None
-        self._num_calls = self._sharing_passes = 0
+        self._num_calls = 0
+        self._sharing_passes = 0
 
     @property
     def can_queue_early(self) -> bool:
@@ -50,7 +53,8 @@ class Run:
         if last := self._last:
             for work in last.batch:
                 if rows and work.window.entry.key not in leaving and (more := self._successor(work, last.is_committed)):
-                    work.successor, rows = more, rows - 1
+                    work.successor = more
+                    rows -= 1
                     batch.append(more)
         if not (batch or verdicts):
             self._last = None
@@ -70,7 +74,8 @@ class Run:
             if following := work.successor:
                 following.tokens = list(work.verdict.tokens)
                 if self._has_ended(work):
-                    following.version, following.verdict.lane_key = -1, ""
+                    following.version = -1
+                    following.verdict.lane_key = ""
         return timing
 
     def _has_ended(self, work: Work) -> bool:
@@ -79,7 +84,9 @@ class Run:
         return bool(is_eos) or not tokens or work.version != work.lane.version
 
     def _successor(self, work: Work, is_committed: bool) -> Work | None:
-        window, lane, position = work.window, work.lane, work.position + len(work.tokens)
+        window = work.window
+        lane = work.lane
+        position = work.position + len(work.tokens)
         if not window.sample or work.version != lane.version or (is_committed and self._has_ended(work)):
             return None
         if 0 < window.max_length <= position + 1 or not self._lanes.make_room(lane, position + 1):

@@ -17,11 +17,14 @@ Wait = Callable[[], Fetched]
 def launch(model: Model, batch: Sequence[Work], submit: Callable[[Call], Wait]) -> list[Wait]:
     """Starts the pass, and then any that makes features. With a grammar, the sampler follows in a call of its own, so
     that masks are made while the pass runs."""
-    runner, sampler = model.runner, model.sampler
+    runner = model.runner
+    sampler = model.sampler
     spans, num_rows, digested = _spans(batch)
-    launches, forward = runner.stage(spans), None
+    launches = runner.stage(spans)
+    forward = None
     if any(work.matcher for work in batch):
-        forward, launches = model.backend.submit(runner.inputs.finish(launches)), []
+        forward = model.backend.submit(runner.inputs.finish(launches))
+        launches = []
     size = mask_bytes(runner.config.vocabulary_size)
     draws = sampler.stage([request for work in batch if work.tokens for request in _draws(work, size)])
     # Logits go a row at a time, since copying several from a GPU would first allocate there.
@@ -37,7 +40,8 @@ def scoring(alternatives: int) -> Sampling:
 
 def _both(first: Wait, second: Wait) -> Wait:
     def wait() -> Fetched:
-        device_ms, fetched = first().device_ms, second()
+        device_ms = first().device_ms
+        fetched = second()
         return Fetched(fetched.arrays, device_ms + fetched.device_ms)
 
     return wait
@@ -46,12 +50,18 @@ def _both(first: Wait, second: Wait) -> Wait:
 def _spans(batch: Sequence[Work]) -> tuple[list[Span], int, list[int]]:
     """Also numbers each work's rows. Returns how many rows of logits there are, and which need digests."""
     spans: list[Span] = []
-    row, pass_rows, digested = 0, 0, list[int]()
+    row = 0
+    pass_rows = 0
+    digested = list[int]()
     for work in batch:
         if not (tokens := [*work.tokens, *work.drafts]):
             continue
-        window, leaves, tapping, first_span = work.window, work.leaves, work.tapping, len(spans)
-        scored, count = len(window.scored), 1 + len(work.drafts) if window.sample else 0
+        window = work.window
+        leaves = work.leaves
+        tapping = work.tapping
+        first_span = len(spans)
+        scored = len(window.scored)
+        count = 1 + len(work.drafts) if window.sample else 0
         spans += tapping.spans(work.lane) if tapping else ()
         spans.append(
             Span(tokens, work.position, work.lane.pages, scored + count, (), leaves.extra_pages if leaves else None)
@@ -69,10 +79,13 @@ def _spans(batch: Sequence[Work]) -> tuple[list[Span], int, list[int]]:
 
 
 def _draws(work: Work, mask_size: int) -> list[SampleRequest]:
-    window, entry, end = work.window, work.window.entry, work.position + len(work.tokens)
+    window = work.window
+    entry = work.window.entry
+    end = work.position + len(work.tokens)
     requests = []
     if scored := window.scored:  # each row may choose only the token that is asked about
-        last, masks = end - window.sample, [only(token, mask_size) for token in scored]
+        last = end - window.sample
+        masks = [only(token, mask_size) for token in scored]
         requests.append(SampleRequest(scoring(window.scored_alternatives), last, 0, len(scored), masks))
     if not window.sample:
         return requests

@@ -22,7 +22,8 @@ class Requests:
     """A stream's. gRPC can only wait for one, so during a run another thread does."""
 
     def __init__(self, stream: Iterator[StepRequest]) -> None:
-        self._stream, self._reader = stream, ThreadPoolExecutor(1)
+        self._stream = stream
+        self._reader = ThreadPoolExecutor(1)
         self._reads: deque[Future[StepRequest | None]] = deque()
 
     def __iter__(self) -> Iterator[StepRequest]:
@@ -63,13 +64,19 @@ class RunServer:
         is_wanted: Callable[[], bool],
     ) -> None:
         """`check` refuses a request, or says how many rows it has."""
-        self._service, self._run, self._requests = service, run, requests
-        self._check, self._is_wanted = check, is_wanted
-        self._passes_left, self._device_free_at = 0, 0.0
+        self._service = service
+        self._run = run
+        self._requests = requests
+        self._check = check
+        self._is_wanted = is_wanted
+        self._passes_left = 0
+        self._device_free_at = 0.0
 
     def responses(self, first: StepRequest) -> Iterator[tuple[StepResponse, list[StepRequest]]]:
         """Each with the requests that it answers."""
-        lock, run, arrived = self._service.lock, self._run, time.monotonic()
+        lock = self._service.lock
+        run = self._run
+        arrived = time.monotonic()
         with lock.turn(self._is_wanted):
             current = self._queue([first])
         current.queued_at = arrived
@@ -88,8 +95,10 @@ class RunServer:
             current = following
 
     def _queue(self, taken: list[StepRequest]) -> _Queued:
-        started, max_rows = time.monotonic(), self._service.max_rows
-        rows, keys = sum(map(self._check, taken)), {each.lane.key for request in taken for each in request.windows}
+        started = time.monotonic()
+        max_rows = self._service.max_rows
+        rows = sum(map(self._check, taken))
+        keys = {each.lane.key for request in taken for each in request.windows}
 
         def fits(request: StepRequest) -> bool:
             return rows + self._check(request) <= max_rows and keys.isdisjoint(w.lane.key for w in request.windows)
@@ -111,7 +120,8 @@ class RunServer:
 
     def _response(self, done: _Queued, report: CallReport, *, running: bool) -> StepResponse:
         """A pass's queue is the time that it could have had the device, and another caller did."""
-        now, verdicts = time.monotonic(), done.work.verdicts if done.work else []
+        now = time.monotonic()
+        verdicts = done.work.verdicts if done.work else []
         report.compute_ms = report.device_ms + report.features_ms + done.host_ms
         report.queue_ms = max(0.0, (now - max(done.queued_at, self._device_free_at)) * 1000 - report.compute_ms)
         self._device_free_at = now

@@ -33,7 +33,9 @@ class PassTiming(NamedTuple):
 
 class Verifier:
     def __init__(self, model: Model, lanes: LaneTable, grammars: Grammars) -> None:
-        self._model, self._lanes, self._grammars = model, lanes, grammars
+        self._model = model
+        self._lanes = lanes
+        self._grammars = grammars
         self.fusions = Fusions(model, time.monotonic)
 
     def step(self, windows: Sequence[Window | Status]) -> tuple[list[Verdict], PassTiming]:
@@ -54,7 +56,8 @@ class Verifier:
 
     def open(self, windows: Sequence[Window | Status]) -> tuple[list[Verdict], list[Work]]:
         """A verdict for each, and the work that will fill in those that are not refusals."""
-        verdicts, batch = [], []
+        verdicts = []
+        batch = []
         for window in windows:
             if isinstance(window, Status):
                 verdicts.append(Verdict(window))
@@ -69,9 +72,12 @@ class Verifier:
     def commit(self, batch: Sequence[Work], fetched: Fetched, fused: Fetched | None = None) -> PassTiming:
         results, *logits = fetched.arrays
         tapped: list[tuple[Work, list[int]]] = []
-        sampled, unread_logits = results[:, 0].tolist(), iter(logits)
+        sampled = results[:, 0].tolist()
+        unread_logits = iter(logits)
         for work in batch:
-            window, verdict, lane = work.window, work.verdict, work.lane
+            window = work.window
+            verdict = work.verdict
+            lane = work.lane
             rows = list(work.accepted_rows(sampled)) if work.drafts else [r for r in work.rows if sampled[r] >= 0]
             if window.scored:
                 scored = range(work.rows.start - len(window.scored), work.rows.start)
@@ -96,7 +102,8 @@ class Verifier:
         return PassTiming(fetched.device_ms, _give_features(tapped, fused) if fused else 0.0)
 
     def _open(self, window: Window) -> Work:
-        entry, logit_rows = window.entry, len(window.scored) + window.sample
+        entry = window.entry
+        logit_rows = len(window.scored) + window.sample
         if window.scored:
             scoring(window.scored_alternatives)
             if logit_rows > len(entry.tokens) or max(window.scored) >= self._lanes.vocabulary_size:
@@ -134,14 +141,16 @@ class Verifier:
         return drafts
 
     def _fit_leaves(self, work: Work) -> Leaves | None:
-        size, window = self._model.runner.config.vocabulary_size, work.window
+        size = self._model.runner.config.vocabulary_size
+        window = work.window
         leaves = [leaf for leaf in window.leaves if leaf.accepted < len(work.drafts) and leaf.token < size]
         return Leaves(self._lanes.pages, work.lane.pages, work.position, window.entry.end, leaves) if leaves else None
 
 
 def _give_features(tapped: Sequence[tuple[Work, list[int]]], fused: Fetched) -> float:
     """Each work comes with its accepted rows of logits. Returns the milliseconds that features have taken."""
-    started, (vectors,) = time.monotonic(), fused.arrays
+    started = time.monotonic()
+    (vectors,) = fused.arrays
     room = MAX_FEATURE_BYTES // vectors[0].nbytes
     for work, rows in sorted(tapped, key=lambda each: len(each[0].tokens)):
         assert work.tapping

@@ -178,7 +178,9 @@ def test_a_resumed_cell_adds_to_its_evidence_with_prompts_of_its_own(load, secon
 
     first = run(5)
     first[1]["differences"] = [{"prompt": 0, "position": 3}]
-    again, lucky, lucky_alone = run(5, first), run(0.01, first), run(0.01)
+    again = run(5, first)
+    lucky = run(0.01, first)
+    lucky_alone = run(0.01)
     assert width(again) < width(first)
     assert first[1]["ratio_to_plain"] + 0.02 < lucky[1]["ratio_to_plain"] < lucky_alone[1]["ratio_to_plain"] - 0.02
     assert (again[1]["runs"], again[1]["tokens_equal"]) == (2, False)

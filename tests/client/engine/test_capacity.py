@@ -18,10 +18,8 @@ PAGE_BYTES = 8192
 async def test_lanes_are_preempted_and_resumed_under_cache_pressure(cluster, tiny, similar):
     requests = requests_for(8, max_tokens=100, frequency_penalty=0.5)
     expected = await undisturbed(cluster.target(tiny), requests)
-    target, drafter = (
-        cluster.target(tiny, cache_bytes=14 * PAGE_BYTES),
-        cluster.drafter(similar, cache_bytes=5 * PAGE_BYTES),
-    )
+    target = cluster.target(tiny, cache_bytes=14 * PAGE_BYTES)
+    drafter = cluster.drafter(similar, cache_bytes=5 * PAGE_BYTES)
     async with connect(target, drafter) as coordinator:
         assert list(map(content, await together(coordinator, requests))) == expected
     keys = {window.lane.key for call in target.requests for window in call.windows}
@@ -49,7 +47,8 @@ async def test_a_prompt_that_fills_the_whole_cache_is_refused_and_a_reply_is_cut
 
 
 async def test_cancelling_100_streams_empties_both_caches(cluster, tiny):
-    target, drafter = cluster.target(tiny), cluster.drafter(tiny)
+    target = cluster.target(tiny)
+    drafter = cluster.drafter(tiny)
     async with connect(target, drafter) as coordinator:
         tasks = [asyncio.create_task(coordinator.generate(request)) for request in requests_for(100, max_tokens=400)]
         await eventually(lambda: len(drafter.service.lanes) > 50)

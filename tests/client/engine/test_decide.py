@@ -32,7 +32,9 @@ async def test_candidates_are_scored_in_full_and_abstentions_say_why(cluster, tm
 
 @pytest.mark.parametrize("limits", [{"max_rows": 16}, {"cache_bytes": 110_000}, {"prefix_cache": False}], ids=str)
 async def test_packing_limits_and_other_streams_change_no_bit(cluster, tiny, limits):
-    roomy, target, requests = cluster.target(tiny), cluster.target(tiny, **limits), requests_for(2)
+    roomy = cluster.target(tiny)
+    target = cluster.target(tiny, **limits)
+    requests = requests_for(2)
     async with connect(roomy) as coordinator:
         alone = [(await coordinator.decide(CONTEXT, [each], cache_salt=each.text))[0] for each in QUESTIONS]
     async with connect(target) as coordinator:
@@ -45,7 +47,8 @@ async def test_packing_limits_and_other_streams_change_no_bit(cluster, tiny, lim
 
 
 async def test_its_passes_take_turns_with_the_streams_and_are_no_longer_than_a_prompts(cluster, tiny):
-    target, passes = cluster.target(tiny), []
+    target = cluster.target(tiny)
+    passes = []
     stage = target.model.runner.stage
 
     def noted(spans):

@@ -63,7 +63,9 @@ async def test_a_long_prompt_is_not_starved_by_a_stream_of_short_ones():
 
 @simulated
 async def test_prompts_that_refill_eight_streams_keep_the_gaps_between_tokens_even():
-    generator, firsts, streams = random.Random(0), itertools.count(1), []
+    generator = random.Random(0)
+    firsts = itertools.count(1)
+    streams = []
 
     async def user(engine):
         for _ in range(5):
@@ -90,7 +92,8 @@ async def test_a_survivors_own_streams_go_on_while_lanes_that_failed_over_are_re
         streams = [Stream(first, 1500, 1000) for first in range(1, 17)]
         tasks = [stream.start(engine) for stream in streams]
         await until(lambda: all(stream.arrivals for stream in streams))
-        own, killed_at = set(survivor.passes[-1].rows), now()
+        own = set(survivor.passes[-1].rows)
+        killed_at = now()
         lost.kill()
         await asyncio.gather(*tasks)
     assert len(own) == 8
@@ -107,7 +110,8 @@ async def test_no_request_is_blamed_for_a_second_target_lost_while_it_is_resent(
         streams = [Stream(first, 400, 200) for first in range(1, 13)]
         tasks = [stream.start(engine) for stream in streams]
         await until(lambda: all(stream.arrivals for stream in streams))
-        moved, resends = set(targets[0].passes[-1].rows), itertools.count()
+        moved = set(targets[0].passes[-1].rows)
+        resends = itertools.count()
         targets[1].on_pass = lambda rows: moved & set(rows) and next(resends) == resent_passes and targets[1].kill()
         targets[0].kill()
         await asyncio.gather(*tasks)

@@ -17,9 +17,12 @@ QUICK = "gemma4_text", "lfm2_moe", "qwen3_5_text"
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in TEXT_FAMILIES])
 async def test_drafted_by_its_int8_copy_with_leaves_and_failing_over_it_gives_the_same_bits(cluster, tmp_path, name):
-    folder, requests = save_model(tmp_path, **family_settings(name)), requests_for(4, max_tokens=60)
-    first, second = cluster.target(folder), cluster.target(folder, max_rows=24)
-    expected, drafter = await undisturbed(first, requests), cluster.drafter(folder, quantize="int8")
+    folder = save_model(tmp_path, **family_settings(name))
+    requests = requests_for(4, max_tokens=60)
+    first = cluster.target(folder)
+    second = cluster.target(folder, max_rows=24)
+    expected = await undisturbed(first, requests)
+    drafter = cluster.drafter(folder, quantize="int8")
     async with connect([first, second], drafter, policy=Policy("fixed", 4, trees="on", overlap="on")) as coordinator:
         running = asyncio.ensure_future(together(coordinator, requests))
         await eventually(lambda: len(first.requests) >= 6)
@@ -51,7 +54,8 @@ async def test_lanes_wait_for_window_pages_and_may_be_longer_than_all_of_those(c
 def test_it_passes_the_oracle(cluster, tmp_path, name):
     untied = {"tie_word_embeddings": False} if name == "gemma3_text" else {}  # or it is too sure for a draft to miss
     folder = save_model(tmp_path / "model", **family_settings(name) | untied)
-    target, drafter = cluster.target(folder, runs_ahead=True), cluster.drafter(folder, quantize="int8")
+    target = cluster.target(folder, runs_ahead=True)
+    drafter = cluster.drafter(folder, quantize="int8")
     services = f"--target={target.address}", f"--drafter={drafter.address}"
     command = run("oracle", *services, "--tokens=40", "--workload=code", "--streams=1,4", cwd=tmp_path)
     assert command.code == 0, command.stderr

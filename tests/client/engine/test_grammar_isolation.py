@@ -70,7 +70,8 @@ async def test_what_a_grammar_grows_by_after_it_is_compiled_counts_towards_the_l
 
 @pytest.mark.parametrize("repeats", [2000, 9000])
 async def test_a_grammar_that_explodes_mid_reply_fails_that_reply_alone(cluster, tiny, similar, repeats):
-    target, requests = cluster.target(tiny), requests_for(2, max_tokens=100)
+    target = cluster.target(tiny)
+    requests = requests_for(2, max_tokens=100)
     requests.append(held_to(100, regex="[0-9]{99}"))
     expected = await undisturbed(target, requests)
     async with connect(target, cluster.drafter(similar)) as coordinator:
@@ -83,7 +84,8 @@ async def test_a_grammar_that_explodes_mid_reply_fails_that_reply_alone(cluster,
 
 
 async def test_a_reply_outlives_its_grammars_worker(cluster, tiny):
-    target, request = cluster.target(tiny), held_to(200, regex="[a-z]{199}")
+    target = cluster.target(tiny)
+    request = held_to(200, regex="[a-z]{199}")
     (expected,) = await undisturbed(target, [request])
     target.slow_down(0.005)
     async with connect(target) as coordinator:

@@ -75,7 +75,8 @@ async def test_replies_match_and_equal_plain_decoding_alone(cluster, tiny, simil
 
 
 async def test_forced_text_is_drafted_with_no_drafter_and_a_drafter_adds_to_it(cluster, tiny, heads):
-    target, replies = cluster.target(tiny), {}
+    target = cluster.target(tiny)
+    replies = {}
     ignorant = cluster.drafter(tiny)
     ignorant.service.identity["grammar_engine"] = ""
     drafters = {
@@ -97,7 +98,8 @@ async def test_forced_text_is_drafted_with_no_drafter_and_a_drafter_adds_to_it(c
 
 
 async def test_a_head_drafts_under_the_mask_as_far_as_the_first_choice(cluster, tiny, heads):
-    head, chains = cluster.head(heads["dflash"], tiny), []
+    head = cluster.head(heads["dflash"], tiny)
+    chains = []
     head.intercept = lambda request, context, answer: chains.extend((reply := answer(request, context)).chains) or reply
     async with connect(cluster.target(tiny), head) as coordinator, asyncio.timeout(20):
         while not any(re.fullmatch(b"bc[xy].", bytes(token % 256 for token in chain.tokens), re.S) for chain in chains):
@@ -107,7 +109,8 @@ async def test_a_head_drafts_under_the_mask_as_far_as_the_first_choice(cluster, 
 
 async def test_a_lane_goes_on_after_its_target_restarts_or_drops_its_grammar(cluster, tiny, similar, monkeypatch):
     monkeypatch.setattr(store, "MAX_CACHED", 2)
-    target, requests = cluster.target(tiny, cache_bytes=2**18), mixed(9)
+    target = cluster.target(tiny, cache_bytes=2**18)
+    requests = mixed(9)
     expected = await undisturbed(target, requests)
     target.slow_down(0.003)
     async with connect(target, cluster.drafter(similar), depth=1) as coordinator:
@@ -121,7 +124,8 @@ async def test_a_lane_goes_on_after_its_target_restarts_or_drops_its_grammar(clu
 
 
 async def test_a_lane_never_continues_under_another_engine(cluster, tiny):
-    first, second = cluster.target(tiny), cluster.target(tiny)
+    first = cluster.target(tiny)
+    second = cluster.target(tiny)
     second.service.identity["grammar_engine"] = "another"
     first.slow_down(0.01)
     async with connect([first, second], depth=0, patience=0.2) as coordinator:
@@ -133,7 +137,8 @@ async def test_a_lane_never_continues_under_another_engine(cluster, tiny):
 
 
 async def test_tenants_share_no_compiled_grammar(cluster, tiny, monkeypatch):
-    forks, fork = [], launcher.Launcher.fork
+    forks = []
+    fork = launcher.Launcher.fork
     monkeypatch.setattr(launcher.Launcher, "fork", lambda self: forks.append(self) or fork(self))
     async with connect(cluster.target(tiny)) as coordinator:
         for salt in "aaba":
@@ -172,8 +177,10 @@ async def test_a_schema_that_cannot_be_enforced_is_refused_by_name(cluster, tiny
 
 
 async def test_an_explosive_grammar_is_refused_while_other_streams_go_on(cluster, tiny):
-    target, requests = cluster.target(tiny), mixed(3)
-    expected, before = await undisturbed(target, requests), psutil.Process().memory_info().rss
+    target = cluster.target(tiny)
+    requests = mixed(3)
+    expected = await undisturbed(target, requests)
+    before = psutil.Process().memory_info().rss
 
     async def refuse_each():
         for fields in EXPLOSIVE.values():
@@ -183,7 +190,8 @@ async def test_an_explosive_grammar_is_refused_while_other_streams_go_on(cluster
                 )
 
     async with connect(target) as coordinator:
-        refusing, laps = asyncio.ensure_future(refuse_each()), 0
+        refusing = asyncio.ensure_future(refuse_each())
+        laps = 0
         while not refusing.done():
             assert list(map(content, await together(coordinator, requests))) == expected
             laps += 1

@@ -81,7 +81,8 @@ async def test_what_runs_past_a_stop_string_or_an_end_of_text_is_dropped(cluster
 
 
 async def test_cancelled_streams_leave_the_run_and_the_cache_and_harm_no_other(cluster, tiny):
-    target, requests = cluster.target(tiny, runs_ahead=True), requests_for(2, max_tokens=300)
+    target = cluster.target(tiny, runs_ahead=True)
+    requests = requests_for(2, max_tokens=300)
     expected = await undisturbed(cluster.target(tiny), requests)
     async with Running(target) as run:
 
@@ -112,8 +113,10 @@ async def test_streams_survive_a_target_that_goes_in_the_middle_of_a_run(cluster
 
 
 async def test_a_token_that_breaks_its_pass_fails_only_its_own_stream(cluster, tiny):
-    target, requests = cluster.target(tiny, runs_ahead=True), requests_for(3, max_tokens=200)
-    expected, stage = await undisturbed(cluster.target(tiny), requests), target.model.sampler.stage
+    target = cluster.target(tiny, runs_ahead=True)
+    requests = requests_for(3, max_tokens=200)
+    expected = await undisturbed(cluster.target(tiny), requests)
+    stage = target.model.sampler.stage
 
     def fragile(lanes):
         if any(lane.sampling.seed == 666 and lane.position == 30 for lane in lanes):
@@ -132,7 +135,8 @@ async def test_a_token_that_breaks_its_pass_fails_only_its_own_stream(cluster, t
 async def test_a_tight_cache_is_shared_and_no_reply_changes(cluster, tiny, coordinators):
     requests = requests_for(8, max_tokens=100, frequency_penalty=0.5)
     expected = await undisturbed(cluster.target(tiny), requests)
-    target, cut = cluster.target(tiny, runs_ahead=True, cache_bytes=14 * PAGE_BYTES), 8 // coordinators
+    target = cluster.target(tiny, runs_ahead=True, cache_bytes=14 * PAGE_BYTES)
+    cut = 8 // coordinators
     async with Running(target) as one, Running(target) as other:
         first, second = await asyncio.gather(one.contents(requests[:cut]), other.contents(requests[cut:]))
     assert first + second == expected
@@ -153,7 +157,9 @@ async def test_a_prompt_of_several_passes_ends_the_run_until_it_is_read(cluster,
 
 
 async def test_losing_the_drafter_starts_a_run_and_its_return_ends_it(cluster, tiny, similar, quick_polls):
-    target, drafter, requests = cluster.target(tiny, runs_ahead=True), cluster.drafter(similar), requests_for(2, 200)
+    target = cluster.target(tiny, runs_ahead=True)
+    drafter = cluster.drafter(similar)
+    requests = requests_for(2, 200)
     expected = await undisturbed(cluster.target(tiny), requests)
     async with Running(target, drafter, depth=2) as run:
 
@@ -171,7 +177,8 @@ async def test_losing_the_drafter_starts_a_run_and_its_return_ends_it(cluster, t
 
 @pytest.mark.parametrize(("switch", "offered"), [("off", True), ("on", False)])
 async def test_there_is_no_run_unless_both_ends_want_one(cluster, tiny, switch, offered):
-    rounds, policy = [], Policy(run_ahead=switch)
+    rounds = []
+    policy = Policy(run_ahead=switch)
     async with connect(cluster.target(tiny, runs_ahead=offered), policy=policy, trace=rounds.append) as coordinator:
         await together(coordinator, [replace(each, draft=False) for each in requests_for(2)])
     assert rounds
@@ -192,11 +199,13 @@ async def test_a_priced_coordinator_carries_on_with_a_target_that_is_replaced(cl
 
 
 async def test_a_stream_that_is_not_read_leaves_the_run_and_rejoins_it(cluster, tiny):
-    requests, rounds = requests_for(2, max_tokens=400), []
+    requests = requests_for(2, max_tokens=400)
+    rounds = []
     expected = await undisturbed(cluster.target(tiny), requests)
     engine = Engine(Transport(), EngineOptions(policy=Policy("fixed", 0, run_ahead="on"), trace=rounds.append))
     await engine.start([cluster.target(tiny, runs_ahead=True).address], [], strict=True)
-    unread, read = engine.submit(requests[:1], max_backlog=10), engine.submit(requests[1:])
+    unread = engine.submit(requests[:1], max_backlog=10)
+    read = engine.submit(requests[1:])
     await asyncio.gather(unread.start(), read.start())
     await read.take(whole=True)
     assert 10 < unread.lanes[0].output_length < 150

@@ -26,7 +26,8 @@ EVERY_SETTING = {
 
 @pytest.mark.parametrize("depth", [0, 1, 4, 8])
 async def test_staggered_streams_equal_plain_decoding_alone(cluster, tiny, similar, depth):
-    target, requests = cluster.target(tiny, threads=2), requests_for(16)
+    target = cluster.target(tiny, threads=2)
+    requests = requests_for(16)
     expected = await undisturbed(target, requests)
     async with connect(target, cluster.drafter(similar), depth=depth) as coordinator:
 
@@ -43,8 +44,10 @@ async def test_staggered_streams_equal_plain_decoding_alone(cluster, tiny, simil
 
 
 async def test_a_seed_gives_one_reply_whichever_drafter_is_used(cluster, tiny, similar, unrelated):
-    target, requests = cluster.target(tiny), requests_for(3, temperature=0.8, seed=7, **EVERY_SETTING)
-    expected, accepted = await undisturbed(target, requests), []
+    target = cluster.target(tiny)
+    requests = requests_for(3, temperature=0.8, seed=7, **EVERY_SETTING)
+    expected = await undisturbed(target, requests)
+    accepted = []
     for folder in (unrelated, similar, tiny):
         async with connect(target, cluster.drafter(folder)) as coordinator:
             replies = await together(coordinator, requests)
@@ -86,13 +89,15 @@ async def test_lanes_beyond_the_row_limit_take_turns(cluster, tiny, similar, max
     async with connect(target, cluster.drafter(similar, max_rows=3)) as coordinator:
         assert list(map(content, await together(coordinator, requests))) == expected
     keys = [window.lane.key for request in target.requests for window in request.windows if window.sample]
-    last_to_start, first_to_end = max(map(keys.index, keys)), min(len(keys) - keys[::-1].index(key) for key in keys)
+    last_to_start = max(map(keys.index, keys))
+    first_to_end = min(len(keys) - keys[::-1].index(key) for key in keys)
     assert last_to_start < first_to_end
 
 
 async def test_drafted_resumed_and_plain_agree_at_4096_tokens(cluster, tmp_path):
     folder = save_model(tmp_path, max_position_embeddings=4096)
-    target, request = cluster.target(folder), replace(requests_for(2)[1], prompt=some_tokens(4000), max_tokens=None)
+    target = cluster.target(folder)
+    request = replace(requests_for(2)[1], prompt=some_tokens(4000), max_tokens=None)
     (expected,) = await undisturbed(target, [request])
     async with connect(target, cluster.drafter(folder)) as coordinator:
         async for chunk in coordinator.stream(request):

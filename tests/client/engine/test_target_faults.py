@@ -28,7 +28,8 @@ async def in_flight(coordinator, requests, node, calls=8):
 
 
 async def test_lost_replies_are_retried(cluster, tiny, similar):
-    target, requests = cluster.target(tiny), requests_for(4, **STATEFUL)
+    target = cluster.target(tiny)
+    requests = requests_for(4, **STATEFUL)
     expected = await undisturbed(target, requests)
 
     def lose_every_fourth(request, context, answer):
@@ -41,7 +42,8 @@ async def test_lost_replies_are_retried(cluster, tiny, similar):
 
 
 async def test_streams_survive_a_restart_with_smaller_passes(cluster, tiny, similar):
-    target, requests = cluster.target(tiny), requests_for(8, max_tokens=120, **STATEFUL)
+    target = cluster.target(tiny)
+    requests = requests_for(8, max_tokens=120, **STATEFUL)
     expected = await undisturbed(target, requests)
     async with connect(target, cluster.drafter(similar)) as coordinator:
         running = await in_flight(coordinator, requests, target)
@@ -52,7 +54,8 @@ async def test_streams_survive_a_restart_with_smaller_passes(cluster, tiny, simi
 
 
 async def test_16_long_lanes_fail_over_at_once_in_bounded_chunks(cluster, tiny):
-    first, second = cluster.target(tiny), cluster.target(tiny, max_rows=64)
+    first = cluster.target(tiny)
+    second = cluster.target(tiny, max_rows=64)
     requests = [
         replace(each, prompt=some_tokens(400, seed)) for seed, each in enumerate(requests_for(32, max_tokens=100))
     ]
@@ -66,11 +69,9 @@ async def test_16_long_lanes_fail_over_at_once_in_bounded_chunks(cluster, tiny):
 
 
 async def test_failover_there_and_back_after_a_lost_reply_equals_an_undisturbed_run(cluster, tiny, similar):
-    first, second, requests = (
-        cluster.target(tiny),
-        cluster.target(tiny),
-        requests_for(2, max_tokens=200, **STATEFUL)[1:],
-    )
+    first = cluster.target(tiny)
+    second = cluster.target(tiny)
+    requests = requests_for(2, max_tokens=200, **STATEFUL)[1:]
     expected = await undisturbed(first, requests)
 
     def computed_but_never_sent(node, go):
@@ -119,7 +120,8 @@ async def test_streams_wait_a_bounded_time_for_a_lost_target(cluster, tiny):
 
 async def test_streams_do_not_wait_for_ever_on_a_stalled_target(cluster, tiny, monkeypatch):
     monkeypatch.setattr("draftlane.engine.round.STEP_TIMEOUT", 0.1)
-    target, resume = cluster.target(tiny), threading.Event()
+    target = cluster.target(tiny)
+    resume = threading.Event()
     async with connect(target, patience=0.2) as coordinator:
         target.intercept = lambda request, context, answer: resume.wait(30) and answer(request, context)
         with pytest.raises(ServiceUnavailableError, match="Deadline"):
@@ -129,7 +131,9 @@ async def test_streams_do_not_wait_for_ever_on_a_stalled_target(cluster, tiny, m
 
 @pytest.mark.parametrize("how", ["raises", "takes the process down"])
 async def test_a_request_that_breaks_every_replica_is_isolated_and_fails_after_two(cluster, tiny, how):
-    nodes, requests, crashes = [cluster.target(tiny), cluster.target(tiny)], requests_for(6, max_tokens=200), []
+    nodes = [cluster.target(tiny), cluster.target(tiny)]
+    requests = requests_for(6, max_tokens=200)
+    crashes = []
     expected = await undisturbed(nodes[0], requests)
 
     def fragile(node):
@@ -157,7 +161,8 @@ async def test_a_request_that_breaks_every_replica_is_isolated_and_fails_after_t
 async def test_nan_logits_fail_only_their_own_lane(cluster, tmp_path):
     folder = save_model(tmp_path)
     edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][258].fill_(float("nan")))
-    target, requests = cluster.target(folder), requests_for(4, logit_bias={258: -100})
+    target = cluster.target(folder)
+    requests = requests_for(4, logit_bias={258: -100})
     expected = await undisturbed(target, requests)
     async with connect(target, cluster.drafter(folder)) as coordinator:
         error, *replies = await (await in_flight(coordinator, [Request([258] * 40), *requests], target, calls=1))

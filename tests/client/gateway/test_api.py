@@ -88,7 +88,8 @@ async def test_a_reply_is_the_same_drafted_or_not_whole_or_streamed(gateway, pat
     assert lasting(whole) == lasting(plain)
     assert list(map(lasting, events)) == list(map(lasting, plain_events))
 
-    (choice,), parts = whole["choices"], [event["choices"][0] for event in events[:-1]]
+    (choice,) = whole["choices"]
+    parts = [event["choices"][0] for event in events[:-1]]
     assert [event["usage"]["completion_tokens"] for event in events[:-1]] == list(range(1, len(parts) + 1))
     assert (events[-1]["choices"], lasting(events[-1])["usage"]) == ([], lasting(whole)["usage"])
     assert [part["finish_reason"] for part in parts] == [*[None] * (len(parts) - 1), choice["finish_reason"]]
@@ -119,7 +120,8 @@ async def test_settings_mean_what_they_do_in_the_library(gateway, cluster, setti
     messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": parts}]
     body = {"messages": messages, "seed": -5, "max_tokens": 2, "max_completion_tokens": 30, "return_token_ids": True}
     reply = await gateway.post(CHAT, **body, **settings, n=3)
-    prompt, sampling = [Message("system", "Be brief"), Message("user", "a\nb")], {"temperature": 1, "seed": -5}
+    prompt = [Message("system", "Be brief"), Message("user", "a\nb")]
+    sampling = {"temperature": 1, "seed": -5}
     async with connect(cluster.nodes[0], depth=0) as coordinator:
         requests = [
             Request(prompt, max_tokens=30, sampling=Sampling(**sampling | settings), choice=n) for n in range(3)

@@ -45,7 +45,8 @@ async def test_load_past_the_queue_limit_gets_429_and_the_rest_is_served(cluster
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_client_that_disconnects_frees_its_lanes(cluster, tiny, stream, caplog):
-    target, drafter = cluster.target(tiny), cluster.drafter(tiny)
+    target = cluster.target(tiny)
+    drafter = cluster.drafter(tiny)
     target.slow_down(0.05)
     async with serving([target], [drafter]) as gateway:
         call = asyncio.create_task(gateway.call("POST", COMPLETIONS, json=LONG | {"stream": False, "n": 2}))

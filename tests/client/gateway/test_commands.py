@@ -66,7 +66,8 @@ async def test_swap_drafter_and_status(cluster, tiny, similar, tmp_path):
     save_tokenizer(save_model(tmp_path), byte_characters()[::-1])
     first, second, wrong = map(cluster.drafter, (tiny, similar, tmp_path))
     async with serving([cluster.target(tiny)], [first], admin_key="k") as gateway:
-        at, env = f"--gateway={gateway.url}/v1/", {"DRAFTLANE_ADMIN_KEY": "k"}
+        at = f"--gateway={gateway.url}/v1/"
+        env = {"DRAFTLANE_ADMIN_KEY": "k"}
         (await run_beside("swap-drafter", second.address, at)).assert_clean_failure("401", "admin key")
         assert str(similar) in (await run_beside("swap-drafter", second.address, at, env=env)).stdout
         refused = await run_beside("swap-drafter", wrong.address, at, env=env)

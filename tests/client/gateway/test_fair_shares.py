@@ -70,7 +70,9 @@ async def test_a_key_that_holds_every_connection_gives_one_up(cluster, tiny):
 
 
 async def test_keys_take_turns_on_the_workers_and_work_ends_when_its_client_leaves(cluster, tmp_path, monkeypatch):
-    first_letters, resume, encode = [], threading.Event(), Tokenizer.encode_batch_fast
+    first_letters = []
+    resume = threading.Event()
+    encode = Tokenizer.encode_batch_fast
 
     def noted(tokenizer, texts, **options):
         if len(texts[0]) > 1000:

@@ -65,7 +65,9 @@ async def test_when_the_numerics_change_a_whole_reply_starts_again_and_a_stream_
 
 async def test_a_drafter_that_is_not_used_says_why(cluster, tiny, tmp_path):
     save_tokenizer(save_model(tmp_path), byte_characters()[::-1])
-    target, good, wrong = cluster.target(tiny), cluster.drafter(tiny), cluster.drafter(tmp_path)
+    target = cluster.target(tiny)
+    good = cluster.drafter(tiny)
+    wrong = cluster.drafter(tmp_path)
     good.slow_down(0.02)
     async with serving([target], [good, wrong, unused_address()], policy=Policy(), keys={"k": "a"}) as gateway:
         gateway.http.headers.update(bearing("k"))

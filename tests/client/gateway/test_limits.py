@@ -83,7 +83,8 @@ async def test_bodies_in_flight_are_bounded_and_a_small_one_still_gets_in(cluste
     size = 4 * 2**20
     body = json.dumps({"prompt": "Hi", "max_tokens": 1}).encode().ljust(size)
     async with serving([cluster.target(tiny)], max_body_bytes=size) as gateway:
-        held, finish = asyncio.Semaphore(0), asyncio.Event()
+        held = asyncio.Semaphore(0)
+        finish = asyncio.Event()
 
         async def send_all_but_the_end():
             async with raw_client(gateway, head(COMPLETIONS, size, "Connection: close") + body[:-1]) as (
@@ -111,7 +112,8 @@ async def test_bodies_in_flight_are_bounded_and_a_small_one_still_gets_in(cluste
 
 @pytest.mark.slow
 async def test_a_reader_that_lags_pauses_only_its_own_lanes_and_then_gets_the_same_reply(cluster, tiny):
-    target, fields = cluster.target(tiny), WIDE | {"return_token_ids": True, "max_tokens": 480, "top_logprobs": 5}
+    target = cluster.target(tiny)
+    fields = WIDE | {"return_token_ids": True, "max_tokens": 480, "top_logprobs": 5}
     async with serving([target], [cluster.drafter(tiny)]) as gateway:
         async with gateway.http.post(CHAT, json=fields | {"stream": True}, read_bufsize=2**14) as response:
             await until_paused(gateway, 16)
@@ -136,7 +138,8 @@ async def test_paused_lanes_give_up_their_pages_to_a_request_that_needs_them(clu
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_client_that_never_reads_is_cut_off_and_leaves_nothing_behind(cluster, tiny, stream):
-    target, request = cluster.target(tiny), raw_request(CHAT, **WIDE, stream=stream, max_tokens=None if stream else 80)
+    target = cluster.target(tiny)
+    request = raw_request(CHAT, **WIDE, stream=stream, max_tokens=None if stream else 80)
     async with serving([target], client_timeout_seconds=0.5) as gateway, raw_client(gateway, request) as (reader, _):
         await eventually(lambda: target.requests)
         await eventually(lambda: target.is_empty and not gateway.admission.requests.accounts)
@@ -145,7 +148,9 @@ async def test_a_client_that_never_reads_is_cut_off_and_leaves_nothing_behind(cl
 
 
 async def test_a_short_prompt_is_not_tokenised_behind_long_ones(cluster, tmp_path, monkeypatch):
-    started, resume, encode = threading.Event(), threading.Event(), Tokenizer.encode_batch_fast
+    started = threading.Event()
+    resume = threading.Event()
+    encode = Tokenizer.encode_batch_fast
 
     def stuck_if_long(tokenizer, texts, **options):
         if len(texts[0]) > 1000:
@@ -285,7 +290,8 @@ BODIES = VALUES | st.builds(lambda messages: {"messages": messages}, MESSAGES)
 
 @pytest.mark.slow
 async def test_any_json_body_gets_a_200_or_a_4xx(cluster, tiny):
-    loop, statuses = asyncio.get_running_loop(), set()
+    loop = asyncio.get_running_loop()
+    statuses = set()
 
     async def send(path, body):
         async with gateway.http.post(path, data=json.dumps(body)) as response:

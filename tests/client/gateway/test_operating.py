@@ -39,7 +39,8 @@ def collector():
             self.end_headers()
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.spans, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.spans = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -109,7 +110,8 @@ def test_spans_are_off_until_a_collector_is_named_and_can_go_over_grpc(monkeypat
             names.extend((service, span.name) for service, span in spans_in(request))
             return trace_service_pb2.ExportTraceServiceResponse()
 
-    names, server = [], grpc.server(ThreadPoolExecutor(1))
+    names = []
+    server = grpc.server(ThreadPoolExecutor(1))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Collector(), server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
@@ -147,7 +149,8 @@ def test_an_unknown_variable_stops_the_start_and_the_right_name_is_suggested(com
 
 @pytest.mark.parametrize("name", with_variables().commands)
 def test_each_command_checks_its_own_variables_but_not_those_of_a_kubernetes_service(command, name):
-    prefix, url = f"DRAFTLANE_{name}".upper().replace("-", "_"), "tcp://127.0.0.1:80"
+    prefix = f"DRAFTLANE_{name}".upper().replace("-", "_")
+    url = "tcp://127.0.0.1:80"
     assert f"{prefix}_TYPO is not" in command(name, "--no-such-flag", **{f"{prefix}_TYPO": "1"})[1]
     endings = (
         "SERVICE_HOST SERVICE_PORT SERVICE_PORT_GRPC PORT PORT_80_TCP PORT_80_TCP_PROTO PORT_53_UDP_ADDR CANARY_PORT"

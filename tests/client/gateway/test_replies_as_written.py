@@ -12,7 +12,8 @@ from tests.support.paths import ROOT
 from tests.support.scripted import json_format, scripted, tool
 from tests.support.templates import LIKE
 
-STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+STRING = {"type": "string"}
+INTEGER = {"type": "integer"}
 OK = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 OPENS_THINKING = "{{ '<think>\n' if add_generation_prompt }}"
 

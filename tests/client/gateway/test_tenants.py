@@ -78,7 +78,8 @@ async def test_an_operator_may_share_more_and_a_salt_still_separates(cluster, ti
 
 
 async def test_a_model_drafter_computes_each_tenants_prompt_afresh(cluster, tiny):
-    rows, computed = count_rows(drafter := cluster.drafter(tiny)), []
+    rows = count_rows(drafter := cluster.drafter(tiny))
+    computed = []
     async with serving([cluster.target(tiny)], [drafter]) as gateway:
         for user in ("a", "b", None, "a"):
             rows.clear()
@@ -88,7 +89,8 @@ async def test_a_model_drafter_computes_each_tenants_prompt_afresh(cluster, tiny
 
 
 async def test_the_suffix_drafter_proposes_a_reply_only_to_its_own_tenant(cluster, tiny):
-    suffix, accepted = Server(SuffixService(2**20), "127.0.0.1:0"), []
+    suffix = Server(SuffixService(2**20), "127.0.0.1:0")
+    accepted = []
     try:
         async with serving([cluster.target(tiny)], [suffix]) as gateway:
             for user in ("a", "b", None, None, "a"):

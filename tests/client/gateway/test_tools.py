@@ -51,7 +51,8 @@ async def both_ways(gateway, **body):
     whole = await gateway.post(CHAT, **body)
     ChatCompletion.model_validate(whole)
     *events, last = await gateway.events(CHAT, **body, stream_options={"include_usage": True})
-    (choice,), deltas = whole["choices"], [event["choices"][0]["delta"] for event in events]
+    (choice,) = whole["choices"]
+    deltas = [event["choices"][0]["delta"] for event in events]
     for name in ("content", "reasoning", "reasoning_content"):
         assert "".join(delta.get(name) or "" for delta in deltas) == (choice["message"].get(name) or "")
     calls = [{"index": index, **call} for index, call in enumerate(choice["message"].get("tool_calls", ()))]
@@ -197,7 +198,8 @@ async def test_a_response_is_the_same_whole_and_streamed(gateway, fields, kinds,
 
 
 async def test_a_response_s_items_go_back_in_as_one_turn_and_nothing_is_stored(gateway):
-    responses, asked = gateway.sdk.responses, {"model": "tiny", "tools": FLAT, "extra_body": BRIEF_THOUGHT}
+    responses = gateway.sdk.responses
+    asked = {"model": "tiny", "tools": FLAT, "extra_body": BRIEF_THOUGHT}
     first = await responses.create(input=HELLO, tool_choice={"type": "function", "name": "weather"}, **asked)
     call = first.output[-1]
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Rain"}

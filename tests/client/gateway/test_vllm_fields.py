@@ -26,7 +26,8 @@ ORIGIN = "https://chat.example.com"
 @pytest.fixture
 async def scripted(cluster, tmp_path):
     """After `x`, it writes `ab<s>cd`. Its tokenizer starts a text with `<s>`."""
-    folder, backend = save_scripted_model(tmp_path, spelling(*b"xab", START, *b"cd", EOS, *b"e")), byte_tokenizer()
+    folder = save_scripted_model(tmp_path, spelling(*b"xab", START, *b"cd", EOS, *b"e"))
+    backend = byte_tokenizer()
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", START)])
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=TEMPLATE).save_pretrained(folder)
     async with serving([cluster.target(folder)], [cluster.drafter(folder)]) as client:
@@ -75,8 +76,10 @@ USER = [START, *b"user: Hello"]
     ],
 )
 async def test_how_a_prompt_is_read(scripted, fields, tokens):
-    path, body = CHAT if "messages" in fields else COMPLETIONS, fields | {"max_tokens": 2, "return_token_ids": True}
-    whole, (first, *rest) = await scripted.post(path, **body), await scripted.events(path, **body)
+    path = CHAT if "messages" in fields else COMPLETIONS
+    body = fields | {"max_tokens": 2, "return_token_ids": True}
+    whole = await scripted.post(path, **body)
+    (first, *rest) = await scripted.events(path, **body)
     found = [(each if path == CHAT else each["choices"][0]).get("prompt_token_ids") for each in (whole, first, *rest)]
     assert found == [tokens, tokens, *[None] * len(rest)]
     if "truncate_prompt_tokens" not in fields:
@@ -102,10 +105,8 @@ async def test_tokenize_counts_past_the_context_and_within_limits(cluster, tiny)
 
 
 async def test_echo_gives_the_prompt_s_log_probabilities_however_it_is_read(cluster, tiny):
-    prompt, target = (
-        some_tokens(100, vocabulary=128),
-        cluster.target(tiny, max_rows=24, cache_dtype="fp32", cpu_arithmetic="fp32", runs_ahead=True),
-    )
+    prompt = some_tokens(100, vocabulary=128)
+    target = cluster.target(tiny, max_rows=24, cache_dtype="fp32", cpu_arithmetic="fp32", runs_ahead=True)
     reference = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32).requires_grad_(False)
     expected = reference(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
     body = {"prompt": prompt, "echo": True, "logprobs": 2, "max_tokens": 3, "temperature": 0, "user": "one"}

@@ -15,7 +15,9 @@ def alike(count, **options):
 
 
 async def test_requests_that_arrive_together_compute_their_prefix_once_on_both_services(cluster, tiny, similar):
-    requests, target, drafter = alike(8, max_tokens=6), cluster.target(tiny, max_rows=64), cluster.drafter(similar)
+    requests = alike(8, max_tokens=6)
+    target = cluster.target(tiny, max_rows=64)
+    drafter = cluster.drafter(similar)
     expected = await undisturbed(cluster.target(tiny, prefix_cache=False), requests)
     rows = count_rows(target), count_rows(drafter)
     async with connect(target, drafter, depth=1) as coordinator:
@@ -28,7 +30,8 @@ async def test_requests_that_arrive_together_compute_their_prefix_once_on_both_s
 
 @pytest.mark.parametrize("same_coordinator", [True, False])
 async def test_a_later_turn_reuses_the_earlier_reply(cluster, tiny, same_coordinator):
-    target, (request,) = cluster.target(tiny, max_rows=32), alike(1)
+    target = cluster.target(tiny, max_rows=32)
+    (request,) = alike(1)
     async with connect(target) as first, connect(target) as second:
         reply = await first.generate(request)
         turn = replace(request, prompt=[*request.prompt, *reply.token_ids, 5, 6])
@@ -48,7 +51,8 @@ async def test_nothing_is_shared_across_salts_or_when_it_is_off(cluster, tiny):
 
 
 async def test_a_prefix_that_another_coordinator_pushed_out_is_computed_again(cluster, tiny, similar):
-    target, drafter = cluster.target(tiny, cache_bytes=2**17), cluster.drafter(similar, cache_bytes=2**17)
+    target = cluster.target(tiny, cache_bytes=2**17)
+    drafter = cluster.drafter(similar, cache_bytes=2**17)
     (request,) = alike(1)
     async with connect(target, drafter) as first, connect(target, drafter) as second:
         before = await first.generate(request)
@@ -63,7 +67,8 @@ async def test_a_prefix_that_another_coordinator_pushed_out_is_computed_again(cl
 async def test_sharing_under_eviction_and_preemption_changes_nothing(cluster, tiny, similar):
     requests = [replace(each, prompt=SHARED[: 30 * (n % 4)] + each.prompt) for n, each in enumerate(requests_for(16))]
     expected = await undisturbed(cluster.target(tiny, prefix_cache=False), requests)
-    target, drafter = cluster.target(tiny, cache_bytes=2**17), cluster.drafter(similar, cache_bytes=2**17)
+    target = cluster.target(tiny, cache_bytes=2**17)
+    drafter = cluster.drafter(similar, cache_bytes=2**17)
     async with connect(target, drafter) as coordinator:
         replies = await together(coordinator, requests * 2)
     assert list(map(content, replies)) == expected * 2
@@ -72,7 +77,8 @@ async def test_sharing_under_eviction_and_preemption_changes_nothing(cluster, ti
 
 
 async def test_routing_prefers_the_replica_with_the_prefix_until_it_is_much_busier(cluster, tiny):
-    targets, (first, *others) = [cluster.target(tiny), cluster.target(tiny)], alike(13, max_tokens=60)
+    targets = [cluster.target(tiny), cluster.target(tiny)]
+    (first, *others) = alike(13, max_tokens=60)
     async with connect(targets) as coordinator:
         busy = coordinator.stream(requests_for(1, max_tokens=400)[0])
         await anext(busy)
@@ -88,7 +94,8 @@ async def test_routing_prefers_the_replica_with_the_prefix_until_it_is_much_busi
 
 
 async def test_the_gateway_reports_cached_tokens_and_shares_among_choices(cluster, tiny):
-    rows, body = count_rows(target := cluster.target(tiny)), {"messages": [{"role": "user", "content": "x" * 200}]}
+    rows = count_rows(target := cluster.target(tiny))
+    body = {"messages": [{"role": "user", "content": "x" * 200}]}
     async with serving([target]) as gateway:
         replies = [await gateway.post(CHAT, **body, max_tokens=1, n=8, cache_salt=salt) for salt in "aab"]
     assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 208, 0]

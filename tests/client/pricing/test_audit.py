@@ -48,7 +48,8 @@ def test_one_lanes_run_of_misses_does_not_pause_holds():
 
 
 def test_a_pause_lasts_until_the_loss_is_small_beside_it_or_the_load_is_lighter():
-    audit, loss = Audit(), Saving(predicted_ms=50, actual_ms=-30, plain_ms=100)
+    audit = Audit()
+    loss = Saving(predicted_ms=50, actual_ms=-30, plain_ms=100)
     audit.observe_saving(Saving(predicted_ms=50, actual_ms=-10_000, plain_ms=100), 8)
     assert audit.allows_holds(8), "one accident"
     while audit.allows_holds(8):

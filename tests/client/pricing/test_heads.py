@@ -17,7 +17,8 @@ CPU = Machine(MACHINES["cpu"].pass_ms, lambda rows: 8 + 0.3 * rows)
 
 
 def test_features_are_taken_out_of_a_pass_and_learnt_as_a_share_of_it():
-    costs, step = FeatureCosts(), Timing(total_ms=14, queue_ms=0, compute_ms=10, device_ms=8, features_ms=1)
+    costs = FeatureCosts()
+    step = Timing(total_ms=14, queue_ms=0, compute_ms=10, device_ms=8, features_ms=1)
     assert costs.take_out(step, 1, rows=100, has_prompt_rows=True) == Timing(10, 0, 9, 8)
     assert (costs.share, costs.row_ms, costs.idle_rounds) == (0, 0.04, 16)
     for _ in range(3):

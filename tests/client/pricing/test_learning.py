@@ -47,7 +47,8 @@ def test_a_time_out_is_a_lower_bound_until_the_drafter_is_timed_again():
 
 
 def test_claims_are_calibrated_against_outcomes():
-    chances, generator = DrafterChances(), random.Random(0)
+    chances = DrafterChances()
+    generator = random.Random(0)
     for _ in range(1500):
         for claim, truth in ((0.95, 0.6), (0.55, 0.1)):
             chances.learn(Tally(), confidence_bins([claim]), generator.random() < truth, 1)
@@ -57,7 +58,10 @@ def test_claims_are_calibrated_against_outcomes():
 
 @pytest.mark.parametrize(("truths", "least", "most"), [((0.6, 0.6), 0, 0.05), ((0.3, 0.9), 0.25, 0.6)])
 def test_lanes_are_told_apart_only_if_they_differ(truths, least, most):
-    chances, records, generator, gaps = DrafterChances(), [Tally(), Tally()], random.Random(0), []
+    chances = DrafterChances()
+    records = [Tally(), Tally()]
+    generator = random.Random(0)
+    gaps = []
     for _ in range(1000):
         for record, truth in zip(records, truths, strict=True):
             hit = generator.random() < truth
@@ -78,7 +82,8 @@ def test_copies_are_calibrated_by_the_length_of_their_match():
 
 
 def test_a_look_up_is_priced_on_the_lanes_own_record():
-    record, firsts = Tally(), []
+    record = Tally()
+    firsts = []
     for hits, trials in ((0, 0), (0, 1), (0, 1), (0, 1), (8, 8)):
         record.add(hits, trials, 1)
         firsts.append(looked_up_chances(record, 8)[0])

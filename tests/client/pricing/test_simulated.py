@@ -114,7 +114,9 @@ def test_catch_up_is_bought_for_a_long_reply_in_bounded_chunks_but_not_for_a_sho
 
 def test_a_decision_looks_up_one_copy_and_ticks_one_probe_a_lane_and_alters_no_grant(monkeypatch):
     counts = {"copies": 0, "ticks": 0, "lanes": 0}
-    look_up, tick, plan = PromptLookup.look_up, priced.tick, priced.PricedPolicy.plan
+    look_up = PromptLookup.look_up
+    tick = priced.tick
+    plan = priced.PricedPolicy.plan
 
     def counted(name, function):
         return lambda *arguments: counts.update({name: counts[name] + 1}) or function(*arguments)

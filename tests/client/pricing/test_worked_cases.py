@@ -108,7 +108,8 @@ def test_the_allocator_scans_past_a_step():
 
 
 def test_a_copy_takes_rows_but_no_hold():
-    prospects, at = [Prospect([0.9, 0.9], is_copy=True), Prospect([0.8, 0.6])], prices(row_limit=5)
+    prospects = [Prospect([0.9, 0.9], is_copy=True), Prospect([0.8, 0.6])]
+    at = prices(row_limit=5)
     reserved = reserve(prospects, 2, at)
     purchase = pay(prospects, reserved, cap(prospects, reserved, 5), 2, at)
     assert (reserved, purchase.depths, purchase.rows) == ([2, 1], [0, 1], 5)
@@ -120,11 +121,14 @@ def test_a_lane_with_a_costly_backlog_does_not_block_the_others():
 
 
 def test_probes_wait_8_rounds_and_double_up_to_128():
-    grant, waits = Grant(), []
+    grant = Grant()
+    waits = []
     for _ in range(6):
-        grant, rounds = regrant(grant, 2, 0), 0
+        grant = regrant(grant, 2, 0)
+        rounds = 0
         while not bound(grant, 7, 1):
-            grant, rounds = tick(grant), rounds + 1
+            grant = tick(grant)
+            rounds += 1
         waits.append(rounds)
     assert waits == [8, 16, 32, 64, 128, 128]
     assert regrant(regrant(grant, 2, 1), 2, 0).probe_wait == 8

@@ -21,7 +21,8 @@ from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
 
-PROMPTS, GPU = workload(), MACHINES["gpu"]
+PROMPTS = workload()
+GPU = MACHINES["gpu"]
 SLOW_GPU = Machine(GPU.pass_ms, lambda rows: 5 * GPU.drafter_pass_ms(rows))
 
 
@@ -41,7 +42,9 @@ class EngineAsGateway:
 
 def under_traffic(old, new, act, streams=16):
     """Returns what `act(gateway)` returned or raised, and the last status. Every reply must equal plain decoding's."""
-    world, replies, numbers = replace(old, other_drafters={"new": new}), {}, itertools.count()
+    world = replace(old, other_drafters={"new": new})
+    replies = {}
+    numbers = itertools.count()
 
     def request(number):
         return Request(PROMPTS.prompt(number % 64), max_tokens=96)
@@ -122,7 +125,9 @@ def test_a_canary_gets_its_share_and_ends_by_itself():
 
 
 async def test_the_command_over_real_sockets(cluster, tiny, unrelated):
-    target, poor, good = cluster.target(tiny), cluster.drafter(unrelated), cluster.drafter(tiny)
+    target = cluster.target(tiny)
+    poor = cluster.drafter(unrelated)
+    good = cluster.drafter(tiny)
     target.slow_down(0.01)
     body = {"max_tokens": 16, "temperature": 1, "seed": 1, "ignore_eos": True}
 
@@ -135,7 +140,8 @@ async def test_the_command_over_real_sockets(cluster, tiny, unrelated):
         expected = [
             (await gateway.post(COMPLETIONS, prompt=[65 + n], draft=False, **body))["choices"] for n in range(8)
         ]
-        streams, at = [asyncio.create_task(stream()) for _ in range(2)], f"--gateway={gateway.url}"
+        streams = [asyncio.create_task(stream()) for _ in range(2)]
+        at = f"--gateway={gateway.url}"
         kept = await run_beside("swap-drafter", good.address, "--if-better", "--json", at)
         assert (kept.code, json.loads(kept.stdout)["promoted"]["verdict"]) == (0, "better")
         (await run_beside("swap-drafter", poor.address, "--if-better", at)).assert_clean_failure("worse", "stays")

@@ -26,7 +26,9 @@ async def drafting_resumes(coordinator):
 
 
 async def test_a_drafter_that_dies_mid_reply_changes_no_token_and_is_used_again(cluster, tiny, similar):
-    target, drafter, requests = cluster.target(tiny), cluster.drafter(similar), requests_for(4, max_tokens=300)
+    target = cluster.target(tiny)
+    drafter = cluster.drafter(similar)
+    requests = requests_for(4, max_tokens=300)
     expected = await undisturbed(target, requests)
     async with connect(target, drafter) as coordinator:
         running = asyncio.create_task(together(coordinator, requests))
@@ -40,7 +42,10 @@ async def test_a_drafter_that_dies_mid_reply_changes_no_token_and_is_used_again(
 
 async def test_a_stalled_drafter_changes_no_token(cluster, tiny, monkeypatch):
     monkeypatch.setattr("draftlane.replicas.drafter.HOLD_TIMEOUT", 0.1)
-    target, drafter, requests, resume = cluster.target(tiny), cluster.drafter(tiny), requests_for(4), threading.Event()
+    target = cluster.target(tiny)
+    drafter = cluster.drafter(tiny)
+    requests = requests_for(4)
+    resume = threading.Event()
     expected = await undisturbed(target, requests)
     drafter.intercept = lambda request, context, answer: resume.wait(60) and answer(request, context)
     async with connect(target, drafter) as coordinator:
@@ -75,7 +80,9 @@ SPOILERS = {
 @pytest.mark.parametrize("fault", SPOILERS)
 @pytest.mark.parametrize("policy", [Policy("fixed"), Policy()], ids=["fixed", "priced"])
 async def test_a_bad_answer_is_depth_0(cluster, tiny, fault, policy):
-    target, drafter, requests = cluster.target(tiny), cluster.drafter(tiny), requests_for(3)
+    target = cluster.target(tiny)
+    drafter = cluster.drafter(tiny)
+    requests = requests_for(3)
     expected = await undisturbed(target, requests)
 
     def spoil(request, context, answer):
@@ -96,7 +103,8 @@ async def test_vocabularies_padded_to_different_sizes_work(cluster, tiny, tmp_pa
     padded = save_model(tmp_path, vocab_size=320)
     edit_weights(padded, lambda tensors: tensors["lm_head.weight"][259:].mul_(0.8))
     folders = {"target": tiny, "drafter": tiny, padded_role: padded}
-    target, requests = cluster.target(folders["target"]), requests_for(8, max_tokens=60)
+    target = cluster.target(folders["target"])
+    requests = requests_for(8, max_tokens=60)
     expected = await undisturbed(target, requests)
     async with connect(target, cluster.drafter(folders["drafter"])) as coordinator:
         replies = await together(coordinator, requests)
@@ -106,7 +114,8 @@ async def test_vocabularies_padded_to_different_sizes_work(cluster, tiny, tmp_pa
 
 
 async def test_permuted_token_ids_and_swapped_roles_are_refused_at_attach(cluster, tiny, tmp_path):
-    target, drafter = cluster.target(tiny), cluster.drafter(save_permuted(tmp_path))
+    target = cluster.target(tiny)
+    drafter = cluster.drafter(save_permuted(tmp_path))
     for pair, cause in (
         ((target, drafter), "tokenizer .* differs"),
         ((target, target), "not a drafter"),
@@ -118,7 +127,9 @@ async def test_permuted_token_ids_and_swapped_roles_are_refused_at_attach(cluste
 
 
 async def test_an_incompatible_drafter_that_takes_over_the_address_is_not_used(cluster, tiny, tmp_path):
-    target, drafter, folder = cluster.target(tiny), cluster.drafter(tiny), save_permuted(tmp_path)
+    target = cluster.target(tiny)
+    drafter = cluster.drafter(tiny)
+    folder = save_permuted(tmp_path)
     async with connect(target, drafter) as coordinator:
         drafter.kill()
         cluster.drafter(folder, listen=drafter.address)
@@ -137,12 +148,11 @@ async def test_a_drafter_that_starts_late_is_taken_up(cluster, tiny):
 
 @pytest.mark.slow
 async def test_swaps_under_16_streams_change_nothing(cluster, tiny, similar, unrelated, tmp_path):
-    target, requests = cluster.target(tiny), requests_for(16, max_tokens=200)
-    first, second, wrong = (
-        cluster.drafter(similar),
-        cluster.drafter(unrelated),
-        cluster.drafter(save_permuted(tmp_path)),
-    )
+    target = cluster.target(tiny)
+    requests = requests_for(16, max_tokens=200)
+    first = cluster.drafter(similar)
+    second = cluster.drafter(unrelated)
+    wrong = cluster.drafter(save_permuted(tmp_path))
     expected = await undisturbed(target, requests)
 
     async def rounds_on(node):

@@ -39,7 +39,8 @@ async def test_the_oracle_passes_under_eviction_with_each_kind(cluster, tiny, su
 
 
 async def test_the_suffix_drafter_learns_replies_that_bought_no_hold_and_keeps_salts_apart(cluster, tiny, suffix):
-    target, (request,) = cluster.target(tiny), requests_for(1, max_tokens=61, temperature=1)
+    target = cluster.target(tiny)
+    (request,) = requests_for(1, max_tokens=61, temperature=1)
     async with connect(target, suffix) as coordinator:
         coordinator._engine._router.loops[target.address].speculator.hold = lambda plan: together(coordinator, [])
         new = await coordinator.generate(request)
@@ -51,10 +52,13 @@ async def test_the_suffix_drafter_learns_replies_that_bought_no_hold_and_keeps_s
 
 
 async def test_the_drafter_in_the_manual_works(cluster, tiny):
-    page, address = (ROOT / "docs/drafters.md").read_text(), unused_address()
+    page = (ROOT / "docs/drafters.md").read_text()
+    address = unused_address()
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("127.0.0.1:50052", address)
-    target, requests = cluster.target(tiny), requests_for(4, max_tokens=120)
-    expected, process = await undisturbed(target, requests), subprocess.Popen([sys.executable, "-c", example])
+    target = cluster.target(tiny)
+    requests = requests_for(4, max_tokens=120)
+    expected = await undisturbed(target, requests)
+    process = subprocess.Popen([sys.executable, "-c", example])
 
     def listening():
         with socket.socket() as probe:

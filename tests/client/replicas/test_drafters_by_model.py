@@ -48,7 +48,8 @@ async def two_models(cluster, folders, drafters, **options):
 
 
 async def test_a_quick_drafter_of_one_model_does_not_make_the_others_too_slow(cluster, tiny, permuted):
-    slow, quick = cluster.drafter(tiny), cluster.drafter(permuted)
+    slow = cluster.drafter(tiny)
+    quick = cluster.drafter(permuted)
     slow.slow_down(0.03)
     async with two_models(cluster, [tiny, permuted], [slow, quick], policy=Policy()) as served:
         await served.gateway.status_until(lambda found: all(row.get("hold_ms") for row in found["drafters"]))
@@ -59,7 +60,9 @@ async def test_a_quick_drafter_of_one_model_does_not_make_the_others_too_slow(cl
 
 
 async def test_only_its_own_models_lanes_take_part_in_a_canary(cluster, tiny, permuted):
-    first, second, canary = cluster.drafter(tiny), cluster.drafter(permuted), cluster.drafter(tiny)
+    first = cluster.drafter(tiny)
+    second = cluster.drafter(permuted)
+    canary = cluster.drafter(tiny)
     async with two_models(cluster, [tiny, permuted], [first, second]) as served:
         assert (await served.swap(canary, share=0.99))[0] == 200
         assert await served.drafters_of("B") == {second}
@@ -69,7 +72,9 @@ async def test_only_its_own_models_lanes_take_part_in_a_canary(cluster, tiny, pe
 
 
 async def test_a_swap_that_names_no_model_changes_those_that_the_new_drafter_fits(cluster, tiny, permuted):
-    first, second, new = cluster.drafter(tiny), cluster.drafter(permuted), cluster.drafter(tiny)
+    first = cluster.drafter(tiny)
+    second = cluster.drafter(permuted)
+    new = cluster.drafter(tiny)
     async with two_models(cluster, [tiny, permuted], [first, second]) as served:
         assert (await served.swap(new))[0] == 200
         assert [await served.drafters_of(model) for model in "AB"] == [{new}, {second}]
@@ -82,7 +87,8 @@ async def test_a_swap_that_names_no_model_changes_those_that_the_new_drafter_fit
 
 
 async def test_one_drafter_serves_two_models_with_a_record_for_each_until_one_is_swapped(cluster, tiny, unrelated):
-    shared, new = cluster.drafter(tiny), cluster.drafter(unrelated)
+    shared = cluster.drafter(tiny)
+    new = cluster.drafter(unrelated)
     async with two_models(cluster, [tiny, unrelated], [shared]) as served:
         assert [await served.drafters_of(model) for model in "AB"] == [{shared}, {shared}]
         rows = [served.gateway.admission.engine.status(model)["drafters"][0] for model in "AB"]

@@ -21,7 +21,9 @@ async def test_every_call_to_a_replica_ends_when_it_is_known_lost(cluster, tiny,
 
 
 async def test_streams_go_on_undrafted_past_a_frozen_drafter_under_the_fixed_policy(cluster, tiny):
-    target, drafter, requests = cluster.target(tiny), cluster.drafter(tiny), requests_for(2, max_tokens=200)
+    target = cluster.target(tiny)
+    drafter = cluster.drafter(tiny)
+    requests = requests_for(2, max_tokens=200)
     expected = await undisturbed(target, requests)
     async with freezable(drafter) as frozen, connect(target, frozen) as coordinator:
         running = asyncio.create_task(together(coordinator, requests))

@@ -18,8 +18,11 @@ class Record:
     """One DNS name, over loopback addresses that share a port."""
 
     def __init__(self):
-        self.port, self.hosts, self.outage = unused_address().rpartition(":")[2], [], False
-        self.name, self._made = f"service.test:{self.port}", 0
+        self.port = unused_address().rpartition(":")[2]
+        self.hosts = []
+        self.outage = False
+        self.name = f"service.test:{self.port}"
+        self._made = 0
 
     def add(self, start, folder, **options):
         self._made += 1
@@ -35,7 +38,8 @@ class Record:
 
 @pytest.fixture
 def record(monkeypatch):
-    record, real = Record(), socket.getaddrinfo
+    record = Record()
+    real = socket.getaddrinfo
     monkeypatch.setattr(
         socket, "getaddrinfo", lambda h, *a, **k: record.answer() if h == "service.test" else real(h, *a, **k)
     )
@@ -44,8 +48,10 @@ def record(monkeypatch):
 
 @pytest.mark.slow
 async def test_a_drafter_replica_added_under_load_gets_new_lanes_and_old_lanes_keep_their_cache(cluster, tiny, record):
-    target, requests = cluster.target(tiny), requests_for(8, max_tokens=400)
-    expected, first = await undisturbed(target, requests), record.add(cluster.drafter, tiny)
+    target = cluster.target(tiny)
+    requests = requests_for(8, max_tokens=400)
+    expected = await undisturbed(target, requests)
+    first = record.add(cluster.drafter, tiny)
     target.slow_down(0.05)
     async with Coordinator.connect(target.address, record.name, policy=Policy("fixed")) as coordinator:
         old = asyncio.create_task(together(coordinator, requests[:4]))
@@ -65,7 +71,8 @@ async def test_a_drafter_replica_added_under_load_gets_new_lanes_and_old_lanes_k
 
 
 async def test_lanes_leave_a_dead_drafter_replica_for_a_live_one(cluster, tiny):
-    target, drafters = cluster.target(tiny), [cluster.drafter(tiny), cluster.drafter(tiny)]
+    target = cluster.target(tiny)
+    drafters = [cluster.drafter(tiny), cluster.drafter(tiny)]
     target.slow_down(0.01)
     async with Coordinator.connect(
         target.address, [d.address for d in drafters], policy=Policy("fixed")
@@ -78,7 +85,9 @@ async def test_lanes_leave_a_dead_drafter_replica_for_a_live_one(cluster, tiny):
 
 
 async def test_a_far_drafter_replica_does_not_stop_a_near_one_from_paying(cluster, tiny):
-    target, near, far = cluster.target(tiny), cluster.drafter(tiny), cluster.drafter(tiny)
+    target = cluster.target(tiny)
+    near = cluster.drafter(tiny)
+    far = cluster.drafter(tiny)
     target.slow_down(0.02), far.slow_down(0.15)
     async with serving([target], [far, near], policy=Policy()) as gateway:
         await gateway.status_until(lambda status: "as slow as another" in status["drafters"][0]["reason"])
@@ -112,7 +121,8 @@ async def test_targets_follow_dns(cluster, tiny, record):
 
 @pytest.mark.parametrize("other", ["same numerics", "other numerics", "none"])
 async def test_a_draining_targets_lanes_move_if_they_can_and_finish_there_if_not(cluster, tiny, other):
-    first, requests = cluster.target(tiny), requests_for(4, max_tokens=200)
+    first = cluster.target(tiny)
+    requests = requests_for(4, max_tokens=200)
     expected = await undisturbed(first, requests)
     second = cluster.target(tiny, cache_dtype="fp32" if other == "other numerics" else "fp16")
     second.kill()
@@ -140,7 +150,8 @@ async def test_a_draining_targets_lanes_move_if_they_can_and_finish_there_if_not
 
 
 async def test_waiting_lanes_go_to_a_replica_that_appears(cluster, tiny, record):
-    first, requests = record.add(cluster.target, tiny, cache_bytes=8 * 8192), requests_for(8, max_tokens=80)
+    first = record.add(cluster.target, tiny, cache_bytes=8 * 8192)
+    requests = requests_for(8, max_tokens=80)
     expected = await undisturbed(first, requests)
     first.slow_down(0.02)
     async with Coordinator.connect(record.name, policy=Policy("fixed")) as coordinator:
@@ -153,7 +164,8 @@ async def test_waiting_lanes_go_to_a_replica_that_appears(cluster, tiny, record)
 
 
 async def test_lanes_leave_a_stalled_target_in_the_middle_of_a_call(cluster, tiny):
-    first, second = cluster.target(tiny, server={"stall_seconds": 0.2}), cluster.target(tiny)
+    first = cluster.target(tiny, server={"stall_seconds": 0.2})
+    second = cluster.target(tiny)
     expected = await undisturbed(second, requests := requests_for(4))
     async with connect([first, second]) as coordinator:
         resume = first.stall()

@@ -16,7 +16,10 @@ from tests.support.cluster import eventually
 
 class Caller:
     def __init__(self, node):
-        self.node, self.client, self.contexts, self.delay = node, DrafterClient(node.address), [], 0
+        self.node = node
+        self.client = DrafterClient(node.address)
+        self.contexts = []
+        self.delay = 0
         node.intercept = self._note
 
     def _note(self, request, context, answer):

@@ -16,7 +16,8 @@ def issue(folder, name="localhost"):
     """An authority, and a certificate of its signing."""
     folder.mkdir()
     authority = trustme.CA()
-    leaf, files = authority.issue_cert(name), {part: folder / f"{part}.pem" for part in ("ca", "cert", "key")}
+    leaf = authority.issue_cert(name)
+    files = {part: folder / f"{part}.pem" for part in ("ca", "cert", "key")}
     for blob, file in zip(
         (authority.cert_pem, leaf.cert_chain_pems[0], leaf.private_key_pem), files.values(), strict=True
     ):
@@ -34,9 +35,11 @@ async def reply_over(target, tls, drafter=None):
 
 
 async def test_a_service_is_verified_against_its_name_and_not_its_address(cluster, tiny, tmp_path):
-    ours, theirs = issue(tmp_path / "ours"), issue(tmp_path / "theirs")
+    ours = issue(tmp_path / "ours")
+    theirs = issue(tmp_path / "theirs")
     server = {"tls": Tls(cert=ours["cert"], key=ours["key"])}
-    target, drafter = cluster.target(tiny, server=server), cluster.drafter(tiny, server=server)
+    target = cluster.target(tiny, server=server)
+    drafter = cluster.drafter(tiny, server=server)
     assert (await reply_over(named(target.address), Tls(ca=ours["ca"]), named(drafter.address))).accepted
     for address, tls in (
         (target.address, Tls(ca=ours["ca"])),
@@ -49,7 +52,8 @@ async def test_a_service_is_verified_against_its_name_and_not_its_address(cluste
 
 @pytest.mark.slow
 async def test_mutual_tls_with_health_and_metrics_beside_it_in_plaintext(daemon, tiny, tmp_path):
-    ours, theirs = issue(tmp_path / "ours"), issue(tmp_path / "theirs")
+    ours = issue(tmp_path / "ours")
+    theirs = issue(tmp_path / "theirs")
     flags = [f"--tls-{part}={file}" for part, file in ours.items()]
     ports = (f"--{kind}listen=127.0.0.1:0" for kind in ("", "health-", "metrics-"))
     ready = await daemon("target", "--model", tiny, *ports, *flags).ready()
@@ -82,7 +86,8 @@ async def test_pem_files_saved_on_windows_work(cluster, tiny, tmp_path):
 
 
 def test_bad_files_are_named_before_anything_starts(tmp_path):
-    ours, theirs = issue(tmp_path / "ours"), issue(tmp_path / "theirs")
+    ours = issue(tmp_path / "ours")
+    theirs = issue(tmp_path / "theirs")
     for files, cause in (
         ({"ca": ours["key"]}, "authority"),
         ({"key": theirs["key"]}, "MISMATCH|mismatch"),

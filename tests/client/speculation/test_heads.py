@@ -23,7 +23,8 @@ FEW = {"logit_bias": dict.fromkeys((3, 5, 9), 100)}
 
 @pytest.fixture
 def uploads(monkeypatch):
-    digests, put = [], Fusions.put
+    digests = []
+    put = Fusions.put
     monkeypatch.setattr(
         Fusions, "put", lambda self, fusion, pieces: digests.append(fusion.digest) or put(self, fusion, pieces)
     )
@@ -47,7 +48,8 @@ def windows(target):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 async def test_the_same_tokens_and_logits_and_each_feature_crosses_once(cluster, tiny, heads, architecture, uploads):
-    target, head = cluster.target(tiny, max_rows=48), cluster.head(heads[architecture], tiny)
+    target = cluster.target(tiny, max_rows=48)
+    head = cluster.head(heads[architecture], tiny)
     requests = [replace(each, cache_salt=f"{n}") for n, each in enumerate(requests_for(16, 24, **FEW))]
     expected = await undisturbed(target, [replace(each, cache_salt="other") for each in requests])
     async with connect(target, head, policy=Policy("fixed", trees="on")) as coordinator:
@@ -71,7 +73,8 @@ def test_the_oracle_passes(architecture, tmp_path):
         first, second, *_ = 30 * (output := tensors["lm_head.weight"])
         output.zero_()[48:51] = torch.stack([first, second, -first - second])
 
-    target, head = save_model(tmp_path / "target"), save_head(tmp_path / "head", architecture, seed=1)
+    target = save_model(tmp_path / "target")
+    head = save_head(tmp_path / "head", architecture, seed=1)
     for folder in (target, head):
         edit_weights(folder, three_tokens)
     models = f"--target-model={target}", f"--drafter-model={head}"
@@ -83,10 +86,12 @@ def test_the_oracle_passes(architecture, tmp_path):
 
 
 async def test_a_long_prompts_features_go_on_while_it_is_still_being_read(cluster, tiny, heads):
-    target, head = cluster.target(tiny, max_rows=32), cluster.head(heads["dspark"], tiny, max_rows=40)
+    target = cluster.target(tiny, max_rows=32)
+    head = cluster.head(heads["dspark"], tiny, max_rows=40)
     request = replace(requests_for(1, 9, **FEW)[0], prompt=some_tokens(300))
     async with connect(target, head) as coordinator:
-        store, sizes = coordinator._engine._router.drafters.features, []
+        store = coordinator._engine._router.drafters.features
+        sizes = []
         target.intercept = lambda request, context, answer: sizes.append(store.num_bytes) or answer(request, context)
         reply = await coordinator.generate(request)
     assert (sent(head)[0][:300], reply.drafted > 0) == (list(range(300)), True)
@@ -96,9 +101,11 @@ async def test_a_long_prompts_features_go_on_while_it_is_still_being_read(cluste
 async def test_after_a_swap_lanes_draft_at_once_and_their_missing_features_are_recomputed(
     cluster, tiny, heads, uploads
 ):
-    target, requests = cluster.target(tiny), requests_for(4, 200, **FEW)
+    target = cluster.target(tiny)
+    requests = requests_for(4, 200, **FEW)
     first, second = (cluster.head(heads[name], tiny) for name in ("dspark", "eagle3"))
-    expected, instance = await undisturbed(target, requests), target.service.instance_id
+    expected = await undisturbed(target, requests)
+    instance = target.service.instance_id
     target.slow_down(0.003)
     async with connect(target) as coordinator:
         replies = asyncio.ensure_future(together(coordinator, requests))
@@ -115,9 +122,11 @@ async def test_after_a_swap_lanes_draft_at_once_and_their_missing_features_are_r
 
 
 async def test_a_prefix_that_only_the_target_has_is_recomputed_once_and_then_the_head_shares_it(cluster, tiny, heads):
-    target, head = cluster.target(tiny), cluster.head(heads["dflash"], tiny)
+    target = cluster.target(tiny)
+    head = cluster.head(heads["dflash"], tiny)
     request = replace(requests_for(1, 20, **FEW)[0], prompt=some_tokens(70))
-    expected, recomputed = await undisturbed(target, [request]), []
+    expected = await undisturbed(target, [request])
+    recomputed = []
     async with connect(target, head) as coordinator:
         for _ in range(2):
             assert [content(await coordinator.generate(request))] == expected
@@ -129,7 +138,9 @@ async def test_a_prefix_that_only_the_target_has_is_recomputed_once_and_then_the
 @pytest.mark.parametrize("victim", ["target", "head", "fusion"])
 @pytest.mark.slow
 async def test_drafting_resumes_after_a_loss(cluster, tiny, heads, uploads, quick_polls, victim):
-    target, head, requests = cluster.target(tiny), cluster.head(heads["dspark"], tiny), requests_for(3, 400, **FEW)
+    target = cluster.target(tiny)
+    head = cluster.head(heads["dspark"], tiny)
+    requests = requests_for(3, 400, **FEW)
     expected = await undisturbed(target, requests)
     target.slow_down(0.005)
     async with connect(target, head) as coordinator:
@@ -147,7 +158,8 @@ async def test_drafting_resumes_after_a_loss(cluster, tiny, heads, uploads, quic
 
 
 async def test_a_second_coordinator_does_not_send_the_fusion_again(cluster, tiny, heads, uploads):
-    target, head = cluster.target(tiny), cluster.head(heads["dflash"], tiny)
+    target = cluster.target(tiny)
+    head = cluster.head(heads["dflash"], tiny)
     for _ in range(2):
         async with connect(target, head) as coordinator:
             assert (await coordinator.generate(requests_for(1, 8)[0])).drafted
@@ -155,7 +167,8 @@ async def test_a_second_coordinator_does_not_send_the_fusion_again(cluster, tiny
 
 
 async def test_a_canary_head_runs_beside_another(cluster, tiny, heads):
-    target, requests = cluster.target(tiny), requests_for(8, 30, **FEW)
+    target = cluster.target(tiny)
+    requests = requests_for(8, 30, **FEW)
     first, second = (cluster.head(heads[name], tiny) for name in ("dspark", "eagle3"))
     expected = await undisturbed(target, requests)
     async with connect(target, first) as coordinator:
@@ -166,7 +179,8 @@ async def test_a_canary_head_runs_beside_another(cluster, tiny, heads):
 
 
 async def test_no_features_are_asked_for_where_nothing_can_be_drafted(cluster, tiny, heads):
-    target, head = cluster.target(tiny), cluster.head(heads["dflash"], tiny)
+    target = cluster.target(tiny)
+    head = cluster.head(heads["dflash"], tiny)
     async with connect(target, head) as coordinator:
         await together(coordinator, [Request([1, 2], max_tokens=9, draft=False), Request([1, 2], max_tokens=1)])
     assert {window.fusion_digest for window in windows(target)} == {""}
@@ -176,7 +190,8 @@ async def test_a_head_that_does_not_fit_is_refused_with_the_cause_and_the_old_dr
     cluster, tiny, heads, tmp_path
 ):
     deeper = save_model(tmp_path / "deeper", num_hidden_layers=3)
-    misfit, head = cluster.head(save_head(tmp_path / "head", "dflash"), deeper), cluster.head(heads["dspark"], tiny)
+    misfit = cluster.head(save_head(tmp_path / "head", "dflash"), deeper)
+    head = cluster.head(heads["dspark"], tiny)
     async with connect(cluster.target(tiny), head) as coordinator:
         with pytest.raises(IncompatibleServiceError, match="72 wide with 3 layers, and this one is 72 wide with 2"):
             await coordinator.swap_drafter(misfit.address)
@@ -187,7 +202,8 @@ async def test_a_head_that_does_not_fit_is_refused_with_the_cause_and_the_old_dr
 
 
 async def test_features_that_the_coordinator_has_no_room_for_are_dropped_and_drafting_goes_on(cluster, tiny, heads):
-    target, head = cluster.target(tiny), cluster.head(heads["eagle3"], tiny)
+    target = cluster.target(tiny)
+    head = cluster.head(heads["eagle3"], tiny)
     requests = [replace(each, prompt=some_tokens(60, seed=n)) for n, each in enumerate(requests_for(4, 30, **FEW))]
     async with connect(target, head) as coordinator:
         coordinator._engine._router.drafters.features._most_bytes = 50 * 2 * WIDTH
@@ -199,14 +215,17 @@ async def test_features_that_the_coordinator_has_no_room_for_are_dropped_and_dra
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 9), st.integers(0, 12), st.integers(0, 9)), max_size=30))
 def test_the_store_stays_within_its_bound_and_gives_each_lane_only_its_own_latest(steps):
-    store, ends = FeatureStore(40), [0, 0, 0]
+    store = FeatureStore(40)
+    ends = [0, 0, 0]
     for lane, added, before, count in steps:
-        positions, ends[lane] = range(ends[lane], ends[lane] + added), ends[lane] + added
+        positions = range(ends[lane], ends[lane] + added)
+        ends[lane] = ends[lane] + added
         store.add(
             lane, [Features(positions.start, b"".join(bytes([lane, at % 256]) for at in positions))] * bool(added)
         )
         assert store.num_bytes == sum(map(store.bytes_of, range(3))) <= 40
-        had, end = store.bytes_of(lane), ends[lane] - before // 2
+        had = store.bytes_of(lane)
+        end = ends[lane] - before // 2
         taken = store.take(lane, end=end, count=count, vector_bytes=2)
         found = [(at + n, vectors[2 * n : 2 * n + 2]) for at, vectors in taken for n in range(len(vectors) // 2)]
         assert all(at < end and vector == bytes([lane, at % 256]) for at, vector in found)

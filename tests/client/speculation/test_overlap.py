@@ -15,7 +15,8 @@ FORCED = Policy("fixed", overlap="on")
 
 async def overlapped(target, drafter, requests, policy=FORCED):
     """Returns the rounds, having checked the replies."""
-    expected, rounds = await undisturbed(target, requests), []
+    expected = await undisturbed(target, requests)
+    rounds = []
     async with connect(target, drafter, policy=policy, trace=rounds.append) as coordinator:
         assert list(map(content, await together(coordinator, requests))) == expected
     await eventually(lambda: drafter.is_empty)
@@ -60,7 +61,8 @@ async def test_a_drafter_that_does_not_say_it_can_is_never_asked(cluster, tiny):
 
 async def test_none_is_bought_on_shared_cores(cluster, tiny, monkeypatch):
     monkeypatch.setattr("draftlane_runtime.machine._allowed_cores", lambda: [0])
-    target, drafter = cluster.target(tiny), cluster.drafter(tiny)
+    target = cluster.target(tiny)
+    drafter = cluster.drafter(tiny)
     for node, seconds in ((target, 0.04), (drafter, 0.01)):
         node.model.runner.stage = slowed(node.model.runner.stage, seconds)
     rounds = await overlapped(target, drafter, requests_for(1), Policy())
@@ -100,7 +102,8 @@ async def test_a_bad_guess_is_a_wrong_one(cluster, tiny, fault):
 
 @pytest.mark.parametrize("victim", ["target", "drafter"])
 async def test_a_service_may_restart_and_a_stream_be_cancelled_meanwhile(cluster, tiny, similar, victim):
-    nodes, requests = {"target": cluster.target(tiny), "drafter": cluster.drafter(similar)}, requests_for(4, 300)
+    nodes = {"target": cluster.target(tiny), "drafter": cluster.drafter(similar)}
+    requests = requests_for(4, 300)
     expected = await undisturbed(nodes["target"], requests)
     async with connect(*nodes.values(), policy=FORCED) as coordinator:
         running = asyncio.create_task(together(coordinator, requests))

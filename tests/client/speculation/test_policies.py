@@ -24,7 +24,8 @@ def with_free_rows(target):
 
 @pytest.mark.parametrize("policy", [Policy(), Policy(copy_first=False, slack=3, depth=5), Policy("floor", floor=0.2)])
 async def test_no_decision_changes_a_token(cluster, tiny, similar, policy):
-    target, requests = cluster.target(tiny), requests_for(16, max_tokens=60, logprobs=1)
+    target = cluster.target(tiny)
+    requests = requests_for(16, max_tokens=60, logprobs=1)
     expected = await undisturbed(target, requests)
     async with connect(with_free_rows(target), cluster.drafter(similar), policy=policy) as coordinator:
         for streams in (1, 4, 16):
@@ -61,10 +62,8 @@ async def test_with_copy_first_a_good_copy_saves_the_hold(looping, copy_first):
 
 @pytest.mark.slow
 async def test_drafting_resumes_when_a_real_link_recovers(cluster, tiny):
-    target, request = (
-        with_free_rows(cluster.target(tiny)),
-        Request([1], max_tokens=40, sampling=Sampling(temperature=1, seed=0), ignore_eos=True),
-    )
+    target = with_free_rows(cluster.target(tiny))
+    request = Request([1], max_tokens=40, sampling=Sampling(temperature=1, seed=0), ignore_eos=True)
     rounds = []
 
     async def holds_in_a_reply():
@@ -93,12 +92,10 @@ async def test_pricing_attaches_to_the_smallest_services(cluster, tiny):
 
 @pytest.mark.slow
 def test_a_calibration_is_printed_kept_used_and_noticed_when_stale(cluster, tiny, similar, tmp_path):
-    target, drafter, file, trace = (
-        cluster.target(tiny),
-        cluster.drafter(tiny),
-        tmp_path / "costs.json",
-        tmp_path / "trace",
-    )
+    target = cluster.target(tiny)
+    drafter = cluster.drafter(tiny)
+    file = tmp_path / "costs.json"
+    trace = tmp_path / "trace"
     printed = run("calibrate", "--target", target.address, "--drafter", drafter.address, "--out", file).stdout
     assert all(word in printed for word in ("compute", "queue", "network", "break-even", "padding", "Catching up"))
     assert max(Calibration.load(file).target.table.compute_ms) == 256

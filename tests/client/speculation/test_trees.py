@@ -18,8 +18,10 @@ def leaves_sent(target):
 
 @pytest.mark.parametrize("options", [{}, {"max_rows": 13}, {"cache_bytes": 24 * 8192}, {"max_context": 160}], ids=str)
 async def test_leaves_change_no_token_and_no_logit_and_save_rounds(cluster, tiny, similar, options):
-    target, drafter = cluster.target(tiny, **options), cluster.drafter(similar)
-    requests, rounds = requests_for(2 if options else 6, max_tokens=150, frequency_penalty=0.5, logprobs=2), []
+    target = cluster.target(tiny, **options)
+    drafter = cluster.drafter(similar)
+    requests = requests_for(2 if options else 6, max_tokens=150, frequency_penalty=0.5, logprobs=2)
+    rounds = []
     expected = await undisturbed(target, requests)
     for policy in (Policy("fixed"), FORCED):
         async with connect(target, drafter, policy=policy) as coordinator:

@@ -29,10 +29,12 @@ def encoder_of(name):
 
 def as_the_template_writes(name, tool, *all_arguments):
     """From the first call's start to the last one's end."""
-    own, options = encoder_of(name), ChatOptions(tools=[tool], add_generation_prompt=False)
+    own = encoder_of(name)
+    options = ChatOptions(tools=[tool], add_generation_prompt=False)
     calls = [ToolCall("abcdefgh1", tool.name, json.dumps(each)) for each in all_arguments]
     chat = [*ASKED, Message("assistant", "", tool_calls=calls), *[Message("tool", "Done", tool_call_id="abcdefgh1")]]
-    text, form = own.template.render(own.template.prepare(chat, options)), own.template.call_format(options)
+    text = own.template.render(own.template.prepare(chat, options))
+    form = own.template.call_format(options)
     text = text[text.index("Hi!") : text.rindex("Done")]
     start = text.index(form.opener if form.needs_opener else '{"name"')
     end = max(text.rfind(last) + len(last) for last in ([form.closer] if form.closer else "}]") if last in text)
@@ -105,7 +107,8 @@ def test_a_grammar_allows_what_the_template_writes(name):
 
 @each_template
 def test_whatever_a_grammar_allows_reads_as_a_valid_call(name):
-    generator, num_finished = random.Random(0), 0
+    generator = random.Random(0)
+    num_finished = 0
     for tool, _ in cases(name, 40):
         walker = Walker(Request(ASKED, chat=ChatOptions(tools=[tool], tool_choice=tool)), encoder_of(name))
         if text := walker.sample(generator, ["\n</parameter>\n"]):

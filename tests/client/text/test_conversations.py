@@ -14,7 +14,9 @@ from tests.support.templates import ALL, LIKE
 
 def conversation(generator):
     """Each text is a word of its own. Returns the messages, the tools, and the words that the prompt must have."""
-    numbers, words, messages = count(), [], []
+    numbers = count()
+    words = []
+    messages = []
 
     def word():
         words.append(f"word{next(numbers)}s")
@@ -60,7 +62,8 @@ def as_for_transformers(message, *, thinking_as_part):
 
 @pytest.mark.parametrize("name", ALL)
 def test_the_ids_are_transformers_own_wherever_it_shows_everything_and_no_text_is_ever_lost(name):
-    own, outcomes = encoder(ALL[name]), []
+    own = encoder(ALL[name])
+    outcomes = []
     reference = PreTrainedTokenizerFast(tokenizer_object=tokenizer(), eos_token="</s>", chat_template=ALL[name])
     for seed in range(150):
         messages, tools, words = conversation(random.Random(seed))

@@ -126,7 +126,8 @@ def test_variants_that_models_write(kind, text, found):
 
 def test_the_work_grows_only_with_the_text():
     def seconds(count):
-        parser, started = CallParser(Hermes(), {"f": {}}, only_one=False), time.thread_time()
+        parser = CallParser(Hermes(), {"f": {}}, only_one=False)
+        started = time.thread_time()
         for piece in [*" " * count, '<tool_call>{"name": "f", "arguments": {"a": "', *"x" * count, '"}}']:
             parser.feed(piece)  # results that were kept would set off full collections
         return time.thread_time() - started

@@ -82,7 +82,8 @@ async def test_every_forced_call_is_valid(cluster, tmp_path, name):
     ],
 )
 def test_a_template_that_writes_no_calls_is_given_them_in_its_models_format(name, expected):
-    own, calls = encoder(TEMPLATES[name]), [ToolCall("1", "f", '{"a": [1], "b": "c"}'), ToolCall("2", "f", "{}")]
+    own = encoder(TEMPLATES[name])
+    calls = [ToolCall("1", "f", '{"a": [1], "b": "c"}'), ToolCall("2", "f", "{}")]
     chat = [
         Message("user", "Hi"),
         Message("assistant", "So.", tool_calls=calls),

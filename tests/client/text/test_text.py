@@ -63,7 +63,8 @@ def controls_in(kind, tokens):
 def streamed(kind, tokens, prompt=(), stops=()):
     own = encoder("", kind)
     stop_strings = StopStrings(stops, own.controls, own.token_bytes.special_ids)
-    detokenizer, text = Detokenizer(own.token_bytes, PromptEnd.of(prompt, own.token_bytes)), ""
+    detokenizer = Detokenizer(own.token_bytes, PromptEnd.of(prompt, own.token_bytes))
+    text = ""
     finder = StopFinder(stop_strings, keeps_stops=False)
     for token in tokens:
         piece, stopped = finder.add(token, detokenizer.add(token), may_stop=True)
@@ -82,7 +83,8 @@ def streamed(kind, tokens, prompt=(), stops=()):
 @example([Message("user", "s>")])
 @example([Message("user", FULL_WIDTH)])
 def test_any_conversation_gives_only_the_templates_control_tokens_and_loses_no_text(kind, name, messages):
-    template, tokenizer = TEMPLATES[name], TOKENIZERS[kind]
+    template = TEMPLATES[name]
+    tokenizer = TOKENIZERS[kind]
     tokens = encoder(template, kind).encode(messages, 9999)
     blank = transformers_gives(template, kind, [Message("user", "a")] * len(messages))
     assert controls_in(kind, tokens) == controls_in(kind, blank)
@@ -170,7 +172,8 @@ def test_a_template_that_cannot_render_says_why(template, cause):
 
 
 def test_a_prompt_that_is_far_too_long_is_refused_after_one_slice_and_one_that_fits_is_not(monkeypatch):
-    own, lengths = PromptEncoder(TokenizerFiles(TOKENIZERS["byte-level"].to_str().encode(), "", {}, frozenset())), []
+    own = PromptEncoder(TokenizerFiles(TOKENIZERS["byte-level"].to_str().encode(), "", {}, frozenset()))
+    lengths = []
     fitting = own.encode(text := "draftlane" * 20_000, 20_001)
     assert fitting == TOKENIZERS["byte-level"].encode(text).ids
     tokenise = own._tokenise
@@ -198,7 +201,8 @@ def test_wherever_prompt_and_reply_meet_their_texts_join_to_the_whole(kind, part
     tokenizer = TOKENIZERS[kind]
     tokens = tokenizer.encode("".join(parts)).ids
     for cut in range(len(tokens)):
-        prompt, reply = tokens[:cut], tokens[cut:]
+        prompt = tokens[:cut]
+        reply = tokens[cut:]
         before = encoder("", kind).token_bytes.joined(prompt).decode(errors="ignore")  # less a partial character
         assert before + streamed(kind, reply, prompt) == tokenizer.decode(tokens)
 

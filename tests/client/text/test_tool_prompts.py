@@ -41,7 +41,8 @@ def test_a_template_that_lists_tools_but_writes_no_calls_still_shows_them():
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_with_no_choice_of_tool_none_is_described(name):
-    own, messages = encoder(TEMPLATES[name]), [Message("user", "Hi")]
+    own = encoder(TEMPLATES[name])
+    messages = [Message("user", "Hi")]
     assert own.encode(messages, 999, ChatOptions(tools=[WEATHER], tool_choice="none")) == own.encode(messages, 999)
     assert len(own.encode(messages, 999, ChatOptions(tools=[WEATHER]))) > 200
 
@@ -52,7 +53,8 @@ def test_a_prompt_keeps_its_start_when_masking_makes_it_longer():
 
 
 def test_a_long_prompt_that_is_truncated_has_the_whole_one_s_last_tokens():
-    own, messages = encoder(TEMPLATES["none"]), [Message("user", "é </s>" * 30_000)]
+    own = encoder(TEMPLATES["none"])
+    messages = [Message("user", "é </s>" * 30_000)]
     assert own.encode(messages, 100, keep=90)[-90:] == own.encode(messages, 10**6)[-90:]
     assert len(own.encode(messages, 100, keep=90)) < 50_000
 

@@ -8,8 +8,10 @@ from tests.support.programs import Recorder
 
 @pytest.mark.parametrize("sigmoid", [False, True])
 def test_ties_go_to_the_lower_index_and_a_nan_still_chooses_experts(device, sigmoid):
-    kernels, nan = open_backend(device, 0, 1, None), torch.nan
-    logits, recorder = kernels.activations(4, 5), Recorder(kernels, 4)
+    kernels = open_backend(device, 0, 1, None)
+    nan = torch.nan
+    logits = kernels.activations(4, 5)
+    recorder = Recorder(kernels, 4)
     chosen, weights, *_ = recorder.program.route(
         logits, Routing(per_row=3, scales=kernels.vector(torch.ones(5)), sigmoid=sigmoid)
     )

@@ -93,7 +93,8 @@ def test_a_pickled_head_runs_no_code(tiny, tmp_path):
 
     (tmp_path / "kept").mkdir()
     head = save_head(tmp_path / "head", "eagle3")
-    tensors, fusion = load_file(head / "model.safetensors"), load_head(head, tiny).fusion
+    tensors = load_file(head / "model.safetensors")
+    fusion = load_head(head, tiny).fusion
     (head / "model.safetensors").rename(tmp_path / "moved")
     torch.save(tensors, head / "pytorch_model.bin")
     assert load_head(head, tiny).fusion == fusion
@@ -105,7 +106,8 @@ def test_a_pickled_head_runs_no_code(tiny, tmp_path):
 
 def test_the_digest_covers_the_taps_and_the_weights_and_nothing_else(tiny, tmp_path):
     head = save_head(tmp_path, "dflash")
-    digests, tensors = [load_head(head, tiny).fusion.digest], load_file(head / "model.safetensors")
+    digests = [load_head(head, tiny).fusion.digest]
+    tensors = load_file(head / "model.safetensors")
     assert load_head(head, tiny, quantize="int8").fusion.digest == digests[0]
     edit_config(head, aux_hidden_state_layer_ids=[1, 0])
     digests.append(load_head(head, tiny).fusion.digest)

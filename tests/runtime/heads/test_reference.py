@@ -28,7 +28,9 @@ from tests.support.models import edit_config, save_model, some_tokens
 
 pytestmark = pytest.mark.references
 
-LAYERS, TAPS, TOKENS = 7, (5, 1, 3), some_tokens(41)
+LAYERS = 7
+TAPS = (5, 1, 3)
+TOKENS = some_tokens(41)
 OUTPUTS = [tap - 1 for tap in TAPS]
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
 DSPARK = {"markov_rank": RANK, "markov_head_type": "vanilla", "enable_confidence_head": True}
@@ -89,11 +91,10 @@ def build(folder, target, architecture, options, name=None, config=None, omitted
     import speculators
 
     options = dict(options)
-    taps, theirs = options.pop("taps", TAPS), load_file(target / "model.safetensors")
-    tensors, settings = (
-        head_tensors(architecture, len(taps), **options),
-        speculators_config(architecture, taps, **options),
-    )
+    taps = options.pop("taps", TAPS)
+    theirs = load_file(target / "model.safetensors")
+    tensors = head_tensors(architecture, len(taps), **options)
+    settings = speculators_config(architecture, taps, **options)
     tensors["embed_tokens.weight"] = theirs["model.embed_tokens.weight"].float()
     if not options.get("reduced"):
         tensors["lm_head.weight"] = theirs["lm_head.weight"].float()
@@ -120,12 +121,17 @@ def build(folder, target, architecture, options, name=None, config=None, omitted
 
 def errors(reference, target, folder):
     """Of the features, in units of their row's last bf16 bit; of the logits; and of the chances."""
-    pair, depth = Pair(target, folder), BLOCK - 1
-    (chain, logits), features = pair.chain_with_logits(TOKENS, depth), as_floats(pair.features(TOKENS)).view(-1, WIDTH)
+    pair = Pair(target, folder)
+    depth = BLOCK - 1
+    (chain, logits) = pair.chain_with_logits(TOKENS, depth)
+    features = as_floats(pair.features(TOKENS)).view(-1, WIDTH)
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32).requires_grad_(False)
-    tokens, last, found = torch.tensor([TOKENS + chain.tokens + [0] * BLOCK]), len(TOKENS) - 1, {"logits": []}
+    tokens = torch.tensor([TOKENS + chain.tokens + [0] * BLOCK])
+    last = len(TOKENS) - 1
+    found = {"logits": []}
     states = model(tokens, output_hidden_states=True).hidden_states
-    taps, documents = torch.cat([states[tap] for tap in reference.target_layer_ids], 2), torch.zeros_like(tokens)
+    taps = torch.cat([states[tap] for tap in reference.target_layer_ids], 2)
+    documents = torch.zeros_like(tokens)
 
     def stand_in(module, inputs, theirs):
         bit = theirs[0, :last].abs().amax(1, keepdim=True) * 2**-7
@@ -136,15 +142,15 @@ def errors(reference, target, folder):
     if (architecture := reference.config.speculators_model_type) == "eagle3":
         reference.lm_head.register_forward_hook(lambda _, inputs, out: found["logits"].append(out[0, last - 1]))
         reference(taps[:, :-1], tokens[:, 1:], documents[:, 1:], ttt_steps=depth)
-        expected, chances = torch.stack(found["logits"]), chain.chances
+        expected = torch.stack(found["logits"])
+        chances = chain.chances
     else:
-        anchor, slots = (
-            torch.arange(tokens.shape[1])[None] == last,
-            slice(not reference.config.sample_from_anchor, None),
-        )
+        anchor = torch.arange(tokens.shape[1])[None] == last
+        slots = slice(not reference.config.sample_from_anchor, None)
         with patch(f"speculators.models.{architecture}.core.compute_metrics", return_value=(0, {})) as scored:
             reference(taps, tokens, anchor, states[-1], documents, max_anchors=1)
-        expected, chances = scored.call_args.args[0][0, slots][:depth], chain.chances
+        expected = scored.call_args.args[0][0, slots][:depth]
+        chances = chain.chances
         if architecture == "dspark":
             chances = scored.call_args.args[2][0, slots][:depth].sigmoid().cumprod(0).tolist()
     ids = KEPT if reference.use_draft_vocab else torch.arange(logits.shape[1])

@@ -51,7 +51,9 @@ def files(mirror):
 @pytest.fixture(params=[False, True], ids=["bare 404", "the hub's 404"])
 def mirror(request, tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as mirror:
-        mirror.explains, mirror.trouble, mirror.ending = request.param, None, threading.Event()
+        mirror.explains = request.param
+        mirror.trouble = None
+        mirror.ending = threading.Event()
         threading.Thread(target=mirror.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{mirror.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)

@@ -60,7 +60,8 @@ async def test_the_real_135m_writes_the_same_greedy_text(cluster):
 
 @pytest.mark.slow
 async def test_gpt2_drafted_by_distilgpt2_writes_the_same_greedy_text(cluster):
-    name, prompt = "openai-community/gpt2", "The history of the bicycle begins"
+    name = "openai-community/gpt2"
+    prompt = "The history of the bicycle begins"
     inputs = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
     expected = AutoModelForCausalLM.from_pretrained(name).generate(**inputs, max_new_tokens=24, do_sample=False)
     async with connect(

@@ -86,7 +86,8 @@ def test_weights_stay_packed(tmp_path, name):
 
 def test_the_numerics_id_covers_what_the_config_adds_to_the_tensors(tmp_path):
     save_quantized(tmp_path, "gptq v2")
-    config, first = FORMATS["gptq v2"][0], load(tmp_path)
+    config = FORMATS["gptq v2"][0]
+    first = load(tmp_path)
     edit_config(tmp_path, quantization_config=config | {"damp_percent": 0.3})
     assert load(tmp_path).numerics_id == first.numerics_id
     edit_config(tmp_path, quantization_config=config | {"checkpoint_format": "gptq"})
@@ -96,7 +97,8 @@ def test_the_numerics_id_covers_what_the_config_adds_to_the_tensors(tmp_path):
 
 
 def test_biases_and_transposed_layers_are_read(tmp_path):
-    shape, meant = {"hidden_size": 64, "num_attention_heads": 2, "dtype": torch.float32}, {}
+    shape = {"hidden_size": 64, "num_attention_heads": 2, "dtype": torch.float32}
+    meant = {}
 
     def change(tensors):
         for layer in [name.removesuffix(".weight") for name in tensors if name.endswith("c_attn.weight")]:

@@ -24,7 +24,9 @@ pytestmark = pytest.mark.references
 
 TOKENS = some_tokens(40)
 # Of the worst row of logits, as a share of its size. The libraries compute in 16 bits, or round activations to 8.
-WEIGHTS_ONLY, INT8_INPUTS, FP8_INPUTS = 0.02, 0.2, 0.5
+WEIGHTS_ONLY = 0.02
+INT8_INPUTS = 0.2
+FP8_INPUTS = 0.5
 
 
 def import_alone(name):

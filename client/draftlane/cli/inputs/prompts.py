@@ -79,11 +79,9 @@ def _csv_rows(text: str) -> Iterator[_Row]:
     line = 1
     try:
         header_line, delimiter, names = _csv_header(text)
-        body, column, line = (
-            "".join(text.split("\n", header_line)[header_line:]),
-            names.index("prompt"),
-            header_line + 1,
-        )
+        body = "".join(text.split("\n", header_line)[header_line:])
+        column = names.index("prompt")
+        line = header_line + 1
         reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
         for cells in reader:
             if "".join(cells[len(names) :]).strip():

@@ -9,7 +9,8 @@ from typing import Any
 
 from draftlane.errors import DraftlaneError
 
-_SPACE, _SPACE_OR_COMMA = re.compile(r"\s*"), re.compile(r"\s*,?\s*")
+_SPACE = re.compile(r"\s*")
+_SPACE_OR_COMMA = re.compile(r"\s*,?\s*")
 _NOT_UTF8 = "this is not UTF-8 text; save the file as UTF-8"
 
 
@@ -38,11 +39,15 @@ def reading(path: Path, most_mib: int) -> Iterator[str]:
 
 def json_values(text: str) -> Iterator[tuple[int, Any]]:
     """The items of one array, or values one after another, each with the line that it starts on."""
-    decoder, line, counted = json.JSONDecoder(), 1, 0
+    decoder = json.JSONDecoder()
+    line = 1
+    counted = 0
     in_array = text.lstrip().startswith("[")
-    position, gap = text.index("[") + 1 if in_array else 0, _SPACE_OR_COMMA if in_array else _SPACE
+    position = text.index("[") + 1 if in_array else 0
+    gap = _SPACE_OR_COMMA if in_array else _SPACE
     while (space := gap.match(text, position)) and (position := space.end()) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
+        line += text.count("\n", counted, position)
+        counted = position
         if in_array and text[position] == "]":
             if text[position + 1 :].strip():
                 raise BadLineError(line, "there is more after the array ends")

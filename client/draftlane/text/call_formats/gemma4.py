@@ -30,7 +30,8 @@ _BEFORE_JSON_STRING = re.compile(r'[{\[,:]\s*"\Z')
 class Gemma4(TaggedFormat):
     name = "gemma4"
     opener = "<|tool_call>"
-    closer = last_tag = "<tool_call|>"
+    closer = "<tool_call|>"
+    last_tag = "<tool_call|>"
     inner_markers = (_QUOTE,)
     body_start = "call:"
 

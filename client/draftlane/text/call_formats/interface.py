@@ -75,7 +75,8 @@ class CallFormat(ABC):
 
 def _values_in(container: str) -> Iterator[str]:
     """An object's keys count as values. Parsing and writing them again would round their numbers."""
-    decoder, end = json.JSONDecoder(parse_int=str), 1
+    decoder = json.JSONDecoder(parse_int=str)
+    end = 1
     while (start := end + len(_BETWEEN_VALUES.match(container, end)[0])) < len(container) - 1:  # type: ignore[index]
         yield container[start : (end := decoder.raw_decode(container, start)[1])]
 

@@ -37,7 +37,8 @@ _ESCAPED_STRING = r"""'([^'\\]|\\[\\'"nrt])*'"""
 class Lfm2(TaggedFormat):
     name = "lfm2"
     opener = "<|tool_call_start|>"
-    closer = last_tag = "<|tool_call_end|>"
+    closer = "<|tool_call_end|>"
+    last_tag = "<|tool_call_end|>"
     opener_starts_each_call = False
 
     def is_written_by(self, template_text: str) -> bool:

@@ -21,7 +21,8 @@ _TOKEN = re.compile(
 )
 _IN_SET = re.compile(rf"{_ESCAPE}|\[:\^?[a-z]+:\]|.", re.DOTALL)
 _ASCII_SETS = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A-Za-z_]"}
-_STARTS, _ENDS = ("^", r"\A"), ("$", r"\z", r"\Z")
+_STARTS = ("^", r"\A")
+_ENDS = ("$", r"\z", r"\Z")
 _LOOKAROUNDS = "(?=", "(?!", "(?<=", "(?<!"
 
 
@@ -93,9 +94,11 @@ class _Writer:
         flags = items[0].text if items and items[0].kind == "flags" else ""
         items = items[bool(flags) :]
         if at_start and items and items[0].text in _STARTS:
-            items, at_start = items[1:], False
+            items = items[1:]
+            at_start = False
         if at_end and items and items[-1].text in _ENDS:
-            items, at_end = items[:-1], False
+            items = items[:-1]
+            at_end = False
         pieces = []
         for place, item in enumerate(items):
             starts = at_start and place == 0

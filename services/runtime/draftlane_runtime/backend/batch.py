@@ -14,7 +14,9 @@ from draftlane_runtime.backend.interface import Backend, BatchTensors, Call, Lau
 from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
 
 # These four are mirrored, field for field, in csrc/ops.h and gpu/layout.py.
-SETTINGS, CHAIN, TAP_SLOT = Struct("6dQ10q"), Struct("2i2f"), Struct("3ifi")
+SETTINGS = Struct("6dQ10q")
+CHAIN = Struct("2i2f")
+TAP_SLOT = Struct("3ifi")
 RESULT = np.dtype(f"i4, i4, f4, f4, ({MAX_TOP_LOGPROBS},)i4, ({MAX_TOP_LOGPROBS},)f4, i4")
 
 _ALIGNMENT_WORDS = 4
@@ -51,20 +53,24 @@ class InputBatch:
         has_windows: bool = False,
     ) -> None:
         """The two that are more are in words. With windows, every page table has a twin, of the pages' places."""
-        self.backend, self.max_rows, self.max_context = backend, max_rows, max_context
+        self.backend = backend
+        self.max_rows = max_rows
+        self.max_context = max_context
         self.num_calls = 0
         self.table_size = pages_for(max_context)
         sizes = dict.fromkeys(_COUNTS, 1) | {name: max_rows * words for name, words in _WORDS_A_ROW.items()}
         sizes |= more_tables or {}
         sizes |= {"window_extra_pages": max_rows, "window_copies": 2 * max_rows} if has_windows else {}
-        tables, twins = round_up(max_rows * self.table_size, _ALIGNMENT_WORDS), 1 + has_windows
+        tables = round_up(max_rows * self.table_size, _ALIGNMENT_WORDS)
+        twins = 1 + has_windows
         max_copies = len(sizes) + twins * _COPIES_A_ROW * max_rows
         upload = 2 + 3 * max_copies + sum(sizes.values()) + twins * (tables + max_rows * (1 + PAGE_TOKENS))
         upload = self._upload_limit = upload + max_rows * 2 * MAX_LOGIT_BIASES + more_upload
         self.window_offset = 2 * tables  # from a table to its twin
         sizes |= {"branch_tables": tables, "lane_tables": tables, "window_tables": self.window_offset * has_windows}
         *starts, total = accumulate(round_up(size, _ALIGNMENT_WORDS) for size in (upload, *sizes.values()))
-        self.starts, self._sizes = dict(zip(sizes, starts, strict=True)), sizes
+        self.starts = dict(zip(sizes, starts, strict=True))
+        self._sizes = sizes
         self._words = backend.zeros(total, dtype=torch.int32)
         self.on_device = BatchTensors(
             **{name: self.table(name) for name in sizes if name in BatchTensors.__dataclass_fields__},
@@ -112,8 +118,10 @@ class InputBatch:
 
     def finish(self, launches: Sequence[Launch], fetch: Sequence[Tensor] = ()) -> Call:
         """Calls must be made in the order in which they were finished."""
-        upload, count = self._upload, len(self._copies) // 3
-        upload[0], upload[1] = count, self.append(self._copies)
+        upload = self._upload
+        count = len(self._copies) // 3
+        upload[0] = count
+        upload[1] = self.append(self._copies)
         if len(upload) > self._upload_limit:
             raise ValueError(f"a call of {len(upload)} words is outside the runner's limits")
         self.clear()

@@ -94,7 +94,8 @@ class Ranks(Shares):
 
     def gathering(self, out: Tensor, own: Tensor) -> Gather:
         """It takes half as long as gloo's own all-gather, which goes through another thread and round a ring."""
-        places, sent = [([out[peer]], peer, 0) for peer in self.peers], [([own], peer, 0) for peer in self.peers]
+        places = [([out[peer]], peer, 0) for peer in self.peers]
+        sent = [([own], peer, 0) for peer in self.peers]
         own_place, values = (each.view(torch.uint8).numpy() for each in (out[self.rank], own))
 
         def gather(fill_own: Callable[[], object]) -> None:

@@ -351,7 +351,8 @@ class Backend(ABC):
     busy_ms = 0.0  # in all calls so far
 
     def __init__(self, group: Group) -> None:
-        self.group, self.programs = group, list[Program]()
+        self.group = group
+        self.programs = list[Program]()
         self.announce: Callable[[Call], None] = lambda call: None  # to the other ranks: see mirror.py
         self._scratch: dict[tuple[object, ...], Tensor] = {}
 

@@ -27,14 +27,16 @@ class Announcer:
     """A message is its length, how many launches it has, those, and the upload."""
 
     def __init__(self, backend: Backend, ranks: Ranks) -> None:
-        self._ranks, self._numbers = ranks, {program: number for number, program in enumerate(_programs(backend))}
+        self._ranks = ranks
+        self._numbers = {program: number for number, program in enumerate(_programs(backend))}
         self._sent: deque[list[Any]] = deque()
 
     def __call__(self, call: Call) -> None:
         launches = [word for program, rows in call.launches for word in (self._numbers[program], rows)]
         message = array("i", [length := 2 + len(launches) + len(call.upload), len(launches), *launches]) + call.upload
         message.frombytes(bytes(4 * max(0, _HEAD_WORDS - length)))
-        pieces, ranks = _pieces(torch.frombuffer(message, dtype=torch.int32)), self._ranks
+        pieces = _pieces(torch.frombuffer(message, dtype=torch.int32))
+        ranks = self._ranks
         with talking():
             self._sent.append([ranks.calls.send([piece], peer, 0) for peer in ranks.peers for piece in pieces])
             for work in self._sent.popleft() if len(self._sent) > _CALLS_AHEAD else ():
@@ -42,7 +44,8 @@ class Announcer:
 
 
 def announced_calls(backend: Backend, ranks: Ranks, destination: Tensor) -> Iterator[Call]:
-    programs, head = _programs(backend), torch.zeros(_HEAD_WORDS, dtype=torch.int32)
+    programs = _programs(backend)
+    head = torch.zeros(_HEAD_WORDS, dtype=torch.int32)
     while True:
         with talking():
             ranks.calls.recv([head], 0, 0).wait()

@@ -13,11 +13,14 @@ class DevicePageTables:
     """There is a slot for each row of a pass. A lane that has lost its slot to others sends its whole table again."""
 
     def __init__(self, inputs: InputBatch, num_pages: int, windows: WindowedPool | None = None) -> None:
-        self._inputs, self._num_pages, self._windows = inputs, num_pages, windows
+        self._inputs = inputs
+        self._num_pages = num_pages
+        self._windows = windows
         self.forget()
 
     def forget(self) -> None:
-        first, size = self._inputs.starts["lane_tables"], self._inputs.table_size
+        first = self._inputs.starts["lane_tables"]
+        size = self._inputs.table_size
         # By where each slot starts, least recently used first.
         self._owners: OrderedDict[int, PageTable | None] = OrderedDict.fromkeys(
             range(first, first + size * self._inputs.max_rows, size)
@@ -34,11 +37,14 @@ class DevicePageTables:
             return self._place_fork(table)
         if self._owners.get(slot := table.slot) is not table:
             slot = next(iter(self._owners))
-            self._owners[slot], table.slot, table.num_sent = table, slot, 0
+            self._owners[slot] = table
+            table.slot = slot
+            table.num_sent = 0
         self._owners.move_to_end(slot)
         if (num_sent := table.num_sent) < len(table):
             self._write(slot + num_sent, table[num_sent:])
-            self._num_unchanged[slot], table.num_sent = num_sent, len(table)
+            self._num_unchanged[slot] = num_sent
+            table.num_sent = len(table)
         return slot
 
     def check(self, pages: Sequence[int]) -> None:
@@ -54,7 +60,9 @@ class DevicePageTables:
         return places
 
     def _place_fork(self, fork: Fork) -> int:
-        start, lane, num_copied = self._next_branch, fork.lane, 0
+        start = self._next_branch
+        lane = fork.lane
+        num_copied = 0
         self._next_branch += self._inputs.table_size
         if self._owners.get(lane.slot) is lane:
             self._owners.move_to_end(lane.slot)

@@ -26,10 +26,13 @@ class PageTable(list[int]):
 class PagePool:
     """A page may be in several tables. A frozen one is never written, and keeps its contents until it is needed."""
 
-    window_pages = lane_window_pages = 0  # as in Info
+    # These two are described in model.proto.
+    window_pages = 0
+    lane_window_pages = 0
 
     def __init__(self, total: int, copy: Callable[[int, int], None] = lambda source, destination: None) -> None:
-        self.total, self.copy = total, copy
+        self.total = total
+        self.copy = copy
         # A stack, so that used pages are used again and the rest never become resident.
         self._empty = list(reversed(range(total)))
         self._users = [0] * total
@@ -56,7 +59,8 @@ class PagePool:
         while len(table) > wanted:
             page = table.pop()  # last first, so that no page is evicted before those that follow it
             self._leave(page, is_held=len(table) >= table.first_held)
-        table.num_sent, table.first_held = min(table.num_sent, wanted), min(table.first_held, wanted)
+        table.num_sent = min(table.num_sent, wanted)
+        table.first_held = min(table.first_held, wanted)
         return True
 
     def freeze(self, page: int, on_eviction: Callable[[], None]) -> None:

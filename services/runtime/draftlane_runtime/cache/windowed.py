@@ -17,8 +17,10 @@ NO_PLACE = -1
 class WindowedPool(PagePool):
     def __init__(self, size: CacheSize, copy: Callable[[int, int], None]) -> None:
         super().__init__(size.pages, copy)
-        self.size, self.places = size, [NO_PLACE] * size.pages
-        self.window_pages, self.lane_window_pages = size.window_pages - size.pass_pages, pages_in(size.window)
+        self.size = size
+        self.places = [NO_PLACE] * size.pages
+        self.window_pages = size.window_pages - size.pass_pages
+        self.lane_window_pages = pages_in(size.window)
         self._holders = [0] * size.pages
         self._empty_places = list(reversed(range(size.window_pages)))
         # The pages whose places no lane holds, least recently used first. Checkpoints are the last to lose theirs.
@@ -69,7 +71,8 @@ class WindowedPool(PagePool):
     def share(self, table: PageTable, index: int, page: int) -> None:
         if index >= table.first_held:
             if self.places[page] == NO_PLACE:  # the table's own has the same contents
-                self.places[page], self.places[table[index]] = self.places[table[index]], NO_PLACE
+                self.places[page] = self.places[table[index]]
+                self.places[table[index]] = NO_PLACE
             self._hold(page)
         super().share(table, index, page)
 
@@ -111,7 +114,8 @@ class WindowedPool(PagePool):
         self._free_place(page := super()._take())
         if not self._empty_places:
             self._free_place(next(iter(self._passed or self._checkpoints)))
-        self.places[page], self._holders[page] = self._empty_places.pop(), 1
+        self.places[page] = self._empty_places.pop()
+        self._holders[page] = 1
         return page
 
     def _leave(self, page: int, *, is_held: bool) -> None:

@@ -24,8 +24,12 @@ class BlockHead:
     markov: tuple[Matrix, Matrix] | None
 
     def record(self, recording: HeadRecording) -> None:
-        backend, rows, config = recording.backend, recording.max_rows, self.config
-        context, block, hidden = recording.context, recording.block, backend.activations(rows, config.hidden_size)
+        backend = recording.backend
+        rows = recording.max_rows
+        config = self.config
+        context = recording.context
+        block = recording.block
+        hidden = backend.activations(rows, config.hidden_size)
         recorder = Recorder(
             backend=backend,
             max_rows=rows,
@@ -41,11 +45,13 @@ class BlockHead:
         program.embed(self.embedding, block.tokens, out=hidden)
         for index, (layer, cache) in enumerate(zip(self.layers, block.caches, strict=True)):
             qkv = layer.mixer.store_keys(recorder, recorder.norm(hidden, layer.mixer_norm, layer.mixer.input), cache)
-            last_keys, attended = None if self.block.is_causal[index] else recording.last_keys, layer.mixed(recorder)
+            last_keys = None if self.block.is_causal[index] else recording.last_keys
+            attended = layer.mixed(recorder)
             program.attention(qkv, config.heads, cache, self.block.windows[index], attended, last_keys)
             layer.finish(recorder, attended, hidden)
 
-        recorder, slot_scores = recorder.then(program := recording.slots), backend.activations(*recording.scores.shape)
+        recorder = recorder.then(program := recording.slots)
+        slot_scores = backend.activations(*recording.scores.shape)
         kept = recorder.gathered("kept", hidden, recording.slot_rows)
         program.matmul(recorder.norm(kept, self.final_norm, self.output), self.output, out=slot_scores)
 

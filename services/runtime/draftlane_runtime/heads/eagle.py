@@ -24,8 +24,12 @@ class EagleHead:
     norm_output: bool
 
     def record(self, recording: HeadRecording) -> None:
-        backend, config, layer, features = recording.backend, self.config, self.layer, recording.features
-        width, epsilon = config.hidden_size, config.norm_epsilon
+        backend = recording.backend
+        config = self.config
+        layer = self.layer
+        features = recording.features
+        width = config.hidden_size
+        epsilon = config.norm_epsilon
         recorder = Recorder(
             backend=backend, max_rows=recording.max_rows, epsilon=epsilon, program=recording.step.program
         )
@@ -42,9 +46,11 @@ class EagleHead:
         # With one layer, a row's keys depend on no other row, and no later row reads its output.
         store_keys(recording.context, features)
 
-        program, (cache,) = recording.step.program, recording.step.caches
+        program = recording.step.program
+        (cache,) = recording.step.caches
         program.gather(features, recording.sources, out=hidden)
-        qkv, attended = store_keys(recording.step, hidden), layer.mixed(recorder)
+        qkv = store_keys(recording.step, hidden)
+        attended = layer.mixed(recorder)
         program.attention(qkv, config.heads, cache, config.cache_specs[0].window, out=attended)
         if self.norm_before_residual:
             program.norm(hidden, self.feature_norm, epsilon, out=hidden)

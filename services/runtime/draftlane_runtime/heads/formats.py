@@ -96,7 +96,8 @@ def _block(
     settings: Settings, taps: Sequence[int], *, first_slot: int, is_causal: bool | None, model_type: str = "qwen3"
 ) -> HeadConfig:
     """With no word on `is_causal`, sliding layers are, and the others are not."""
-    family, size = _family(settings, model_type, Qwen3), settings["block_size"]
+    family = _family(settings, model_type, Qwen3)
+    size = settings["block_size"]
     if not first_slot < size <= 64 or not 0 <= settings["mask_token_id"] < family.config.vocabulary_size:
         raise ModelError(f"block_size must be from {first_slot + 1} to 64, and mask_token_id within the vocabulary")
     windows = [spec.window for spec in family.config.cache_specs]
@@ -142,7 +143,8 @@ def _speculators_block(settings: Settings, target_layers: int) -> HeadConfig:
 def _eagle(settings: Settings, taps: Sequence[int], target_layers: int, model_type: str) -> HeadConfig:
     if (layers := settings["num_hidden_layers"]) != 1:
         raise ModelError(f"an EAGLE-3 head must have one layer, not {layers}")
-    family, norms = _family(settings, model_type), {"fc_norm": TapNorm.EACH, "norm_before_fc": TapNorm.TOGETHER}
+    family = _family(settings, model_type)
+    norms = {"fc_norm": TapNorm.EACH, "norm_before_fc": TapNorm.TOGETHER}
     return HeadConfig(
         family=family,
         taps=tuple(taps or (2, target_layers // 2, target_layers - 3)),

@@ -67,7 +67,10 @@ class HeadRunner(PagedRunner):
     ) -> None:
         """`token_ids` are the target's, for each of a reduced vocabulary."""
         super().__init__(config := head.family.config, inputs, cache_size, cache_dtype)
-        backend, tensors, table, size = inputs.backend, inputs.on_device, inputs.table, head.draft_vocabulary
+        backend = inputs.backend
+        tensors = inputs.on_device
+        table = inputs.table
+        size = head.draft_vocabulary
         block = self._block = head.block
         self.max_depth = block.size - block.first_slot if block else MAX_DEPTH
         windows = block.windows if block else [config.cache_specs[0].window]
@@ -138,22 +141,27 @@ class HeadRunner(PagedRunner):
         return drafts
 
     def _fit(self, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-        batch, room, size = list[Piece](), self.max_rows, 2 * self.config.hidden_size
+        batch = list[Piece]()
+        room = self.max_rows
+        size = 2 * self.config.hidden_size
         for piece in pieces:
             start = 0
             while start < len(piece.tokens):
                 end = min(len(piece.tokens), start + room)
                 vectors = piece.vectors and piece.vectors[start * size : end * size]
                 batch.append(Piece(piece.pages, piece.position + start, piece.tokens[start:end], vectors))
-                start, room = end, room - (end - start)
+                room = room - (end - start)
+                start = end
                 if not room:
                     yield batch
-                    batch, room = [], self.max_rows
+                    batch = []
+                    room = self.max_rows
         yield from [batch] if batch else ()
 
     def _call(self, tokens: Sequence[Piece], features: Sequence[Piece], stems: Sequence[HeadStem]) -> list[list[Draft]]:
         self._begin_call()
-        inputs, tables = self.inputs, defaultdict[str, list[int]](list)
+        inputs = self.inputs
+        tables = defaultdict[str, list[int]](list)
         for name, pieces in (("history", tokens), ("context", features)):
             for piece in pieces:
                 places = self._places(piece.pages, piece.position, len(piece.tokens))
@@ -185,12 +193,14 @@ class HeadRunner(PagedRunner):
             raise ValueError(f"a chain of {stem.depth} is outside the runner's limits")
         positions = self._places(stem.pages, stem.position, self.rows_needed(stem.depth))
         place = stem.position - (count_pages(stem.pages) - count_pages(stem.visible)) * PAGE_TOKENS
-        lane, visible = self._tables.place(stem.pages), self._tables.place(stem.visible)
+        lane = self._tables.place(stem.pages)
+        visible = self._tables.place(stem.visible)
         for name, value in (("tokens", stem.tokens[0]), ("lanes", lane), ("positions", stem.position), ("wanted", row)):
             tables[name].append(value)
         if not (block := self._block):
             return row, visible, self._places(stem.visible, place - 1, stem.depth).start
-        first_row, first_slot = len(tables["block_tokens"]) + block.first_slot, len(tables["slot_rows"])
+        first_row = len(tables["block_tokens"]) + block.first_slot
+        first_slot = len(tables["slot_rows"])
         tables["block_tokens"] += [stem.tokens[0], *[block.mask_token] * (block.size - 1)]
         tables["block_lanes"] += [visible] * block.size
         tables["block_positions"] += positions

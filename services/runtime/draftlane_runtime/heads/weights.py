@@ -22,8 +22,11 @@ class TensorReader(WeightReader, Protocol):
 
 
 def read_network(head: HeadConfig, reader: TensorReader) -> HeadNetwork:
-    family, config, width = head.family, head.family.config, head.family.config.hidden_size
-    embedding, final_norm = reader.linear({"embed_tokens": config.vocabulary_size}, width), reader.norm("norm", width)
+    family = head.family
+    config = head.family.config
+    width = head.family.config.hidden_size
+    embedding = reader.linear({"embed_tokens": config.vocabulary_size}, width)
+    final_norm = reader.norm("norm", width)
     if not head.block:
         return EagleHead(
             config=config,
@@ -49,8 +52,11 @@ def read_network(head: HeadConfig, reader: TensorReader) -> HeadNetwork:
 
 
 def _read_outputs(head: HeadConfig, block: Block, reader: TensorReader) -> tuple[Matrix, tuple[Matrix, Matrix] | None]:
-    config, size, rank = head.family.config, head.draft_vocabulary, block.markov_rank
-    width, bias = config.hidden_size, None
+    config = head.family.config
+    size = head.draft_vocabulary
+    rank = block.markov_rank
+    width = config.hidden_size
+    bias = None
     output = reader.tensor("lm_head.weight", size, width)
     markov = reader.tensor("markov_head.markov_w2.weight", size, rank) if rank else torch.empty(size, 0)
     if block.has_confidence:
@@ -66,8 +72,10 @@ def _read_outputs(head: HeadConfig, block: Block, reader: TensorReader) -> tuple
 
 
 def read_fusion(head: HeadConfig, reader: TensorReader, target_layers: int) -> tuple[Fusion, bytes]:
-    config, count = head.family.config, len(head.taps)
-    width, epsilon = config.hidden_size, config.norm_epsilon if head.tap_norm else 0.0
+    config = head.family.config
+    count = len(head.taps)
+    width = config.hidden_size
+    epsilon = config.norm_epsilon if head.tap_norm else 0.0
     fusion = Fusion(hidden_size=width, num_layers=target_layers, norm=head.tap_norm, epsilon=epsilon, taps=head.taps)
     if cause := fusion.misfit(width, target_layers):
         raise ModelError(cause)

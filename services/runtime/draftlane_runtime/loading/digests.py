@@ -52,7 +52,8 @@ class Digests:
         self._readers[name] = read
 
     def complete(self, group: Group) -> dict[str, str]:
-        claims, differing = group.exchange(self._partial), []
+        claims = group.exchange(self._partial)
+        differing = []
         for name in sorted(self._readers)[group.rank :: group.size]:
             tensor = (read := self._readers[name])()
             self.whole[name] = _describe(tensor, _hash(_pieces(read, [(0, tensor.shape[-2])])))

@@ -24,7 +24,10 @@ class _Counter:
     """A WeightReader that has no tensors, and adds up those that it is asked for."""
 
     def __init__(self, layer_bits: float, whole_bits: float) -> None:
-        self.bits, self._layer_bits, self._whole_bits, self.group = 0.0, layer_bits, whole_bits, Group()
+        self.bits = 0.0
+        self._layer_bits = layer_bits
+        self._whole_bits = whole_bits
+        self.group = Group()
 
     def has(self, name: str) -> bool:
         return False
@@ -57,7 +60,8 @@ class _Counter:
 
 def weight_bytes(family: Family, raw_config: Mapping[str, Any], *, int8: bool) -> int:
     stored_bits = 16 if {raw_config.get("dtype"), raw_config.get("torch_dtype")} & {"bfloat16", "float16"} else 32
-    whole_bits, format_ = 8 + _SCALE_BITS if int8 else stored_bits, read_format(raw_config)
+    whole_bits = 8 + _SCALE_BITS if int8 else stored_bits
+    format_ = read_format(raw_config)
     family.load(counter := _Counter(format_.bits + _SCALE_BITS if format_ else whole_bits, whole_bits))
     return int(counter.bits / 8)
 
@@ -84,5 +88,6 @@ def devices_needed(
         token, window = cache_bytes(own_config(config, Shares(rank, size)), max_context, cache_dtype, gpu=True)
         return weights // size + token * max_context + window
 
-    sizes, room = range(1, most_ranks(config) + 1), _USABLE_SHARE * device_bytes
+    sizes = range(1, most_ranks(config) + 1)
+    room = _USABLE_SHARE * device_bytes
     return next((size for size in sizes if all(taken(rank, size) <= room for rank in range(size))), None)

@@ -19,7 +19,8 @@ from draftlane_runtime.loading.reader import CheckpointReader, Tensors, list_ten
 from draftlane_runtime.loading.tokenizer import read_vocabulary
 from draftlane_runtime.model import Head, ModelOptions
 
-_EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "embed_tokens.weight"
+_OUTPUT = "lm_head.weight"
 _STORED_AS = {_EMBEDDING: (_EMBEDDING, "wte.weight"), _OUTPUT: (_OUTPUT,)}  # how a target's names for them end
 _FOR_TRAINING = "t2d", "verifier_norm.weight", "verifier_lm_head.weight"
 _PICKLED_FILE = "pytorch_model.bin"  # all that EAGLE-3's authors publish
@@ -68,7 +69,8 @@ def load_head(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, p
     if rows < (least := max(2, head.block.size if head.block else 0)):
         raise ModelError(f"it needs --max-rows of at least {least}")
     inputs = head_inputs(backend, rows, max_context, config)
-    pages, dtype = sizing.size_cache(options, inputs, config), sizing.CACHE_DTYPES[options.cache_dtype]
+    pages = sizing.size_cache(options, inputs, config)
+    dtype = sizing.CACHE_DTYPES[options.cache_dtype]
     runner = HeadRunner(
         head, network, inputs, pages, dtype, token_ids=token_ids, eos_token_ids=vocabulary.eos_token_ids
     )
@@ -107,7 +109,9 @@ def _list_head(files: list[Path]) -> tuple[Tensors, int]:
 
 def _read_token_ids(head: HeadConfig, tensors: Tensors) -> Tensor | None:
     """`d2t` holds offsets, not ids."""
-    read, size, whole = tensors.pop("d2t", None), head.draft_vocabulary, head.family.config.vocabulary_size
+    read = tensors.pop("d2t", None)
+    size = head.draft_vocabulary
+    whole = head.family.config.vocabulary_size
     if size == whole:
         return None
     if not read or (offsets := read()).shape != (size,):

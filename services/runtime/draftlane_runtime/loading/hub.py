@@ -75,7 +75,8 @@ def _explained(revision: str | None) -> Iterator[None]:
 
 
 def _cache_fault(error: Exception) -> str | None:
-    code, cache = getattr(error, "errno", None), f"the model cache at {constants.HF_HUB_CACHE}"
+    code = getattr(error, "errno", None)
+    cache = f"the model cache at {constants.HF_HUB_CACHE}"
     if code in (errno.ENOSPC, errno.EDQUOT):
         return f"{cache} is full: enlarge its volume, or set HF_HOME to another"
     if code in (errno.EACCES, errno.EPERM, errno.EROFS):

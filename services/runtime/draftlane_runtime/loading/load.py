@@ -75,7 +75,8 @@ def _loading(name: str, options: ModelOptions) -> Iterator[Backend]:
 
 
 def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progress: Progress) -> Model:
-    family, group = read_family(checkpoint.folder, options.max_context), backend.group
+    family = read_family(checkpoint.folder, options.max_context)
+    group = backend.group
     _require_same_start(checkpoint, options, backend)
     config = own_config(family.config, group)
     format_ = read_format(checkpoint.raw_config)
@@ -90,9 +91,11 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
     reader.require_all_read()
     digests = reader.digests.complete(group)
 
-    rows, width = sizing.count_rows(options, backend, config, max_context), config.hidden_size
+    rows = sizing.count_rows(options, backend, config, max_context)
+    width = config.hidden_size
     num_taps = sizing.count_taps(options, backend, width, rows)
-    window, mask_words = longest_window(config.cache_specs, max_context), rows * mask_bytes(config.vocabulary_size) // 4
+    window = longest_window(config.cache_specs, max_context)
+    mask_words = rows * mask_bytes(config.vocabulary_size) // 4
     inputs = InputBatch(backend, rows, max_context, tap_tables(num_taps, rows), mask_words, has_windows=bool(window))
     pages = sizing.size_cache(options, inputs, config, window=window, reserved_bytes=num_taps * slot_bytes(width, rows))
     taps = Taps(inputs, width, num_taps) if num_taps else None

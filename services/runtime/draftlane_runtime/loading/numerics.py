@@ -48,7 +48,8 @@ def numerics_id(
 
 def _model_record(config: ModelConfig) -> dict[str, Any]:
     """What the tensors' names and shapes do not already say."""
-    first, attention = config.ropes[0], [spec for spec in config.cache_specs if isinstance(spec, AttentionSpec)]
+    first = config.ropes[0]
+    attention = [spec for spec in config.cache_specs if isinstance(spec, AttentionSpec)]
     record = {
         "heads": config.heads,
         "kv_heads": attention[0].kv_heads if attention else 0,

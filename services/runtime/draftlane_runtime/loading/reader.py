@@ -61,11 +61,14 @@ class CheckpointReader:
     ) -> None:
         """`quantize` is as in ModelOptions."""
         self.unread = tensors
-        self.digests, self.group = Digests(), backend.group
+        self.digests = Digests()
+        self.group = backend.group
         self.is_int8 = quantize == "int8" or (quantize == "auto" and backend.kind == "cpu")
-        self._backend, self._format = backend, format_
+        self._backend = backend
+        self._format = format_
         self._progress = progress
-        self._read_bytes, self._total_bytes = 0, total_bytes
+        self._read_bytes = 0
+        self._total_bytes = total_bytes
 
     @property
     def quantization(self) -> str:
@@ -146,7 +149,8 @@ class CheckpointReader:
         whole: bool = False,
         exact: bool = False,
     ) -> Matrix:
-        total, weights = sum(outputs.values()), dict[str, Tensor | Quantized]()
+        total = sum(outputs.values())
+        weights = dict[str, Tensor | Quantized]()
         rows, bounds = (rows or [range(total)], ()) if rows or whole else self._share(total, gated=gated)
         in_order = sorted(rows, key=lambda each: each.start)
         for (name, width), start in zip(outputs.items(), accumulate(outputs.values(), initial=0), strict=False):
@@ -159,7 +163,8 @@ class CheckpointReader:
             if self._format and self.has(f"{name}.bias") and self.tensor(f"{name}.bias", width).any():
                 raise ModelError(f"its weights hold {name}.bias, which this architecture does not use")
         starts = dict(zip(in_order, accumulate(map(len, in_order), initial=0), strict=False))
-        order, joined = [range(starts[each], starts[each] + len(each)) for each in rows], _joined(weights)
+        order = [range(starts[each], starts[each] + len(each)) for each in rows]
+        joined = _joined(weights)
         joined = (
             _chosen(joined, order) if isinstance(joined, Tensor) else joined.by_output(partial(_chosen, rows=order))
         )

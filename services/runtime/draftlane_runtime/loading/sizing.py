@@ -13,10 +13,14 @@ from draftlane_runtime.models.interface import ModelConfig
 from draftlane_runtime.taps import slot_bytes
 
 CACHE_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-_CPU_CACHE_FRACTION, _GPU_CACHE_FRACTION = 0.5, 0.8
+_CPU_CACHE_FRACTION = 0.5
+_GPU_CACHE_FRACTION = 0.8
 _TOKEN_PAGE_BYTES = 4 * PAGE_TOKENS
-_ROWS_FRACTION, _LEAST_DEFAULT_ROWS = 0.1, 256
-_TAPS_FRACTION, _DEFAULT_TAPS, _MOST_TAPS = 0.1, 16, 64  # published heads have up to 8, and a canary as many again
+_ROWS_FRACTION = 0.1
+_LEAST_DEFAULT_ROWS = 256
+_TAPS_FRACTION = 0.1
+_DEFAULT_TAPS = 16  # published heads have up to 8, and a canary as many again
+_MOST_TAPS = 64
 
 
 def _spare_bytes(backend: Backend) -> int:
@@ -54,7 +58,8 @@ def count_rows(options: ModelOptions, backend: Backend, config: ModelConfig, max
 
 
 def count_taps(options: ModelOptions, backend: Backend, width: int, max_rows: int) -> int:
-    each, spare = slot_bytes(width, max_rows), _spare_bytes(backend)
+    each = slot_bytes(width, max_rows)
+    spare = _spare_bytes(backend)
     if options.head_bytes is None:
         return min(_DEFAULT_TAPS, int(_TAPS_FRACTION * spare) // each)
     if options.head_bytes > spare:
@@ -64,7 +69,8 @@ def count_taps(options: ModelOptions, backend: Backend, width: int, max_rows: in
 
 def bytes_a_page(config: ModelConfig, window: int, page_shape: PageShape, cache_dtype: str) -> tuple[int, int]:
     """In the layers that keep every page, and in those that read no more than this window."""
-    specs, dtype = config.cache_specs, CACHE_DTYPES[cache_dtype]
+    specs = config.cache_specs
+    dtype = CACHE_DTYPES[cache_dtype]
     windowed = page_bytes(filter(CacheSize(0, window=window).is_windowed, specs), page_shape, dtype)
     return page_bytes(specs, page_shape, dtype) - windowed, windowed
 
@@ -88,7 +94,9 @@ def size_cache(
 def _split(cache_bytes: int, whole: int, windowed: int, window: int, inputs: InputBatch) -> CacheSize | None:
     """Short lanes need as many window pages as others, and long ones few, so each kind gets half, unless no lanes could
     use that much. None if that would leave no more pages than window pages."""
-    whole, lane_pages, pass_pages = max(whole, _TOKEN_PAGE_BYTES), pages_in(window), pages_for(inputs.max_rows)
+    whole = max(whole, _TOKEN_PAGE_BYTES)
+    lane_pages = pages_in(window)
+    pass_pages = pages_for(inputs.max_rows)
     longest_lanes = (cache_bytes - pass_pages * windowed) // (lane_pages * windowed + inputs.table_size * whole)
     least = pass_pages + lane_pages * min(max(1, longest_lanes), inputs.max_rows)
     most = pass_pages + lane_pages * 2 * inputs.max_rows  # as many again for checkpoints

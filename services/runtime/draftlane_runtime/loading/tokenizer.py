@@ -106,7 +106,8 @@ def listed_eos_token_ids(folder: Path, vocabulary_size: float = math.inf) -> lis
 
 def _sampling_defaults(file: Path) -> dict[str, float]:
     """A value that no request could have counts as absent, as does one that changes nothing."""
-    listed, defaults = read_json(file), {}
+    listed = read_json(file)
+    defaults = {}
     for name, neutral in _NEUTRAL.items():
         with suppress(InvalidRequestError):
             if getattr(Sampling(**{name: listed.get(name, neutral)}), name) != neutral:

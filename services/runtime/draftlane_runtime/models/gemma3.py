@@ -17,7 +17,9 @@ class GemmaLike(LlamaLike):
         "hidden_act": (None, "gelu_pytorch_tanh"),
         "use_bidirectional_attention": (None, False),
     }
-    gelu, qk_norm_names, mlp_norm_name = True, ("q_norm", "k_norm"), "pre_feedforward_layernorm"
+    gelu = True
+    qk_norm_names = ("q_norm", "k_norm")
+    mlp_norm_name = "pre_feedforward_layernorm"
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:
         super().__init__(source, max_context)
@@ -38,7 +40,8 @@ class GemmaLike(LlamaLike):
 
 
 class Gemma3(GemmaLike):
-    model_type, architecture = "gemma3_text", "Gemma3ForCausalLM"
+    model_type = "gemma3_text"
+    architecture = "Gemma3ForCausalLM"
     norms_less_one = True
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:

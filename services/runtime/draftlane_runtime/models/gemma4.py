@@ -25,7 +25,8 @@ from draftlane_runtime.models.with_experts import ExpertSettings
 
 
 class Gemma4(GemmaLike):
-    model_type, architecture = "gemma4_text", "Gemma4ForCausalLM"
+    model_type = "gemma4_text"
+    architecture = "Gemma4ForCausalLM"
     only: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **GemmaLike.only,
         "use_bidirectional_attention": (None, "vision"),  # among an image's tokens
@@ -52,7 +53,8 @@ class Gemma4(GemmaLike):
             self.config = self._experts.added_to(self.config)
 
     def cache_spec(self, index: int, kind: str) -> CacheSpec:
-        source, own = self.source, self.source.per_layer_config[index]
+        source = self.source
+        own = self.source.per_layer_config[index]
         spec = AttentionSpec(kv_heads=own.num_key_value_heads, head_dim=own.head_dim, window=self.window(kind))
         if index < (num_unshared := source.num_hidden_layers - source.num_kv_shared_layers):
             return spec
@@ -62,7 +64,8 @@ class Gemma4(GemmaLike):
         return replace(spec, shares_with=alike[-1])
 
     def load(self, reader: WeightReader) -> Transformer:
-        source, network = self.source, replace(super().load(reader), logit_cap=self.source.final_logit_softcapping)
+        source = self.source
+        network = replace(super().load(reader), logit_cap=self.source.final_logit_softcapping)
         if not (width := source.hidden_size_per_layer_input):
             return network
         layers = source.num_hidden_layers
@@ -75,7 +78,8 @@ class Gemma4(GemmaLike):
         return replace(network, layer_inputs=embedding)
 
     def layer(self, reader: WeightReader, prefix: str, index: int) -> Layer[Mixer]:
-        input_gate, hidden = None, self.config.hidden_size
+        input_gate = None
+        hidden = self.config.hidden_size
         if width := self.source.hidden_size_per_layer_input:
             input_gate = InputGate(
                 reader.linear({f"{prefix}.per_layer_input_gate": width}, hidden, whole=True),
@@ -86,8 +90,10 @@ class Gemma4(GemmaLike):
         return Gemma4Layer(**vars(self.attention_layer(reader, prefix, index)), input_gate=input_gate, scale=scale)
 
     def attention(self, reader: WeightReader, name: str, index: int, inputs: int) -> Attention:
-        share, spec = self.head_share(reader, index), self.config.attention_spec(index)
-        dim, stores = spec.head_dim, spec.shares_with is None
+        share = self.head_share(reader, index)
+        spec = self.config.attention_spec(index)
+        dim = spec.head_dim
+        stores = spec.shares_with is None
         values_are_keys = stores and self.source.attention_k_eq_v and not spec.window
         parts = {"q": share.queries(dim)} | dict.fromkeys(("k" if values_are_keys else "kv") * stores, share.keys(dim))
         outputs = {f"{name}.{letter}_proj": width for letter, (_, width) in parts.items()}
@@ -104,7 +110,8 @@ class Gemma4(GemmaLike):
         dense = self.dense_mlp(reader, prefix, config.mlp_size * (1 + is_double))
         if not self._experts:
             return dense
-        norm, router = self.norm(reader, f"{prefix}.pre_feedforward_layernorm_2"), f"{prefix}.router"
+        norm = self.norm(reader, f"{prefix}.pre_feedforward_layernorm_2")
+        router = f"{prefix}.router"
         experts = self._experts.read(
             reader, norm, router=f"{router}.proj", experts=f"{prefix}.experts", parts=self.mlp_names
         )

@@ -14,7 +14,8 @@ from draftlane_runtime.models.shares import HeadShare, rows_of
 
 
 class Gpt2(Family):
-    model_type, architecture = "gpt2", "GPT2LMHeadModel"
+    model_type = "gpt2"
+    architecture = "GPT2LMHeadModel"
     only: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
         "scale_attn_weights": (True,),
@@ -39,7 +40,8 @@ class Gpt2(Family):
         )
 
     def load(self, reader: WeightReader) -> Transformer:
-        config, root = self.config, "" if reader.has("wte.weight") else "transformer."
+        config = self.config
+        root = "" if reader.has("wte.weight") else "transformer."
         embedding, head = read_embedding_and_head(reader, config, f"{root}wte", tied=self._tied)
         return Transformer(
             embedding=embedding,
@@ -50,7 +52,9 @@ class Gpt2(Family):
         )
 
     def _layer(self, reader: WeightReader, prefix: str) -> Layer[Attention]:
-        config, hidden, width = self.config, self.config.hidden_size, self.config.mlp_size
+        config = self.config
+        hidden = self.config.hidden_size
+        width = self.config.mlp_size
         share = HeadShare(reader.group, config.heads, config.heads)
         rows = rows_of([share.queries(hidden // config.heads)] * 3)
         qkv = reader.transposed(f"{prefix}.attn.c_attn", 3 * hidden, hidden, rows)

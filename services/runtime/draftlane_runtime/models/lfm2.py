@@ -14,15 +14,20 @@ from draftlane_runtime.models.shares import rows_of
 
 
 class Lfm2(LlamaLike):
-    model_type, architecture = "lfm2", "Lfm2ForCausalLM"
+    model_type = "lfm2"
+    architecture = "Lfm2ForCausalLM"
     only: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(("block_use_swiglu", "use_pos_enc"), (True,)),
         "sliding_window": (None,),
     }
     epsilon_name = "norm_eps"
-    mixer_norm_name, mlp_norm_name, final_norm_name = "operator_norm", "ffn_norm", "embedding_norm"
+    mixer_norm_name = "operator_norm"
+    mlp_norm_name = "ffn_norm"
+    final_norm_name = "embedding_norm"
     qk_norm_names = "q_layernorm", "k_layernorm"
-    output_name, mlp_name, mlp_names = "out_proj", "feed_forward", ("w1", "w3", "w2")
+    output_name = "out_proj"
+    mlp_name = "feed_forward"
+    mlp_names = ("w1", "w3", "w2")
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:
         super().__init__(source, max_context)
@@ -32,7 +37,8 @@ class Lfm2(LlamaLike):
         source = self.source
         if not source.block_auto_adjust_ff_dim:
             return self.config.mlp_size
-        size, multiplier = int(2 * source.intermediate_size / 3), source.block_ffn_dim_multiplier
+        size = int(2 * source.intermediate_size / 3)
+        multiplier = source.block_ffn_dim_multiplier
         return size if multiplier is None else round_up(int(multiplier * size), source.block_multiple_of)
 
     def cache_spec(self, index: int, kind: str) -> CacheSpec:
@@ -42,7 +48,9 @@ class Lfm2(LlamaLike):
     def layer(self, reader: WeightReader, prefix: str, index: int) -> Layer[Mixer]:
         if not isinstance(spec := self.config.cache_specs[index], ConvolutionSpec):
             return super().layer(reader, prefix, index)
-        name, width, has_bias = f"{prefix}.conv", spec.width, self.source.conv_bias
+        name = f"{prefix}.conv"
+        width = spec.width
+        has_bias = self.source.conv_bias
         own = reader.group.own(width)
         convolution = ShortConvolution(
             input=reader.linear({f"{name}.in_proj": 3 * width}, width, bias=has_bias, rows=rows_of([(own, width)] * 3)),

@@ -10,7 +10,8 @@ from draftlane_runtime.models.with_experts import ExpertSettings
 
 
 class Lfm2Moe(Lfm2):
-    model_type, architecture = "lfm2_moe", "Lfm2MoeForCausalLM"
+    model_type = "lfm2_moe"
+    architecture = "Lfm2MoeForCausalLM"
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:
         super().__init__(source, max_context)
@@ -31,7 +32,8 @@ class Lfm2Moe(Lfm2):
     def mlp(self, reader: WeightReader, prefix: str, index: int) -> FeedForward:
         if index < self.source.num_dense_layers:
             return super().mlp(reader, prefix, index)
-        norm, name = self.norm(reader, f"{prefix}.{self.mlp_norm_name}"), f"{prefix}.{self.mlp_name}"
+        norm = self.norm(reader, f"{prefix}.{self.mlp_norm_name}")
+        name = f"{prefix}.{self.mlp_name}"
         mlp = self._experts.read(reader, norm, router=f"{name}.gate", experts=f"{name}.experts", parts=self.mlp_names)
         if not self.source.use_expert_bias:
             return mlp

@@ -16,17 +16,25 @@ from draftlane_runtime.models.shares import HeadShare, rows_of
 
 
 class LlamaLike(Family):
-    qkv_bias = output_bias = mlp_bias = gelu = False
+    qkv_bias = False
+    output_bias = False
+    mlp_bias = False
+    gelu = False
     is_fused = False  # the queries, keys and values are one tensor, as are the gate and up
     norms_less_one = False  # their weights are stored so
     epsilon_name = "rms_norm_eps"
     # Of tensors:
-    mixer_norm_name, mlp_norm_name, final_norm_name = "input_layernorm", "post_attention_layernorm", "norm"
+    mixer_norm_name = "input_layernorm"
+    mlp_norm_name = "post_attention_layernorm"
+    final_norm_name = "norm"
     qk_norm_names: tuple[str, ...] = ()
-    output_name, mlp_name, mlp_names = "o_proj", "mlp", ("gate_proj", "up_proj", "down_proj")
+    output_name = "o_proj"
+    mlp_name = "mlp"
+    mlp_names = ("gate_proj", "up_proj", "down_proj")
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:
-        self.source, length = source, source.max_position_embeddings
+        self.source = source
+        length = source.max_position_embeddings
         kinds = self.layer_types()
         if len(kinds) != source.num_hidden_layers:
             raise ModelError(f"layer_types has {len(kinds)} entries, for {source.num_hidden_layers} layers")
@@ -79,7 +87,8 @@ class LlamaLike(Family):
         return Norm(norm.weight.add_(1)) if self.norms_less_one else norm
 
     def load(self, reader: WeightReader) -> Transformer:
-        config, tied = self.config, self.source.tie_word_embeddings
+        config = self.config
+        tied = self.source.tie_word_embeddings
         embedding, head = read_embedding_and_head(reader, config, "model.embed_tokens", tied=tied)
         layers = tuple(self.layer(reader, f"model.layers.{index}", index) for index in range(len(config.cache_specs)))
         final_norm = self.norm(reader, f"model.{self.final_norm_name}")
@@ -89,7 +98,8 @@ class LlamaLike(Family):
         return self.attention_layer(reader, prefix, index)
 
     def attention_layer(self, reader: WeightReader, prefix: str, index: int, inputs: int = 0) -> Layer[Attention]:
-        hidden, name = self.config.hidden_size, f"{prefix}.self_attn"
+        hidden = self.config.hidden_size
+        name = f"{prefix}.self_attn"
         attention = self.attention(reader, name, index, inputs or hidden)
         return Layer(
             mixer_norm=self.norm(reader, f"{prefix}.{self.mixer_norm_name}"),
@@ -103,7 +113,8 @@ class LlamaLike(Family):
         )
 
     def attention(self, reader: WeightReader, name: str, index: int, inputs: int) -> Attention:
-        share, dim = self.head_share(reader, index), self.config.attention_spec(index).head_dim
+        share = self.head_share(reader, index)
+        dim = self.config.attention_spec(index).head_dim
         parts = share.queries(dim), share.keys(dim), share.keys(dim)
         outputs = {f"{name}.{letter}_proj": width for letter, (_, width) in zip("qkv", parts, strict=True)}
         outputs = {f"{name}.qkv_proj": sum(outputs.values())} if self.is_fused else outputs
@@ -120,11 +131,9 @@ class LlamaLike(Family):
         return self.dense_mlp(reader, prefix, self.config.mlp_size)
 
     def dense_mlp(self, reader: WeightReader, prefix: str, width: int) -> Mlp:
-        hidden, name, linear = (
-            self.config.hidden_size,
-            f"{prefix}.{self.mlp_name}",
-            partial(reader.linear, bias=self.mlp_bias),
-        )
+        hidden = self.config.hidden_size
+        name = f"{prefix}.{self.mlp_name}"
+        linear = partial(reader.linear, bias=self.mlp_bias)
         gate, up, down = (f"{name}.{part}" for part in self.mlp_names)
         gate_up = {f"{name}.gate_up_proj": 2 * width} if self.is_fused else {gate: width, up: width}
         return Mlp(
@@ -137,7 +146,8 @@ class LlamaLike(Family):
 
 
 class Llama(LlamaLike):
-    model_type, architecture = "llama", "LlamaForCausalLM"
+    model_type = "llama"
+    architecture = "LlamaForCausalLM"
     only: ClassVar[Mapping[str, tuple[object, ...]]] = {"sliding_window": (None,)}
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:

@@ -11,14 +11,17 @@ _GROWTH = "llama_4_scaling_beta"
 
 
 class Ministral3(LlamaLike):
-    model_type, architecture = "ministral3", "Ministral3ForCausalLM"
+    model_type = "ministral3"
+    architecture = "Ministral3ForCausalLM"
     only: ClassVar[Mapping[str, tuple[object, ...]]] = {"layer_types": (None,)}
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:
         super().__init__(source, max_context)
-        config, parameters = self.config, source.rope_parameters
+        config = self.config
+        parameters = source.rope_parameters
         if growth := parameters.get(_GROWTH):
-            period, longest = parameters["original_max_position_embeddings"], config.longest_context
+            period = parameters["original_max_position_embeddings"]
+            longest = config.longest_context
             scales = [1 + growth * math.log1p(count) for count in range(longest // period + 1)]
             self.config = replace(config, ropes=tuple(rope.scaling_queries(scales, period) for rope in config.ropes))
 

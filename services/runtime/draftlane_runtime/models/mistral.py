@@ -4,4 +4,5 @@ from draftlane_runtime.models.llama import LlamaLike
 
 
 class Mistral(LlamaLike):
-    model_type, architecture = "mistral", "MistralForCausalLM"
+    model_type = "mistral"
+    architecture = "MistralForCausalLM"

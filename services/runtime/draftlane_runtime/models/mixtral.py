@@ -9,7 +9,8 @@ from draftlane_runtime.models.with_experts import ExpertSettings
 
 
 class Mixtral(LlamaLike):
-    model_type, architecture = "mixtral", "MixtralForCausalLM"
+    model_type = "mixtral"
+    architecture = "MixtralForCausalLM"
     mlp_names = "w1", "w3", "w2"
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:

@@ -7,7 +7,8 @@ from draftlane_runtime.models.llama import LlamaLike
 
 
 class Phi3(LlamaLike):
-    model_type, architecture = "phi3", "Phi3ForCausalLM"
+    model_type = "phi3"
+    architecture = "Phi3ForCausalLM"
     only: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(("attention_bias", "mlp_bias", "lm_head_bias"), (None, False)),
         **dict.fromkeys(("full_attn_mod", "interpolate_factor"), (None, 1)),

@@ -4,5 +4,6 @@ from draftlane_runtime.models.llama import LlamaLike
 
 
 class Qwen2(LlamaLike):
-    model_type, architecture = "qwen2", "Qwen2ForCausalLM"
+    model_type = "qwen2"
+    architecture = "Qwen2ForCausalLM"
     qkv_bias = True

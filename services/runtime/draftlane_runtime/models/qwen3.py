@@ -6,7 +6,8 @@ from draftlane_runtime.models.llama import LlamaLike
 
 
 class Qwen3(LlamaLike):
-    model_type, architecture = "qwen3", "Qwen3ForCausalLM"
+    model_type = "qwen3"
+    architecture = "Qwen3ForCausalLM"
     qk_norm_names = "q_norm", "k_norm"
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:

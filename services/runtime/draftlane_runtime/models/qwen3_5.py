@@ -20,7 +20,8 @@ from draftlane_runtime.models.shares import HeadShare, rows_of
 
 
 class Qwen35(Qwen3):
-    model_type, architecture = "qwen3_5_text", "Qwen3_5ForCausalLM"
+    model_type = "qwen3_5_text"
+    architecture = "Qwen3_5ForCausalLM"
     only: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "attn_output_gate": (True,),
         "output_gate_type": (None, "silu", "swish"),
@@ -51,7 +52,8 @@ class Qwen35(Qwen3):
 
     def attention(self, reader: WeightReader, name: str, index: int, inputs: int) -> Attention:
         """In q_proj, each head's query is followed by its gate."""
-        share, dim = self.head_share(reader, index), self.config.attention_spec(index).head_dim
+        share = self.head_share(reader, index)
+        dim = self.config.attention_spec(index).head_dim
         parts = share.queries(2 * dim), share.keys(dim), share.keys(dim)
         outputs = {f"{name}.{letter}_proj": width for letter, (_, width) in zip("qkv", parts, strict=True)}
         pairs, *keys_and_values = rows_of(parts)
@@ -64,7 +66,8 @@ class Qwen35(Qwen3):
     def layer(self, reader: WeightReader, prefix: str, index: int) -> Layer[Mixer]:
         if not isinstance(spec := self.config.cache_specs[index], DeltaSpec):
             return super().layer(reader, prefix, index)
-        name, hidden = f"{prefix}.linear_attn", self.config.hidden_size
+        name = f"{prefix}.linear_attn"
+        hidden = self.config.hidden_size
         return Layer(
             mixer_norm=self.norm(reader, f"{prefix}.{self.mixer_norm_name}"),
             mixer=self._delta_net(reader, name, spec),
@@ -73,9 +76,12 @@ class Qwen35(Qwen3):
         )
 
     def _delta_net(self, reader: WeightReader, name: str, spec: DeltaSpec) -> DeltaNet:
-        hidden, heads, convolved = self.config.hidden_size, spec.value_heads, sum(spec.widths[:3])
+        hidden = self.config.hidden_size
+        heads = spec.value_heads
+        convolved = sum(spec.widths[:3])
         share = HeadShare(reader.group, heads, spec.key_heads)
-        rows, own = rows_of([*[share.keys(spec.key_dim)] * 2, *[share.queries(spec.value_dim)] * 2]), list(share.own)
+        rows = rows_of([*[share.keys(spec.key_dim)] * 2, *[share.queries(spec.value_dim)] * 2])
+        own = list(share.own)
         inputs = {f"{name}.in_proj_qkv": convolved, f"{name}.in_proj_z": spec.widths[2]}
         gates = dict.fromkeys((f"{name}.in_proj_b", f"{name}.in_proj_a"), heads)
         taps = reader.tensor(f"{name}.conv1d.weight", convolved, 1, spec.taps)[list(chain(*rows[:3])), 0]

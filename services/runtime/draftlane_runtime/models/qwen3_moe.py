@@ -10,7 +10,8 @@ from draftlane_runtime.models.with_experts import ExpertSettings
 
 
 class Qwen3Moe(Qwen3):
-    model_type, architecture = "qwen3_moe", "Qwen3MoeForCausalLM"
+    model_type = "qwen3_moe"
+    architecture = "Qwen3MoeForCausalLM"
     only: ClassVar[Mapping[str, tuple[object, ...]]] = {"shared_expert_intermediate_size": (None, 0)}
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:
@@ -26,5 +27,6 @@ class Qwen3Moe(Qwen3):
     def mlp(self, reader: WeightReader, prefix: str, index: int) -> FeedForward:
         if index in self.source.mlp_only_layers or (index + 1) % self.source.decoder_sparse_step:
             return super().mlp(reader, prefix, index)
-        norm, name = self.norm(reader, f"{prefix}.{self.mlp_norm_name}"), f"{prefix}.mlp"
+        norm = self.norm(reader, f"{prefix}.{self.mlp_norm_name}")
+        name = f"{prefix}.mlp"
         return self._experts.read(reader, norm, router=f"{name}.gate", experts=f"{name}.experts", parts=self.mlp_names)

@@ -43,7 +43,8 @@ def families() -> dict[str, type[Family]]:
 def read_family(folder: Path, max_context: int | None = None) -> Family:
     """Of a multimodal checkpoint, its text model's."""
     raw = PreTrainedConfig.get_config_dict(folder)[0] | {"quantization_config": None}
-    known, model_type = families(), str(raw.get("model_type"))
+    known = families()
+    model_type = str(raw.get("model_type"))
     architectures = {name: each.architecture for name, each in known.items()} | multimodal.ARCHITECTURES
     named = raw.get("architectures") or [architectures.get(model_type, model_type)]
     if architectures.get(model_type) not in named:

@@ -65,7 +65,8 @@ def read_rope(parameters: Mapping[str, Any], head_dim: int, *, length: int, max_
     if kind == "longrope":
         return _long_rope(parameters, powers, factor, max_context)
     plain = [_fp32(1 / power) for power in powers]
-    stretched, scale = [1.0] * len(plain), 1.0  # how much of each frequency is divided by `factor`
+    stretched = [1.0] * len(plain)  # how much of each frequency is divided by `factor`
+    scale = 1.0
     if kind == "llama3":
         stretched = _llama3_ramp(parameters, plain)
     elif kind == "yarn":
@@ -90,7 +91,8 @@ def _long_rope(parameters: Mapping[str, Any], powers: Sequence[float], factor: f
 
 def _proportional(parameters: Mapping[str, Any], head_dim: int) -> Rope:
     """The pairs and frequencies of a whole head, of which only the fastest turn."""
-    turning, factor = int((parameters.get("partial_rotary_factor") or 1) * head_dim // 2), parameters.get("factor") or 1
+    turning = int((parameters.get("partial_rotary_factor") or 1) * head_dim // 2)
+    factor = parameters.get("factor") or 1
     powers = [_fp32(parameters["rope_theta"] ** _fp32(i / head_dim)) for i in range(0, head_dim, 2)]
     return Rope(tuple(_fp32(_fp32(1 / power) / factor) * (pair < turning) for pair, power in enumerate(powers)))
 
@@ -125,7 +127,9 @@ def _yarn_ramp(parameters: Mapping[str, Any], head_dim: int) -> list[float]:
         wavelength = parameters["original_max_position_embeddings"] / turns
         return head_dim / 2 * math.log(wavelength / math.tau, parameters["rope_theta"])
 
-    first, last = pair_making(parameters.get("beta_fast") or 32), pair_making(parameters.get("beta_slow") or 1)
+    first = pair_making(parameters.get("beta_fast") or 32)
+    last = pair_making(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
+        first = math.floor(first)
+        last = math.ceil(last)
     return [_ramp(pair, max(first, 0), min(last, head_dim - 1)) for pair in range(head_dim // 2)]

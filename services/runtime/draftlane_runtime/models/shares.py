@@ -42,7 +42,8 @@ class HeadShare:
         return (*starts, self.heads * dim) if self.group.bounds(1) else ()
 
     def _of(self, rank: int) -> range:
-        run, size = self.heads // self.key_heads, self.group.size
+        run = self.heads // self.key_heads
+        size = self.group.size
         if size <= self.key_heads:
             keys = Shares(rank, size).own(self.key_heads)
             return range(keys.start * run, keys.stop * run)

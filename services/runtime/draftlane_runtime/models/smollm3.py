@@ -9,13 +9,15 @@ from draftlane_runtime.models.rope import Rope
 
 
 class SmolLm3(LlamaLike):
-    model_type, architecture = "smollm3", "SmolLM3ForCausalLM"
+    model_type = "smollm3"
+    architecture = "SmolLM3ForCausalLM"
 
     def __init__(self, source: Any, max_context: int | None = None) -> None:
         super().__init__(source, max_context)
         self.qkv_bias = self.output_bias = source.attention_bias
         self.mlp_bias = source.mlp_bias
-        has_rope, config = source.no_rope_layers, self.config  # despite its name
+        has_rope = source.no_rope_layers  # despite its name
+        config = self.config
         if len(has_rope) < len(config.ropes):
             raise ModelError("no_rope_layers must have an entry for each layer")
         none = Rope.none(config.attention_spec(0).head_dim)

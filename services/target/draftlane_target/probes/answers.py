@@ -21,7 +21,9 @@ from draftlane_target.probes.finding import largest_change
 @contextmanager
 def reading(model: Model, lanes: LaneTable, tokens: Sequence[int], salt: bytes, last_rows: int) -> Iterator[Entry]:
     """Takes what it can from the prefix cache, and computes the rest but for `last_rows`, which it yields."""
-    history, key, held = History(tokens), secrets.token_hex(8), len(tokens) - 1
+    history = History(tokens)
+    key = secrets.token_hex(8)
+    held = len(tokens) - 1
 
     def entry(end: int, earlier: Sequence[int] = ()) -> Entry:
         return Entry(

@@ -42,7 +42,8 @@ def run(name: str, options: ModelOptions, *, with_weights: bool, device_bytes: i
 def _from_config(checkpoint: Checkpoint, options: ModelOptions, device_bytes: int) -> Finding:
     if is_head(raw := checkpoint.raw_config):
         raise ModelError("it is a head, which only a drafter can serve")
-    family, format_ = read_family(checkpoint.folder, options.max_context), read_format(raw)
+    family = read_family(checkpoint.folder, options.max_context)
+    format_ = read_format(raw)
     listed_eos_token_ids(checkpoint.folder, family.config.vocabulary_size)
     context = choose_context(options, family.config)
     weights = estimate.weight_bytes(family, raw, int8=options.quantize == "int8")
@@ -87,7 +88,8 @@ def _from_config(checkpoint: Checkpoint, options: ModelOptions, device_bytes: in
 def _add_checks(finding: Finding, checkpoint: Checkpoint, options: ModelOptions) -> None:
     """Our copy is let go before transformers loads its own."""
     model = load_model(checkpoint.name, replace(options, check_invariance=True, cache_fraction=0.1))
-    folder, context = model.checkpoint.folder, model.runner.max_context
+    folder = model.checkpoint.folder
+    context = model.runner.max_context
     tokens = Texts(model).encode(CONTEXT, first=True)[: min(_COMPARED_TOKENS, context)]
     ours = read_logits(model, tokens)
     finding.facts |= {"numerics_id": model.numerics_id, "hardware": model.backend.hardware}

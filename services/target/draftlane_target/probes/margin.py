@@ -34,7 +34,8 @@ def _ours(model: Model, batch: Batch) -> Tensor:
 
 def _stock(reference: Any, batch: Batch) -> Tensor:
     """Padded on the left, as `generate` does."""
-    width, device = max(map(len, batch)), reference.device
+    width = max(map(len, batch))
+    device = reference.device
     ids = torch.tensor([[0] * (width - len(tokens)) + list(tokens) for tokens in batch], device=device)
     mask = torch.tensor([[0] * (width - len(tokens)) + [1] * len(tokens) for tokens in batch], device=device)
     with torch.inference_mode():
@@ -58,7 +59,8 @@ def run(model: Model, repeats: int | None) -> Finding:
     if not read_format(model.checkpoint.raw_config):  # for which transformers would need its maker's library
         stock = load_reference(model.checkpoint.folder, model.runner.max_context)
         stock.to(model.runner.logits.device)
-    texts, prompts = Texts(model), list[dict[str, Any]]()
+    texts = Texts(model)
+    prompts = list[dict[str, Any]]()
     other = texts.encode(UNRELATED, first=True)
     for prompt in PROMPTS:
         tokens = texts.encode(prompt, first=True)

@@ -16,15 +16,21 @@ _REPEATS = 5
 
 
 def run(model: Model, repeats: int | None) -> Finding:
-    lanes, texts, arms = lanes_for(model), Texts(model), ("fresh", "shared")
-    context, questions = texts.context(), texts.questions()
+    lanes = lanes_for(model)
+    texts = Texts(model)
+    arms = ("fresh", "shared")
+    context = texts.context()
+    questions = texts.questions()
     times: dict[str, list[float]] = {arm: [] for arm in arms}
     answers: dict[str, list[Answer]] = {}
     rows: dict[str, int] = {}
 
     def ask_all(arm: str) -> None:
         """Both arms start cold, so the shared one pays for the context once."""
-        salt, started, answers[arm], rows[arm] = b"", time.perf_counter(), [], 0
+        salt = b""
+        started = time.perf_counter()
+        answers[arm] = []
+        rows[arm] = 0
         for question, candidates in questions:
             salt = salt if salt and arm == "shared" else secrets.token_bytes(8)
             branches = [Branch(tokens, len(tokens)) for tokens in candidates]
@@ -41,7 +47,8 @@ def run(model: Model, repeats: int | None) -> Finding:
         runs.append(changes(*answers.values()))
     found = {name: max(each[name] for each in runs) for name in runs[0]}
     medians = {arm: statistics.median(times[arm]) for arm in arms}
-    speedup, failure = medians["fresh"] / medians["shared"], describe_changes(found) if any(found.values()) else None
+    speedup = medians["fresh"] / medians["shared"]
+    failure = describe_changes(found) if any(found.values()) else None
     sizes = {"questions": len(questions), "context_words": len(CONTEXT.split()), "context_tokens": len(context)}
     return Finding(
         failure=failure or ("no page was shared" if rows["shared"] >= rows["fresh"] else None),

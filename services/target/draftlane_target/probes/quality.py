@@ -22,7 +22,8 @@ _COMPARED_ROWS = 32  # at a time, since they are held in float64
 
 def read_logits(model: Model, tokens: Sequence[int]) -> Tensor:
     """After each token, with no context but these."""
-    pages, logits = PageTable(), []
+    pages = PageTable()
+    logits = []
     for start in range(0, len(tokens), model.runner.max_rows):
         chunk = tokens[start : start + model.runner.max_rows]
         model.pages.slide(pages, start)
@@ -35,7 +36,8 @@ def read_logits(model: Model, tokens: Sequence[int]) -> Tensor:
 
 def divergences(reference: Tensor, other: Tensor) -> Tensor:
     """For each row of logits, the KL divergence of the other's distribution from the reference's, in nats."""
-    expected, found = reference.double().log_softmax(1), other.double().log_softmax(1)
+    expected = reference.double().log_softmax(1)
+    found = other.double().log_softmax(1)
     return (expected.exp() * (expected - found)).sum(1)
 
 
@@ -52,7 +54,8 @@ def _load_reference(model: Model, name: str | None) -> Model:
 
 def run(model: Model, text: str, most_tokens: int, reference: str | None) -> Finding:
     texts = Texts(model)
-    start, tokens = texts.start(), texts.encode(text[: _LONGEST_TOKEN * most_tokens])[:most_tokens]
+    start = texts.start()
+    tokens = texts.encode(text[: _LONGEST_TOKEN * most_tokens])[:most_tokens]
     if len(tokens) < 2:
         raise DraftlaneError("the text has fewer than two tokens")
     original = _load_reference(model, reference)

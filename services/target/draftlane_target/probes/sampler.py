@@ -17,8 +17,12 @@ from draftlane_runtime.sampler import Sampler, SampleRequest
 from draftlane_target.probes.finding import Finding
 from draftlane_target.probes.texts import UNRELATED, Texts
 
-VOCABULARIES, ROWS, FORCED_TOKENS = (131_072, 154_856), (4, 64), (13, 154_842)
-_TOP_P, _FORCED_LOGITS, _SEEDS = 0.95, (1e9, 1e9 / 0.6), (0, 1)
+VOCABULARIES = (131_072, 154_856)
+ROWS = (4, 64)
+FORCED_TOKENS = (13, 154_842)
+_TOP_P = 0.95
+_FORCED_LOGITS = (1e9, 1e9 / 0.6)
+_SEEDS = (0, 1)
 _ROUNDING = 1e-6  # of the mass: fp32 weights may put the cut on the other side of a token that ends this near it
 
 
@@ -39,7 +43,8 @@ class _Bench:
         self._logits.copy_(torch.from_numpy(logits))
         self._trace.zero_()
         draws = [SampleRequest(Sampling(temperature=1, top_p=_TOP_P, seed=row), 1, 1) for row in range(rows)]
-        choices, kept = self._sampler.sample(draws), self._trace.cpu().numpy().astype(bool)
+        choices = self._sampler.sample(draws)
+        kept = self._trace.cpu().numpy().astype(bool)
         counts, masses, holes, cuts_right = zip(*map(_against_float64, logits, kept), strict=True)
         right = [
             bool(
@@ -62,18 +67,23 @@ def _against_float64(logits: NDArray[np.float32], kept: NDArray[np.bool_]) -> tu
     """The reference's count, the mass that was kept, the likelier tokens left out, and whether the cut is right."""
     order = np.argsort(-logits, kind="stable")
     weights = np.exp(logits[order].astype("f8") - logits.max())
-    weights, kept = weights / weights.sum(), kept[order]
-    running, end = np.append(0, weights.cumsum()), int(np.flatnonzero(kept).max(initial=0)) + 1
+    weights = weights / weights.sum()
+    kept = kept[order]
+    running = np.append(0, weights.cumsum())
+    end = int(np.flatnonzero(kept).max(initial=0)) + 1
     cut_right = running[end - 1] < _TOP_P + _ROUNDING and running[end] >= _TOP_P - _ROUNDING
     return int(np.searchsorted(running, _TOP_P)), float(weights[kept].sum()), int(end - kept.sum()), bool(cut_right)
 
 
 def _tracing_changes_nothing(model: Model) -> bool:
     """One real pass with the service's sampler, and one with a sampler that records what it keeps."""
-    runner, tokens, pages = model.runner, Texts(model).encode(UNRELATED)[:40], PageTable()
+    runner = model.runner
+    tokens = Texts(model).encode(UNRELATED)[:40]
+    pages = PageTable()
     trace = model.backend.zeros(*runner.logits.shape, dtype=torch.int32)
     tracing = Sampler(runner.inputs, runner.logits, token_pages=runner.cache.tokens, trace=trace)
-    draws, outcomes = SampleRequest(Sampling(temperature=1, top_p=_TOP_P), len(tokens), 0, len(tokens)), []
+    draws = SampleRequest(Sampling(temperature=1, top_p=_TOP_P), len(tokens), 0, len(tokens))
+    outcomes = []
     model.pages.resize(pages, len(tokens))
     for sampler in (model.sampler, tracing):
         for group in runner.cache.groups:
@@ -91,7 +101,8 @@ def run(model: Model, repeats: int | None) -> Finding:
         bench = _Bench(model.backend, rows, vocabulary)
         cases += [bench.case(0, each) for each in product(FORCED_TOKENS, _FORCED_LOGITS) if each[0] < vocabulary]
         cases += map(bench.case, _SEEDS)
-    harmless, failed = _tracing_changes_nothing(model), [case for case in cases if not case["passed"]]
+    harmless = _tracing_changes_nothing(model)
+    failed = [case for case in cases if not case["passed"]]
     failures = [f"the case {case['case']} fails at {case['rows']} rows of {case['vocabulary']}" for case in failed]
     columns = "case vocabulary rows kept reference_kept least_mass holes input_unchanged passed"
     return Finding(

@@ -61,7 +61,8 @@ QUESTIONS = (
 
 class Texts:
     def __init__(self, model: Model) -> None:
-        self._model, self._tokenizer = model, Tokenizer.from_buffer(model.vocabulary.tokenizer_json)
+        self._model = model
+        self._tokenizer = Tokenizer.from_buffer(model.vocabulary.tokenizer_json)
 
     def encode(self, text: str, *, first: bool = False) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=first).ids)

@@ -22,7 +22,9 @@ from draftlane_target.probes.finding import Finding
 from draftlane_target.probes.texts import Texts
 from draftlane_target.scorer import score
 
-_FIELDS, _REPEATS, _RESAMPLES = 4, 15, 2000
+_FIELDS = 4
+_REPEATS = 15
+_RESAMPLES = 2000
 
 Pass = tuple[list[list[int]], int]
 """The rows of logits behind each branch's scored tokens, and how many rows were computed."""
@@ -35,7 +37,9 @@ def _packed(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Bra
 def _padded(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Branch]) -> Pass:
     """A lane for each path, as long as the longest. It shares the prefix too, and has no needless logits."""
     lane, first = lanes.open(entry)
-    paths, index, borrowed = [path for path, _ in paths_of(branches)], entry.position // PAGE_TOKENS, PageTable()
+    paths = [path for path, _ in paths_of(branches)]
+    index = entry.position // PAGE_TOKENS
+    borrowed = PageTable()
     width = len(first) + max(map(len, paths))
     if len(paths) * width > model.runner.max_rows:
         raise DraftlaneError("this tokenizer makes the padded batch too large for one pass")
@@ -44,13 +48,15 @@ def _padded(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Bra
     places = [
         [(home, at) for at in range(end - b.scored, end)] for home, end, b in zip(homes, ends, branches, strict=True)
     ]
-    order, spans = sorted({place for own in places for place in own}), []
+    order = sorted({place for own in places for place in own})
+    spans = []
     for path in paths:
         if not model.pages.resize(own := PageTable(), entry.position % PAGE_TOKENS + width):
             raise NoRoomError
         borrowed += own
         model.pages.copy(lane.pages[index], own[0])
-        tokens, wanted = [*first, *path, *[0] * width][:width], [at for home, at in order if home == path]
+        tokens = [*first, *path, *[0] * width][:width]
+        wanted = [at for home, at in order if home == path]
         spans.append(Span(tokens, entry.position, Fork(lane.pages, index, own), 0, wanted))
     model.sampler.sample([SampleRequest(entry.sampling, len(order), 0, len(order))], model.runner.stage(spans))
     model.pages.resize(borrowed, 0)
@@ -65,11 +71,16 @@ def _speedup(slow: Sequence[float], fast: Sequence[float]) -> tuple[float, list[
 
 
 def run(model: Model, repeats: int | None) -> Finding:
-    lanes, texts, arms = lanes_for(model), Texts(model), {"padded": _padded, "packed": _packed}
-    context, fields = texts.context(), texts.questions()[:_FIELDS]
+    lanes = lanes_for(model)
+    texts = Texts(model)
+    arms = {"padded": _padded, "packed": _packed}
+    context = texts.context()
+    fields = texts.questions()[:_FIELDS]
     branches = [Branch(question + tokens, len(tokens)) for question, candidates in fields for tokens in candidates]
     decode, whole = ({arm: list[float]() for arm in arms} for _ in range(2))
-    answers, rows, runs = dict[str, list[Answer]](), dict[str, int](), []
+    answers = dict[str, list[Answer]]()
+    rows = dict[str, int]()
+    runs = []
     for repeat in range(repeats or _REPEATS):
         for arm in list(arms)[:: -1 if repeat % 2 else 1]:
             started = time.perf_counter()

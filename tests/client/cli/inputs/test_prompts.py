@@ -6,7 +6,8 @@ from draftlane import DraftlaneError, Message
 from draftlane.bench.workloads import built_in_workloads
 from draftlane.cli.inputs.prompts import read_workload
 
-FIRST, SECOND = 'Say "é", twice', "b; c\u2028d"
+FIRST = 'Say "é", twice'
+SECOND = "b; c\u2028d"
 
 
 def lines(*rows):

@@ -14,7 +14,8 @@ SETS = instruction_sets()
 
 def product(instruction_set, x, weight, **options):
     kernels = CpuBackend(2, instruction_set, "bf16")
-    rows, out = kernels.activations(*x.shape).copy_(x), kernels.activations(len(x), len(weight))
+    rows = kernels.activations(*x.shape).copy_(x)
+    out = kernels.activations(len(x), len(weight))
     recorder = Recorder(kernels, len(x))
     recorder.program.matmul(rows, kernels.pack(weight, **options), out)
     recorder.run(len(x))
@@ -39,13 +40,15 @@ def as_specified(x, weight):
     ("rows", "inputs", "outputs"), [(1, 1, 1), (3, 33, 70), (17, 301, 33), (40, 600, 64), (67, 8230, 330)]
 )
 def test_a_product_is_the_specified_sum(instruction_set, rows, inputs, outputs):
-    x, weight = uniform(0, (rows, inputs)) / 3, uniform(1, (outputs, inputs)) ** 5
+    x = uniform(0, (rows, inputs)) / 3
+    weight = uniform(1, (outputs, inputs)) ** 5
     assert same_bits(product(instruction_set, x, weight), as_specified(x, weight))
 
 
 @pytest.mark.parametrize("instruction_set", SETS)
 def test_factors_too_small_to_count_never_make_a_denormal_sum(instruction_set):
-    x, weight = uniform(0, (5, 64)) * 2.0**-48, uniform(1, (32, 64)) * 2.0 ** -torch.arange(48, 112, 2)[:, None]
+    x = uniform(0, (5, 64)) * 2.0**-48
+    weight = uniform(1, (32, 64)) * 2.0 ** -torch.arange(48, 112, 2)[:, None]
     found = product(instruction_set, x, weight)
     assert same_bits(found, as_specified(x, weight))
     assert found[:, 0].all()
@@ -54,7 +57,8 @@ def test_factors_too_small_to_count_never_make_a_denormal_sum(instruction_set):
 
 @pytest.mark.parametrize("instruction_set", SETS)
 def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(instruction_set):
-    x, weight = uniform(0, (3, 40)), uniform(1, (8, 40))
+    x = uniform(0, (3, 40))
+    weight = uniform(1, (8, 40))
     x.view(torch.int32)[1, 7] = 2**31 - 1  # the NaN that careless rounding turns into zero
     found = product(instruction_set, x, weight)
     assert found[1].isnan().all()
@@ -66,7 +70,8 @@ def test_every_bf16_weight_survives_packing_however_rare_its_exponent(instructio
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
     table = values[torch.randperm(2**16, generator=torch.Generator().manual_seed(0))].view(64, 1024)
     kernels = CpuBackend(1, instruction_set, "bf16")
-    out, recorder = kernels.activations(64, 1024), Recorder(kernels, 64)
+    out = kernels.activations(64, 1024)
+    recorder = Recorder(kernels, 64)
     recorder.program.embed(kernels.pack(table), torch.arange(64, dtype=torch.int32), out)
     recorder.run(64)
     torch.testing.assert_close(out, table.where(~(table.abs() < 2**-50), 0).float(), rtol=0, atol=0, equal_nan=True)

@@ -17,7 +17,9 @@ def test_every_finite_fp16_weight_is_widened_exactly(instruction_set):
     halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
     halves = halves[halves.isfinite()]
     kernels = CpuBackend(1, instruction_set)
-    x, out, recorder = kernels.activations(1, 1).fill_(1), kernels.activations(1, len(halves)), Recorder(kernels, 1)
+    x = kernels.activations(1, 1).fill_(1)
+    out = kernels.activations(1, len(halves))
+    recorder = Recorder(kernels, 1)
     recorder.program.matmul(x, kernels.pack(halves[:, None]), out)
     recorder.run(1)
     assert torch.equal(out[0], halves.float())
@@ -30,11 +32,13 @@ def test_the_cache_rounds_to_nearest_even_and_saturates(instruction_set):
     values = torch.cat(
         [steps, -ties, ties.nextafter(steps[1:]), ties.nextafter(steps[:-1]), torch.tensor([1e9, -7e4, 0])]
     )
-    kernels, width = CpuBackend(1, instruction_set), len(values)
+    kernels = CpuBackend(1, instruction_set)
+    width = len(values)
     pages = torch.zeros(1, *kernels.page_shape(1, width), dtype=torch.float16)
     zeros = dict.fromkeys(("page_tables", "lanes", "positions"), kernels.zeros(1, dtype=torch.int32))
     cache = CacheView(pages=pages, head_dim=width, max_context=1, **zeros)
-    qkv, recorder = kernels.activations(1, 3 * width), Recorder(kernels, 1)
+    qkv = kernels.activations(1, 3 * width)
+    recorder = Recorder(kernels, 1)
     qkv[0, 2 * width :] = values
     recorder.program.rotate_store(qkv, torch.zeros(1, width), 1, cache)
     recorder.run(1)
@@ -43,7 +47,8 @@ def test_the_cache_rounds_to_nearest_even_and_saturates(instruction_set):
 
 def test_rotary_angles_are_right_far_into_a_context():
     positions = torch.tensor([0, 1, 777, 131_071, 1_000_000], dtype=torch.int32)
-    frequencies, recorder = uniform(0, (32,)).abs(), Recorder(CpuBackend(1), 5)
+    frequencies = uniform(0, (32,)).abs()
+    recorder = Recorder(CpuBackend(1), 5)
     out = recorder.program.angles(positions, frequencies, 1.0)
     recorder.run(5)
     angles = (positions[:, None] * frequencies).double()
@@ -53,7 +58,9 @@ def test_rotary_angles_are_right_far_into_a_context():
 def test_the_gated_activation_is_right_at_extremes():
     gates = torch.tensor([-1e30, -100, -20, -1, 0, 1e-20, 1, 20, 100, 1e30])
     kernels = CpuBackend(1)
-    x, out, recorder = kernels.activations(1, 1).fill_(1), kernels.activations(1, 10), Recorder(kernels, 1)
+    x = kernels.activations(1, 1).fill_(1)
+    out = kernels.activations(1, 10)
+    recorder = Recorder(kernels, 1)
     recorder.program.matmul(x, kernels.pack(torch.cat([gates, torch.ones(10)])[:, None], gated=True), out)
     recorder.run(1)
     np.testing.assert_allclose(out[0], torch.nn.functional.silu(gates.double()), rtol=3e-7, atol=1e-30)

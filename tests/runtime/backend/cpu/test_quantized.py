@@ -14,8 +14,10 @@ pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
 
 def product(instruction_set, x, weight, **options):
     kernels = CpuBackend(2, instruction_set)
-    matrix, outputs = kernels.pack(weight, **options), len(getattr(weight, "codes", weight))
-    rows, out = kernels.activations(*x.shape).copy_(x), kernels.activations(len(x), outputs)
+    matrix = kernels.pack(weight, **options)
+    outputs = len(getattr(weight, "codes", weight))
+    rows = kernels.activations(*x.shape).copy_(x)
+    out = kernels.activations(len(x), outputs)
     recorder = Recorder(kernels, len(x))
     recorder.program.matmul(rows, matrix, out)
     recorder.run(len(x))
@@ -24,9 +26,11 @@ def product(instruction_set, x, weight, **options):
 
 def as_specified(x, weight, block):
     """Products of fp32 values are exact in float64, so these sums round as an FMA does, but for very rare ties."""
-    limit, total = 127 if weight.int8_inputs else 32767, torch.zeros(len(x), len(weight.codes))
+    limit = 127 if weight.int8_inputs else 32767
+    total = torch.zeros(len(x), len(weight.codes))
     for first in range(0, x.shape[1], block):
-        inputs, group = x[:, first : first + block], first // weight.group if weight.group else 0
+        inputs = x[:, first : first + block]
+        group = first // weight.group if weight.group else 0
         scale = inputs.abs().amax(1, keepdim=True) / limit
         zeros = (8 if weight.kind == "int4" else 128) if weight.zeros is None else weight.zeros[:, group, None].long()
         dots = (inputs * (1 / scale)).round().long() @ (weight.codes[:, first : first + block].long() - zeros).T
@@ -57,7 +61,8 @@ def test_a_product_is_the_specified_sum(instruction_set, kind, int8_inputs, grou
 
 
 def test_the_largest_products_do_not_overflow(instruction_set):
-    codes, zeros = torch.tensor([[255] * 128, [0] * 128], dtype=torch.uint8), torch.tensor([[0], [255]]).byte()
+    codes = torch.tensor([[255] * 128, [0] * 128], dtype=torch.uint8)
+    zeros = torch.tensor([[0], [255]]).byte()
     for int8_inputs in (True, False):
         options = {"zeros": zeros, "group": 128, "int8_inputs": int8_inputs, "dtype": torch.float16}
         weight = Quantized(kind="int8", codes=codes, scales=torch.ones(2, 1), **options)
@@ -74,17 +79,22 @@ def test_every_fp8_value_is_widened_exactly(instruction_set):
 
 
 def test_int8_keeps_the_digits_of_inputs_beside_a_huge_one(instruction_set):
-    x, weight = uniform(0, (9, 256)), uniform(1, (70, 256))
-    x[:, 5], weight[:, 5] = 100, 0
+    x = uniform(0, (9, 256))
+    weight = uniform(1, (70, 256))
+    x[:, 5] = 100
+    weight[:, 5] = 0
     scale = x.abs().unflatten(1, (2, 128)).amax(2).repeat_interleave(128, 1) / 127
-    unrotated, exact = (x / scale).round() * scale @ weight.T, x @ weight.T
+    unrotated = (x / scale).round() * scale @ weight.T
+    exact = x @ weight.T
     assert (product(instruction_set, x, weight, int8=True) - exact).norm() < 0.5 * (unrotated - exact).norm()
 
 
 def test_int8_weights_are_the_nearest_in_their_rotated_blocks(instruction_set):
-    kernels, weight = CpuBackend(1, instruction_set), uniform(0, (70, 384)) * uniform(1, (70, 1))
+    kernels = CpuBackend(1, instruction_set)
+    weight = uniform(0, (70, 384)) * uniform(1, (70, 1))
     weight[3] = 0
-    out, recorder = kernels.activations(70, 384), Recorder(kernels, 70)
+    out = kernels.activations(70, 384)
+    recorder = Recorder(kernels, 70)
     recorder.program.embed(kernels.pack(weight, int8=True), torch.arange(70, dtype=torch.int32), out)
     recorder.run(70)
     found, exact = (each.unflatten(1, (3, 128)) @ torch.from_numpy(hadamard(128)).float() for each in (out, weight))
@@ -92,7 +102,8 @@ def test_int8_weights_are_the_nearest_in_their_rotated_blocks(instruction_set):
 
 
 def test_a_row_that_is_zero_tiny_huge_or_not_finite_harms_no_other(instruction_set):
-    x, weight = uniform(0, (6, 200)), uniform(1, (40, 200))
+    x = uniform(0, (6, 200))
+    weight = uniform(1, (40, 200))
     expected = product(instruction_set, x[:1], weight, int8=True)
     x[1], x[2], x[3], x[4, 7], x[5, 199] = 0, 1e-40, x[0] * 2.0**80, float("inf"), float("nan")
     found = product(instruction_set, x, weight, int8=True)

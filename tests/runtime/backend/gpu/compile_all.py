@@ -61,14 +61,16 @@ MODELS = {
 
 
 class Shapes(Interpreter):
-    place, processors = torch.device("meta"), 132
+    place = torch.device("meta")
+    processors = 132
 
     def capture(self, work):
         work()
 
 
 def record(sizes, dtype, cache_dtype, extras, quantized=False, gpt2=False, head=False, *, layers=2):
-    kernels, (vocabulary, hidden, mlp, heads, kv_heads, head_dim) = GpuBackend(Shapes()), sizes
+    kernels = GpuBackend(Shapes())
+    (vocabulary, hidden, mlp, heads, kv_heads, head_dim) = sizes
 
     def linear(outputs, inputs, **options):
         bias = kernels.zeros(outputs, dtype=dtype) if extras else None
@@ -76,15 +78,19 @@ def record(sizes, dtype, cache_dtype, extras, quantized=False, gpt2=False, head=
         if isinstance(
             quantized, tuple
         ):  # a published format: its kind, its group, and whether it has zeros and act-order
-            (kind, group, is_full), scales = quantized, weight[:, :: quantized[1]]
+            (kind, group, is_full) = quantized
+            scales = weight[:, :: quantized[1]]
             more = {"zeros": scales.byte(), "order": weight[0].int()} if is_full else {}
             weight = Quantized(kind=kind, codes=weight.byte(), scales=scales, group=group, dtype=dtype, **more)
         return kernels.pack(weight, bias, int8=bool(quantized), **options)
 
     norm, head_norm = (Norm(*kernels.zeros(1 + gpt2, width, dtype=torch.float32)) for width in (hidden, head_dim))
-    qkv, output = linear((heads + 2 * kv_heads) * head_dim, hidden), linear(hidden, heads * head_dim)
-    gate_up, down = linear(mlp if gpt2 else 2 * mlp, hidden, gated=not gpt2), linear(hidden, mlp)
-    spec, rope = AttentionSpec(kv_heads=kv_heads, head_dim=head_dim, window=21 if extras else None), Rope.none(head_dim)
+    qkv = linear((heads + 2 * kv_heads) * head_dim, hidden)
+    output = linear(hidden, heads * head_dim)
+    gate_up = linear(mlp if gpt2 else 2 * mlp, hidden, gated=not gpt2)
+    down = linear(hidden, mlp)
+    spec = AttentionSpec(kv_heads=kv_heads, head_dim=head_dim, window=21 if extras else None)
+    rope = Rope.none(head_dim)
     norms = dict.fromkeys(("query_norm", "key_norm") * extras, head_norm)
     layer = Layer(
         mixer_norm=norm,
@@ -125,7 +131,8 @@ def record_head(kernels, config, weights, linear, cache_dtype):
     """DSpark with a reduced vocabulary has every kind of launch that any head has."""
     masks = {"is_causal": [False] * 2, "windows": [None] * 2}
     heads = {"markov_rank": 256, "has_confidence": True, "confidence_reads_markov": True}
-    block, size = Block(size=7, first_slot=0, mask_token=0, **masks, **heads), 32_000
+    block = Block(size=7, first_slot=0, mask_token=0, **masks, **heads)
+    size = 32_000
     network = BlockHead(
         config=config,
         block=block,
@@ -156,10 +163,8 @@ class Blank(CheckpointReader):
 
 def record_family(name):
     """With 8 experts, which load faster. One family is the first of two ranks."""
-    kernels, settings = (
-        GpuBackend(Shapes(), Half(0, 2) if name == "lfm2_moe" else None),
-        FAMILIES[name] | ({"num_experts": 8} if "moe" in name else {}),
-    )
+    kernels = GpuBackend(Shapes(), Half(0, 2) if name == "lfm2_moe" else None)
+    settings = FAMILIES[name] | ({"num_experts": 8} if "moe" in name else {})
     family = families()[settings["model_type"]](AutoConfig.for_model(**settings), 32_768)
     network = family.load(Blank({}, 0, kernels, print, quantize="int8" if name == "qwen3_moe" else None))
     inputs = InputBatch(kernels, 2048, 32_768, has_windows=True)
@@ -180,7 +185,8 @@ def compile_all(architecture, models):
         compiled = op.kernel.warmup(*op.tensors, grid=op.grid(bucket), **op.options)
         binaries.setdefault(id(op), (op, []))[1].append(compiled)
 
-    Op.launch, Tilings._allows = launch, lambda *_: True
+    Op.launch = launch
+    Tilings._allows = lambda *_: True
     Shapes.architecture = architecture
     prepare_compiler(architecture)
     for name in models:
@@ -205,7 +211,8 @@ def spilled_bytes(compiled, architecture):
 
 
 if __name__ == "__main__":
-    architecture, Shapes.shared_bytes = int(sys.argv[1]), int(sys.argv[2])
+    architecture = int(sys.argv[1])
+    Shapes.shared_bytes = int(sys.argv[2])
     seen = set()
     for model, kernel, by_bucket in compile_all(architecture, sys.argv[3:] or [*MODELS, *FAMILIES]):
         if (hashes := frozenset(each.hash for each in by_bucket)) in seen:

@@ -36,7 +36,8 @@ def test_every_kernel_compiles_with_no_spill_and_no_atomic_on_floats(architectur
     assert spilling <= (WIDE_ATTENTION if architecture == 100 else set())
     assert max(each["spilled"] for each in compiled) <= 256
     for each in compiled:
-        name, ptx = (each["model"], each["kernel"]), each["ptx"]
+        name = (each["model"], each["kernel"])
+        ptx = each["ptx"]
         assert f".target sm_{architecture}" in ptx, name
         assert each["binaries"] == 1, name  # for all the buckets that it serves
         assert each["shared"] <= shared_kib * 1024, name

@@ -16,8 +16,8 @@ from draftlane_runtime.backend import gpu
 from draftlane_runtime.backend.gpu.cuda import CudaDevice
 from draftlane_runtime.backend.gpu.interpreter import Interpreter
 from draftlane_runtime.backend.gpu.kernels import GpuBackend
-from draftlane_runtime.backend.gpu.source import source_digest
 from draftlane_runtime.backend.gpu.launch import Op, bucket_for, buckets
+from draftlane_runtime.backend.gpu.source import source_digest
 from draftlane_runtime.backend.gpu.tilings import Tilings
 from draftlane_runtime.drafting import DraftInput
 from draftlane_runtime.runner import Span
@@ -27,7 +27,9 @@ from tests.support.models import load, save_model, table
 
 class Notebook(Interpreter):
     def __init__(self):
-        self.notes, self.captures, self.launched = [], 0, []
+        self.notes = []
+        self.captures = 0
+        self.launched = []
 
     def capture(self, work):
         """Like a graph, it repeats the launches made now, and runs no Python of ours again."""
@@ -44,7 +46,8 @@ class Notebook(Interpreter):
 
 @pytest.fixture
 def noted(tmp_path, monkeypatch):
-    device, copy = Notebook(), torch.Tensor.copy_
+    device = Notebook()
+    copy = torch.Tensor.copy_
     monkeypatch.setattr(Op, "launch", lambda op, bucket: device.launched.append(bucket))
     monkeypatch.setattr("draftlane_runtime.loading.load.open_backend", lambda *_: GpuBackend(device))
     model = load(save_model(tmp_path, dtype=torch.float16), max_rows=24, cache_bytes=None)
@@ -91,8 +94,10 @@ def test_a_whole_hold_is_too_and_its_passes_narrow_as_chains_end(noted):
 
 def test_a_graph_keeps_the_tensors_that_it_captured(monkeypatch):
     monkeypatch.setattr(torch, "cuda", MagicMock())
-    device, tensor = CudaDevice.__new__(CudaDevice), torch.ones(4)
-    device.place, alive = None, weakref.ref(tensor)
+    device = CudaDevice.__new__(CudaDevice)
+    tensor = torch.ones(4)
+    device.place = None
+    alive = weakref.ref(tensor)
     graph = device.capture(tensor.sum)
     del tensor
     gc.collect()
@@ -105,9 +110,7 @@ def test_the_numerics_name_the_kernels_source_and_the_compiler(tmp_path, monkeyp
     before = GpuBackend(Interpreter()).numerics
     copy = shutil.copytree(Path(gpu.__file__).parent, tmp_path / "gpu")
     assert source_digest(copy) in before
-    (copy / "matmul.py").write_text(
-        (copy / "matmul.py").read_text().replace("_MOST_SPLITS, _LEAST_STEPS = 8", "_MOST_SPLITS, _LEAST_STEPS = 4")
-    )
+    (copy / "matmul.py").write_text((copy / "matmul.py").read_text().replace("_MOST_SPLITS = 8", "_MOST_SPLITS = 4"))
     assert source_digest(copy) not in before
     monkeypatch.setattr(Interpreter, "compiler", "ptxas 13.0")
     assert GpuBackend(Interpreter()).numerics != before

@@ -48,10 +48,13 @@ def same_for_every_batch(recorder, inputs, values, out):
 @pytest.mark.parametrize("ending", ["plain", "added", "gated"])
 def test_matmul(kernels, dtype, inputs, outputs, split, ending):
     gated = ending == "gated"
-    weight, values = (uniform(0, (outputs * (1 + gated), inputs)) / 8).to(dtype), uniform(1, (ROWS, inputs)).to(dtype)
+    weight = (uniform(0, (outputs * (1 + gated), inputs)) / 8).to(dtype)
+    values = uniform(1, (ROWS, inputs)).to(dtype)
     bias = None if ending == "plain" else uniform(2, len(weight))
-    matrix, recorder = kernels.pack(weight, bias, gated=gated), Recorder(kernels, ROWS)
-    x, out = kernels.activations(ROWS, inputs, matrix), kernels.activations(ROWS, outputs, matrix if gated else None)
+    matrix = kernels.pack(weight, bias, gated=gated)
+    recorder = Recorder(kernels, ROWS)
+    x = kernels.activations(ROWS, inputs, matrix)
+    out = kernels.activations(ROWS, outputs, matrix if gated else None)
     recorder.program.matmul(x, matrix, out, add=ending == "added")
 
     expected = values.double() @ weight.double().T + (0 if bias is None else bias)
@@ -64,8 +67,10 @@ def test_matmul(kernels, dtype, inputs, outputs, split, ending):
 
 
 def product_of(kernels, weight, rows, **options):
-    matrix, recorder = kernels.pack(weight, **options), Recorder(kernels, rows)
-    x, out = kernels.activations(rows, weight.shape[1], matrix), kernels.activations(rows, len(weight))
+    matrix = kernels.pack(weight, **options)
+    recorder = Recorder(kernels, rows)
+    x = kernels.activations(rows, weight.shape[1], matrix)
+    out = kernels.activations(rows, len(weight))
     x.copy_(uniform(1, x.shape))
     recorder.program.matmul(x, matrix, out)
     return recorder, x, out
@@ -80,7 +85,8 @@ def test_matmuls_of_production_depth_give_the_same_bits_in_every_tiling(kernels,
     weight = (uniform(0, (192, inputs)) / 64).to(dtype)
     recorder, x, out = product_of(kernels, weight, 140)
     recorder.run(140)
-    whole, expected = out.to("cpu", copy=True), x.cpu().double() @ weight.double().T
+    whole = out.to("cpu", copy=True)
+    expected = x.cpu().double() @ weight.double().T
     assert (whole - expected).abs().max() / expected.abs().max() < 5e-5
     for rows in (1, 70):
         out.fill_(UNTOUCHED)
@@ -116,10 +122,14 @@ def test_a_tiling_that_changes_a_bit_is_not_used(kernels, monkeypatch):
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_norm_adds_up_the_splits_of_the_product_before_it(kernels, int8):
-    weight, bias, outputs = (uniform(0, (136, 1024)) / 8).bfloat16(), uniform(2, 136), []
+    weight = (uniform(0, (136, 1024)) / 8).bfloat16()
+    bias = uniform(2, 136)
+    outputs = []
     for is_joined_apart in (True, False):
-        matrix, recorder = kernels.pack(weight, bias, int8=int8), Recorder(kernels, ROWS)
-        x, (hidden, out) = kernels.activations(ROWS, 1024, matrix), (kernels.activations(ROWS, 136) for _ in range(2))
+        matrix = kernels.pack(weight, bias, int8=int8)
+        recorder = Recorder(kernels, ROWS)
+        x = kernels.activations(ROWS, 1024, matrix)
+        (hidden, out) = (kernels.activations(ROWS, 136) for _ in range(2))
         x.copy_(uniform(1, x.shape))
         recorder.program.matmul(x, matrix, hidden, add=True)
         recorder.program.norm(
@@ -137,10 +147,8 @@ def test_a_norm_adds_up_the_splits_of_the_product_before_it(kernels, int8):
 
 def test_the_gated_activation_is_right_at_extremes(kernels):
     gates = torch.tensor([-6e4, -100, -20, -1, 0, 1e-3, 1, 20, 100, 6e4]).half()
-    matrix, recorder = (
-        kernels.pack(torch.cat([gates, torch.ones(10).half()])[:, None], gated=True),
-        Recorder(kernels, 1),
-    )
+    matrix = kernels.pack(torch.cat([gates, torch.ones(10).half()])[:, None], gated=True)
+    recorder = Recorder(kernels, 1)
     recorder.program.matmul(kernels.activations(1, 1, matrix).fill_(1), matrix, out := kernels.activations(1, 10))
     recorder.run(1)
     torch.testing.assert_close(out[0].cpu().double(), silu(gates.double()), rtol=1e-5, atol=1e-30)
@@ -148,23 +156,29 @@ def test_the_gated_activation_is_right_at_extremes(kernels):
 
 @pytest.mark.parametrize(("width", "segments"), [(72, 1), (20, 6), (3000, 1)])
 def test_rms_norm(kernels, dtype, width, segments):
-    values, weight = uniform(0, (ROWS, width * segments)) * 300, uniform(1, width)
-    x, out = kernels.activations(ROWS, width * segments), kernels.zeros(ROWS, width * segments, dtype=dtype)
+    values = uniform(0, (ROWS, width * segments)) * 300
+    weight = uniform(1, width)
+    x = kernels.activations(ROWS, width * segments)
+    out = kernels.zeros(ROWS, width * segments, dtype=dtype)
     (recorder := Recorder(kernels, ROWS)).program.norm(x, Norm(kernels.vector(weight)), 1e-5, out)
     expected = torch.rms_norm(values.double().view(ROWS, segments, width), [width], weight.double(), 1e-5)
     assert_close(same_for_every_batch(recorder, x, values, out), expected.flatten(1), dtype)
 
 
 def test_embedding(kernels, dtype):
-    table, values = uniform(0, (259, 300)).to(dtype), torch.arange(ROWS, dtype=torch.int32) * 37 % 259
-    tokens, out = kernels.zeros(ROWS, dtype=torch.int32), kernels.activations(ROWS, 300)
+    table = uniform(0, (259, 300)).to(dtype)
+    values = torch.arange(ROWS, dtype=torch.int32) * 37 % 259
+    tokens = kernels.zeros(ROWS, dtype=torch.int32)
+    out = kernels.activations(ROWS, 300)
     (recorder := Recorder(kernels, ROWS)).program.embed(kernels.pack(table), tokens, out)
     assert torch.equal(same_for_every_batch(recorder, tokens, values, out), table[values].float())
 
 
 def test_rotary_angles_far_into_a_context(kernels):
-    values, frequencies = torch.arange(ROWS, dtype=torch.int32) ** 3 * 3, uniform(0, 10).abs()
-    positions, recorder = kernels.zeros(ROWS, dtype=torch.int32), Recorder(kernels, ROWS)
+    values = torch.arange(ROWS, dtype=torch.int32) ** 3 * 3
+    frequencies = uniform(0, 10).abs()
+    positions = kernels.zeros(ROWS, dtype=torch.int32)
+    recorder = Recorder(kernels, ROWS)
     out = recorder.program.angles(positions, kernels.vector(frequencies), 1.25)
     angles = (values[:, None] * frequencies).double()
     expected = 1.25 * torch.cat([angles.cos(), angles.sin()], 1)
@@ -175,9 +189,13 @@ class Attention:
     """The rotary step, the cache and attention together, over one lane. Its 600 tokens are in three splits."""
 
     def __init__(self, kernels, dtype, heads, kv_heads, head_dim, window, length=600, max_rows=512):
-        self.shape, self.window, self.length, self.max_rows = (heads, kv_heads, head_dim), window, length, max_rows
+        self.shape = (heads, kv_heads, head_dim)
+        self.window = window
+        self.length = length
+        self.max_rows = max_rows
         self.values = uniform(0, (length, (heads + 2 * kv_heads) * head_dim)) * 2
-        self.frequencies, pages = uniform(1, head_dim // 2).abs(), -(-length // 16)
+        self.frequencies = uniform(1, head_dim // 2).abs()
+        pages = -(-length // 16)
         self.pages = kernels.zeros(pages + 1, *kernels.page_shape(kv_heads, head_dim), dtype=dtype)
         self.lanes, self.positions = (kernels.zeros(max_rows, dtype=torch.int32) for _ in range(2))
         tables = kernels.vector(
@@ -185,8 +203,10 @@ class Attention:
         )
         paging = {"page_tables": tables, "lanes": self.lanes, "positions": self.positions}
         cache = CacheView(pages=self.pages, head_dim=head_dim, max_context=length, **paging)
-        self.qkv, self.first_other = kernels.activations(max_rows, self.values.shape[1]), pages
-        self.out, self.recorder = kernels.activations(max_rows, heads * head_dim), Recorder(kernels, max_rows)
+        self.qkv = kernels.activations(max_rows, self.values.shape[1])
+        self.first_other = pages
+        self.out = kernels.activations(max_rows, heads * head_dim)
+        self.recorder = Recorder(kernels, max_rows)
         self.storing = Recorder(kernels, max_rows)
         for program in (self.storing.program, self.recorder.program):
             angles = program.angles(self.positions, kernels.vector(self.frequencies), 1.0)
@@ -281,10 +301,12 @@ def test_a_later_row_that_is_not_finite_spoils_only_the_rows_that_see_it(kernels
 
 
 def test_page_copies_take_effect_in_order_and_word_copies_go_where_they_are_sent(kernels):
-    pages, pairs = kernels.zeros(3, 5, 2, 1100, dtype=torch.bfloat16), [(0, 1), (1, 2), (4, 0), (3, 1)]
+    pages = kernels.zeros(3, 5, 2, 1100, dtype=torch.bfloat16)
+    pairs = [(0, 1), (1, 2), (4, 0), (3, 1)]
     expected = pages.copy_(uniform(0, pages.shape)).clone()
     words = kernels.vector(torch.tensor([0, 2, 8, 2600, 2500, 9, 5200, 1, *range(8, 5300)], dtype=torch.int32))
-    copying, sending = Recorder(kernels, 4), Recorder(kernels, 4)
+    copying = Recorder(kernels, 4)
+    sending = Recorder(kernels, 4)
     copying.program.copy_pages(pages, kernels.vector(torch.tensor(pairs, dtype=torch.int32).flatten()))
     sending.program.copy_words(words)
     copying.run(4)

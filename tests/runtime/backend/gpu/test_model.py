@@ -37,14 +37,16 @@ def test_a_model_agrees_with_transformers_and_every_chunking_gives_the_same_bits
 def test_each_family_with_kernels_of_its_own_does_too(tmp_path, name):
     folder = save_model(tmp_path, dtype=torch.float32, **family_settings(name, seed=1))
     model = load(folder, device="cuda", cache_dtype="fp32", max_rows=64)
-    whole, reference = logits_in_chunks(model, TOKENS[:40], [40]), load_reference(folder, model.runner.max_context)
+    whole = logits_in_chunks(model, TOKENS[:40], [40])
+    reference = load_reference(folder, model.runner.max_context)
     assert (whole - reference(torch.tensor([TOKENS[:40]])).logits[0]).abs().max() < LARGEST_ERRORS["fp32"]
     assert same_bits(logits_in_chunks(model, TOKENS[:40], [1, 33, 6]), whole)
 
 
 def test_a_row_is_the_same_at_any_place_among_other_lanes(tmp_path):
     model = load(save_model(tmp_path, dtype=torch.float16), device="cuda", max_rows=128)
-    expected, pages = logits_in_chunks(model, TOKENS[:38], [38])[-1], table(900, 70, 333)
+    expected = logits_in_chunks(model, TOKENS[:38], [38])[-1]
+    pages = table(900, 70, 333)
     model.runner.forward([Span(TOKENS[:37], 0, pages, 0)])
     for rows, place in [(1, 0), (2, 1), (9, 4), (20, 19), (66, 64)]:
         spans = [Span([index], 0, table(index), index % 2) for index in range(rows - 1)]

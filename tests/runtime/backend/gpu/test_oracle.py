@@ -12,7 +12,8 @@ pytestmark = pytest.mark.triton
 @pytest.mark.timeout(1200)
 def test_a_tiny_pair_passes_the_oracle_through_both_services(tmp_path):
     shape = {"dtype": torch.float16, "intermediate_size": 60, "num_attention_heads": 4}
-    target, drafter = save_model(tmp_path / "target", **shape), save_model(tmp_path / "drafter", noise=0.04, **shape)
+    target = save_model(tmp_path / "target", **shape)
+    drafter = save_model(tmp_path / "drafter", noise=0.04, **shape)
     models = f"--target-model={target}", f"--drafter-model={drafter}", "--device=cuda"
     out = tmp_path / "receipt.json"
     command = Command(

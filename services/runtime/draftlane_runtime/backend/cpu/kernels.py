@@ -36,7 +36,8 @@ class CpuBackend(Backend):
 
     kind = "cpu"
     cache_dtypes = "fp16", "fp32"
-    proof_tokens, default_rows = PAGE_TOKENS + 2, 256
+    proof_tokens = PAGE_TOKENS + 2
+    default_rows = 256
 
     def __init__(
         self,
@@ -120,8 +121,10 @@ class CpuBackend(Backend):
         """Does now all that can be done before the call's turn, since the cores are idle between calls."""
         self.announce(call)
         programs = [each for each, rows in call.launches if rows and isinstance(each, CpuProgram)]
-        natives, is_shared = tuple([each.native for each in programs]), isinstance(self.group, Ranks)
-        destination, views = call.destination.data_ptr(), [tensor.numpy() for tensor in call.fetch]
+        natives = tuple([each.native for each in programs])
+        is_shared = isinstance(self.group, Ranks)
+        destination = call.destination.data_ptr()
+        views = [tensor.numpy() for tensor in call.fetch]
 
         def run() -> Fetched:
             device_ms = _kernels.run(() if is_shared else natives, destination, call.upload)

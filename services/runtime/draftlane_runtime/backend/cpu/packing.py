@@ -67,9 +67,12 @@ class Packer:
         return replace(matrix, bias=bias, gated=gated)
 
     def _pack_floats(self, weight: Tensor, *, kblocks: bool) -> Packed:
-        dtype, compressed = weight.dtype, kblocks and self.instruction_set in BF16_SETS
-        (outputs, inputs), weight = weight.shape, (weight.bfloat16() if kblocks else weight).contiguous()
-        panels, layout = math.ceil(outputs / _kernels.PANEL), _kernels.KBLOCKS if kblocks else DTYPES[dtype]
+        dtype = weight.dtype
+        compressed = kblocks and self.instruction_set in BF16_SETS
+        (outputs, inputs) = weight.shape
+        weight = (weight.bfloat16() if kblocks else weight).contiguous()
+        panels = math.ceil(outputs / _kernels.PANEL)
+        layout = _kernels.KBLOCKS if kblocks else DTYPES[dtype]
         shape = panels, round_up(inputs, _kernels.KBLOCK_DEPTH if kblocks else 1), _kernels.PANEL
         data = torch.empty(shape, dtype=weight.dtype) if compressed else self.arena.zeros(*shape, dtype=weight.dtype)
         dotted = kblocks and self.instruction_set == "avx512bf16"
@@ -97,17 +100,21 @@ class Packer:
 
     def _pack_quantized(self, weight: Quantized) -> Packed:
         most = _kernels.DEPTH_BLOCK if weight.kind == "fp8" else _kernels.MAX_INTEGER_BLOCK
-        inputs, block = weight.codes.shape[1], math.gcd(most, weight.group)
+        inputs = weight.codes.shape[1]
+        block = math.gcd(most, weight.group)
         if weight.kind == "fp8":
-            layout, words = _kernels.FP8, weight.codes
+            layout = _kernels.FP8
+            words = weight.codes
         else:
             codes = _pad_to(weight.codes, 1, block)
             if weight.kind == "int4":
-                layout, codes = _kernels.PAIRS4, join_nibbles(_evens_first(codes, 8))
+                layout = _kernels.PAIRS4
+                codes = join_nibbles(_evens_first(codes, 8))
             elif weight.int8_inputs and self.instruction_set in _BYTE_SETS and block % 64 == 0:  # a line of bytes
                 layout = _kernels.QUADS
             else:
-                layout, codes = _kernels.PAIRS8, _evens_first(codes, 4)
+                layout = _kernels.PAIRS8
+                codes = _evens_first(codes, 4)
             words = codes.contiguous().view(torch.int32)
         return Packed(
             data := self._in_panels(words),
@@ -143,7 +150,8 @@ def write_outputs(matrix: Matrix, first: int, weights: NDArray[Any]) -> None:
 
 
 def _pad_to(matrix: Tensor, row_unit: int, column_unit: int) -> Tensor:
-    rows, columns = -matrix.shape[-2] % row_unit, -matrix.shape[-1] % column_unit
+    rows = -matrix.shape[-2] % row_unit
+    columns = -matrix.shape[-1] % column_unit
     return pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
 
 

@@ -50,7 +50,9 @@ class CpuProgram(Program):
         max_rows: int,
         count: Tensor,
     ) -> None:
-        self._max_rows, self._scratch, self._group = max_rows, scratch, group
+        self._max_rows = max_rows
+        self._scratch = scratch
+        self._group = group
         self.collectives: list[tuple[int, Tensor, Tensor]] = []  # the step before which each comes, and its buffers
         self._gathers: dict[int, dict[int, Gather]] = {}  # by rows, and by the buffer that receives
         self._kept: list[object] = [pool]  # the native side holds only addresses
@@ -78,7 +80,8 @@ class CpuProgram(Program):
 
     def _taps(self, taps: TapTensors) -> tuple[int, ...]:
         tensors = [self._address(getattr(taps, field.name)) for field in fields(taps)]
-        (rows, width), strides = taps.sums.shape, (taps.sums.stride(0), taps.mean_squares.stride(0))
+        (rows, width) = taps.sums.shape
+        strides = (taps.sums.stride(0), taps.mean_squares.stride(0))
         return *tensors, len(taps.inputs) // rows, rows, width, *strides
 
     def copy_words(self, words: Tensor) -> None:
@@ -178,12 +181,16 @@ class CpuProgram(Program):
         _kernels.delta_rule(self.native, _cache_fields(cache.of_updates), *tensors, *sizes)
 
     def route(self, logits: Tensor, rule: Routing) -> Choices:
-        experts, rows, whole = len(rule.scales), self._max_rows, partial(self._scratch, dtype=torch.int32)
-        chosen, weights = whole(rows, rule.per_row, name="chosen"), self._scratch(rows, rule.per_row, name="weights")
+        experts = len(rule.scales)
+        rows = self._max_rows
+        whole = partial(self._scratch, dtype=torch.int32)
+        chosen = whole(rows, rule.per_row, name="chosen")
+        weights = self._scratch(rows, rule.per_row, name="weights")
         tensors = map(self._address, (rule.biases, rule.scales, chosen, weights))
         numbers = experts, rule.per_row, rule.sigmoid, rule.normalise, rule.epsilon
         _kernels.route(self.native, *self._rows(logits), *tensors, *numbers)
-        counts, lists = whole(experts, name="counts"), whole(2, experts, rows, name="rows and slots")
+        counts = whole(experts, name="counts")
+        lists = whole(2, experts, rows, name="rows and slots")
         _kernels.group_rows(self.native, *map(self._address, (chosen, counts, *lists)), experts, rule.per_row, rows)
         return Choices(chosen, weights, counts, lists)
 
@@ -192,7 +199,8 @@ class CpuProgram(Program):
     ) -> None:
         """Each expert is a section of the program, whose rows are those that chose it."""
         per_row = choices.experts.shape[1]
-        inputs, outputs = x.shape[1] // (per_row if by_slot else 1), out.shape[1] // per_row
+        inputs = x.shape[1] // (per_row if by_slot else 1)
+        outputs = out.shape[1] // per_row
         own_x, own_out = self._scratch(2, self._max_rows, row_stride(max(inputs, outputs)), name="expert")
         for index, matrix in enumerate(stack):
             pairs = [each[index].data_ptr() for each in choices.lists]
@@ -215,7 +223,8 @@ class CpuProgram(Program):
         self._assemble(self._sent(share_widths(out.shape[1], bounds, self._group.rank)[1]), out, bounds, None, add=add)
 
     def embed_shared(self, table: Matrix, tokens: Tensor, out: Tensor) -> None:
-        own, rank = self._scratch(self._max_rows, dtype=torch.int32, name="own tokens"), self._group.rank
+        own = self._scratch(self._max_rows, dtype=torch.int32, name="own tokens")
+        rank = self._group.rank
         _kernels.own_tokens(self.native, self._address(tokens), self._address(own), *table.bounds[rank : rank + 2])
         self.embed(table, own, sent := self._sent(out.shape[1]))
         self._assemble(sent, out, table.bounds, tokens, add=False)
@@ -237,7 +246,9 @@ class CpuProgram(Program):
     def run_with_ranks(self) -> None:
         if not (rows := _kernels.run_steps(self.native, 0, 0)):
             return
-        first, gathers, group = 0, self._gathers.setdefault(rows, {}), self._group
+        first = 0
+        gathers = self._gathers.setdefault(rows, {})
+        group = self._group
         assert isinstance(group, Ranks)
         with talking():
             for end, received, sent in self.collectives:

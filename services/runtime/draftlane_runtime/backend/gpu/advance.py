@@ -32,10 +32,13 @@ def advance_kernel(
 ) -> None:
     row = tl.arange(0, ROWS)
     live = row < tl.load(draw_count)
-    lane, position = tl.load(draw_lanes + row, live, 0), tl.load(draw_positions + row, live, 0)
+    lane = tl.load(draw_lanes + row, live, 0)
+    position = tl.load(draw_positions + row, live, 0)
     page_table = tl.load(lanes + tl.load(wanted + row, live, 0), live, 0)
-    result, chain = results + row * layout.RESULT_SIZE, chains + lane * layout.CHAIN_SIZE
-    token, slot = tl.load(result + layout.TOKEN, live, -1), tl.load(chain + layout.SLOT, live, 0)
+    result = results + row * layout.RESULT_SIZE
+    chain = chains + lane * layout.CHAIN_SIZE
+    token = tl.load(result + layout.TOKEN, live, -1)
+    slot = tl.load(chain + layout.SLOT, live, 0)
     runner_up = tl.load(result + layout.RUNNER_UP, live, 0)
     margin = tl.load(result + layout.MARGIN, live, 0).to(tl.float32, bitcast=True)
     if confidences is None:
@@ -44,10 +47,12 @@ def advance_kernel(
         own_chance = 1 / (1 + tl.exp(-tl.load(confidences + row.to(tl.int64) * CONFIDENCES_STRIDE, live, 0.0)))
     chance = tl.load(chain + layout.CHANCE, live, 0).to(tl.float32, bitcast=True) * own_chance
     if carried is not None:
-        kept, rising = tl.load(carried + MAX_ROWS + row, live, 0), tl.load(carried + 2 * MAX_ROWS + row, live, 0)
+        kept = tl.load(carried + MAX_ROWS + row, live, 0)
+        rising = tl.load(carried + 2 * MAX_ROWS + row, live, 0)
     min_chance = tl.load(chain + layout.MIN_CHANCE, live, 0).to(tl.float32, bitcast=True)
     going_on = (token >= 0) & (slot < tl.load(chain + layout.LAST_SLOT, live, 0)) & (chance >= min_chance)
-    place, rows = tl.cumsum(going_on.to(tl.int32)) - 1, tl.sum(going_on.to(tl.int32))
+    place = tl.cumsum(going_on.to(tl.int32)) - 1
+    rows = tl.sum(going_on.to(tl.int32))
     tl.debug_barrier()  # the tables are rewritten in place
 
     tl.store(drafts + 3 * slot, token, live)

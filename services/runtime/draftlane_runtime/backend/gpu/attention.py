@@ -72,8 +72,11 @@ class Attention:
         return [self._attend(None, (None, None), buckets)]
 
     def _attend(self, jobs: Tensor | None, partial_sums: tuple[Tensor | None, ...], buckets: set[int] | None) -> Op:
-        cache, (queries, tile_rows), kv_heads = self.cache, self._tile, self.cache.pages.shape[1]
-        programs, jobs_a_row = tiles(_PROGRAMS_A_PROCESSOR * self.device.processors, kv_heads), self._num_parts
+        cache = self.cache
+        (queries, tile_rows) = self._tile
+        kv_heads = self.cache.pages.shape[1]
+        programs = tiles(_PROGRAMS_A_PROCESSOR * self.device.processors, kv_heads)
+        jobs_a_row = self._num_parts
         tile = {"WINDOW": self.window or 0, "SCALE": cache.head_dim**-0.5, "TILE_ROWS": tile_rows, "QUERIES": queries}
         # Half of the stages load page numbers, so 7 keep three blocks of keys on their way, and 5 two. Wide keys may
         # leave no shared memory for that.

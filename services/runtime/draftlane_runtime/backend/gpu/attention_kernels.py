@@ -11,7 +11,9 @@ import triton.language as tl
 
 from draftlane_runtime.backend.gpu.launch import jit
 
-KEYS, CHUNK_BLOCKS, SPLITS = tl.constexpr(32), tl.constexpr(8), tl.constexpr(32)
+KEYS = tl.constexpr(32)
+CHUNK_BLOCKS = tl.constexpr(8)
+SPLITS = tl.constexpr(32)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that subtracting it from itself gives zero
 
 
@@ -32,12 +34,15 @@ def plan_kernel(
     SPREAD_ROWS: tl.constexpr,  # with more, no jobs are listed
     ROWS: tl.constexpr,
 ) -> None:
-    row, rows = tl.arange(0, ROWS), tl.load(count)
+    row = tl.arange(0, ROWS)
+    rows = tl.load(count)
     live = row < rows
-    lane, position = tl.load(lanes + row, live, 0), tl.load(positions + row, live, 0)
+    lane = tl.load(lanes + row, live, 0)
+    position = tl.load(positions + row, live, 0)
     starts = live & ((lane != tl.load(lanes + row - 1, live & (row > 0), -1)) | (position % TILE_ROWS == 0))
     ends = live & ((lane != tl.load(lanes + row + 1, row + 1 < rows, -1)) | ((position + 1) % TILE_ROWS == 0))
-    tile, tile_count = tl.cumsum(starts.to(tl.int32)) - 1, tl.sum(starts.to(tl.int32))
+    tile = tl.cumsum(starts.to(tl.int32)) - 1
+    tile_count = tl.sum(starts.to(tl.int32))
     tl.store(plan, tile_count)
     tl.store(plan + tile + 1, row, starts)
     tl.store(plan + tile_count + 1, rows)
@@ -74,7 +79,8 @@ def _attend_split(
     PADDED: tl.constexpr,
 ) -> Any:
     """Each query's top score, the sum of its weights, and its weighted sum of values."""
-    top, mass = tl.full((QUERIES,), _NO_SCORE, tl.float32), tl.full((QUERIES,), 0.0, tl.float32)
+    top = tl.full((QUERIES,), _NO_SCORE, tl.float32)
+    mass = tl.full((QUERIES,), 0.0, tl.float32)
     total = tl.full((QUERIES, PADDED), 0.0, tl.float32)
     unseen = _blocks_before(tl.maximum(first - WINDOW + 1, 0) // KEYS, split) if WINDOW else 0
     for index in range(unseen, _blocks_before(last // KEYS + 1, split)):
@@ -90,16 +96,19 @@ def _attend_split(
             seen &= key[None, :] > position[:, None] - WINDOW
         scores = tl.where(seen, tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        weights = tl.exp(scores - new_top[:, None])
+        shrink = tl.exp(top - new_top)
         total = tl.dot(weights.to(values.dtype), values, total * shrink[:, None], input_precision="ieee")
-        top, mass = new_top, mass * shrink + tl.sum(weights, 1)
+        top = new_top
+        mass = mass * shrink + tl.sum(weights, 1)
     return top, mass, total
 
 
 @jit
 def _merge(top: tl.tensor, mass: tl.tensor, total: tl.tensor, split: tl.tuple) -> Any:
     new_top = tl.maximum(top, split[0])
-    shrink, share = tl.exp(top - new_top), tl.exp(split[0] - new_top)
+    shrink = tl.exp(top - new_top)
+    share = tl.exp(split[0] - new_top)
     return new_top, mass * shrink + split[1] * share, total * shrink[:, None] + split[2] * share[:, None]
 
 
@@ -141,14 +150,16 @@ def attend_kernel(
     TILE_ROWS: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> None:
-    dim, own_pages = tl.arange(0, PADDED)[None, :], pages + tl.program_id(1) * (2 * PAGE_TOKENS * PADDED)
+    dim = tl.arange(0, PADDED)[None, :]
+    own_pages = pages + tl.program_id(1) * (2 * PAGE_TOKENS * PADDED)
     PAGE_SIZE: tl.constexpr = KV_HEADS * 2 * PAGE_TOKENS * PADDED
     for turn in tl.range(
         tl.program_id(0), tl.load(plan if jobs is None else jobs), tl.num_programs(0), disable_licm=True
     ):
         job = turn * SPLITS if jobs is None else tl.load(jobs + 1 + turn)
         first_row = tl.load(plan + job // SPLITS + 1)
-        first, table = tl.load(positions + first_row), page_tables + tl.load(lanes + first_row)
+        first = tl.load(positions + first_row)
+        table = page_tables + tl.load(lanes + first_row)
         last = first + tl.load(plan + job // SPLITS + 2) - first_row - 1
         position, head, live = _describe(tl.arange(0, QUERIES), first, last, HEADS // KV_HEADS, TILE_ROWS)
         row = first_row + position - first
@@ -156,12 +167,15 @@ def attend_kernel(
         queries = tl.load(qkv + (row * QKV_STRIDE + head * HEAD_DIM)[:, None] + dim, mask, 0.0).to(
             pages.dtype.element_ty
         )
-        earliest, latest = first, last  # of the tile's last keys
+        earliest = first  # of the tile's last keys
+        latest = last
         if last_keys is not None:
             latest = tl.load(last_keys + first_row)
-            earliest, position = latest, tl.full((QUERIES,), 0, tl.int32) + latest
+            earliest = latest
+            position = tl.full((QUERIES,), 0, tl.int32) + latest
         if jobs is None:
-            top, mass = tl.full((QUERIES,), _NO_SCORE, tl.float32), tl.full((QUERIES,), 0.0, tl.float32)
+            top = tl.full((QUERIES,), _NO_SCORE, tl.float32)
+            mass = tl.full((QUERIES,), 0.0, tl.float32)
             total = tl.full((QUERIES, PADDED), 0.0, tl.float32)
             for split in tl.range(_count_splits(latest), disable_licm=True):
                 found = _attend_split(
@@ -221,13 +235,16 @@ def join_attention_kernel(
     PARTS: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
-    vector, dim = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS), tl.arange(0, PADDED)[None, :]
+    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
+    dim = tl.arange(0, PADDED)[None, :]
     live = vector // HEADS < tl.load(count)
     splits = tl.where(live, _count_splits(tl.load(positions + vector // HEADS, live, 0)), 0)
-    top, mass = tl.full((VECTORS,), _NO_SCORE, tl.float32), tl.full((VECTORS,), 0.0, tl.float32)
+    top = tl.full((VECTORS,), _NO_SCORE, tl.float32)
+    mass = tl.full((VECTORS,), 0.0, tl.float32)
     total = tl.full((VECTORS, PADDED), 0.0, tl.float32)
     for split in tl.static_range(PARTS):  # unrolled, so that the loads need not wait for each other
-        part, used = vector * PARTS + split, split < splits
+        part = vector * PARTS + split
+        used = split < splits
         its_total = tl.load(parts + part[:, None] * PADDED + dim, used[:, None], 0.0)
         found = tl.load(norms + 2 * part, used, _NO_SCORE), tl.load(norms + 2 * part + 1, used, 0.0), its_total
         top, mass, total = _merge(top, mass, total, found)

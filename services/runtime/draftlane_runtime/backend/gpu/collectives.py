@@ -43,15 +43,19 @@ def assemble_kernel(
     ADD: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, rank = tl.program_id(0), tl.program_id(2)
+    row = tl.program_id(0)
+    rank = tl.program_id(2)
     if row >= tl.load(count):
         return
     index = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    start, end = tl.load(bounds + rank), tl.load(bounds + rank + 1)
+    start = tl.load(bounds + rank)
+    end = tl.load(bounds + rank + 1)
     if tokens is None:
-        column, mask = index // (end - start) * WIDTH + start + index % (end - start), index < (end - start) * SEGMENTS
+        column = index // (end - start) * WIDTH + start + index % (end - start)
+        mask = index < (end - start) * SEGMENTS
     else:
-        column, mask = index, (index < WIDTH) & (start <= tl.load(tokens + row)) & (tl.load(tokens + row) < end)
+        column = index
+        mask = (index < WIDTH) & (start <= tl.load(tokens + row)) & (tl.load(tokens + row) < end)
     values = tl.load(received + (rank * tl.num_programs(0) + row).to(tl.int64) * STRIDE + index, mask)
     if ADD:
         values += tl.load(out + row * OUT_STRIDE + column, mask)

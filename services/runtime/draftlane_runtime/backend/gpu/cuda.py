@@ -30,7 +30,8 @@ class Graph:
 
 
 class CudaDevice(Device):
-    proof_tokens, default_rows = 2100, 2048  # the check reaches the largest bucket
+    proof_tokens = 2100  # so that the check reaches the largest bucket
+    default_rows = 2048
 
     def __init__(self, index: int) -> None:
         self.place = torch.device("cuda", index)
@@ -39,7 +40,9 @@ class CudaDevice(Device):
             gpu = torch.cuda.get_device_properties(self.place)
         except RuntimeError as error:
             raise ModelError(f"cannot use cuda:{index}: {str(error).splitlines()[0]}") from error
-        self.kind, self.name, self.uuid = f"sm{gpu.major}{gpu.minor}", gpu.name, str(gpu.uuid)
+        self.kind = f"sm{gpu.major}{gpu.minor}"
+        self.name = gpu.name
+        self.uuid = str(gpu.uuid)
         if torch.version.hip or gpu.major < 8:
             raise ModelError(f"{gpu.name} is not an NVIDIA GPU of compute capability 8.0 or later: give --device cpu")
         self.processors = gpu.multi_processor_count

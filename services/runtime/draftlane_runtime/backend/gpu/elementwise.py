@@ -8,8 +8,10 @@ from torch import Tensor
 from draftlane_runtime.backend.gpu.launch import Op, jit, tiles
 from draftlane_runtime.backend.interface import Activation
 
-_ROWS, _COLUMNS = 8, 256
-_SIGMOID, _SILU = tl.constexpr(int(Activation.SIGMOID)), tl.constexpr(int(Activation.SILU))
+_ROWS = 8
+_COLUMNS = 256
+_SIGMOID = tl.constexpr(int(Activation.SIGMOID))
+_SILU = tl.constexpr(int(Activation.SILU))
 
 
 def over_elements(kernel: Any, width: int, tensors: tuple[Tensor | None, ...], constants: dict[str, object]) -> Op:
@@ -18,14 +20,16 @@ def over_elements(kernel: Any, width: int, tensors: tuple[Tensor | None, ...], c
     return Op(kernel, lambda rows: (tiles(rows, _ROWS), tiles(width, _COLUMNS)), tensors, constants)
 
 
-ROWS, COLUMNS = tl.constexpr(_ROWS), tl.constexpr(_COLUMNS)
+ROWS = tl.constexpr(_ROWS)
+COLUMNS = tl.constexpr(_COLUMNS)
 
 
 @jit
 def elements(count: tl.tensor, WIDTH: tl.constexpr) -> Any:
     """The rows and columns, which rows are live, and which elements are."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column, live = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :], row < tl.load(count)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = row < tl.load(count)
     return row, column, live, live & (column < WIDTH)
 
 

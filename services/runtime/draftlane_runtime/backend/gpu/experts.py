@@ -38,7 +38,9 @@ def list_pairs_kernel(
     MAX_ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    expert, end, found = tl.program_id(0), tl.load(count) * PER_ROW, 0
+    expert = tl.program_id(0)
+    end = tl.load(count) * PER_ROW
+    found = 0
     for start in range(0, end, PAIRS):
         pair = start + tl.arange(0, PAIRS)
         is_own = (tl.load(chosen + pair, pair < end, -1) == expert).to(tl.int32)
@@ -115,8 +117,10 @@ def list_pairs(count: Tensor, choices: Choices) -> Op:
 
 def multiply(x: Tensor, choices: Choices, first: Tiled, out: Tensor, *, by_slot: bool, gelu: bool) -> Op:
     """`first` is that of a stack."""
-    (max_rows, per_row), experts = choices.experts.shape, len(choices.counts)
-    tiling, (width, padded_inputs) = small_tiling(first, x), first.shape
+    (max_rows, per_row) = choices.experts.shape
+    experts = len(choices.counts)
+    tiling = small_tiling(first, x)
+    (width, padded_inputs) = first.shape
     pairs = {"EXPERTS": experts, "PADDED": power_of_two(experts), "MAX_ROWS": max_rows, "PER_ROW": per_row}
     walk = {"BY_SLOT": by_slot, "INPUTS": x.shape[1] // (per_row if by_slot else 1), "X_STRIDE": x.stride(0)}
     walk |= {"STEPS": padded_inputs // tiling.depth, "WIDTH": width}

@@ -29,7 +29,9 @@ def tap_kernel(
     SQUARES_STRIDE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    row, column, own_layer = tl.program_id(0), tl.arange(0, PADDED), tl.load(layer)
+    row = tl.program_id(0)
+    column = tl.arange(0, PADDED)
+    own_layer = tl.load(layer)
     if row >= tl.load(count):
         return
     summed = tl.where(own_layer == 0, 0.0, tl.load(mean_squares + row * SQUARES_STRIDE))
@@ -50,7 +52,8 @@ def tap_kernel(
 
 
 def tap(x: Tensor, layer: int, taps: TapTensors) -> Op:
-    (max_rows, width), cell = taps.sums.shape, torch.full((1,), layer, dtype=torch.int32, device=x.device)
+    (max_rows, width) = taps.sums.shape
+    cell = torch.full((1,), layer, dtype=torch.int32, device=x.device)
     shapes = {"SLOTS": len(taps.inputs) // max_rows, "MAX_ROWS": max_rows, "X_STRIDE": x.stride(0), **_shape(taps)}
     tensors = taps.count, x, cell, taps.row_fusions, taps.slots, taps.inputs, taps.sums, taps.mean_squares
     return Op(tap_kernel, lambda rows: (rows,), tensors, shapes | {"PADDED": power_of_two(width), "num_warps": 16})
@@ -69,7 +72,8 @@ def narrow_kernel(
     SQUARES_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.program_id(0)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     fusion = tl.load(row_fusions + row, row < tl.load(count), -1)
     if fusion >= 0:
         slot = slots + fusion * layout.TAP_SLOT_SIZE
@@ -95,7 +99,8 @@ def widen_kernel(
     OUT_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.program_id(0)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     mask = (row < tl.load(count)) & (column < WIDTH)
     values = tl.load(halves + 2 * tl.load(start) + row * WIDTH + column, mask)
     tl.store(out + row * OUT_STRIDE + column, values.to(tl.float32), mask)
@@ -117,7 +122,8 @@ def expand_kernel(
     OUT_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     mask = (row < tl.load(count)) & (column < WIDTH)
     source = tl.load(columns + column, mask, -1)
     tl.store(out + row * OUT_STRIDE + column, tl.load(x + row * X_STRIDE + source, source >= 0, -float("inf")), mask)

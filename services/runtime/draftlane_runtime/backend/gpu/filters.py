@@ -59,14 +59,17 @@ def _find_bin(
 ) -> Any:
     """The one that the cut falls in, and the mass that is wanted of it. Top-k comes first, if there is one."""
     places = notes + tl.arange(0, BLOCKS)[:, None] * NOTES + tl.arange(0, _BINS)[None, :]
-    masses, top_k = tl.sum(tl.load(places + sample_rows.COARSE_BINS), 0), top_k_of(settings, SIZE)
+    masses = tl.sum(tl.load(places + sample_rows.COARSE_BINS), 0)
+    top_k = top_k_of(settings, SIZE)
     goal = tl.where(top_k > 0, top_k * UNIT_MASS, _share_of(tl.sum(masses), settings))
     is_kept = tl.cumsum(masses) < goal
-    found, goal = tl.sum(is_kept.to(tl.int32)), goal - tl.sum(tl.where(is_kept, masses, 0))
+    found = tl.sum(is_kept.to(tl.int32))
+    goal = goal - tl.sum(tl.where(is_kept, masses, 0))
     if FINE:
         masses = tl.sum(tl.load(places + sample_rows.FINE_BINS), 0)
         is_kept = tl.cumsum(masses) < goal
-        found, goal = found * _BINS + tl.sum(is_kept.to(tl.int32)), goal - tl.sum(tl.where(is_kept, masses, 0))
+        found = found * _BINS + tl.sum(is_kept.to(tl.int32))
+        goal = goal - tl.sum(tl.where(is_kept, masses, 0))
     return found, goal
 
 
@@ -92,11 +95,14 @@ def weigh_kernel(
         mass = tl.where(
             token < SIZE, mass_of(logit, top, tl.where(top_k_of(settings, SIZE) > 0, 0.0, scale_of(settings))), 0
         )
-        bins, out = _bin_of(logit, top, settings, SIZE), notes + tl.program_id(1) * NOTES
+        bins = _bin_of(logit, top, settings, SIZE)
+        out = notes + tl.program_id(1) * NOTES
         if FINE:
-            bins, out = bins - _find_bin(notes, settings, False, SIZE, BLOCKS)[0] * _BINS, out + sample_rows.FINE_BINS
+            bins = bins - _find_bin(notes, settings, False, SIZE, BLOCKS)[0] * _BINS
+            out = out + sample_rows.FINE_BINS
         else:
-            bins, out = bins // _BINS, out + sample_rows.COARSE_BINS
+            bins = bins // _BINS
+            out = out + sample_rows.COARSE_BINS
         for index in range(_BINS):
             tl.store(out + index, tl.sum(tl.where(bins == index, mass, 0)))
 
@@ -119,11 +125,10 @@ def list_kernel(
         return
     _, top, is_finite = tops_of(notes, BLOCKS)
     if is_finite:
-        start, token = tl.program_id(0).to(tl.int64) * (BLOCKS * BLOCK), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        bins, found = (
-            _bin_of(tl.load(all_logits + start + token), top, settings, SIZE),
-            _find_bin(notes, settings, True, SIZE, BLOCKS)[0],
-        )
+        start = tl.program_id(0).to(tl.int64) * (BLOCKS * BLOCK)
+        token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        bins = _bin_of(tl.load(all_logits + start + token), top, settings, SIZE)
+        found = _find_bin(notes, settings, True, SIZE, BLOCKS)[0]
         listed = (token < SIZE) & ((bins == found) | ((bins < found) & (top_k_of(settings, SIZE) > 0)))
         tl.store(all_listed + start + tl.program_id(1) * BLOCK + tl.cumsum(listed.to(tl.int32)) - 1, token, listed)
         tl.store(notes + tl.program_id(1) * NOTES + sample_rows.NUM_LISTED, tl.sum(listed.to(tl.int64)))
@@ -134,7 +139,9 @@ def _survey(row: tl.tuple, bound: tl.tensor, scale: tl.tensor, BLOCK: tl.constex
     """Of the listed tokens: the mass of the ranks up to `bound`, the last of them, and the first after."""
     logits, listed, counts, top = row
     WIDTH: tl.constexpr = (BLOCK + BLOCKS - 1) // BLOCKS
-    mass, below, above = tl.full((), 0, tl.int64), tl.full((), FIRST_RANK, tl.int64), tl.full((), LAST_RANK, tl.int64)
+    mass = tl.full((), 0, tl.int64)
+    below = tl.full((), FIRST_RANK, tl.int64)
+    above = tl.full((), LAST_RANK, tl.int64)
     for start in range(0, tl.max(counts), WIDTH):
         index = start + tl.arange(0, WIDTH)[None, :]
         is_listed = index < counts[:, None]
@@ -152,10 +159,12 @@ def _rank_reaching(
     row: tl.tuple, goal: tl.tensor, last: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr, BLOCKS: tl.constexpr
 ) -> Any:
     """The rank, `last` at most, at which the running mass first reaches `goal`. It bisects between real ranks."""
-    low, high = _survey(row, tl.full((), FIRST_RANK, tl.int64), scale, BLOCK, BLOCKS)[2], last
+    low = _survey(row, tl.full((), FIRST_RANK, tl.int64), scale, BLOCK, BLOCKS)[2]
+    high = last
     while low < high:
         mass, below, above = _survey(row, low + (high - low) // 2, scale, BLOCK, BLOCKS)
-        low, high = tl.where(mass >= goal, low, above), tl.where(mass >= goal, below, high)
+        low = tl.where(mass >= goal, low, above)
+        high = tl.where(mass >= goal, below, high)
     return high
 
 
@@ -176,18 +185,17 @@ def cut_kernel(
         return
     _, top, is_finite = tops_of(notes, BLOCKS)
     if is_finite:
-        start, top_k, scale = (
-            tl.program_id(0).to(tl.int64) * (BLOCKS * BLOCK),
-            top_k_of(settings, SIZE),
-            scale_of(settings),
-        )
+        start = tl.program_id(0).to(tl.int64) * (BLOCKS * BLOCK)
+        top_k = top_k_of(settings, SIZE)
+        scale = scale_of(settings)
         row = (
             all_logits + start,
             all_listed + start,
             read_notes(notes, sample_rows.NUM_LISTED, BLOCKS).to(tl.int32),
             top,
         )
-        last, goal = tl.full((), LAST_RANK, tl.int64), _find_bin(notes, settings, True, SIZE, BLOCKS)[1]
+        last = tl.full((), LAST_RANK, tl.int64)
+        goal = _find_bin(notes, settings, True, SIZE, BLOCKS)[1]
         if top_k > 0:
             last = _rank_reaching(row, top_k * UNIT_MASS, last, scale * 0.0, BLOCK, BLOCKS)
             goal = _share_of(_survey(row, last, scale, BLOCK, BLOCKS)[0], settings)

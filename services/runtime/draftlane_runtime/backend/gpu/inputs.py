@@ -8,14 +8,17 @@ from draftlane_runtime.backend.gpu import layout
 from draftlane_runtime.backend.gpu.launch import Op, jit, tiles
 from draftlane_runtime.backend.interface import BatchTensors
 
-_WORDS, _ROWS = 1024, 128
+_WORDS = 1024
+_ROWS = 128
 
 
 @jit
 def copy_words_kernel(count: tl.tensor, words: tl.tensor, WORDS: tl.constexpr) -> None:
     if tl.program_id(0) < tl.load(count):
         copy = words + tl.load(words + 1) + 3 * tl.program_id(0)
-        source, destination, length = words + tl.load(copy), words + tl.load(copy + 1), tl.load(copy + 2)
+        source = words + tl.load(copy)
+        destination = words + tl.load(copy + 1)
+        length = tl.load(copy + 2)
         for start in range(0, length, WORDS):
             index = start + tl.arange(0, WORDS)
             tl.store(destination + index, tl.load(source + index, index < length), index < length)
@@ -33,7 +36,8 @@ def copy_pages_kernel(
     index = tl.program_id(1) * WORDS + tl.arange(0, WORDS)
     first_page = pages + tl.program_id(0).to(tl.int64) * PAGES * SIZE + index
     for row in range(tl.load(count)):
-        source, destination = tl.load(pairs + 2 * row).to(tl.int64), tl.load(pairs + 2 * row + 1).to(tl.int64)
+        source = tl.load(pairs + 2 * row).to(tl.int64)
+        destination = tl.load(pairs + 2 * row + 1).to(tl.int64)
         tl.store(first_page + destination * SIZE, tl.load(first_page + source * SIZE, index < SIZE), index < SIZE)
         tl.debug_barrier()
 
@@ -58,7 +62,8 @@ def store_tokens_kernel(
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = row < tl.load(count)
-    token, position = tl.load(tokens + row, live, 0), tl.load(positions + row, live, 0)
+    token = tl.load(tokens + row, live, 0)
+    position = tl.load(positions + row, live, 0)
     sampled = tl.load(results + (-1 - token) * layout.RESULT_SIZE + layout.TOKEN, token < 0, 0)
     token = tl.maximum(tl.maximum(token, sampled), 0)
     tl.store(tokens + row, token, live)

@@ -20,15 +20,21 @@ _patch_tensor = interpreter._patch_lang_tensor
 
 
 class Interpreter(Device):
-    kind, compiler, architecture = "interpreter", "none", 90
+    kind = "interpreter"
+    compiler = "none"
+    architecture = 90
     name = f"Triton's interpreter on {processor_name()}"
     place = torch.device("cpu")
-    processors, shared_bytes = 4, 227 * 2**10  # so few that small tests reach every tiling, and programs take turns
-    proof_tokens, default_rows = 8, 256
+    processors = 4  # so few that small tests reach every tiling, and programs take turns
+    shared_bytes = 227 * 2**10
+    proof_tokens = 8
+    default_rows = 256
 
     def __init__(self) -> None:
         builder = interpreter.InterpreterBuilder
-        builder.create_dot, builder.cast_impl, builder.get_bf16 = _dot, _cast, _bf16
+        builder.create_dot = _dot
+        builder.cast_impl = _cast
+        builder.get_bf16 = _bf16
         interpreter._patch_lang_tensor = _patch_tensor_with_index
         # It would spend a third of its time on checks whose results it drops.
         interpreter.interpreter_builder.options = replace(

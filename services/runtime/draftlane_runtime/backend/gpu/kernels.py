@@ -28,9 +28,13 @@ class GpuBackend(Backend):
 
     def __init__(self, device: Device, group: Group | None = None) -> None:
         super().__init__(group or Group())
-        self.device, self.tilings = device, Tilings(device)
-        self.kind, self.hardware, self.device_id = device.kind, device.name, device.uuid
-        self.proof_tokens, self.default_rows = device.proof_tokens, device.default_rows
+        self.device = device
+        self.tilings = Tilings(device)
+        self.kind = device.kind
+        self.hardware = device.name
+        self.device_id = device.uuid
+        self.proof_tokens = device.proof_tokens
+        self.default_rows = device.default_rows
         # The compilers choose the order within a tile. Their output is no name for it: that differs with every shape.
         self.numerics = f"{device.kind} kernels {source_digest()} triton {triton.__version__} {device.compiler}"
         self._wait_for_last: Callable[[], object] = lambda: None
@@ -80,7 +84,8 @@ class GpuBackend(Backend):
     def submit(self, call: Call) -> Callable[[], Fetched]:
         """Only pinned memory is copied without waiting. torch keeps a pool of it, and knows when each piece is free."""
         self.announce(call)
-        upload, is_pinned = torch.frombuffer(call.upload, dtype=torch.int32), self.device.place.type == "cuda"
+        upload = torch.frombuffer(call.upload, dtype=torch.int32)
+        is_pinned = self.device.place.type == "cuda"
         upload = upload.pin_memory() if is_pinned else upload
         copies = [torch.empty(each.shape, dtype=each.dtype, pin_memory=is_pinned) for each in call.fetch]
 

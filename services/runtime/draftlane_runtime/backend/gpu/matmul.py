@@ -15,7 +15,8 @@ from draftlane_runtime.backend.gpu.weights import COLUMNS as _COLUMNS
 from draftlane_runtime.backend.gpu.weights import DEPTH_BY_ITEM_SIZE, Tiled, load_weights
 
 _WANTED_PROGRAMS = 264  # two for each of an H100's processors. A constant, since it decides bits.
-_MOST_SPLITS, _LEAST_STEPS = 8, 4
+_MOST_SPLITS = 8
+_LEAST_STEPS = 4
 _JOINED_ROWS = 16
 
 
@@ -118,7 +119,8 @@ def matmul_kernel(
         return
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    live, read = row < rows, column if WIDTH % COLUMNS == 0 else tl.minimum(column, WIDTH - 1)
+    live = row < rows
+    read = column if WIDTH % COLUMNS == 0 else tl.minimum(column, WIDTH - 1)
     xs = x + row[:, None] * X_STRIDE
     output = read.to(tl.int64)
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
@@ -167,7 +169,8 @@ def join_splits_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live, column = row < tl.load(count), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = row < tl.load(count)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = tl.broadcast_to(live[:, None], ROWS, COLUMNS)
     total = add_parts(parts, num_parts, bias, row[:, None], column, mask, SPLITS, PART_ROWS, PART_WIDTH)
     finish(total, out, row * OUT_STRIDE, live, OUTPUTS, GATED, GELU, ADD, ROWS, COLUMNS)
@@ -210,7 +213,9 @@ class Product:
         return Parts(sums, self.scratch(1, dtype=torch.int32), self.weight.bias)
 
     def multiply(self, tiling: Tiling, buckets: set[int] | None = None) -> Op:
-        (width, inputs), splits, parts = (weight := self.weight).shape, self.splits, arguments(self.parts)[0][:2]
+        (width, inputs) = (weight := self.weight).shape
+        splits = self.splits
+        parts = arguments(self.parts)[0][:2]
         turns = splits if tiling.in_turn else 1
         walk = {"INPUTS": self.x.shape[1], "X_STRIDE": self.x.stride(0), "STEPS": inputs // tiling.depth // splits}
         walk |= {"WIDTH": width, "SPLITS": splits, "TURNS": turns, "PART_ROWS": len(self.x)}
@@ -224,7 +229,8 @@ class Product:
         )
 
     def join(self) -> list[Op]:
-        (tensors, shape), column_tiles = arguments(self.parts), len(self.weight.data) // _COLUMNS
+        (tensors, shape) = arguments(self.parts)
+        column_tiles = len(self.weight.data) // _COLUMNS
         constants = self._ending | shape | {"ROWS": _JOINED_ROWS, "COLUMNS": _COLUMNS}
         op = Op(
             join_splits_kernel,

@@ -31,6 +31,7 @@ def token_bits(key: tl.tensor, token: tl.tensor) -> Any:
 def gumbel(bits: tl.tensor) -> Any:
     """Finite for all bits. The winners' uniforms are tiny, and 1 - u would round them away: hence the series."""
     odd = ((bits >> 11) | 1).to(tl.int64)
-    u, rest = odd.to(tl.float32) * 2.0**-53, (2**53 - odd).to(tl.float32) * 2.0**-53
+    u = odd.to(tl.float32) * 2.0**-53
+    rest = (2**53 - odd).to(tl.float32) * 2.0**-53
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u * (1 / 6))))))
     return -tl.log(tl.where(u < 1 / 16, series, -tl.log(rest)))

@@ -37,7 +37,9 @@ def add_parts(
     PART_WIDTH: tl.constexpr,
 ) -> Any:
     """In order, and from zero, as a tiling that takes the splits in turn does."""
-    places, count, total = parts + row * PART_WIDTH + column, tl.load(num_parts), tl.full(mask.shape, 0.0, tl.float32)
+    places = parts + row * PART_WIDTH + column
+    count = tl.load(num_parts)
+    total = tl.full(mask.shape, 0.0, tl.float32)
     for split in tl.static_range(SPLITS):
         total += tl.load(places + split * (PART_ROWS * PART_WIDTH), mask & (split < count), 0.0)
     if bias is not None:

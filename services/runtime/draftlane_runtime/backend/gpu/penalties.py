@@ -85,8 +85,10 @@ def adjust_kernel(
     settings, notes, live = open_row(count, draw_lanes, all_settings, all_notes, BLOCKS)
     if not live:
         return
-    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    scratch, position = all_scratch + row * (BLOCKS * BLOCK), tl.load(draw_positions + row)
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    scratch = all_scratch + row * (BLOCKS * BLOCK)
+    position = tl.load(draw_positions + row)
     logit = tl.load(all_raw + row * RAW_STRIDE + token, token < SIZE, -float("inf"))
     own_notes = notes + tl.program_id(1) * sample_rows.NOTES
     tl.store(own_notes + sample_rows.RAW_TOP, _top_rank(logit))
@@ -103,11 +105,10 @@ def adjust_kernel(
         for index in range(BANS):
             logit = tl.where(token == tl.load(bans + index), -float("inf"), logit)
     if tl.load(settings + layout.HAS_PENALTIES) != 0:
-        table, prompt_length = words + tl.load(lanes + tl.load(wanted + row)), tl.load(settings + layout.PROMPT_LENGTH)
-        marks, repetition = (
-            _tally(scratch, token, token_pages, table, position, prompt_length, BLOCK),
-            real(settings, layout.REPETITION),
-        )
+        table = words + tl.load(lanes + tl.load(wanted + row))
+        prompt_length = tl.load(settings + layout.PROMPT_LENGTH)
+        marks = _tally(scratch, token, token_pages, table, position, prompt_length, BLOCK)
+        repetition = real(settings, layout.REPETITION)
         wide = tl.where(logit > 0, logit.to(tl.float64) / repetition, logit.to(tl.float64) * repetition)
         presence = tl.where(marks > 1, real(settings, layout.PRESENCE), 0.0)
         wide -= real(settings, layout.FREQUENCY) * (marks >> 1).to(tl.float64) + presence

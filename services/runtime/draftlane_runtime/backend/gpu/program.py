@@ -56,8 +56,12 @@ class GpuProgram(Program):
         count: Tensor,
     ) -> None:
         self.ops: list[Op] = []
-        self._device, self._tilings, self._scratch, self._count = device, tilings, scratch, count
-        self._buckets, self._group = buckets(max_rows), group
+        self._device = device
+        self._tilings = tilings
+        self._scratch = scratch
+        self._count = count
+        self._buckets = buckets(max_rows)
+        self._group = group
         self._graphs: dict[int, Work] = {}
         self._tapped = self
         self._unjoined: Product | None = None  # the next operation may add up its splits itself
@@ -184,8 +188,11 @@ class GpuProgram(Program):
         self._add(recurrent.delta_rule(self._spans, queries, cache, spec, out))
 
     def route(self, logits: Tensor, rule: Routing) -> Choices:
-        count, rows, whole = len(rule.scales), len(logits), partial(self._scratch, dtype=torch.int32)
-        chosen, weights = whole(rows, rule.per_row, name="chosen"), self._scratch(rows, rule.per_row, name="weights")
+        count = len(rule.scales)
+        rows = len(logits)
+        whole = partial(self._scratch, dtype=torch.int32)
+        chosen = whole(rows, rule.per_row, name="chosen")
+        weights = self._scratch(rows, rule.per_row, name="weights")
         choices = Choices(chosen, weights, whole(count, name="counts"), whole(count, rows, name="pairs"))
         self._add(routing.route(self._count, logits, rule, chosen, weights), experts.list_pairs(self._count, choices))
         return choices

@@ -38,7 +38,8 @@ def store_rows_kernel(
     STRIDE: tl.constexpr,
 ) -> None:
     row, column, live, mask = elements(count, WIDTH)
-    values, position = tl.load(x + row * X_STRIDE + column, mask, 0.0), tl.load(positions + row, live, 0)
+    values = tl.load(x + row * X_STRIDE + column, mask, 0.0)
+    position = tl.load(positions + row, live, 0)
     page = tl.load(page_tables + tl.load(lanes + row, live, 0) + position // PAGE_TOKENS, live, 0)
     tl.store(pages + _in_page(page, position, STRIDE) + column, values, mask)
     listed = tl.load(extra_pages + row, live, -1)
@@ -71,7 +72,8 @@ def convolve_kernel(
     OUT_STRIDE: tl.constexpr,
 ) -> None:
     row, column, live, mask = elements(count, WIDTH)
-    table, first = page_tables + tl.load(lanes + row, live, 0), tl.load(positions + row, live, 0) - (TAPS - 1)
+    table = page_tables + tl.load(lanes + row, live, 0)
+    first = tl.load(positions + row, live, 0) - (TAPS - 1)
     total = tl.full(mask.shape, 0.0, tl.float32)
     for tap in tl.static_range(TAPS):
         position = first + tap
@@ -101,7 +103,8 @@ def delta_gates_kernel(
     OUT_STRIDE: tl.constexpr,
 ) -> None:
     row, head, _, mask = elements(count, WIDTH)
-    inputs, outputs = x + row * X_STRIDE + head, out + row * OUT_STRIDE + head
+    inputs = x + row * X_STRIDE + head
+    outputs = out + row * OUT_STRIDE + head
     tl.store(outputs, sigmoid(tl.load(inputs, mask, 0.0)), mask)
     step = tl.load(inputs + WIDTH, mask, 0.0) + tl.load(biases + head, head < WIDTH, 0.0)
     step = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
@@ -136,23 +139,31 @@ def delta_rule_kernel(
     STRIP: tl.constexpr,
 ) -> None:
     """The program that has a lane goes on through the branches that follow it, which may start from its states."""
-    head, column = tl.program_id(1), tl.program_id(0) * STRIP + tl.arange(0, STRIP)[None, :]
-    dim, num_spans = tl.arange(0, KEYS)[:, None], tl.load(spans)
-    key_at, value_at = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + dim, head * VALUE_DIM + column
+    head = tl.program_id(1)
+    column = tl.program_id(0) * STRIP + tl.arange(0, STRIP)[None, :]
+    dim = tl.arange(0, KEYS)[:, None]
+    num_spans = tl.load(spans)
+    key_at = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + dim
+    value_at = head * VALUE_DIM + column
     own_states = states + (head * KEY_DIM + dim) * STATE_STRIDE + column
     PAGE_SIZE: tl.constexpr = VALUE_HEADS * KEY_DIM * STATE_STRIDE
     GATES: tl.constexpr = KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
     for root in range(tl.program_id(2), num_spans, tl.num_programs(2)):
-        span, goes_on = root, (root == 0) | (tl.load(lanes + tl.load(spans + 1 + root)) >= FIRST_LANE)
+        span = root
+        goes_on = (root == 0) | (tl.load(lanes + tl.load(spans + 1 + root)) >= FIRST_LANE)
         while goes_on:
-            first_row, end_row = tl.load(spans + 1 + span), tl.load(spans + 2 + span)
-            table, first = page_tables + tl.load(lanes + first_row), tl.load(positions + first_row)
+            first_row = tl.load(spans + 1 + span)
+            end_row = tl.load(spans + 2 + span)
+            table = page_tables + tl.load(lanes + first_row)
+            first = tl.load(positions + first_row)
             before = tl.load(table + first // PAGE_TOKENS - 1, first >= PAGE_TOKENS, 0).to(tl.int64)
             state = tl.load(own_states + before * PAGE_SIZE, (dim < KEY_DIM) & (first >= PAGE_TOKENS), 0.0)
             for offset in tl.range(-(first % PAGE_TOKENS), end_row - first_row, num_stages=5):
-                position, row = first + offset, first_row + offset
+                position = first + offset
+                row = first_row + offset
                 page = tl.load(table + position // PAGE_TOKENS)
-                update, is_new = updates + _in_page(page, position, STRIDE), position >= first
+                update = updates + _in_page(page, position, STRIDE)
+                is_new = position >= first
                 key = tl.load(update + key_at, dim < KEY_DIM, 0.0)
                 value = tl.load(update + KEY_HEADS * KEY_DIM + value_at, column < VALUE_DIM, 0.0)
                 query = tl.load(queries + row * QUERY_STRIDE + key_at, (dim < KEY_DIM) & is_new, 0.0)
@@ -169,14 +180,16 @@ def delta_rule_kernel(
 
 def plan_spans(count: Tensor, cache: CacheView, scratch: Callable[..., Tensor]) -> tuple[Op, Tensor]:
     """As attention's plan, with tiles that no lane fills."""
-    rows, spans = power_of_two(max(128, len(cache.lanes))), scratch(len(cache.lanes) + 3, dtype=torch.int32)
+    rows = power_of_two(max(128, len(cache.lanes)))
+    spans = scratch(len(cache.lanes) + 3, dtype=torch.int32)
     constants = {"TILE_ROWS": 2**30, "SPREAD_ROWS": 0, "ROWS": rows, "num_warps": min(32, max(4, rows // 128))}
     tensors = count, cache.lanes, cache.positions, None, spans, spans[-1:]
     return Op(plan_kernel, lambda _: (1,), tensors, constants), spans
 
 
 def delta_rule(spans: Tensor, queries: Tensor, cache: CacheView, spec: DeltaSpec, out: Tensor) -> Op:
-    (updates, states), keys = cache.recurrence, power_of_two(spec.key_dim)
+    (updates, states) = cache.recurrence
+    keys = power_of_two(spec.key_dim)
     sizes = {"KEY_HEADS": spec.key_heads, "VALUE_HEADS": spec.value_heads, "KEY_DIM": spec.key_dim}
     sizes |= {"VALUE_DIM": spec.value_dim, "KEYS": keys, "STRIP": _STRIP, "num_warps": max(1, keys // 128)}
     strides = {"QUERY_STRIDE": queries.stride(0), "STRIDE": updates.stride(1), "STATE_STRIDE": states.stride(2)}

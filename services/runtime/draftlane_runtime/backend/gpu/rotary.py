@@ -91,14 +91,19 @@ def rotate_store_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    head, dim = tl.program_id(1), tl.arange(0, PADDED)[None, :]  # a query's head, or past those a key's
+    head = tl.program_id(1)  # a query's head, or past those a key's
+    dim = tl.arange(0, PADDED)[None, :]
     live = row < tl.load(count)
-    mask, is_first = live & (dim < HEAD_DIM), dim < PAIRS
-    whole, pair = qkv + row * QKV_STRIDE, angles + row * (2 * PAIRS) + dim % PAIRS
-    column, across = head * HEAD_DIM + dim, head * HEAD_DIM + (dim + PAIRS) % (2 * PAIRS)
+    mask = live & (dim < HEAD_DIM)
+    is_first = dim < PAIRS
+    whole = qkv + row * QKV_STRIDE
+    pair = angles + row * (2 * PAIRS) + dim % PAIRS
+    column = head * HEAD_DIM + dim
+    across = head * HEAD_DIM + (dim + PAIRS) % (2 * PAIRS)
     own = _read(whole, parts, num_parts, bias, row, column, mask, SPLITS, PART_ROWS, PART_WIDTH)
     partner = _read(whole, parts, num_parts, bias, row, across, mask, SPLITS, PART_ROWS, PART_WIDTH)
-    cosine, sine = tl.load(pair, mask, 0.0), tl.load(pair + PAIRS, mask, 0.0)
+    cosine = tl.load(pair, mask, 0.0)
+    sine = tl.load(pair + PAIRS, mask, 0.0)
     rotated = own * cosine + partner * tl.where(is_first, -1.0, 1.0) * sine
     if 2 * PAIRS < HEAD_DIM:
         rotated = tl.where(dim < 2 * PAIRS, rotated, own)
@@ -147,7 +152,8 @@ def rotate_store(
     parts: Parts | None,
     stores: bool,
 ) -> Op:
-    (tensors, of_parts), (scales, period) = arguments(parts), query_scales or (None, 0)
+    (tensors, of_parts) = arguments(parts)
+    (scales, period) = query_scales or (None, 0)
     paging = cache.pages, cache.page_tables, cache.lanes, cache.positions, cache.extra_pages, cache.page_lists
     own = {"PAIRS": angles.shape[1] // 2, "PERIOD": period, "LARGEST": torch.finfo(cache.pages.dtype).max}
     return Op(

@@ -27,7 +27,8 @@ def route_kernel(
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    expert = tl.arange(0, PADDED)[None, :]
     live = row < tl.load(count)
     ranks = tl.load(logits + row * STRIDE + expert, live & (expert < EXPERTS), -float("inf"))
     if SIGMOID:

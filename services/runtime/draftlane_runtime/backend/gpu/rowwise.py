@@ -8,7 +8,8 @@ from draftlane_runtime.backend.gpu.parts import Parts, add_parts, arguments
 from draftlane_runtime.backend.gpu.weights import Tiled, load_weights
 from draftlane_runtime.backend.interface import Norm
 
-_GATHERED_ROWS, _GATHERED_COLUMNS = 16, 256
+_GATHERED_ROWS = 16
+_GATHERED_COLUMNS = 256
 _EMBEDDED_DEPTH = 128  # quantized weights are padded to it
 _NORMED_ELEMENTS = 2048  # narrow vectors share a program
 
@@ -67,9 +68,12 @@ def embed_quantized_kernel(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    row, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * DEPTH
-    live, column = row < tl.load(count), first + tl.arange(0, DEPTH)[None, :]
-    token, mask = tl.load(tokens + row, live, 0).to(tl.int64), live & (column < WIDTH)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    first = tl.program_id(1) * DEPTH
+    live = row < tl.load(count)
+    column = first + tl.arange(0, DEPTH)[None, :]
+    token = tl.load(tokens + row, live, 0).to(tl.int64)
+    mask = live & (column < WIDTH)
     values = load_weights(weight, scales, zeros, token, first, KIND, GROUP, GROUPS, STRIDE, ROWS, DEPTH)
     if order is not None:
         column = tl.load(order + column, column < WIDTH, 0)
@@ -113,7 +117,8 @@ def norm_kernel(
     PADDED: tl.constexpr,
 ) -> None:
     vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
-    row, index = vector // SEGMENTS, tl.arange(0, PADDED)[None, :]
+    row = vector // SEGMENTS
+    index = tl.arange(0, PADDED)[None, :]
     column = vector % SEGMENTS * WIDTH + index
     mask = (row < tl.load(count)) & (index < WIDTH)
     values = tl.load(x + row * X_STRIDE + column, mask, 0.0)
@@ -137,7 +142,8 @@ def normalise(
     count: Tensor, x: Tensor, norm: Norm, epsilon: float, out: Tensor, parts: Parts | None, *, add: bool
 ) -> Op:
     tensors, of_parts = arguments(parts)
-    segments, padded = x.shape[1] // len(norm.weight), power_of_two(len(norm.weight))
+    segments = x.shape[1] // len(norm.weight)
+    padded = power_of_two(len(norm.weight))
     vectors = max(1, _NORMED_ELEMENTS // padded)
     shapes = {"WIDTH": len(norm.weight), "SEGMENTS": segments, "X_STRIDE": x.stride(0), "OUT_STRIDE": out.stride(0)}
     return Op(

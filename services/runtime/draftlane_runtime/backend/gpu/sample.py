@@ -28,7 +28,9 @@ from draftlane_runtime.backend.gpu.sample_rows import (
 )
 from draftlane_runtime.backend.interface import BatchTensors
 
-_WARPS, _LEAST_BLOCK, _MOST_BLOCK = 16, 512, 4096  # at least an element a thread, or threads would share one
+_WARPS = 16
+_LEAST_BLOCK = 512  # at least an element a thread, or threads would share one
+_MOST_BLOCK = 4096
 _TOP_RANKS = tl.constexpr(32)  # room for the most log-probabilities
 
 
@@ -54,9 +56,12 @@ def draw_kernel(
     raw_top, top, is_finite = tops_of(notes, BLOCKS)
     if not is_finite:
         return
-    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    logit, out = tl.load(all_logits + row * (BLOCKS * BLOCK) + token), notes + tl.program_id(1) * NOTES
-    score, kept = (logit - top) * scale_of(settings), tl.full((), 0, tl.int64)
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    logit = tl.load(all_logits + row * (BLOCKS * BLOCK) + token)
+    out = notes + tl.program_id(1) * NOTES
+    score = (logit - top) * scale_of(settings)
+    kept = tl.full((), 0, tl.int64)
     if real(settings, layout.TEMPERATURE) > 0:
         last = tl.load(notes + sample_rows.LAST_KEPT, is_filtered(settings, SIZE), LAST_RANK)
         lowest = tl.log(real(settings, layout.MIN_P)).to(tl.float32)
@@ -76,7 +81,8 @@ def draw_kernel(
     if wanted >= 0:
         raw = tl.load(all_raw + row * RAW_STRIDE + token, token < SIZE, -float("inf"))
         tl.store(out + sample_rows.RAW_MASS, tl.sum(mass_of(raw, raw_top, 1.0)))
-        raw_ranks, rank = rank_of(raw, token), tl.full((), FIRST_RANK, tl.int64)
+        raw_ranks = rank_of(raw, token)
+        rank = tl.full((), FIRST_RANK, tl.int64)
         for index in range(wanted):
             rank = tl.min(tl.where(raw_ranks > rank, raw_ranks, LAST_RANK))
             tl.store(out + sample_rows.TOP_RANKS + index, rank)
@@ -96,16 +102,19 @@ def choose_kernel(
     settings, notes, live = open_row(count, draw_lanes, all_settings, all_notes, BLOCKS)
     if not live:
         return
-    result, raw = results + tl.program_id(0) * layout.RESULT_SIZE, all_raw + tl.program_id(0).to(tl.int64) * RAW_STRIDE
+    result = results + tl.program_id(0) * layout.RESULT_SIZE
+    raw = all_raw + tl.program_id(0).to(tl.int64) * RAW_STRIDE
     raw_top, _, is_finite = tops_of(notes, BLOCKS)
     if not is_finite:
         tl.store(result + layout.TOKEN, -1)
         return
 
-    log_sum, wanted = 0.0, tl.load(settings + layout.TOP_LOGPROBS).to(tl.int32)
+    log_sum = 0.0
+    wanted = tl.load(settings + layout.TOP_LOGPROBS).to(tl.int32)
     if wanted >= 0:
         log_sum = tl.log(tl.sum(read_notes(notes, sample_rows.RAW_MASS, BLOCKS)).to(tl.float32) / UNIT_MASS)
-        place, rank = tl.arange(0, _TOP_RANKS)[None, :], tl.full((), FIRST_RANK, tl.int64)
+        place = tl.arange(0, _TOP_RANKS)[None, :]
+        rank = tl.full((), FIRST_RANK, tl.int64)
         ranks = tl.load(
             notes + tl.arange(0, BLOCKS)[:, None] * NOTES + sample_rows.TOP_RANKS + place, place < wanted, LAST_RANK
         )
@@ -139,10 +148,12 @@ def sample(
     rows, size = raw.shape
     block = min(max(power_of_two(size), _LEAST_BLOCK), _MOST_BLOCK)
     blocks = power_of_two(tiles(size, block))
-    logits, listed = scratch(rows, blocks * block), scratch(rows, blocks * block, dtype=torch.int32)
+    logits = scratch(rows, blocks * block)
+    listed = scratch(rows, blocks * block, dtype=torch.int32)
     notes = scratch(rows, blocks, NOTES.value, dtype=torch.int64)
     row = inputs.draw_count, inputs.draw_lanes, inputs.settings.view(torch.int64), notes
-    shape, stride = {"SIZE": size, "BLOCK": block, "BLOCKS": blocks, "num_warps": _WARPS}, {"RAW_STRIDE": raw.stride(0)}
+    shape = {"SIZE": size, "BLOCK": block, "BLOCKS": blocks, "num_warps": _WARPS}
+    stride = {"RAW_STRIDE": raw.stride(0)}
     history = inputs.draw_positions, inputs.wanted, inputs.lanes, inputs.words, token_pages
 
     def each_block(rows: int) -> tuple[int, ...]:

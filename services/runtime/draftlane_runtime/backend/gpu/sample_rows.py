@@ -12,11 +12,14 @@ from draftlane_runtime.backend.gpu.launch import jit
 
 IDS = tl.constexpr(2**30)  # the low part of a rank is the token
 UNIT_MASS = tl.constexpr(2**40)  # the top token's
-FIRST_RANK, LAST_RANK = tl.constexpr(-(2**61)), tl.constexpr(2**61)
+FIRST_RANK = tl.constexpr(-(2**61))
+LAST_RANK = tl.constexpr(2**61)
 
 # A block's notes, in 64-bit words. The first four are ranks, and so is LAST_KEPT, which only the first block has.
 RAW_TOP, TOP, BEST, SECOND, KEPT, RAW_MASS, NUM_LISTED, LAST_KEPT, COARSE_BINS = map(tl.constexpr, range(9))
-FINE_BINS, TOP_RANKS, NOTES = tl.constexpr(24), tl.constexpr(40), tl.constexpr(64)
+FINE_BINS = tl.constexpr(24)
+TOP_RANKS = tl.constexpr(40)
+NOTES = tl.constexpr(64)
 
 
 @jit
@@ -76,8 +79,6 @@ def scale_of(settings: tl.tensor) -> Any:
 @jit
 def tops_of(notes: tl.tensor, BLOCKS: tl.constexpr) -> Any:
     """The row's top logit as the model gave it, and as adjusted, and whether both are finite."""
-    raw_top, top = (
-        logit_of(tl.min(read_notes(notes, RAW_TOP, BLOCKS))),
-        logit_of(tl.min(read_notes(notes, TOP, BLOCKS))),
-    )
+    raw_top = logit_of(tl.min(read_notes(notes, RAW_TOP, BLOCKS)))
+    top = logit_of(tl.min(read_notes(notes, TOP, BLOCKS)))
     return raw_top, top, (tl.abs(raw_top) < float("inf")) & (tl.abs(top) < float("inf"))

@@ -17,7 +17,8 @@ from draftlane_runtime.backend.gpu.launch import Op, launch_all, tiles
 from draftlane_runtime.backend.gpu.matmul import Product, Tiling
 from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
 
-_LARGE, _WIDE = Tiling(128, 128, 64, warps=8, stages=4), Tiling(128, 256, 64, warps=8, stages=3)
+_LARGE = Tiling(128, 128, 64, warps=8, stages=4)
+_WIDE = Tiling(128, 256, 64, warps=8, stages=3)
 _AMPLE_SHARED_BYTES = 160 * 2**10
 _MOST_SPREAD_ROWS = 256
 _COMPARED_ROWS = 130  # more than a tile
@@ -25,7 +26,8 @@ _COMPARED_ROWS = 130  # more than a tile
 
 def fastest(product: Product, rows: int, device: Device) -> Tiling:
     """By reckoning, not by timing: the largest tile that still leaves a program for about each processor."""
-    small, width = product.small_tiling, len(product.weight.data)
+    small = product.small_tiling
+    width = len(product.weight.data)
     if rows <= small.rows or width < _LARGE.columns or product.itemsize > 2:
         return small
 
@@ -45,7 +47,8 @@ class Tilings:
         self.same_bits: dict[str, bool] = {}  # by what was compared
 
     def multiply(self, product: Product, buckets: Sequence[int]) -> list[Op]:
-        by_tiling, weight = defaultdict[Tiling, set[int]](set), product.weight
+        by_tiling = defaultdict[Tiling, set[int]](set)
+        weight = product.weight
         stored = f"{weight.kind} by {weight.group}{' with zeros' * (weight.zeros is not None)} to " * bool(weight.kind)
         stored += str(weight.dtype)
         for bucket in buckets:
@@ -74,8 +77,10 @@ class Tilings:
 
     def _compare_attention(self, attention: Attention) -> bool:
         """Where the splits come round again, if the context reaches so far."""
-        cache, length = attention.cache, min(attention.cache.max_context, ROUND_KEYS + CHUNK_KEYS + PAGE_TOKENS)
-        qkv, out = self._random_like(attention.qkv), self._random_like(attention.out, torch.float32)
+        cache = attention.cache
+        length = min(attention.cache.max_context, ROUND_KEYS + CHUNK_KEYS + PAGE_TOKENS)
+        qkv = self._random_like(attention.qkv)
+        out = self._random_like(attention.out, torch.float32)
         rows = min(length, len(qkv) // 4)
         pages = self._random((pages_for(length), *cache.pages.shape[1:]), cache.pages.dtype)
         table, lanes, positions = map(self._vector, (range(len(pages)), [0] * rows, range(length - rows, length)))

@@ -12,7 +12,8 @@ from draftlane_runtime.backend.gpu.launch import jit
 from draftlane_runtime.backend.interface import Matrix, round_up
 from draftlane_runtime.backend.quantized import Quantized, join_nibbles
 
-COLUMNS, DEPTH_BY_ITEM_SIZE = 64, {2: 128, 4: 16}  # weights are padded to these
+COLUMNS = 64  # weights are padded to a multiple of this
+DEPTH_BY_ITEM_SIZE = {2: 128, 4: 16}  # and of this
 _INT8_GROUP = 128
 
 
@@ -55,7 +56,8 @@ def tile(weight: Tensor | Quantized, bias: Tensor | None, place: torch.device, *
     if isinstance(weight, Tensor):
         inputs = round_up(weight.shape[1], DEPTH_BY_ITEM_SIZE[weight.itemsize])
         return Tiled(placed(weight, inputs), weight.dtype, bias=bias, gated=gated)
-    codes, inputs = weight.codes, round_up(weight.codes.shape[1], max(DEPTH_BY_ITEM_SIZE.values()))
+    codes = weight.codes
+    inputs = round_up(weight.codes.shape[1], max(DEPTH_BY_ITEM_SIZE.values()))
     groups = -(-inputs // (group := weight.group or inputs))
     return Tiled(
         placed(join_nibbles(pad(codes, (0, codes.shape[1] % 2))), inputs // 2)

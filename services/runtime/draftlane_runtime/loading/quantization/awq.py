@@ -11,7 +11,9 @@ from draftlane_runtime.loading.quantization.format import Format, Stored, count_
 
 
 class Awq(Format):
-    method, name, bits = "awq", "awq int4", 4
+    method = "awq"
+    name = "awq int4"
+    bits = 4
 
     def __init__(self, settings: Mapping[str, Any], dtype: torch.dtype) -> None:
         super().__init__(settings, dtype)
@@ -33,9 +35,7 @@ class Awq(Format):
             return codes.view(rows, -1, 2, 4).permute(1, 3, 2, 0).reshape(outputs, rows)
 
         groups = count_groups(inputs, self._group)
-        codes, zeros, scales = (
-            by_output("qweight", inputs),
-            by_output("qzeros", groups),
-            layer.take("scales", (groups, outputs)),
-        )
+        codes = by_output("qweight", inputs)
+        zeros = by_output("qzeros", groups)
+        scales = layer.take("scales", (groups, outputs))
         return Quantized(kind="int4", codes=codes, scales=scales.T, zeros=zeros, group=self._group, dtype=self.dtype)

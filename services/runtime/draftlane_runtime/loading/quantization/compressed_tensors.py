@@ -27,7 +27,8 @@ class CompressedTensors(Format):
         self.setting(settings, "transform_config", None, {})
         self.setting(settings.get("sparsity_config") or {}, "format", "dense")
         self._blocks: list[tuple[int, int]] = []
-        kinds, has_int8_inputs = set(), []
+        kinds = set()
+        has_int8_inputs = []
         for scheme in (settings.get("config_groups") or {}).values():
             if not isinstance(scheme, dict):
                 raise ModelError(f"quantization setting config_groups names a preset, which is not supported: {scheme}")
@@ -59,14 +60,16 @@ class CompressedTensors(Format):
         if layer.has("weight_packed"):
             if layer.take("weight_shape", (2,), [torch.int64, torch.int32]).tolist() != [outputs, inputs]:
                 raise layer.refuse(f"has another weight_shape than the {(outputs, inputs)} that the config implies")
-            words, rows = layer.take_rows("weight_packed", None, [torch.int32]), layer.count_rows()
+            words = layer.take_rows("weight_packed", None, [torch.int32])
+            rows = layer.count_rows()
             if not (bits := next((n for n in (4, 8) if words.shape == (rows, math.ceil(inputs * n / 32))), 0)):
                 raise layer.refuse(f"has packed weights of shape {tuple(words.shape)}, in neither 4 nor 8 bits")
             codes = unpack(words, bits, inputs)
         elif (codes := layer.take_rows("weight", (outputs, inputs), _BYTE_DTYPES)).is_floating_point():
             return Quantized(kind="fp8", codes=fp8_codes(layer, codes), scales=scales, group=group, dtype=self.dtype)
         else:
-            bits, codes = 8, _unsigned(codes, 8)
+            bits = 8
+            codes = _unsigned(codes, 8)
         weight = Quantized(
             kind="int4" if bits == 4 else "int8", codes=codes, scales=scales, group=group, dtype=self.dtype
         )

@@ -11,7 +11,8 @@ from draftlane_runtime.loading.quantization.format import Format, Stored, fp8_co
 
 
 class Fp8(Format):
-    method = name = "fp8"
+    method = "fp8"
+    name = "fp8"
 
     def __init__(self, settings: Mapping[str, Any], dtype: torch.dtype) -> None:
         super().__init__(settings, dtype)

@@ -29,7 +29,8 @@ class Gptq(Format):
     def read(self, layer: Stored, outputs: int, inputs: int) -> Quantized | None:
         if not layer.has("qweight"):
             return None
-        bits, groups = self.bits, count_groups(inputs, self._group)
+        bits = self.bits
+        groups = count_groups(inputs, self._group)
         words = layer.take("qweight", (math.ceil(inputs * bits / 32), outputs), [torch.int32])
         zeros = layer.take("qzeros", (groups, math.ceil(outputs * bits / 32)), [torch.int32])
         if self._is_v1:  # it stores each zero point less one, and a borrow runs on through the word

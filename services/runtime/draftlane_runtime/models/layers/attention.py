@@ -52,17 +52,17 @@ class Attention:
         return self.heads * self.spec.head_dim
 
     def record(self, recorder: Recorder, x: Tensor, cache: CacheView, out: Tensor) -> None:
-        qkv, attended = (
-            self.store_keys(recorder, x, cache),
-            recorder.buffer("ungated", self.width) if self.is_gated else out,
-        )
+        qkv = self.store_keys(recorder, x, cache)
+        attended = recorder.buffer("ungated", self.width) if self.is_gated else out
         recorder.program.attention(qkv, self.heads, cache, self.spec.window, out=attended)
         if self.is_gated:
             recorder.program.gate(attended, qkv[:, -self.width :], Activation.SIGMOID, out=out)
 
     def store_keys(self, recorder: Recorder, x: Tensor, cache: CacheView) -> Tensor:
         """And values. Returns what starts with the queries."""
-        program, rotation, stores = recorder.program, recorder.rotation(self.rope), self.spec.shares_with is None
+        program = recorder.program
+        rotation = recorder.rotation(self.rope)
+        stores = self.spec.shares_with is None
         widths = [self.width, *[self.spec.kv_heads * self.spec.head_dim * stores] * 2, self.width * self.is_gated]
         queries, keys, values, _ = torch.split(qkv := recorder.buffer("qkv", sum(widths)), widths, 1)
         program.matmul(x, self.input, out=qkv[:, : sum(widths[:2])] if self.values_are_keys else qkv)

@@ -25,7 +25,9 @@ class PerLayerEmbedding:
     norm: Norm
 
     def record(self, recorder: Recorder, tokens: Tensor, embedded: Tensor) -> Sequence[Tensor]:
-        program, width, hidden = recorder.program, len(self.norm.weight), embedded.shape[1]
+        program = recorder.program
+        width = len(self.norm.weight)
+        hidden = embedded.shape[1]
         inputs, projected = (recorder.buffer(name, self.layers * width) for name in ("layer inputs", "projected"))
         recorder.embed(self.table, tokens, out=inputs)
         program.scale(inputs, math.sqrt(width))
@@ -68,8 +70,10 @@ class Gemma4Layer(Layer[Attention]):
         super().finish(recorder, mixed, hidden)
         program = recorder.program
         if self.input_gate and own_input is not None:
-            (gate, projection, norm), width = self.input_gate, own_input.shape[1]
-            gates, gated = recorder.buffer("gates", width), recorder.buffer("gated", width, projection)
+            (gate, projection, norm) = self.input_gate
+            width = own_input.shape[1]
+            gates = recorder.buffer("gates", width)
+            gated = recorder.buffer("gated", width, projection)
             program.matmul(recorder.narrowed(hidden, gate), gate, out=gates, gelu=True)
             program.gate(own_input, gates, Activation.IDENTITY, out=gated)
             program.matmul(gated, projection, out=(branch := recorder.buffer("branch", hidden.shape[1])))

@@ -24,7 +24,8 @@ class Mlp:
     gelu: bool = False  # in place of SiLU
 
     def record(self, recorder: Recorder, hidden: Tensor, out: Tensor, *, add: bool) -> None:
-        normed, gated = recorder.norm(hidden, self.norm, self.gate_up), recorder.buffer("gated", self.width, self.down)
+        normed = recorder.norm(hidden, self.norm, self.gate_up)
+        gated = recorder.buffer("gated", self.width, self.down)
         recorder.matmul(normed, self.gate_up, out=gated, gelu=self.gelu)
         recorder.matmul(gated, self.down, out=out, add=add)
 
@@ -41,13 +42,16 @@ class Experts:
     gelu: bool = False
 
     def record(self, recorder: Recorder, hidden: Tensor, out: Tensor, *, add: bool) -> None:
-        program, logits = recorder.program, recorder.buffer("router", len(self.routing.scales))
+        program = recorder.program
+        logits = recorder.buffer("router", len(self.routing.scales))
         normed = recorder.norm(hidden, self.router_norm or self.norm, self.gate_ups[0])
         program.matmul(normed, self.router, out=logits)
         choices = program.route(logits, self.routing)
         if self.router_norm:
             normed = recorder.norm(hidden, self.norm, self.gate_ups[0])
-        gate_up, down, per_row = self.gate_ups[0], self.downs[0], self.routing.per_row
+        gate_up = self.gate_ups[0]
+        down = self.downs[0]
+        per_row = self.routing.per_row
         with recorder.own_part(gated := recorder.buffer("gated", per_row * self.width, down), gate_up.bounds) as own:
             program.expert_matmul(normed, choices, self.gate_ups, own, by_slot=False, gelu=self.gelu)
         with recorder.own_part(out, down.bounds, add=add) as own:

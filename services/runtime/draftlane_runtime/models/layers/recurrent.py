@@ -24,7 +24,8 @@ class ShortConvolution:
         return self.taps.shape[1]
 
     def record(self, recorder: Recorder, x: Tensor, cache: CacheView, out: Tensor) -> None:
-        program, projected = recorder.program, recorder.buffer("projected", 3 * self.width)
+        program = recorder.program
+        projected = recorder.buffer("projected", 3 * self.width)
         before, after, values = torch.split(projected, self.width, 1)
         program.matmul(x, self.input, out=projected)
         program.gate(values, before, Activation.IDENTITY, out=values)
@@ -51,9 +52,12 @@ class DeltaNet:
         return self.spec.widths[2]
 
     def record(self, recorder: Recorder, x: Tensor, cache: CacheView, out: Tensor) -> None:
-        program, widths, convolved_width = recorder.program, self.spec.widths, self.taps.shape[1]
+        program = recorder.program
+        widths = self.spec.widths
+        convolved_width = self.taps.shape[1]
         projected = recorder.buffer("projected", convolved_width + self.width)
-        raw_gates, read = recorder.buffer("gates", widths[3]), recorder.buffer("ungated", self.width)
+        raw_gates = recorder.buffer("gates", widths[3])
+        read = recorder.buffer("ungated", self.width)
         queries, keys, _, gates = torch.split(inputs := recorder.buffer("delta", sum(widths)), widths, 1)
         program.matmul(x, self.input, out=projected)
         program.store_rows(projected[:, :convolved_width], cache)

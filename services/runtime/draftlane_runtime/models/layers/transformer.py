@@ -72,7 +72,8 @@ class Transformer:
     logit_cap: float | None = None
 
     def record(self, config: ModelConfig, recording: Recording) -> None:
-        program, last = recording.all_rows, self.layers[-1]
+        program = recording.all_rows
+        last = self.layers[-1]
         recorder = Recorder(
             backend=recording.backend,
             max_rows=recording.max_rows,
@@ -96,7 +97,8 @@ class Transformer:
                 layer.finish(recorder, mixed, hidden, inputs[index] if inputs else None)
 
         # Once the last layer's keys are cached, the other rows have nothing more to give.
-        recorder, wanted = recorder.then(program := recording.logit_rows), recording.wanted
+        recorder = recorder.then(program := recording.logit_rows)
+        wanted = recording.wanted
         hidden = recorder.gathered("kept hidden", hidden, wanted)
         mixed = recorder.gathered("kept mixed", mixed, wanted, last.output)
         last.finish(recorder, mixed, hidden, recorder.gathered("kept input", inputs[-1], wanted) if inputs else None)
