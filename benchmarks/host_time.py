@@ -16,7 +16,6 @@ import torch
 import typer
 
 from benchmarks.random_models import write_model
-from benchmarks.simulated_device import on_simulated_device
 from benchmarks.timing import alternate, median_ratio
 from draftlane import Coordinator, Request
 from draftlane.lanes.cursor import CacheCursor
@@ -31,6 +30,7 @@ from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.model import Model, ModelOptions
 from draftlane_target.run import Run
 from draftlane_target.service import TargetService
+from draftlane_testing.simulated_device import on_simulated_device
 
 _LENGTHS = (800, 8000)
 _REPLY_TOKENS = 600

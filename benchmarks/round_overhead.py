@@ -9,12 +9,13 @@ from typing import Any
 
 import typer
 
-from benchmarks.fake_model import workload
-from benchmarks.simulation import MACHINES, World, simulate
 from draftlane import Coordinator, Request
 from draftlane.bench.workloads import Workload, built_in_workloads
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.services import DEFAULT_TARGET
+from draftlane_testing.clock import simulate
+from draftlane_testing.model import workload
+from draftlane_testing.world import MACHINES, World
 
 
 async def full_width_rounds(

@@ -20,7 +20,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.gateway_cost import serving
 from benchmarks.random_models import write_model
-from benchmarks.simulated_device import PASS_MS
 from draftlane.bench.relay import Relay
 from draftlane.cli.options import parse_streams
 from draftlane.cli.processes import Child
@@ -31,6 +30,7 @@ from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.model import Model, ModelOptions
 from draftlane_runtime.runner import Span
 from draftlane_runtime.sampler import SampleRequest
+from draftlane_testing.simulated_device import PASS_MS
 
 _ROUND_TRIP_MS = 2
 _FIRST_TOKEN = 300
@@ -70,7 +70,7 @@ async def measure(folder: str, widths: Sequence[int], *, simulated: bool, tokens
     model = load_model(folder, ModelOptions(device="cpu", threads=1))
     ready = dict[str, Any]()
     flags = [f"--model={folder}", "--device=cpu", "--threads=1", "--metrics-listen=127.0.0.1:0"]
-    module, flags = ("benchmarks.simulated_device", flags) if simulated else ("draftlane", ["target", *flags])
+    module, flags = ("draftlane_testing.simulated_device", flags) if simulated else ("draftlane", ["target", *flags])
     target = Child("target", flags, lambda _, record: ready.update(record), module=module)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(target.stop)

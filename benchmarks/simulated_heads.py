@@ -13,10 +13,8 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks.fake_head import BLOCK, HeadWorld
 from benchmarks.random_models import write_head, write_model
 from benchmarks.round_overhead import beyond_compute_ms, full_width_rounds
-from benchmarks.simulation import Machine, simulate
 from draftlane import Coordinator, Policy, Request
 from draftlane.bench.workloads import built_in_workloads
 from draftlane.cli.deployment import Deployment, DeploymentOptions, deploy
@@ -25,6 +23,9 @@ from draftlane.replicas.profiler import dummy_entry, dummy_hold
 from draftlane.rpc.clients import DrafterClient
 from draftlane.rpc.target import TargetClient
 from draftlane_proto.messages import Window
+from draftlane_testing.clock import simulate
+from draftlane_testing.head import BLOCK, HeadWorld
+from draftlane_testing.world import Machine
 
 TOKENS_A_ROUND = {"chat": 3.64, "code": 5.38, "maths": 6.11}  # DSpark's paper, for Qwen3-4B
 _LINK_MS_A_MIB = 2**20 * 8 / 10e9 * 1000

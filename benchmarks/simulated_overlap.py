@@ -11,8 +11,6 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks.fake_model import workload
-from benchmarks.sleeping_services import ACCEPTANCE, DRAFT_MS, PASS_MS
 from draftlane import Policy
 from draftlane.bench.alternation import Stopping, estimate, in_blocks, until_known
 from draftlane.bench.calibrate import measure_costs
@@ -25,6 +23,8 @@ from draftlane.cli.processes import Child
 from draftlane.engine.router import EngineOptions
 from draftlane.replicas.calibration import Calibration, CostTables
 from draftlane.rpc.transport import Transport
+from draftlane_testing.model import workload
+from draftlane_testing.sleeping_services import ACCEPTANCE, DRAFT_MS, PASS_MS
 
 _CALIBRATE_SECONDS = 1.5
 
@@ -55,7 +55,9 @@ async def _run(
         relays = []
         prompts = workload()
         for role in ("target", "drafter"):
-            child = Child(role, [role, f"--runners-up={runners_up}"], lambda *_: None, "benchmarks.sleeping_services")
+            child = Child(
+                role, [role, f"--runners-up={runners_up}"], lambda *_: None, "draftlane_testing.sleeping_services"
+            )
             stack.push_async_callback(child.stop)
             await child.start()
             relays.append(Relay(child.address, 0))

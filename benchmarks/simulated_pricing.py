@@ -11,12 +11,13 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.fake_model import workload
-from benchmarks.simulation import MACHINES, Machine, World, simulate
 from draftlane import Policy
 from draftlane.bench.direct import DirectDriver
 from draftlane.bench.run import Load
 from draftlane.engine.router import EngineOptions
+from draftlane_testing.clock import simulate
+from draftlane_testing.model import workload
+from draftlane_testing.world import MACHINES, Machine, World
 
 GRID = list(product(MACHINES, (0.0, 0.3, 0.6, 0.8, 0.95), (0, 5, 50), (1, 4, 8, 16, 64)))
 _LEAST_TOKENS = 4096

@@ -11,11 +11,11 @@ from typing import Any
 
 import typer
 
-from benchmarks.simulation import simulate
 from draftlane.bench.alternation import Stopping, estimate, in_slices, until_known
 from draftlane.bench.run import Exchange, Load, Run
 from draftlane.bench.verdict import Gate
 from draftlane.bench.workloads import Workload
+from draftlane_testing.clock import simulate
 
 _TOKENS = 128
 _DEPTH = 2

@@ -28,7 +28,7 @@ use-images: image-names
 	rm k8s/overlays/*/kustomization.yaml.old
 
 swap-drafter:
-	@$(PYTHON) -m k8s.scripts.swap_drafter --namespace="$$NAMESPACE" --model="$$MODEL" --revision="$$REVISION" \
+	@PYTHONPATH="proto$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m k8s.scripts.swap_drafter --namespace="$$NAMESPACE" --model="$$MODEL" --revision="$$REVISION" \
 		--start-timeout="$$START_TIMEOUT" --attach-timeout="$$ATTACH_TIMEOUT" \
 		--share="$${SHARE:-1}" --deadline="$$DEADLINE"
 

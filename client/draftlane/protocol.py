@@ -1,14 +1,16 @@
 """What the coordinator knows of a service, and of a call. The messages of a round are in draftlane_proto.messages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from draftlane_proto.fusion import Fusion
-from draftlane_proto.messages import Verdict
+from draftlane_proto.messages import Share, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceInfo:
+    """A service's answer to Info. model.proto describes each field."""
+
     instance_id: str
     model: str
     revision: str
@@ -37,18 +39,25 @@ class ServiceInfo:
     num_layers: int = 0
     max_taps: int = 0
     grammar_engine: str = ""
-    scores_prompts: bool = False
     window_pages: int = 0
     lane_window_pages: int = 0
+    # These two change all the time. They hold for the moment of the call, and take no part in comparisons.
+    free_pages: int = field(default=0, compare=False)
+    fusion_digests: Sequence[str] = field(default=(), compare=False)
 
     def suits(self, target: "ServiceInfo") -> bool:
+        """Whether this drafter can draft for the target."""
         return self.shares_tokens_with(target) and not self.head_misfit(target)
 
     def head_misfit(self, target: "ServiceInfo") -> str | None:
+        """Why this head cannot read the target's hidden states, or None if it can or is no head."""
         return self.fusion.misfit(target.hidden_size, target.num_layers, target.max_taps) if self.fusion else None
 
     def shares_tokens_with(self, target: "ServiceInfo") -> bool:
-        """Added tokens may differ: a drafter that misreads a few loses some drafts, and changes no reply."""
+        """Whether token ids mean the same to this drafter as to the target.
+
+        Added tokens may differ: a drafter that misreads a few loses some drafts, and changes no reply.
+        """
         same_base = bool(self.base_fingerprint) and self.base_fingerprint == target.base_fingerprint
         return self.any_tokenizer or same_base or self.tokenizer_fingerprint == target.tokenizer_fingerprint
 
@@ -58,19 +67,31 @@ class ServiceInfo:
 
     @property
     def max_model_len(self) -> int:
-        """The most tokens in a lane."""
+        """The most tokens that one lane can have, by the context and the size of the cache."""
         return min(self.max_context, self.cache_tokens)
 
     def pages_for(self, tokens: int) -> int:
-        """That a lane counts as: see window_pages in model.proto."""
+        """The pages that a lane of this length is charged for. See `window_pages` in model.proto."""
         pages = -(-tokens // self.page_tokens)
         if not self.window_pages:
             return pages
         return max(pages, min(pages, self.lane_window_pages) * self.total_pages // self.window_pages)
 
     def can_recompute(self, tokens: int) -> bool:
-        """Any earlier row of a lane this long."""
+        """Whether the target can compute any earlier row of a lane this long again, with the same bits."""
         return not self.inexact and (not self.window_pages or tokens <= (self.lane_window_pages - 1) * self.page_tokens)
+
+
+@dataclass(slots=True, kw_only=True)
+class StateReport:
+    """What one reply says about the state of its service. A field is None if that reply does not carry it."""
+
+    free_pages: int
+    draining: bool | None = None
+    share: Share | None = None
+
+
+ReportListener = Callable[[StateReport], None]
 
 
 @dataclass(frozen=True)
@@ -86,13 +107,13 @@ class TokenizerFiles:
 
 @dataclass(slots=True)
 class Timing:
-    """Of one call. What the service does not account for is the network's, serialisation included."""
+    """The parts of one call's time. What the service does not account for, serialisation included, is the network's."""
 
     total_ms: float
     queue_ms: float
     compute_ms: float
-    device_ms: float = 0.0  # of the compute, if the service says
-    features_ms: float = 0.0  # likewise
+    device_ms: float = 0.0  # the part of compute_ms that the device was busy, if the service reports it
+    features_ms: float = 0.0  # the part of compute_ms that went on a head's features
 
     @property
     def network_ms(self) -> float:
@@ -111,7 +132,10 @@ class RunReply:
 
 
 def hits_before_a_miss(drafts: Sequence[int], tokens: Sequence[int]) -> tuple[int, int]:
-    """Returns hits and trials. The target's own last token also tests a draft, whether or not that one had a row."""
+    """Counts the drafts that matched before the first mismatch, and the drafts that were tested.
+
+    The target's own last token also tests a draft, whether or not that draft had a row.
+    """
     hits = 0
     for draft, token in zip(drafts, tokens, strict=False):
         if draft != token:

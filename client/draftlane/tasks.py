@@ -1,17 +1,62 @@
-"""What the background tasks have in common."""
+"""Tools for background tasks: cancelling them, keeping them, interrupting them and spacing out their retries."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 0.1
+_MOST_BACKOFF_SECONDS = 60.0
+
+Result = TypeVar("Result")
 
 
 async def cancel(*tasks: asyncio.Task[Any] | None) -> None:
+    """Cancels the tasks, and waits until they have ended."""
     if live := [task for task in tasks if task and task.cancel()]:
         await asyncio.wait(live)
+
+
+class TaskSet:
+    """Keeps background tasks alive until they end. asyncio itself holds only weak references to them."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._tasks)
+
+    def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """Waits for the tasks that are running now. They go on running if the time is up."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout)
+
+    async def cancel(self) -> None:
+        await cancel(*self._tasks)
+
+
+class Backoff:
+    """A pause that grows with each try, up to a minute.
+
+    tenacity counts the tries of one call. This counts those of separate calls, which different rounds make.
+    """
+
+    def __init__(self, step_seconds: float) -> None:
+        self.seconds = 0.0
+        self._step_seconds = step_seconds
+
+    def grow(self) -> None:
+        self.seconds = min(_MOST_BACKOFF_SECONDS, 2 * self.seconds + self._step_seconds)
+
+    def reset(self) -> None:
+        self.seconds = 0.0
 
 
 class Interrupter:

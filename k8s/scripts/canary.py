@@ -7,17 +7,20 @@ import math
 import time
 from collections.abc import Iterator
 
+from draftlane_proto.canary import canary_verdict
 from k8s.scripts.kubectl import POLL_SECONDS, ClusterError, Json, Kubectl, require_startable, role, wait_out
 
 _NAME = "draftlane-canary"
 _PORT = 50051
 _ADDRESS = f"{_NAME}:{_PORT}"
-_LEAST_GAIN = 1.01  # as in a gateway's own verdict
 _LABELS = {"app.kubernetes.io/name": "draftlane", "app.kubernetes.io/component": "canary"}
 
 
 def pooled_interval(canaries: list[Json]) -> tuple[float, float] | None:
-    """Of the canary's speed over the current drafter's. Each gateway counts by how narrow its own interval is."""
+    """The interval of the canary's speed over the current drafter's.
+
+    A gateway counts for more, the narrower its own interval is.
+    """
     logs = [[math.log(end) for end in each["ratio_interval"]] for each in canaries if each["ratio_interval"]]
     if not logs:
         return None
@@ -28,7 +31,7 @@ def pooled_interval(canaries: list[Json]) -> tuple[float, float] | None:
 
 class Canary:
     def __init__(self, kubectl: Kubectl, template: Json) -> None:
-        """`template` is that of a drafter's pod."""
+        """`template` is the template of a drafter's pod."""
         self._kubectl = kubectl
         self._template = copy.deepcopy(template)
         self._template["metadata"]["labels"] |= _LABELS
@@ -42,7 +45,7 @@ class Canary:
             self._create({"apiVersion": "apps/v1", "kind": "Deployment", **head, "spec": deployment})
         except ClusterError as error:
             hint = f". If no other swap is running: kubectl delete deployment,service {_NAME}"
-            raise ClusterError(str(error) + hint * ("AlreadyExists" in str(error))) from None
+            raise ClusterError(str(error) + (hint if "AlreadyExists" in str(error) else "")) from None
         try:
             self._create({"apiVersion": "v1", "kind": "Service", **head, "spec": service})
             wait_out(self._why_not_started, start_seconds)
@@ -54,7 +57,10 @@ class Canary:
             self._kubectl.run("delete", "deployment,service", _NAME, "--ignore-not-found", "--wait=false")
 
     def require_better(self, share: float, seconds: float, attach_seconds: float, rollout_seconds: float) -> None:
-        """If it is, it keeps its lanes while the deployed drafter is replaced."""
+        """Raises unless the canary proves better.
+
+        If it does, it keeps its lanes while the deployed drafter is replaced.
+        """
         lifetime = attach_seconds + seconds + rollout_seconds
         start = "swap-drafter", _ADDRESS, f"--share={share}", f"--deadline={lifetime}"
 
@@ -70,19 +76,21 @@ class Canary:
         while True:
             found = self._comparisons(start)
             lanes = sum(each["canary"]["lanes"] for each in found)
-            low, high = (interval := pooled_interval(found)) or (1, 1)
-            figures = f"{low:.2f} to {high:.2f} times as fast" if interval else "too few to compare"
-            figures = f"{lanes} lanes on {len(found)} gateways, {figures}"
-            if low > _LEAST_GAIN:
+            interval = pooled_interval(found)
+            speed = f"{interval[0]:.2f} to {interval[1]:.2f} times as fast" if interval else "too few to compare"
+            figures = f"{lanes} lanes on {len(found)} gateways, {speed}"
+            verdict = canary_verdict(interval)
+            if verdict == "better":
                 print(f"The canary is better: {figures}.", flush=True)
                 return
-            if (is_worse := high < 1 / _LEAST_GAIN) or time.monotonic() > deadline:
-                verdict = "worse" if is_worse else f"undecided after {seconds:g} s"
-                raise ClusterError(f"the canary is {verdict}: {figures}. The old drafter stays")
+            if verdict == "worse":
+                raise ClusterError(f"the canary is worse: {figures}. The old drafter stays")
+            if time.monotonic() > deadline:
+                raise ClusterError(f"the canary is undecided after {seconds:g} s: {figures}. The old drafter stays")
             time.sleep(POLL_SECONDS)
 
     def _comparisons(self, start: tuple[str, ...]) -> list[Json]:
-        """A gateway that has no canary, perhaps because it is new, is given one."""
+        """Returns each gateway's comparison. A gateway that has no canary, perhaps because it is new, is given one."""
         found = []
         for gateway in self._kubectl.gateways():
             canary = self._kubectl.ask(gateway, "status")["canary"]

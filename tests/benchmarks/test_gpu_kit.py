@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks.gpu_check.step import STEPS
 from benchmarks.simulated_pricing import rate
-from benchmarks.simulation import Machine, World
 from draftlane.policy import PLAIN
+from draftlane_testing.world import Machine, World
 from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.kit, pytest.mark.timeout(1800)]

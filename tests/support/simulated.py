@@ -2,9 +2,9 @@
 
 import asyncio
 
-from benchmarks.fake_model import workload
-from benchmarks.simulation import simulate
 from draftlane import Policy, Request
+from draftlane_testing.clock import simulate
+from draftlane_testing.model import workload
 
 PROMPTS = workload()
 

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
+from draftlane.tasks import TaskSet
+
 
 class Relay:
     def __init__(self, upstream: str, round_trip_ms: float) -> None:
@@ -11,7 +13,7 @@ class Relay:
         self.address = ""
         host, _, port = upstream.rpartition(":")
         self._upstream = host.strip("[]"), int(port)
-        self._connections: set[asyncio.Task[None]] = set()
+        self._connections = TaskSet()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Relay"]:
@@ -21,14 +23,10 @@ class Relay:
             yield self
         finally:
             server.close()
-            for task in self._connections:
-                task.cancel()
-            await asyncio.gather(*self._connections, return_exceptions=True)
+            await self._connections.cancel()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(self._connect(reader, writer))
-        self._connections.add(task)
-        task.add_done_callback(self._connections.discard)
+        self._connections.start(self._connect(reader, writer))
 
     async def _connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError), contextlib.closing(writer):

@@ -22,7 +22,7 @@ _LEAST_WORK_BYTES = 2**12  # so that none is done on the event loop, where many 
 
 @dataclass(frozen=True, kw_only=True)
 class DecisionTerms:
-    """As `Coordinator.decide` describes them."""
+    """The options of a decision, which `Coordinator.decide` describes."""
 
     raw: bool
     threshold: float
@@ -57,9 +57,10 @@ async def decide(router: Router, context: str, questions: Sequence[Question], te
             scores = iter(await scoring.run([text for each in texts for text in each]))
             break
         except (ServiceUnavailableError, IncompatibleServiceError):
-            if (tries := tries + 1) == _MOST_TARGETS:
+            tries += 1
+            if tries == _MOST_TARGETS:
                 raise
-            await asyncio.sleep(2 * POLL_SECONDS)  # for its engine loop to notice too
+            await asyncio.sleep(2 * POLL_SECONDS)  # so that the target's engine loop notices the loss too
     return [
         weigh(question, [text.tokens for text in own], [math.fsum(next(scores)) for _ in own], threshold, min_mass)
         for question, own in zip(questions, texts, strict=True)
@@ -67,11 +68,12 @@ async def decide(router: Router, context: str, questions: Sequence[Question], te
 
 
 def _texts(encoder: PromptEncoder, context: str, question: Question, raw: bool, max_context: int) -> list[Continuation]:
+    """Tokenises the question's prompt, and each of its candidates as a continuation of that."""
     asked = "\n\n".join(filter(None, (context, question.text)))
     chat = [Message("user", f"{asked}\nAnswer with one of: {', '.join(question.candidates)}")]
     prompt = tuple(encoder.encode(asked if raw else chat, max_context))
     before = asked if raw else encoder.template.render(encoder.template.prepare(chat))
-    space = " " * (raw and not asked[-1].isspace())
+    space = " " if raw and not asked[-1].isspace() else ""
     endings = [encoder.encode_after(before, space + candidate, raw=raw) for candidate in question.candidates]
     if not all(endings) or len(set(endings)) < len(endings):
         raise InvalidRequestError(f"the tokenizer cannot tell the candidates of {question.text!r} apart")

@@ -18,9 +18,9 @@ from draftlane.rpc.transport import Transport
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """Of the targets that answer."""
+    """Load, summed over the healthy targets."""
 
-    is_ready: bool  # one of them takes new lanes
+    is_ready: bool  # at least one target takes new lanes
     num_running: int
     total_pages: int
     free_pages: int
@@ -33,7 +33,7 @@ class Engine:
         self.workers = self._router.workers
 
     async def start(self, targets: Sequence[str], drafters: Sequence[str], *, strict: bool) -> None:
-        """Returns when each replica has been tried once. Those that failed, or appear later, are taken up in time.
+        """Tries each replica once. Those that fail, or that appear later, are taken up in the background.
 
         If `strict`, each target name must have a replica that answers, and no drafter may be incompatible.
         """
@@ -51,7 +51,10 @@ class Engine:
         observer: JobObserver | None = None,
         max_backlog: int | None = None,
     ) -> Job:
-        """It runs once it is started. Targets are shared fairly among keys, and among each key's tenants."""
+        """Makes a job, which runs once it is started.
+
+        Targets are shared fairly among keys, and among each key's tenants.
+        """
         return Job(self._router, requests, key=key, tenant=tenant, observer=observer, max_backlog=max_backlog)
 
     async def lane_factory(self, model: str | None) -> LaneFactory:
@@ -63,11 +66,11 @@ class Engine:
         return await decide(self._router, context, questions, terms)
 
     async def swap_drafters(self, names: Sequence[str], model: str | None = None) -> None:
-        """For one model, or else for every model that they fit."""
+        """Changes the drafter of one model, or if none is named, of every model that the new drafter fits."""
         await self._router.drafters.swap(names, self._served(model))
 
     async def try_drafters(self, names: Sequence[str], share: float, seconds: float, model: str | None = None) -> None:
-        """As a canary, with this share of the lanes, for this long. A share of 0 ends the trial."""
+        """Tries a drafter as a canary, with this share of the lanes and for this long. A share of 0 ends the trial."""
         await self._router.drafters.try_out(names, self._served(model), share, seconds)
 
     def _served(self, model: str | None) -> str | None:
@@ -81,7 +84,7 @@ class Engine:
 
     @property
     def is_retiming(self) -> bool:
-        """Whether a drafter is working outside the rounds."""
+        """Whether a drafter is being timed outside the rounds."""
         return any(not (drafter.ready or drafter.fault) for drafter in self._router.drafters)
 
     @property
@@ -111,6 +114,6 @@ class Engine:
             is_ready=bool(open_loops),
             num_running=sum(loop.scheduler.num_active for loop in loops),
             total_pages=sum(loop.target.info.total_pages for loop in loops),
-            free_pages=sum(loop.target.client.free_pages for loop in loops),
+            free_pages=sum(loop.target.state.free_pages for loop in loops),
             max_model_len=min((loop.target.info.max_model_len for loop in open_loops), default=None),
         )

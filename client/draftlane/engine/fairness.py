@@ -12,7 +12,7 @@ from typing import Literal
 from draftlane.lanes.lane import Lane
 
 Resource = Literal["admission", "decode", "prefill"]
-_LEVELS = 3
+_LEVELS = 3  # key, tenant and request
 
 
 @dataclass(eq=False)
@@ -28,15 +28,16 @@ class Group:
 class Fairness:
     def __init__(self) -> None:
         self._groups: dict[tuple[str, ...], Group] = {}
-        self._paths: dict[Lane, list[Group]] = {}  # its key, its tenant and its request
+        self._paths: dict[Lane, list[Group]] = {}  # the groups of each lane's key, tenant and request
         self._clock = count()
 
     def add(self, lane: Lane) -> None:
-        """A new group joins the back of every queue, so a stream of new ones starves nobody."""
+        """Adds a lane. A new group joins the back of every queue, so that a stream of new ones starves nobody."""
         now = next(self._clock)
         self._paths[lane] = []
         for level in range(1, _LEVELS + 1):
-            if (name := lane.listener.owner[:level]) not in self._groups:
+            name = lane.listener.owner[:level]
+            if name not in self._groups:
                 priority = lane.request.priority if level == _LEVELS else 0
                 self._groups[name] = Group(name, {"admission": now, "decode": now, "prefill": now}, priority)
             self._groups[name].num_lanes += 1
@@ -54,7 +55,10 @@ class Fairness:
             group.last_served[resource] = now
 
     def share_rows(self, wanted: Mapping[Lane, int], rows: int, resource: Resource, quantum: int) -> dict[Lane, int]:
-        """Round robin at each level, `quantum` rows at a time. A request's own lanes go in the order given."""
+        """Shares out rows by round robin at each level, `quantum` rows at a time.
+
+        A request's own lanes go in the order given.
+        """
         if sum(wanted.values()) <= rows:
             return dict(wanted)
 
@@ -73,7 +77,8 @@ class Fairness:
         for lane in turns(list(wanted), 0):
             if not left:
                 break
-            given[lane] += (part := min(quantum, left, wanted[lane] - given[lane]))
+            part = min(quantum, left, wanted[lane] - given[lane])
+            given[lane] += part
             left -= part
             self.note_served(lane, resource)
         return dict(given)
@@ -89,7 +94,10 @@ class Fairness:
             usage[group] += pages
 
     def next_to_admit(self, waiting: Iterable[Lane], usage: Counter[Group]) -> Lane:
-        """At each level, of the group with the fewest pages; among equals, of the one that has waited longest."""
+        """Picks a lane of the group with the fewest pages, at each level.
+
+        Among equals, the group that has waited longest goes first.
+        """
         lanes = list(waiting)
         for level in range(_LEVELS):
             groups = self._split(lanes, level)
@@ -97,20 +105,27 @@ class Fairness:
         return lanes[0]
 
     def next_to_preempt(self, running: Sequence[Lane], usage: Counter[Group]) -> Lane:
-        """The youngest lane of the group with the most pages. A request's only lane goes by age alone, since the
-        longest would cost the most to compute again."""
+        """Picks the youngest lane of the group with the most pages.
+
+        Requests with a single lane go by age alone, since the longest would cost the most to compute again.
+        """
         lanes = list(running)
         for level in range(_LEVELS):
-            if level == _LEVELS - 1:
+            is_request_level = level == _LEVELS - 1
+            if is_request_level:
                 last = max(lane.request.priority for lane in lanes)
                 lanes = [lane for lane in lanes if lane.request.priority == last]
             groups = self._split(lanes, level)
-            if choices := [group for group, members in groups.items() if level < _LEVELS - 1 or members[1:]]:
+            choices = [group for group, members in groups.items() if not is_request_level or len(members) > 1]
+            if choices:
                 lanes = groups[max(reversed(choices), key=usage.__getitem__)]
         return lanes[-1]
 
     def may_displace(self, lane: Lane, pages: int, other: Lane, others_pages: int, usage: Counter[Group]) -> bool:
-        """Only if the other's side would still hold at least as much afterwards, so that neither can take it back."""
+        """Whether a lane may take another's pages.
+
+        The other's side must still hold at least as much afterwards, so that it cannot take them back.
+        """
         for own, theirs in zip(self._paths[lane], self._paths[other], strict=True):
             if own.priority != theirs.priority:
                 return own.priority < theirs.priority

@@ -1,7 +1,6 @@
 """The lanes that a target is working on: what was sent for each, and what comes back."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 
 from draftlane.engine.stats import Totals
 from draftlane.errors import GenerationError
@@ -9,27 +8,8 @@ from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.lane import Lane
 from draftlane.replicas.target import TargetReplica
 from draftlane.rpc.clients import CallFailedError
-from draftlane.speculation.plan import Granted, Tap
-from draftlane_proto.fusion import Features
+from draftlane.speculation.plan import Batch, Outputs
 from draftlane_proto.messages import Outcome, Verdict, Window
-
-
-@dataclass(frozen=True)
-class Batch:
-    rows: dict[Lane, int] = field(default_factory=dict)  # that each lane must have; drafts come on top
-    decoding: Sequence[Lane] = ()  # those whose one row is a token of their reply
-    windows: dict[Lane, Window] = field(default_factory=dict)  # once it has been sent
-
-    def __bool__(self) -> bool:
-        return bool(self.rows)
-
-
-@dataclass
-class Outputs:
-    chosen: dict[Lane, Sequence[int]] = field(default_factory=dict)  # by the target
-    num_emitted: int = 0  # of those; the others came after the end of a reply
-    outcomes: dict[Lane, Outcome] = field(default_factory=dict)  # of the windows
-    features: dict[Lane, Sequence[Features]] = field(default_factory=dict)
 
 
 class InFlight:
@@ -41,93 +21,98 @@ class InFlight:
         self._target = target
         self._running = running
         self._totals = totals
-        self.rows: dict[Lane, int] = {}  # that have been sent, and not yet answered
-        self.ahead: dict[str, tuple[Lane, Window]] = {}  # by key, the lanes in a run, and how each joined it
+        self.rows: dict[Lane, int] = {}  # the rows that have been sent, and not yet answered
+        self.in_run: dict[
+            str, tuple[Lane, Window]
+        ] = {}  # by key, each lane in a run and the window that it joined with
 
     @property
     def paused_keys(self) -> list[str]:
-        return [key for key, (lane, _) in self.ahead.items() if lane.paused]
+        return [key for key, (lane, _) in self.in_run.items() if lane.paused]
 
-    def prepare(self, batch: Batch, granted: Mapping[Lane, Granted], taps: Mapping[Lane, Tap]) -> list[Window]:
+    def prepare(self, batch: Batch, amend: Callable[[Lane, Window], None] | None = None) -> list[Window]:
+        """Makes the batch's windows, and counts its rows as sent. `amend` adds a lane's drafts to its window."""
         self.rows |= batch.rows
         for lane, rows in batch.rows.items():
             entry = lane.entry(self._running[lane], rows)
-            (drafts, leaves) = granted.get(lane, Granted())
-            batch.windows[lane] = Window(
+            window = Window(
                 entry,
-                entry.end == len(lane.history),
-                drafts=drafts,
-                leaves=leaves,
+                sample=entry.end == len(lane.history),
                 want_digests=lane.request.logits_digests,
                 max_length=lane.max_length,
                 stops_at_eos=not lane.request.ignore_eos,
             )
             if lane.is_scoring:
-                batch.windows[lane].scored = lane.unscored_up_to(entry.end)
-                batch.windows[lane].scored_alternatives = lane.request.prompt_logprobs or 0
-            if tap := taps.get(lane):
-                batch.windows[lane].fusion_digest, batch.windows[lane].recompute = tap
+                window.scored = lane.unscored_up_to(entry.end)
+                window.scored_alternatives = lane.request.prompt_logprobs or 0
+            if amend:
+                amend(lane, window)
+            batch.windows[lane] = window
         return list(batch.windows.values())
 
     def commit(
-        self, batch: Batch, verdicts: Sequence[Verdict], ahead: Sequence[Verdict], *, is_running: bool
+        self, batch: Batch, verdicts: Sequence[Verdict], run_verdicts: Sequence[Verdict], *, is_running: bool
     ) -> Outputs:
-        """`ahead` are for the lanes that were in a run already."""
+        """Hands one pass's tokens to their lanes. `run_verdicts` are for the lanes that were in a run already."""
         outputs = Outputs()
-        joined = self.ahead
-        self.ahead = {}
-        for verdict in ahead:
-            if not (member := joined.get(verdict.lane_key)):
-                raise CallFailedError(f"the target at {self._target.client.address} ran ahead with a lane of its own")
-            self.ahead[verdict.lane_key] = member
-            self._commit_ahead(*member, verdict, outputs)
+        were_in_run = self.in_run
+        self.in_run = {}
+        for verdict in run_verdicts:
+            if verdict.lane_key not in were_in_run:
+                raise CallFailedError(f"the target at {self._target.address} ran ahead with a lane of its own")
+            lane, window = were_in_run[verdict.lane_key]
+            self.in_run[verdict.lane_key] = lane, window
+            self._commit_from_run(lane, window, verdict, outputs)
         for (lane, window), verdict in zip(batch.windows.items(), verdicts, strict=True):
             del self.rows[lane]
             self._commit_window(lane, window, verdict, outputs)
             if verdict.tokens:
-                self.ahead[window.entry.key] = lane, window
+                self.in_run[window.entry.key] = lane, window
         if not is_running:
-            self.ahead = {}
+            self.in_run = {}
         return outputs
 
     def forget(self) -> dict[Lane, int]:
-        """After a call has failed. Returns how many tokens each lane in it would have had in the cache."""
-        sent = {lane: self._running[lane].num_cached + n for lane, n in self.rows.items() if lane in self._running}
-        sent |= {lane: len(lane.history) for lane, window in self.ahead.values() if self._cursor_of(lane, window)}
+        """Drops a call that has failed. Returns how many tokens each lane in it would have had in the cache."""
+        sent = {
+            lane: self._running[lane].num_cached + rows for lane, rows in self.rows.items() if lane in self._running
+        }
+        sent |= {lane: len(lane.history) for lane, window in self.in_run.values() if self._cursor_of(lane, window)}
         self.rows = {}
-        self.ahead = {}
+        self.in_run = {}
         return sent
 
     def _cursor_of(self, lane: Lane, window: Window) -> CacheCursor | None:
-        return cursor if (cursor := self._running.get(lane)) and cursor.key == window.entry.key else None
+        """The cursor that the window was made from, unless the lane has lost its pages since."""
+        cursor = self._running.get(lane)
+        return cursor if cursor and cursor.key == window.entry.key else None
 
-    def _commit_ahead(self, lane: Lane, window: Window, verdict: Verdict, outputs: Outputs) -> None:
-        if lane.done or not (cursor := self._cursor_of(lane, window)):
+    def _commit_from_run(self, lane: Lane, window: Window, verdict: Verdict, outputs: Outputs) -> None:
+        cursor = self._cursor_of(lane, window)
+        if lane.done or not cursor:
             return
         if verdict.position != len(lane.history.tokens):
-            raise CallFailedError(f"the target at {self._target.client.address} ran ahead from another position")
+            raise CallFailedError(f"the target at {self._target.address} ran ahead from another position")
         if _take_tokens(lane, window, verdict, outputs):
-            cursor.num_cached = verdict.position
+            cursor.advance(verdict.position)
             self._note_cached(lane, cursor)
 
     def _commit_window(self, lane: Lane, window: Window, verdict: Verdict, outputs: Outputs) -> None:
-        if not (cursor := self._cursor_of(lane, window)):
+        cursor = self._cursor_of(lane, window)
+        if not cursor:
             return
-        accepted = lane.output.accepted
-        outputs.outcomes[lane] = verdict.status.outcome
+        outputs.verdicts[lane] = verdict
         if verdict.scores:
             lane.output.prompt_logprobs.extend(verdict.scores)
         if verdict.status.outcome is Outcome.GRAMMAR_MISSING:
             lane.awaits_grammar = True
             self._target.grammars.put_later(lane, lane.end_wait_for_grammar)
-        if count := _take_tokens(lane, window, verdict, outputs):
+        accepted_before = lane.output.accepted
+        count = _take_tokens(lane, window, verdict, outputs)
+        if count:
             drafted = len(window.drafts) + len(window.leaves)
-            self._totals[lane.model].add_window(drafted, lane.output.accepted - accepted)
+            self._totals[lane.model].add_window(drafted, lane.output.accepted - accepted_before)
         cursor.acknowledge(window.entry, verdict.status, num_accepted=max(0, count - 1))
-        if verdict.lacks_fusion:
-            self._target.fusions.note_lack(window.fusion_digest)
-        if verdict.features:
-            outputs.features[lane] = verdict.features
         if verdict.status.outcome is Outcome.OK:
             self._note_cached(lane, cursor)
 
@@ -137,12 +122,12 @@ class InFlight:
 
 
 def _take_tokens(lane: Lane, window: Window, verdict: Verdict, outputs: Outputs) -> int:
-    """Returns how many the lane emitted."""
+    """Gives the lane the verdict's tokens, and returns how many of them belong to its reply."""
     if verdict.status.outcome is Outcome.INVALID:
         lane.fail(GenerationError(f"the target cannot continue this request: {verdict.status.detail}"))
     if not verdict.tokens:
         return 0
     count = 0 if lane.done else lane.commit(verdict, window)
-    outputs.num_emitted += count
     outputs.chosen[lane] = verdict.tokens
+    outputs.num_emitted += count
     return count

@@ -16,7 +16,7 @@ _MOST_STARTS = 3
 
 
 class TokenRange(NamedTuple):
-    """Of the reply to the request with this index."""
+    """A range of tokens in the reply to the request whose index is `choice`."""
 
     choice: int
     start: int
@@ -27,17 +27,17 @@ class JobObserver:
     """Hears of a job's progress as it is made, however slowly the caller takes it."""
 
     def on_start(self) -> None:
-        """Any lanes from an earlier start are gone."""
+        """The job is starting, or starting again. Any lanes from an earlier start are gone."""
 
     def on_prompt(self, num_tokens: int) -> None:
         """Lanes are about to be made for this many tokens. Raising refuses the job."""
 
     def on_tokens(self, lane: Lane, count: int) -> None:
-        """A round has given the lane these."""
+        """A round has added `count` tokens to the lane."""
 
 
 class Job(Listener):
-    """Until its caller has taken a token, it begins again if no target is left for its numerics id."""
+    """Until its caller has taken a token, a job begins again if no target is left for its numerics id."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Job(Listener):
         observer: JobObserver | None,
         max_backlog: int | None,
     ) -> None:
-        """Its lanes pause while more than `max_backlog` tokens wait to be taken."""
+        """The job's lanes pause while more than `max_backlog` tokens wait to be taken."""
         self.lanes: list[Lane] = []
         self.model = requests[0].model
         self.unanswered = len(requests)
@@ -62,8 +62,8 @@ class Job(Listener):
         self._choices: dict[Lane, int] = {}
         self._backlog = 0
         self._max_backlog = max_backlog
-        self._untaken_from: dict[int, int] = {}  # by choice
-        self._unchecked: list[Lane] = []  # that have finished, and whose last tokens must wait for a check
+        self._untaken_from: dict[int, int] = {}  # by choice, the first token that the caller has not taken
+        self._unchecked: list[Lane] = []  # lanes that have finished, and whose last tokens must wait for a check
         self._error: BaseException | None = None
         self._changed = asyncio.Event()
         self._starts_left = _MOST_STARTS
@@ -74,7 +74,7 @@ class Job(Listener):
         return 0 if self._error else self.unanswered
 
     async def start(self) -> None:
-        """Returns once the requests have been checked, and their lanes have a target."""
+        """Checks the requests, makes their lanes, and gives each lane a target."""
         failed_passes = [lane.blame.failed_passes for lane in self.lanes] or [0] * len(self._requests)
         self.unanswered = len(self._requests)
         self._error = None
@@ -85,7 +85,8 @@ class Job(Listener):
         self._unchecked = []
         self._starts_left -= 1
         self._observer.on_start()
-        if not (loop := await self._router.choose_loop(self.model, wanted=lambda: not self._error)):
+        loop = await self._router.choose_loop(self.model, wanted=lambda: not self._error)
+        if not loop:
             return
         self.model = loop.target.model  # even if none was named, it begins again on no other
         factory = loop.target.lane_factory
@@ -96,7 +97,7 @@ class Job(Listener):
         self._choices = {lane: index for index, lane in enumerate(lanes)}
         self.may_restart = self._starts_left > 0
         for lane, count in zip(lanes, failed_passes, strict=True):
-            lane.blame = Blame(failed_passes=count, suspect_until=lane.prompt_length * bool(count))
+            lane.blame = Blame(failed_passes=count, suspect_until=lane.prompt_length if count else 0)
             lane.listener = self
         for lane in {lane.grammar.digest: lane for lane in lanes if lane.grammar}.values():
             await loop.target.grammars.put(lane)
@@ -104,9 +105,10 @@ class Job(Listener):
             self._router.place(lane)
 
     async def take(self, *, whole: bool = False) -> list[TokenRange]:
-        """After `start`. Waits for new tokens, or for all of them. An empty list is the end."""
+        """Waits for new tokens, or with `whole` for all of them. An empty list means that the job is over."""
         while True:
-            if isinstance(error := self._error, IncompatibleServiceError) and self._starts_left:
+            error = self._error
+            if isinstance(error, IncompatibleServiceError) and self._starts_left:
                 try:
                     await self.start()
                 except ModelNotFoundError:
@@ -124,7 +126,10 @@ class Job(Listener):
                 await self._changed.wait()
 
     def suspend(self, suspended: bool) -> None:
-        """Its lanes get no rows once the target hears of it, and keep their pages while no other lane wants those."""
+        """Pauses or resumes the job.
+
+        Its paused lanes get no rows, and keep their pages only while no other lane wants those.
+        """
         self._is_suspended = suspended
         self._update_paused()
 
@@ -136,7 +141,9 @@ class Job(Listener):
             lane.cancel()
 
     def close(self) -> None:
-        """Lets go of everything at once. An error's traceback may keep the job itself until a full collection."""
+        """Cancels the lanes and drops every reference, since an error's traceback may keep the job alive until a full
+        collection.
+        """
         for lane in self.lanes:
             lane.cancel()
         self.lanes = []
@@ -170,7 +177,8 @@ class Job(Listener):
     def on_tokens(self, lane: Lane, count: int) -> None:
         self._untaken_from.setdefault(self._choices[lane], lane.output_length - count)
         self._backlog += count
-        self.unanswered -= lane.output.finish_reason is not None
+        if lane.output.finish_reason:
+            self.unanswered -= 1
         if lane.output.checks:
             self._unchecked.append(lane)
         self._changed.set()

@@ -37,22 +37,22 @@ class EngineLoop:
         self.scheduler = Scheduler(target, totals)
         self.rounds = RoundRunner(target, self.scheduler, speculator, totals=totals, trace=trace)
         self.fault: DraftlaneError | None = None
-        self.listed = True  # in DNS
+        self.listed = True  # DNS still gives its address
         self._patience = patience
         self._move = move
         self._stuck_since: dict[Lane, float] = {}
         self._woken = asyncio.Event()
-        self._health = HealthMonitor(self.target)
+        self._health = HealthMonitor(self.target, self.scheduler.demand)
         self._task = asyncio.create_task(self._run())
 
     @property
     def refusal(self) -> str | None:
-        """Why it takes no new lane, if it does not."""
+        """Why the target takes no new lane, or None if it does take them."""
         if self.fault:
             return str(self.fault)
-        if self.target.client.draining or not self.listed:
-            state = "is draining" if self.target.client.draining else "has left DNS"
-            return f"the target at {self.target.client.address} {state}"
+        if self.target.state.draining or not self.listed:
+            state = "is draining" if self.target.state.draining else "has left DNS"
+            return f"the target at {self.target.address} {state}"
         return None
 
     def add(self, lane: Lane) -> None:
@@ -67,9 +67,7 @@ class EngineLoop:
         for lane in self.scheduler.lanes:
             lane.fail(ServiceUnavailableError("the coordinator was closed"))
         self._drop_finished()
-        await self.target.fusions.close()
-        await self.target.grammars.close()
-        await self.target.client.close()
+        await self.target.close(self.scheduler.demand())
 
     def _drop_finished(self) -> None:
         self.scheduler.remove_finished()
@@ -88,6 +86,7 @@ class EngineLoop:
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def _advance(self) -> None:
+        """Does one piece of work, and deals with any failure of the target during it."""
         self._woken.clear()
         try:
             async with self._health.watching():
@@ -95,7 +94,7 @@ class EngineLoop:
             if is_stuck:
                 await self._await_room()
                 return
-            if not self.target.client.draining:
+            if not self.target.state.draining:
                 self._stuck_since.clear()
         except DraftlaneError as error:
             sent = self._abandon_calls()
@@ -123,7 +122,7 @@ class EngineLoop:
 
     async def _arrange(self) -> None:
         """Admits the lanes that fit, and offers elsewhere those that would be better off there."""
-        if self.target.client.draining:
+        if self.target.state.draining:
             self._move_away(self.scheduler.running)
             self._wait_or_fail(self._move_away(self.scheduler.waiting), str(self.refusal))
         else:
@@ -132,13 +131,18 @@ class EngineLoop:
                 self._move_away([self.scheduler.waiting[-1]])
 
     async def _await_work(self) -> None:
-        """If paused lanes hold pages, it looks up now and then, in case another coordinator wants those."""
+        """Sleeps until a lane wakes the loop.
+
+        While paused lanes hold pages it also wakes every second, in case another coordinator wants those.
+        """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(POLL_SECONDS if self.scheduler.running else None):
                 await self._woken.wait()
 
     async def _await_room(self) -> None:
-        """No lane can run: the pages are still being released, other coordinators hold them, or it is draining."""
+        """Waits while no lane can run, because pages are still being released, other coordinators hold them, or the
+        target is draining.
+        """
         await self.target.client.releases_done(timeout=1)
         await self._refresh()
         async with self._health.watching():
@@ -147,13 +151,13 @@ class EngineLoop:
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _refresh(self) -> None:
-        await self.target.refresh()
+        await self.target.refresh(self.scheduler.demand())
         if self.fault:
-            log.info("target is back", address=self.target.client.address, numerics_id=self.target.info.numerics_id)
+            log.info("target is back", address=self.target.address, numerics_id=self.target.info.numerics_id)
         self.fault = None
         self.target.loss.reset()
         for lane in self._move_away(lane for lane in self.scheduler.lanes if not self.target.can_continue(lane)):
-            cause = f"the target at {self.target.client.address} came back with another numerics id or smaller limits"
+            cause = f"the target at {self.target.address} came back with another numerics id or smaller limits"
             lane.fail(IncompatibleServiceError(cause))
 
     async def _recover(self, sent: Mapping[Lane, int], error: DraftlaneError) -> None:
@@ -166,26 +170,27 @@ class EngineLoop:
             try:
                 await self._refresh()
             except DraftlaneError as latest:
-                self.fault = error = latest
+                self.fault = latest
+                error = latest
             if self.fault or self.target.info.instance_id != instance_id:
                 _suspect(sent, error)  # one of them may have brought the target down
                 sent = {}
-            self._wait_or_fail(
-                self._move_away(self.scheduler.lanes) if self.fault else self.scheduler.lanes, str(error)
-            )
+            staying = self._move_away(self.scheduler.lanes) if self.fault else self.scheduler.lanes
+            self._wait_or_fail(staying, str(error))
             self._drop_finished()
             await asyncio.sleep(RETRY_SECONDS)
             if not self.fault:
                 return
 
     def _move_away(self, lanes: Iterable[Lane]) -> list[Lane]:
-        """Returns the lanes that no other replica took."""
+        """Offers the lanes to the other replicas, and returns those that none took."""
         moved = {lane: self._move(lane, self) for lane in list(lanes) if not lane.done}
         self.scheduler.remove([lane for lane, gone in moved.items() if gone])
         self.speculator.keep_only(self.scheduler.running)
         return [lane for lane, gone in moved.items() if not gone]
 
     def _wait_or_fail(self, lanes: Iterable[Lane], cause: str) -> None:
+        """Fails each of the lanes that has been stuck for longer than patience allows."""
         now = asyncio.get_running_loop().time()
         self._stuck_since = {lane: self._stuck_since.get(lane, now) for lane in lanes}
         for lane, since in self._stuck_since.items():

@@ -11,7 +11,7 @@ from draftlane.log import log
 from draftlane.replicas.target import TargetReplica
 from draftlane_proto.messages import Demand
 
-_PROTECTED_TOKENS = 16  # that a preempted lane may add before fairness takes its pages again
+_PROTECTED_TOKENS = 16  # a preempted lane may add this many before fairness takes its pages again
 
 
 class PageQueues:
@@ -23,7 +23,7 @@ class PageQueues:
         self._target = target
         self._fairness = fairness
         self._coordinator_id = secrets.token_hex(8)
-        self._preempted_at: dict[Lane, int] = {}  # the length of the lane's reply then
+        self._preempted_at: dict[Lane, int] = {}  # the length of each lane's reply when it was last preempted
 
     def add(self, lane: Lane) -> None:
         self._fairness.add(lane)
@@ -33,13 +33,14 @@ class PageQueues:
         if gone := set(lanes):
             self._release([lane for lane in self.running if lane in gone])
             self.waiting = deque(lane for lane in self.waiting if lane not in gone)
-            self.blocked = None if self.blocked in gone else self.blocked
+            if self.blocked in gone:
+                self.blocked = None
             for lane in gone:
                 self._fairness.remove(lane)
                 self._preempted_at.pop(lane, None)
 
     def requeue(self, lanes: list[Lane]) -> None:
-        """They give up their pages, and will send their tokens again."""
+        """Takes the lanes' pages, and puts them at the front of the queue. They will send their tokens again."""
         self._preempted_at |= {lane: lane.output_length for lane in lanes}
         self._release(lanes)
         self.waiting.extendleft(lanes)
@@ -58,24 +59,26 @@ class PageQueues:
         """Admits lanes in their turn, while they fit with a page to spare for each that runs.
 
         A lane that does not fit blocks those behind it, or small ones would starve it. Returns how many lanes it
-        preempted; those need an exact count of free pages, so it must not be asked to while a release is on its way.
+        preempted. Preempting needs an exact count of free pages, so it is not allowed while a release is on its way.
         """
-        client = self._target.client
+        share = self._target.state.share
         self.blocked = None
-        if not (self.waiting or client.share.pages_set_aside):
+        if not (self.waiting or share.pages_set_aside):
             return 0
-        room = client.free_pages - client.share.pages_set_aside - self.lent_pages - self._reserved_pages({})
+        room = self._target.state.free_pages - share.pages_set_aside - self.lent_pages - self._reserved_pages({})
         ready = [lane for lane in self.waiting if not lane.paused]
         usage = self._usage()
         victims = []
-        if may_preempt and room < 0 and client.share.pages_set_aside:
-            givers = [lane for lane in self._displaceable() if lane.paused or client.share.is_exceeded]
+        if may_preempt and room < 0 and share.pages_set_aside:  # another coordinator is owed pages
+            givers = [lane for lane in self._displaceable() if lane.paused or share.is_exceeded]
             victims = self._victims(givers, -room, usage)
         all_fit = sum(self._pages(lane) + 1 for lane in ready) <= room - len(self.running)
         while ready and not victims:
             lane = ready[0] if all_fit else self._fairness.next_to_admit(ready, usage)
-            if (pages := self._pages(lane)) > room - len(self.running):
-                if not may_preempt or (displaced := self._displaced_by(lane, room, usage)) is None:
+            pages = self._pages(lane)
+            if pages > room - len(self.running):
+                displaced = self._displaced_by(lane, room, usage) if may_preempt else None
+                if displaced is None:
                     self.blocked = lane
                     break
                 victims = displaced
@@ -88,7 +91,7 @@ class PageQueues:
         return self._preempt(victims)
 
     def make_room(self, refused: Mapping[Lane, int]) -> int:
-        """After the target had no pages for these lanes to grow by these rows. Returns how many lanes it preempted."""
+        """Preempts lanes after the target had no pages for the `refused` rows. Returns how many it preempted."""
         pages_for = self._target.info.pages_for
         wanted = {
             lane: max(1, pages_for(self.running[lane].num_cached + rows) - pages_for(self.running[lane].num_cached))
@@ -96,55 +99,62 @@ class PageQueues:
         }
         freed = sum(self._own_pages(lane) for lane in self.running if lane.done)
         live = [lane for lane in self.running if not lane.done]
-        if not (shortfall := max(0, sum(wanted.values()) - freed)) or not live:
+        shortfall = sum(wanted.values()) - freed
+        if shortfall <= 0 or not live:
             return 0
         # The oldest always finishes, unless other coordinators hold the cache, and may be waiting for its pages.
-        spared = live[0] if live[1:] and not live[0].paused else None
-        return self._preempt(
-            self._victims([each for each in live if each is not spared], shortfall, self._usage(), wanted)
-        )
+        spared = live[0] if len(live) > 1 and not live[0].paused else None
+        givers = [lane for lane in live if lane is not spared]
+        return self._preempt(self._victims(givers, shortfall, self._usage(), wanted))
 
     def _displaced_by(self, lane: Lane, room: int, usage: Counter[Group]) -> list[Lane] | None:
-        """The lanes that must go for this one to run now, perhaps none. None if it has to wait."""
+        """Returns the lanes, if any, that must be preempted for this one to run now, or None if it has to wait."""
         pages = self._pages(lane)
         usage = usage.copy()
-        victims = list[Lane]()
-        givers = self._displaceable()
-        while givers := [
-            each
-            for each in givers
-            if each not in victims[-1:]
-            and (each.paused or self._fairness.may_displace(lane, pages, each, self._own_pages(each), usage))
-        ]:
-            if room > pages:
-                break
-            victims.append(victim := self._next_victim(givers, usage))
+
+        def may_give(other: Lane) -> bool:
+            return other.paused or self._fairness.may_displace(lane, pages, other, self._own_pages(other), usage)
+
+        victims = []
+        givers = list(filter(may_give, self._displaceable()))
+        while givers and room <= pages:
+            victim = self._next_victim(givers, usage)
+            victims.append(victim)
             self._fairness.charge(usage, victim, -self._own_pages(victim))
             room += self._own_pages(victim)
+            givers = [each for each in givers if each is not victim and may_give(each)]
         return victims if room >= pages and (victims or givers) else None
 
     def _victims(
         self, givers: list[Lane], shortfall: int, usage: Counter[Group], wanted: Mapping[Lane, int] | None = None
     ) -> list[Lane]:
+        """Picks lanes from the `givers` until their pages, with any that they `wanted`, cover the shortfall."""
         victims = []
         while givers and shortfall > 0:
-            victims.append(victim := self._next_victim(givers, usage))
+            victim = self._next_victim(givers, usage)
+            victims.append(victim)
             givers.remove(victim)
             self._fairness.charge(usage, victim, -self._own_pages(victim))
             shortfall -= self._own_pages(victim) + (wanted or {}).get(victim, 0)
         return victims
 
     def _next_victim(self, givers: list[Lane], usage: Counter[Group]) -> Lane:
-        """A lane whose reader has fallen behind keeps its pages only while nobody wants them."""
+        """Picks the lane to preempt.
+
+        One whose reader has fallen behind keeps its pages only while nobody wants them.
+        """
         paused = [lane for lane in givers if lane.paused]
-        settled = [x for x in givers if not self._is_recovering(x)]
+        settled = [lane for lane in givers if not self._is_recovering(lane)]
         return self._fairness.next_to_preempt(paused or settled or givers, usage)
 
     def _displaceable(self) -> list[Lane]:
         return [lane for lane in self.running if lane.paused or not self._is_recovering(lane)]
 
     def _is_recovering(self, lane: Lane) -> bool:
-        """It has got little further since it was preempted. Were it not spared, it might never finish."""
+        """Whether the lane has got little further since it was preempted.
+
+        If it were not spared, it might never finish.
+        """
         return lane in self._preempted_at and lane.output_length < self._preempted_at[lane] + _PROTECTED_TOKENS
 
     def _preempt(self, victims: list[Lane]) -> int:
@@ -163,10 +173,11 @@ class PageQueues:
         return self._target.info.pages_for(len(lane.history))
 
     def _own_pages(self, lane: Lane) -> int:
+        """The lane's pages, less those that it shares with other lanes."""
         return self._pages(lane) - self.running[lane].num_shared // self._target.info.page_tokens
 
     def _reserved_pages(self, rows_in_flight: Mapping[Lane, int]) -> int:
-        """That the running lanes have yet to take, for the tokens they already have."""
+        """The pages that the running lanes have yet to take, for the tokens that they already have."""
         pages_for = self._target.info.pages_for
         written = (pages_for(cursor.num_cached + rows_in_flight.get(lane, 0)) for lane, cursor in self.running.items())
         return sum(map(self._pages, self.running)) - sum(written)

@@ -1,9 +1,10 @@
-"""The target replicas: which there are, and which gets a lane."""
+"""Finds the target replicas, and chooses one for each lane."""
 
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from draftlane.engine.loop import EngineLoop
 from draftlane.engine.stats import Totals
@@ -38,7 +39,7 @@ class EngineOptions:
     calibration: Calibration | None = None
     trace: Trace | None = None
     patience: float = 30.0  # seconds that a request waits for a target
-    served_name: str | None = None  # under which all targets count as one model
+    served_name: str | None = None  # if it is set, all targets count as one model of this name
 
 
 class Router:
@@ -51,8 +52,8 @@ class Router:
         self.workers = Workers()
         self.checker = ReplyChecker()
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)  # by model
-        self.loops: dict[str, EngineLoop] = {}  # by address, like the next two
-        self.unattached: dict[str, DraftlaneError] = {}
+        self.loops: dict[str, EngineLoop] = {}  # by address
+        self.unattached: dict[str, DraftlaneError] = {}  # by address, why each is not in use
         self._attaching: dict[str, asyncio.Task[None]] = {}
         self._tables = CostTables(policy.max_depth, stored) if policy.needs_prices else None
         self._overhead_ms = stored.overhead_ms if stored else 0.0
@@ -63,7 +64,7 @@ class Router:
         self._served_name = options.served_name
         self._encoders = Encoders()
         self._names_of: dict[EngineLoop, str] = {}  # the name that each was found under
-        self._last_models: dict[str, str] = {}  # by name, that of the last replica to retire
+        self._last_models: dict[str, str] = {}  # by name, the model of the last replica to retire
         self.drafters = DrafterPool(self._targets, lambda: self.models, self._tables, transport)
 
     @property
@@ -72,7 +73,10 @@ class Router:
 
     @property
     def models(self) -> list[str]:
-        """A model stays listed while its replicas are down or gone, until another is found under the same name."""
+        """The names of the models served.
+
+        A model stays listed while its replicas are down or gone, until another is found under the same name.
+        """
         if self._served_name:
             return [self._served_name]
         gone = (model for name, model in self._last_models.items() if name not in self._names_of.values())
@@ -80,7 +84,8 @@ class Router:
 
     def resolve(self, model: str | None) -> str | None:
         """The model that a request means, or None while no target has answered."""
-        if not (models := self.models):
+        models = self.models
+        if not models:
             return None
         if model and model not in models:
             raise ModelNotFoundError(f"this gateway serves {', '.join(models)}, not {model!r}")
@@ -110,7 +115,10 @@ class Router:
         return str(next(filter(None, causes), self._no_address(", ".join(self.names.addresses))))
 
     async def choose_loop(self, model: str | None, wanted: Callable[[], bool] = lambda: True) -> EngineLoop | None:
-        """The model's least loaded. Waits for one as long as patience allows, or gives None once it is not wanted."""
+        """Returns the loop of the model's least loaded replica, and waits for one as long as patience allows.
+
+        Returns None once the caller says that it is no longer `wanted`.
+        """
         deadline = asyncio.get_running_loop().time() + self.patience
         while wanted():
             if self._closed:
@@ -144,20 +152,26 @@ class Router:
         return ServiceUnavailableError(f"the target at {name} is unreachable, since DNS gives no address for it")
 
     def _best_for(self, lane: Lane) -> EngineLoop | None:
+        """The replica with the least load, allowing for the part of the lane's prefix that each holds."""
+
         def cost(loop: EngineLoop) -> float:
             return _load(loop) - min(_MAX_EXTRA_LANES, loop.target.prefixes.held_for(lane) / _TOKENS_PER_LANE)
 
         return min((loop for loop in self.open_loops if loop.target.can_continue(lane)), key=cost, default=None)
 
     def _move(self, lane: Lane, source: EngineLoop) -> bool:
+        """Moves the lane to a better replica, or fails it if no replica can ever take it.
+
+        Returns whether it has left the source.
+        """
         best = self._best_for(lane)
         can_stay = source.target.can_continue(lane)
         stranded = bool(source.fault) or not can_stay
         if best and (stranded or source.refusal or _load(best) < _load(source) - 1):
             best.add(lane)
-            if stranded or source.target.client.draining:
+            if stranded or source.target.state.draining:
                 self.totals[lane.model].failovers += 1
-                log.info("lane failed over", request_id=lane.request.request_id, to=best.target.client.address)
+                log.info("lane failed over", request_id=lane.request.request_id, to=best.target.address)
             return True
         is_stuck = stranded or (source.refusal and lane not in source.scheduler.running)
         ids_left = {loop.target.info.numerics_id for loop in self.open_loops_of(lane.model)} if is_stuck else set()
@@ -167,12 +181,14 @@ class Router:
         return False
 
     async def _attach(self, address: str, name: str) -> None:
-        target = TargetReplica(self._transport.target(address, name), self._tables, self._encoders, self._served_name)
+        target = TargetReplica(
+            partial(self._transport.target, address, name), self._tables, self._encoders, self._served_name
+        )
         self.unattached.setdefault(address, DraftlaneError(f"the target at {address} is being checked and timed"))
         try:
             await target.refresh()
         except BaseException as error:
-            await target.client.close()
+            await target.close()
             if not isinstance(error, DraftlaneError):
                 raise
             if self._watcher and str(error) != str(self.unattached.get(address)):
@@ -188,6 +204,7 @@ class Router:
         log.info("target attached", address=address, model=target.model, numerics_id=target.info.numerics_id)
 
     async def _watch(self) -> None:
+        """Follows DNS: attaches new replicas, and retires those that have left and have no lanes."""
         while True:
             await asyncio.sleep(POLL_SECONDS)
             listed = await self.names.refresh()

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 from draftlane.engine.fairness import Fairness
-from draftlane.engine.in_flight import Batch, InFlight, Outputs
+from draftlane.engine.in_flight import InFlight
 from draftlane.engine.pages import PageQueues
 from draftlane.engine.stats import Totals
 from draftlane.lanes.lane import Lane
@@ -13,11 +13,12 @@ from draftlane.lanes.prefix_index import Key
 from draftlane.pricing.prefill import PrefillBudget
 from draftlane.protocol import Timing
 from draftlane.replicas.target import TargetReplica
+from draftlane.speculation.plan import Batch, Outputs
 from draftlane.tasks import RETRY_SECONDS
 from draftlane.turns import Owner, Turns
-from draftlane_proto.messages import Outcome, Verdict
+from draftlane_proto.messages import Demand, Outcome, Verdict
 
-_PREFILL_QUANTUM = 16  # rows of one prompt, before the next has its turn
+_PREFILL_QUANTUM = 16  # one prompt gets this many rows before the next has its turn
 
 
 class Scheduler:
@@ -30,11 +31,10 @@ class Scheduler:
         self.running = self._queues.running
         self.in_flight = InFlight(target, self.running, totals)
         self._last_ran_alone = False
-        self._last_decoded: dict[Lane, int] = {}  # for the lanes of one request to take turns
+        self._last_decoded: dict[Lane, int] = {}  # the pass that each was last in, so that they take turns
         self._num_passes = 0
         self._visitors = Turns()
         self._lanes_had_a_pass = asyncio.Event()
-        target.client.demand = lambda: self._queues.demand(self.in_flight.rows, self._num_decoding())
 
     def __len__(self) -> int:
         return len(self.running) + len(self._queues.waiting)
@@ -49,7 +49,10 @@ class Scheduler:
 
     @property
     def num_active(self) -> int:
-        """The lanes that have been in a pass, as far as one pass has room for them. The others count as waiting."""
+        """Counts the lanes that have been in a pass, up to as many as one pass can hold.
+
+        The others count as waiting.
+        """
         started = sum(cursor.num_cached > 0 and not (lane.done or lane.paused) for lane, cursor in self.running.items())
         return min(self._target.info.max_rows, started)
 
@@ -57,7 +60,8 @@ class Scheduler:
         self._queues.add(lane)
 
     def remove(self, lanes: Iterable[Lane]) -> None:
-        self._queues.remove(lanes := list(lanes))
+        lanes = list(lanes)
+        self._queues.remove(lanes)
         for lane in lanes:
             self._last_decoded.pop(lane, None)
 
@@ -68,13 +72,13 @@ class Scheduler:
         """Gives pages to the waiting lanes whose turn it is, taking them from any that hold more than their share."""
         client = self._target.client
         self._queues.admit(may_preempt=False)
-        if may_preempt and (self._queues.blocked or client.share.pages_set_aside):
+        if may_preempt and (self._queues.blocked or self._target.state.share.pages_set_aside):
             await client.releases_done(timeout=1)
             await self._count_preemptions(self._queues.admit(may_preempt=not client.is_releasing))
 
     @contextmanager
     def lending(self, pages: int) -> Iterator[None]:
-        """Admits no lane into these pages meanwhile."""
+        """Keeps this many pages free during the block, for a call that is not for a lane."""
         self._queues.lent_pages += pages
         try:
             yield
@@ -83,13 +87,19 @@ class Scheduler:
 
     @property
     def rows_for_a_visitor(self) -> int:
-        """How many rows a pass that is not for the lanes may have: as many as a prompt would get beside them."""
-        decoding = self._num_decoding() or self._target.client.share.other_decoding_lanes
+        """The rows that a visitor's pass may have, which are as many as a prompt would get.
+
+        A visitor is a caller that has no lane, such as a decision.
+        """
+        decoding = self._num_decoding() or self._target.state.share.other_decoding_lanes
         return self._budget.max_rows(decoding, self._target.info.max_rows)
 
     @asynccontextmanager
     async def visitors_turn(self, owner: Owner) -> AsyncIterator[None]:
-        """For one pass that is not for the lanes. Its owners take turns, and the lanes get a pass between any two."""
+        """Waits until a visitor may have one pass.
+
+        Visitors take turns, and the lanes get a pass between any two of theirs.
+        """
         async with self._visitors.take(owner):
             while not self._lanes_had_a_pass.is_set() and any(not (lane.paused or lane.done) for lane in self.running):
                 with suppress(TimeoutError):  # the lanes may end without one
@@ -103,13 +113,17 @@ class Scheduler:
     def note_visitors_pass(self, rows: int, timing: Timing) -> None:
         self._budget.observe(rows, timing.total_ms - timing.queue_ms, has_prompt_rows=True)
 
+    def demand(self) -> Demand:
+        """What this coordinator wants of the target's cache. Every call to the target carries it."""
+        return self._queues.demand(self.in_flight.rows, self._num_decoding())
+
     def schedule(self) -> Batch:
-        """During a run, it has only the lanes that are yet to join, and the rows that the run leaves."""
+        """Picks the next pass's lanes. During a run, it gives the spare rows to lanes that are yet to join."""
         wanted, suspects = self._wanted_rows()
         max_rows = self._target.info.max_rows
         self._num_passes += 1
-        if self.in_flight.ahead or self.in_flight.rows:
-            max_rows -= len(self.in_flight.ahead) + sum(self.in_flight.rows.values())
+        if self.in_flight.in_run or self.in_flight.rows:
+            max_rows -= len(self.in_flight.in_run) + sum(self.in_flight.rows.values())
             if suspects or not wanted or max_rows <= 0:
                 return Batch()
         # Alone, a suspect can harm no other lane, and takes no other's blame. The others get every second pass.
@@ -118,21 +132,17 @@ class Scheduler:
             (lane,) = self._fairness.share_rows(suspects, 1, "prefill", 1)
             rows = {lane: min(suspects[lane], self._prefill_rows(max_rows))}
         else:
-            single = [lane for lane in wanted if lane.num_uncached(self.running[lane]) == 1]
-            single.sort(key=lambda lane: self._last_decoded.get(lane, 0))
-            prompts = {lane: count for lane, count in wanted.items() if lane.num_uncached(self.running[lane]) > 1}
-            # Prompts can always have a quarter of the pass, or a full house of decoding lanes would starve them.
-            room = max_rows - min(sum(prompts.values()), self._prefill_rows(max(1, max_rows // 4)))
-            rows = self._fairness.share_rows(dict.fromkeys(single, 1), room, "decode", 1)
-            self._last_decoded |= dict.fromkeys(rows, self._num_passes)
-            room = self._prefill_rows(max_rows - len(rows))
-            rows |= self._fairness.share_rows(prompts, room, "prefill", _PREFILL_QUANTUM)
-        return Batch(rows, [lane for lane in rows if lane.output_length and lane.num_uncached(self.running[lane]) == 1])
+            rows = self._share_out(wanted, max_rows)
+        return Batch(rows, decoding=[lane for lane in rows if lane.output_length and self._num_uncached(lane) == 1])
+
+    def prompt_tokens_left(self, batch: Batch) -> dict[Lane, int]:
+        """For each of the batch's lanes that is not yet decoding, the tokens that the target still lacks."""
+        return {lane: self._num_uncached(lane) for lane in batch.rows.keys() - batch.decoding}
 
     def is_complete(self, batch: Batch) -> bool:
-        """Whether, after it, every lane needs only a row a pass, so that a run would keep none waiting."""
+        """Whether every lane will need only one row a pass after this batch, so that a run would keep none waiting."""
         for lane, cursor in self.running.items():
-            if not (cursor.key in self.in_flight.ahead or lane.paused or lane.done):
+            if not (cursor.key in self.in_flight.in_run or lane.paused or lane.done):
                 rows = batch.rows.get(lane) or self.in_flight.rows.get(lane)
                 if rows != lane.num_uncached(cursor) or lane.blame.failed_passes:
                     return False
@@ -140,12 +150,15 @@ class Scheduler:
 
     @property
     def is_contended(self) -> bool:
-        """Then pages may have to change hands, which needs an exact count, and so a target that stands still."""
-        client = self._target.client
-        return bool(self._queues.blocked) or client.share.pages_set_aside > client.free_pages
+        """Whether pages may have to change hands.
+
+        That needs an exact count of free pages, which a run would keep changing.
+        """
+        state = self._target.state
+        return bool(self._queues.blocked) or state.share.pages_set_aside > state.free_pages
 
     def next_mandatory_rows(self) -> int:
-        """About what the next batch will have."""
+        """Estimates the rows that the next pass will have before any drafts."""
         uncached = [
             lane.num_uncached(cursor) for lane, cursor in self.running.items() if not (lane.done or lane.paused)
         ]
@@ -158,14 +171,16 @@ class Scheduler:
         batch: Batch,
         verdicts: Sequence[Verdict],
         timing: Timing,
-        ahead: Sequence[Verdict] = (),
+        run_verdicts: Sequence[Verdict] = (),
         *,
         is_running: bool = False,
     ) -> Outputs:
-        outputs = self.in_flight.commit(batch, verdicts, ahead, is_running=is_running)
-        outcomes = outputs.outcomes
+        """Commits a pass's verdicts, makes room for lanes that the target refused, and admits waiting lanes."""
+        outputs = self.in_flight.commit(batch, verdicts, run_verdicts, is_running=is_running)
+        outcomes = {lane: verdict.status.outcome for lane, verdict in outputs.verdicts.items()}
         self._lanes_had_a_pass.set()
-        if rows := len(ahead) + sum(batch.rows[lane] for lane, outcome in outcomes.items() if outcome is Outcome.OK):
+        rows = len(run_verdicts) + sum(batch.rows[lane] for lane, outcome in outcomes.items() if outcome is Outcome.OK)
+        if rows:
             has_prompt_rows = len(batch.decoding) < len(batch.rows)
             self._budget.observe(rows, timing.total_ms - timing.queue_ms, has_prompt_rows=has_prompt_rows)
         self._queues.requeue([lane for lane, outcome in outcomes.items() if outcome is Outcome.DRAINING])
@@ -174,9 +189,24 @@ class Scheduler:
             self.remove_finished()
             await self._count_preemptions(num_preempted)
             await self._target.client.releases_done()
-        if not self._target.client.draining:
+        if not self._target.state.draining:
             self._queues.admit(may_preempt=False)
         return outputs
+
+    def _share_out(self, wanted: Mapping[Lane, int], max_rows: int) -> dict[Lane, int]:
+        """Gives a row to each lane that lacks one token, and then shares the prefill budget among the prompts."""
+        single = [lane for lane in wanted if self._num_uncached(lane) == 1]
+        single.sort(key=lambda lane: self._last_decoded.get(lane, 0))
+        prompts = {lane: count for lane, count in wanted.items() if self._num_uncached(lane) > 1}
+        # Prompts can always have a quarter of the pass, or a full house of decoding lanes would starve them.
+        kept_for_prompts = min(sum(prompts.values()), self._prefill_rows(max(1, max_rows // 4)))
+        rows = self._fairness.share_rows(dict.fromkeys(single, 1), max_rows - kept_for_prompts, "decode", 1)
+        self._last_decoded |= dict.fromkeys(rows, self._num_passes)
+        prefill_rows = self._prefill_rows(max_rows - len(rows))
+        return rows | self._fairness.share_rows(prompts, prefill_rows, "prefill", _PREFILL_QUANTUM)
+
+    def _num_uncached(self, lane: Lane) -> int:
+        return lane.num_uncached(self.running[lane])
 
     async def _count_preemptions(self, count: int) -> None:
         if count:
@@ -187,33 +217,37 @@ class Scheduler:
         return sum([lane.output.rounds > 0 and not (lane.done or lane.paused) for lane in self.running])
 
     def _prefill_rows(self, limit: int) -> int:
-        """Another coordinator's lanes wait for our passes too."""
+        """How many prompt rows the next pass may have, up to `limit`, without slowing the decoding lanes too much."""
         if not limit:
             return 0
-        decoding = sum(
+        own_decoding = sum(
             [
                 lane.num_uncached(cursor) == 1 and not (lane.done or lane.paused)
                 for lane, cursor in self.running.items()
                 if lane.output.rounds
             ]
         )
-        sent = sum(self.in_flight.rows.values())  # and may share a pass with these
-        return max(
-            0, self._budget.max_rows(decoding or self._target.client.share.other_decoding_lanes, limit + sent) - sent
-        )
+        # Another coordinator's lanes wait for our passes too.
+        decoding = own_decoding or self._target.state.share.other_decoding_lanes
+        sent = sum(self.in_flight.rows.values())  # these rows may share the pass
+        return max(0, self._budget.max_rows(decoding, limit + sent) - sent)
 
     def _wanted_rows(self) -> tuple[dict[Lane, int], dict[Lane, int]]:
-        """Of the lanes that can share a pass, and of the suspects. It skips what the target has from other lanes, and
-        a lane whose next page an older one is about to compute waits for that."""
+        """Returns the rows wanted by the lanes that can share a pass, and those wanted by the suspects.
+
+        A lane skips the pages that the target has from other lanes. If an older lane is about to compute its next page,
+        it waits for that.
+        """
         wanted = {}
         suspects = {}
         prefixes = self._target.prefixes
-        coming = set[Key]()
+        coming: set[Key] = set()  # the pages that older lanes are about to compute
         for lane, cursor in self.running.items():
-            if cursor.key in self.in_flight.ahead or lane.paused or lane.done:
+            if cursor.key in self.in_flight.in_run or lane.paused or lane.done:
                 continue
             if lane in self.in_flight.rows:
-                coming.update(filter(None, [prefixes.next_page(lane, cursor)]))
+                if page := prefixes.next_page(lane, cursor):
+                    coming.add(page)
                 continue
             if lane.num_uncached(cursor) > 1 and not lane.is_scoring:
                 cursor.assume_cached(prefixes.held_for(lane))

@@ -22,7 +22,7 @@ from draftlane_proto.trees import MAX_BRANCHES, Branch
 @dataclass(frozen=True)
 class Continuation:
     prompt: tuple[int, ...]
-    tokens: tuple[int, ...]  # those to score
+    tokens: tuple[int, ...]  # the tokens to score
 
 
 class Scoring:
@@ -38,7 +38,7 @@ class Scoring:
         self._history = History()
 
     async def run(self, texts: Sequence[Continuation]) -> list[list[float]]:
-        """The log-probability of each token of each."""
+        """Returns the log-probability of each token of each continuation."""
         for text in texts:
             self._check(text)
         order = sorted(range(len(texts)), key=lambda index: (texts[index].prompt, texts[index].tokens))
@@ -54,18 +54,21 @@ class Scoring:
                     scores = await self._score(group, trunk, rows)
                 if scores:
                     loan.close()
-                    found = found + scores
+                    found += scores
                     most = min(MAX_BRANCHES, 2 * most)
                     give_up_at = None
                 elif len(group) > 1:  # each branch takes a page
                     most = len(group) // 2
-                elif clock() < (give_up_at := give_up_at or clock() + self._patience):
+                else:
+                    give_up_at = give_up_at or clock() + self._patience
+                    if clock() >= give_up_at:
+                        address = self._client.address
+                        raise ServiceUnavailableError(f"the target at {address} has had no room in its cache")
                     self._leave()  # or two callers could each hold what the other waits for
-                    loan.close()  # and the scheduler must not give each page to a new lane as it comes free
+                    # The loan stops the scheduler from giving each page to a new lane as it comes free.
+                    loan.close()
                     loan.enter_context(self._scheduler.lending(self._info.pages_for(trunk + rows) + 1))
                     await asyncio.sleep(RETRY_SECONDS)
-                else:
-                    raise ServiceUnavailableError(f"the target at {self._client.address} has had no room in its cache")
         finally:
             loan.close()
             self._leave()
@@ -78,13 +81,17 @@ class Scoring:
     def _check(self, text: Continuation) -> None:
         info = self._info
         length = len(text.prompt) + len(text.tokens)
-        if length > (limit := info.max_model_len):
-            raise PromptTooLongError(limit, f"the context, a question and a candidate have {length} tokens")
+        if length > info.max_model_len:
+            cause = f"the context, a question and a candidate have {length} tokens"
+            raise PromptTooLongError(info.max_model_len, cause)
         if len(text.tokens) > info.max_rows:
             raise InvalidRequestError(f"a candidate has {len(text.tokens)} tokens, and a pass {info.max_rows} rows")
 
     def _next_tree(self, texts: Sequence[Continuation]) -> tuple[Sequence[Continuation], int, int]:
-        """As many of the first as fit one pass, the length of their trunk, and the rows of their branches."""
+        """Takes as many of the first texts as fit one pass.
+
+        Returns them, the length of their shared trunk, and the rows of their branches.
+        """
         first, *others = texts
         count = 1
         trunk = len(first.prompt)
@@ -92,7 +99,8 @@ class Scoring:
         nodes = len(last)
         max_rows = self._scheduler.rows_for_a_visitor
         for text in others:
-            shared = common_length(last, path := text.prompt + text.tokens[:-1])
+            path = text.prompt + text.tokens[:-1]
+            shared = common_length(last, path)
             shorter = min(trunk, shared, len(text.prompt))
             if not shorter or nodes + len(path) - shared - shorter >= max_rows:
                 break
@@ -103,7 +111,7 @@ class Scoring:
         return texts[:count], trunk, nodes - trunk
 
     async def _score(self, group: Sequence[Continuation], trunk: int, rows: int) -> list[list[float]]:
-        """Empty if there is no room."""
+        """Sends the trunk in chunks, and then scores the group's branches. Returns nothing if the cache has no room."""
         cursor = self._cursor
         info = self._info
         tokens = group[0].prompt[:trunk]
@@ -120,7 +128,8 @@ class Scoring:
                 if backlog + rows > max_rows:
                     entry = self._entry(min(max_rows, backlog - 1))
                     window = Window(entry, sample=False)
-                    (verdict,), timing = await self._client.step(info.numerics_id, [window], STEP_TIMEOUT)
+                    demand = self._scheduler.demand()
+                    (verdict,), timing = await self._client.step(info.numerics_id, [window], STEP_TIMEOUT, demand)
                     status = verdict.status
                     scores = list[list[float]]()
                 else:

@@ -8,7 +8,7 @@ from draftlane.speculation.plan import Observation
 
 @dataclass(slots=True)
 class Totals:
-    """Of one coordinator, over all its targets of one model."""
+    """One coordinator's counts, summed over all its targets of one model."""
 
     rounds: int = 0
     passes_run_ahead: int = 0
@@ -38,4 +38,5 @@ class Totals:
         self.holds_offered += sum(map(bool, seen.plan.offered))
         self.holds_kept += sum(map(bool, seen.plan.kept))
         self.target_network_ms += seen.step.network_ms
-        self.drafter_network_ms += hold.network_ms if (hold := seen.hold) else 0.0
+        if seen.hold:
+            self.drafter_network_ms += seen.hold.network_ms

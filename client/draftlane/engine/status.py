@@ -10,6 +10,7 @@ from draftlane.pricing.comparison import Standing
 from draftlane.protocol import ServiceInfo
 from draftlane.replicas.canary import Canary
 from draftlane.replicas.drafter import DrafterReplica
+from draftlane.rpc.discovery import Resolver
 
 _PRICED_DEPTH = 4
 _REASONS = {
@@ -21,7 +22,10 @@ _REASONS = {
 
 
 def describe(router: Router, model: str | None = None) -> dict[str, Any]:
-    """With a `model`, it leaves out the replicas and canaries that are known to be for another."""
+    """Makes the status page.
+
+    With a `model`, it leaves out the replicas and canaries that are known to be for another.
+    """
     pool = router.drafters
     loops = [loop for loop in router.loops.values() if model in (None, loop.target.model)]
     groups = pool.groups_of(model) if model else pool.groups
@@ -31,8 +35,9 @@ def describe(router: Router, model: str | None = None) -> dict[str, Any]:
         models = [each for each in pool.models_served_by(drafter) if model in (None, each)]
         if models or drafter.fault or not (model and loops):
             drafters.append(_drafter(drafter, models, router))
-    for rows, names in ((targets, router.names), *((drafters, group.names) for group in groups)):
-        rows += [_unused(name, "DNS gives no address for it") for name, found in names.addresses.items() if not found]
+    targets += _without_addresses(router.names)
+    for group in groups:
+        drafters += _without_addresses(group.names)
     canaries = [_canary(canary, each) for each, canary in pool.canaries.items() if model in (None, each)]
     return {
         "ready": bool(router.open_loops),
@@ -69,29 +74,47 @@ def _unused(address: str, reason: str) -> dict[str, Any]:
     return {"address": address, "attached": False, "in_use": False, "reason": reason}
 
 
+def _without_addresses(names: Resolver) -> list[dict[str, Any]]:
+    return [_unused(name, "DNS gives no address for it") for name, found in names.addresses.items() if not found]
+
+
 def _identity(info: ServiceInfo) -> dict[str, Any]:
-    return {name: getattr(info, name) for name in ("model", "revision", "quantization", "instance_id", "hardware")}
+    return {
+        "model": info.model,
+        "revision": info.revision,
+        "quantization": info.quantization,
+        "instance_id": info.instance_id,
+        "hardware": info.hardware,
+    }
 
 
 def _target(loop: EngineLoop) -> dict[str, Any]:
-    info = loop.target.info
-    client = loop.target.client
-    costs = loop.target.costs
+    target = loop.target
+    info = target.info
     if loop.fault:
-        return _unused(client.address, str(loop.fault))
+        return _unused(target.address, str(loop.fault))
     return {
-        **{"address": client.address, "attached": True, "in_use": not loop.refusal, "reason": loop.refusal},
+        "address": target.address,
+        "attached": True,
+        "in_use": not loop.refusal,
+        "reason": loop.refusal,
         **_identity(info),
-        **{"numerics_id": info.numerics_id, "inexact": info.inexact, "max_context": info.max_context},
-        **{"lanes": len(loop.scheduler), "free_pages": client.free_pages, "total_pages": info.total_pages},
-        **{"served_model_name": loop.target.model, "max_model_len": info.max_model_len},
-        **{"has_chat_template": info.has_chat_template, "chat_template_error": loop.target.encoder.template.fault},
-        "pass_ms": costs and costs.estimate(1),
+        "numerics_id": info.numerics_id,
+        "inexact": info.inexact,
+        "max_context": info.max_context,
+        "lanes": len(loop.scheduler),
+        "free_pages": target.state.free_pages,
+        "total_pages": info.total_pages,
+        "served_model_name": target.model,
+        "max_model_len": info.max_model_len,
+        "has_chat_template": info.has_chat_template,
+        "chat_template_error": target.encoder.template.fault,
+        "pass_ms": target.costs and target.costs.estimate(1),
     }
 
 
 def _drafter(drafter: DrafterReplica, models: list[str], router: Router) -> dict[str, Any]:
-    """The counts are over these models."""
+    """Describes a drafter replica, with its counts summed over these models."""
     if drafter.fault or not drafter.info:
         return _unused(drafter.address, str(drafter.fault))
     reason = _why_unused(drafter, models, router)
@@ -111,12 +134,12 @@ def _drafter(drafter: DrafterReplica, models: list[str], router: Router) -> dict
 
 
 def _why_unused(drafter: DrafterReplica, models: list[str], router: Router) -> str | None:
-    """From the last round of each of those models' targets."""
+    """Explains why the drafter got no hold in the last round of these models' targets. Returns None if it got one."""
     loops = [loop for loop in router.loops.values() if loop.scheduler and loop.target.model in models]
     whys = Counter(
         decision["why"]
         for loop in loops
-        for lane, decision in zip(loop.rounds.last_plan.lanes, decisions_of(loop.rounds.last_plan), strict=True)
+        for lane, decision in zip(loop.speculator.last_plan.lanes, decisions_of(loop.speculator.last_plan), strict=True)
         if loop.speculator.drafter_of(lane) is drafter
     )
     if whys["held"] or whys["drafted ahead"]:
@@ -127,9 +150,10 @@ def _why_unused(drafter: DrafterReplica, models: list[str], router: Router) -> s
         return "it is over three times as slow as another replica"
     if not drafter.ready:
         return "it is being timed again, after a late answer or a while without calls"
-    if (fusion := drafter.fusion) and loops and not any(loop.target.fusions.has(fusion) for loop in loops):
-        return "no target has its fusion yet"
-    if any(loop.rounds.last_plan.is_paused for loop in loops):
+    lacks = [loop.speculator.why_unsupplied(drafter) for loop in loops]
+    if lacks and all(lacks):
+        return lacks[0]
+    if any(loop.speculator.last_plan.is_paused for loop in loops):
         return "drafting lost time though it was priced to pay, so it is paused"
     if whys:
         return _REASONS[whys.most_common(1)[0][0]]

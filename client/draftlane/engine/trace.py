@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from draftlane.pricing.audit import Saving
 from draftlane.protocol import Timing
-from draftlane.speculation.plan import Observation, Overlapped, Plan
+from draftlane.speculation.plan import Overlapped, Plan, RoundReport
 
 FORMAT_VERSION = 1
 
@@ -38,26 +37,29 @@ def decisions_of(plan: Plan) -> list[dict[str, Any]]:
 
 
 def _call(timing: Timing, predicted_ms: float | None) -> dict[str, Any]:
-    parts = {"compute_ms": timing.compute_ms, "queue_ms": timing.queue_ms, "network_ms": timing.network_ms}
-    return {"predicted_ms": predicted_ms, "actual_ms": timing.total_ms, **parts}
+    return {
+        "predicted_ms": predicted_ms,
+        "actual_ms": timing.total_ms,
+        "compute_ms": timing.compute_ms,
+        "queue_ms": timing.queue_ms,
+        "network_ms": timing.network_ms,
+    }
 
 
 def _overlap(seen: Overlapped) -> dict[str, Any]:
-    counts = {name: getattr(seen, name) for name in ("lanes", "guesses", "depth", "hits", "waited_ms")}
-    return counts | {"actual_ms": seen.timing and seen.timing.total_ms}
+    return {
+        "lanes": seen.lanes,
+        "guesses": seen.guesses,
+        "depth": seen.depth,
+        "hits": seen.hits,
+        "waited_ms": seen.waited_ms,
+        "actual_ms": seen.timing and seen.timing.total_ms,
+    }
 
 
-def describe_round(
-    seen: Observation,
-    saving: Saving | None,
-    *,
-    lanes: int,
-    tokens: int,
-    ended: float,
-    pass_ms: float | None,
-    pricing_ms: float,
-) -> dict[str, Any]:
-    hold = seen.hold
+def describe_round(report: RoundReport, *, lanes: int, tokens: int, ended: float) -> dict[str, Any]:
+    seen = report.seen
+    saving = report.saving
     return {
         "format_version": FORMAT_VERSION,
         "time": ended,
@@ -70,9 +72,9 @@ def describe_round(
         "in_run": seen.is_in_run,
         "ran_ahead": seen.ran_ahead,
         "wall_ms": seen.wall_ms,
-        "pricing_ms": pricing_ms,
-        "step": _call(seen.step, pass_ms),
-        "hold": hold and _call(hold, seen.plan.hold_ms) | {"catch_up_tokens": seen.catch_up_tokens},
+        "pricing_ms": report.pricing_ms,
+        "step": _call(seen.step, report.pass_price_ms),
+        "hold": seen.hold and _call(seen.hold, seen.plan.hold_ms) | {"catch_up_tokens": seen.catch_up_tokens},
         "saving": saving and {"predicted_ms": saving.predicted_ms, "actual_ms": saving.actual_ms},
         "overlap": seen.overlapped and _overlap(seen.overlapped),
         "decisions": decisions_of(seen.plan),

@@ -28,7 +28,7 @@ BYTES_PER_MESSAGE = 256  # a template's work on one costs about as much as token
 
 @dataclass(frozen=True)
 class LaneFactory:
-    """A target as it was at one moment, so that all of a job's lanes have one numerics id."""
+    """Makes lanes for a target as it was at one moment, so that all of a job's lanes have one numerics id."""
 
     model: str
     info: ServiceInfo
@@ -37,14 +37,15 @@ class LaneFactory:
     async def open(
         self, requests: Sequence[Request], workers: Workers, owner: Owner, reserve: Callable[[int], None]
     ) -> list[Lane]:
-        """`reserve` hears how many tokens some lanes will hold before they are made, and may refuse by raising.
+        """Makes a lane for each request. The requests may differ only in their prompts, sampling, stops and limits.
 
-        The requests differ in nothing but their prompts, sampling, stops and limits.
+        `reserve` is told how many tokens some lanes will hold before they are made, and may refuse them by raising.
         """
         lanes: list[Lane] = []
         shared_format = None  # only a chat's depends on its prompt
-        for _, group in groupby(requests, key=lambda r: (id(r.prompt), id(r.stop), id(r.sampling), r.max_tokens)):
-            first, *_ = choices = self._with_defaults(list(group))
+        for _, group in groupby(requests, key=_identity):
+            choices = self._with_defaults(list(group))
+            first = choices[0]
             if lanes:
                 await asyncio.sleep(0)  # many tiny prompts add up
             read = partial(self._read, first, shared_format)
@@ -56,21 +57,22 @@ class LaneFactory:
         return lanes
 
     def tokens_of(self, request: Request, limit: int) -> list[int]:
-        """A prompt of far more than `limit` tokens is refused without being read."""
+        """Tokenises the request's prompt. One of far more than `limit` tokens is refused without being read."""
         prompt = request.prompt
         keep = request.truncate_prompt_tokens
         if keep == -1:
             keep = max(1, self.info.max_model_len - (request.max_tokens or 1))
-        terms: dict[str, Any] = {"add_special_tokens": request.add_special_tokens}
-        terms["keep"] = keep if keep and keep <= limit else None
+        encode = partial(
+            self.encoder.encode,
+            add_special_tokens=request.add_special_tokens,
+            keep=keep if keep and keep <= limit else None,
+        )
         if isinstance(prompt, str):
-            tokens = self.encoder.encode(prompt, limit, **terms)
-        elif len(tokens := [item for item in prompt if isinstance(item, int)]) < len(prompt):
-            if len(messages := [item for item in prompt if isinstance(item, Message)]) < len(prompt):
-                raise InvalidRequestError("a prompt must be text, a list of Message, or a list of token ids")
-            if request.structured_output and request.chat.callable_tools and not request.chat.must_call:
-                messages = with_format_instructions(messages, request.structured_output)
-            tokens = self.encoder.encode(messages, limit, request.chat, **terms)
+            tokens = encode(prompt, limit)
+        else:
+            tokens = [item for item in prompt if isinstance(item, int)]
+            if len(tokens) < len(prompt):
+                tokens = encode(_messages_of(request), limit, request.chat)
         return tokens[-keep:] if keep else tokens
 
     def check_ids(self, name: str, ids: Collection[int]) -> None:
@@ -79,18 +81,21 @@ class LaneFactory:
             raise InvalidRequestError(f"{name} token {token} is outside the vocabulary of {self.info.vocabulary_size}")
 
     def _with_defaults(self, choices: list[Request]) -> list[Request]:
+        """Fills in the model's own defaults for the fields that the caller left unset."""
         first = choices[0]
-        if not (given := {name: v for name, v in self.encoder.defaults.items() if name in first.model_defaults}):
+        given = {name: value for name, value in self.encoder.defaults.items() if name in first.model_defaults}
+        if not given:
             return choices
-        max_tokens = given.pop("max_tokens", None)
-        values: dict[str, Any] = {name: int(v) if name == "top_k" else v for name, v in given.items()}
-        terms: dict[str, Any] = {"sampling": replace(first.sampling, **values)}
-        terms |= {"max_tokens": int(max_tokens)} if max_tokens else {}
-        return [replace(each, **terms) for each in choices]
+        max_tokens = int(given.pop("max_tokens", 0)) or first.max_tokens
+        values: dict[str, Any] = {name: int(value) if name == "top_k" else value for name, value in given.items()}
+        sampling = replace(first.sampling, **values)
+        return [replace(each, sampling=sampling, max_tokens=max_tokens) for each in choices]
 
     def _read(self, request: Request, reply_format: ReplyFormat | None) -> tuple[list[int], ReplyFormat]:
+        """Tokenises and checks the prompt, and works out how its reply is to be constrained and parsed."""
         info = self.info
-        if not (tokens := self.tokens_of(request, info.max_model_len)):
+        tokens = self.tokens_of(request, info.max_model_len)
+        if not tokens:
             raise InvalidRequestError("the prompt is empty")
         if len(tokens) >= info.max_model_len:
             limit = (
@@ -98,24 +103,17 @@ class LaneFactory:
             )
             cause = f"the prompt has {len(tokens)} tokens, and with a reply it must fit {limit} {info.max_model_len}"
             raise PromptTooLongError(info.max_model_len, cause)
-        for name, ids in (
-            ("prompt", tokens),
-            ("logit_bias", request.sampling.logit_bias),
-            ("stop", request.stop_token_ids),
-        ):
-            self.check_ids(name, ids)
+        self.check_ids("prompt", tokens)
+        self.check_ids("logit_bias", request.sampling.logit_bias)
+        self.check_ids("stop", request.stop_token_ids)
         if not reply_format or request.is_chat:
             reply_format = ReplyFormat.of(request, tokens, self.encoder)
-        if (reply_format.constraint.grammar and not info.grammar_engine) or (
-            request.prompt_logprobs is not None and not info.scores_prompts
-        ):
-            raise InvalidRequestError(
-                "this target serves no schemas, forced tools or prompt log-probabilities: see its version and its log"
-            )
+        if reply_format.constraint.grammar and not info.grammar_engine:
+            raise InvalidRequestError("this target serves no schemas or forced tools, and its log says why")
         return self.encoder.compact(tokens), reply_format
 
     def _lanes(self, choices: Sequence[Request], prompt: list[int], reply_format: ReplyFormat) -> list[Lane]:
-        """The choices differ only in their numbers."""
+        """Makes the lanes of one prompt, whose requests differ only in their choice numbers."""
         first = choices[0]
         info = self.info
         encoder = self.encoder
@@ -144,8 +142,22 @@ class LaneFactory:
         return list(map(lane, choices))
 
 
+def _identity(request: Request) -> tuple[int, int, int, int | None]:
+    """The same for the choices of one prompt, which share these objects."""
+    return id(request.prompt), id(request.stop), id(request.sampling), request.max_tokens
+
+
+def _messages_of(request: Request) -> list[Message]:
+    messages = [item for item in request.prompt if isinstance(item, Message)]
+    if len(messages) < len(request.prompt):
+        raise InvalidRequestError("a prompt must be text, a list of Message, or a list of token ids")
+    if request.structured_output and request.chat.callable_tools and not request.chat.must_call:
+        return with_format_instructions(messages, request.structured_output)
+    return messages
+
+
 def work_bytes(request: Request) -> int:
-    """A measure of the work in reading it."""
+    """Estimates the work of reading a request, as the bytes of plain text that would take as long to tokenise."""
     if not request.is_chat:
         return request.schema_bytes + len(request.prompt)
     messages = [each for each in request.prompt if isinstance(each, Message)]

@@ -20,7 +20,7 @@ _MAX_FAILED_RESENDS = 8
 
 
 class Listener:
-    """What a lane knows of its job. This one stands for none."""
+    """What a lane knows of its job. This base class stands in while a lane has no job."""
 
     owner: tuple[str, str, str] = ("", "", "")  # the API key, the tenant and the job, by which a target is shared
     traceparent = ""
@@ -36,12 +36,15 @@ class Listener:
 
 @dataclass
 class Blame:
-    """Whether a lane may be what makes passes fail. Rows that some target has already computed are above suspicion."""
+    """Tracks whether a lane may be what makes passes fail.
+
+    Rows that some target has already computed are above suspicion.
+    """
 
     num_proven: int = 0  # tokens that have been through a pass
     suspect_until: int = 0  # its later rows up to here were in a pass that failed, so they must run alone
-    failed_passes: int = 0  # in a row, that had unproven rows of this lane
-    failed_resends: int = 0  # those that had only proven ones
+    failed_passes: int = 0  # consecutive passes that failed with unproven rows of this lane
+    failed_resends: int = 0  # passes that failed with only proven rows of it
 
     def note_success(self, num_tokens: int) -> None:
         if num_tokens > self.num_proven:
@@ -75,14 +78,14 @@ class Lane:
         info: ServiceInfo,
         grammar: Grammar | None = None,
     ) -> None:
-        """`info` is of the target that it was made for."""
+        """`info` describes the target that the lane is made for."""
         self.request = request
         self.numerics_id = info.numerics_id
         self.model = model
         self.grammar = grammar
         self.grammar_engine = info.grammar_engine
         self.forced: Sequence[int] = ()  # the next tokens, as far as its grammar leaves no choice
-        self.awaits_grammar = False  # its target is compiling that
+        self.awaits_grammar = False  # its target is compiling the grammar
         self.history = prompt
         self.output = output
         self.salt = salt_of(request.cache_salt)
@@ -95,7 +98,7 @@ class Lane:
         self.name = secrets.token_hex(4)  # for traces
         self.listener = Listener()
         self.blame = Blame()
-        self.wake: Callable[[], None] = lambda: None  # its engine loop, which may be idle
+        self.wake: Callable[[], None] = lambda: None  # wakes its engine loop, which may be idle
         self.done = False
 
     @property
@@ -104,7 +107,7 @@ class Lane:
 
     @property
     def is_scoring(self) -> bool:
-        """Some of its prompt's log-probabilities are still to come, so it can skip no row."""
+        """Whether some of the prompt's log-probabilities are still to come. Until then the lane can skip no row."""
         return self.request.prompt_logprobs is not None and len(self.output.prompt_logprobs) < self.prompt_length - 1
 
     def unscored_up_to(self, end: int) -> list[int]:
@@ -140,11 +143,15 @@ class Lane:
         return entry
 
     def commit(self, verdict: Verdict, window: Window) -> int:
-        """Takes the target's tokens one by one, as plain decoding would, up to the first that ends the reply."""
+        """Takes the target's tokens one by one, as plain decoding would, up to the first that ends the reply.
+
+        Returns how many it took.
+        """
         count = 0
         output = self.output
         while count < len(verdict.tokens) and not output.finish_reason:
-            self.history.extend([token := verdict.tokens[count]])
+            token = verdict.tokens[count]
+            self.history.extend([token])
             output.add(token, may_stop=self.output_length > self.sampling.min_tokens, is_last=not self.tokens_left)
             count += 1
         output.end_round(verdict, window, count)
@@ -154,8 +161,12 @@ class Lane:
         return count
 
     def suspect(self, num_tokens: int, error: BaseException) -> None:
-        """Its first `num_tokens` were to be cached by a pass that failed, or took the target down."""
-        (blame := self.blame).note_failure(num_tokens)
+        """Notes that the lane was in a pass that failed, or took the target down, and fails it if that keeps happening.
+
+        The pass would have brought the lane to `num_tokens` cached tokens.
+        """
+        blame = self.blame
+        blame.note_failure(num_tokens)
         if blame.failed_passes >= _MAX_FAILED_PASSES or blame.failed_resends >= _MAX_FAILED_RESENDS:
             count = max(blame.failed_passes, blame.failed_resends)
             self.fail(GenerationError(f"this request was in {count} failed passes in a row: {error}"))
@@ -175,7 +186,7 @@ class Lane:
         return self.history.tokens[: self.prompt_length]
 
     def tokens(self, start: int, end: int) -> list[int]:
-        """Of the reply."""
+        """The reply's tokens from `start` up to `end`."""
         return self.history.tokens[self.prompt_length + start : self.prompt_length + end]
 
     def chunk(self, start: int, end: int) -> Chunk:

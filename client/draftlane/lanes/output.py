@@ -14,7 +14,7 @@ from draftlane_proto.messages import Verdict, Window
 
 
 class Output:
-    """Indices count the reply's tokens."""
+    """Collects one lane's reply. Every index here counts the reply's tokens."""
 
     def __init__(
         self,
@@ -46,13 +46,13 @@ class Output:
         self.text = TextLog()
         self.reasoning = TextLog()
         self.calls: list[ToolCall] = []
-        self.call_tokens: list[int] = []  # that completed each
+        self.call_tokens: list[int] = []  # the index of the token that completed each call
         self.logprobs = LogprobTable()
         self.prompt_logprobs = LogprobTable()  # from the prompt's second token on
 
     @property
     def size_bytes(self) -> int:
-        """Roughly, and with the tokens' share of the lane's history, and of what the parser holds."""
+        """Estimates the reply's memory, with its share of the lane's history and the text that the parser holds."""
         packed = self.text.size_bytes + self.reasoning.size_bytes + self.logprobs.size_bytes
         return packed + (160 if self._parser.holds_text else 80) * len(self.text_offsets)
 
@@ -85,7 +85,7 @@ class Output:
             self.checks = self._parser.checks(self.text.between(0, len(self.text_offsets)))
 
     def end_round(self, verdict: Verdict, window: Window, count: int) -> None:
-        """After the first `count` of the verdict's tokens have been added."""
+        """Records a round's counts, after the first `count` of the verdict's tokens have been added."""
         if not self.rounds:
             self.cached_tokens = verdict.status.cached_tokens
         if verdict.logprobs:
@@ -95,5 +95,6 @@ class Output:
         hits, trials = hits_before_a_miss(window.drafts, verdict.tokens[:count])
         self.rounds += 1
         self.drafted += len(window.drafts) + len(window.leaves)
-        self.accepted += hits + (hits < trials and (hits, verdict.tokens[hits]) in window.leaves)
+        took_a_leaf = hits < trials and (hits, verdict.tokens[hits]) in window.leaves
+        self.accepted += hits + took_a_leaf
         self.rejected += trials - hits

@@ -1,4 +1,7 @@
-"""What a reply has for each token, in arrays, since objects would take fifteen times the memory."""
+"""Stores a reply's text and log-probabilities in arrays.
+
+An object for each token would take fifteen times the memory.
+"""
 
 from array import array
 from collections.abc import Iterable
@@ -7,7 +10,7 @@ from draftlane_proto.messages import TokenLogprobs
 
 
 class TextLog:
-    """The text that each token let out, which may lag it."""
+    """Records the text that each token released. That may lag the token, as when it ends in half a character."""
 
     def __init__(self) -> None:
         self._text = bytearray()

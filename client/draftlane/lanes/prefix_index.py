@@ -1,4 +1,4 @@
-"""Which prefixes one service has computed for this coordinator. Only a guess: a wrong one costs its lane a round."""
+"""Guesses which prefixes one service has cached for this coordinator. A wrong guess costs its lane one round."""
 
 from bisect import bisect_left
 from collections import OrderedDict
@@ -22,29 +22,34 @@ class PrefixIndex:
         return lane.salt, lane.history.hash_before((page + 1) * self._page_tokens)
 
     def _pages(self, lane: Lane) -> int:
-        """That it could take from others: its last token always needs a row."""
+        """The most pages that the lane could share with others. Its last token always needs a row of its own."""
         return (len(lane.history) - 1) // self._page_tokens if self._capacity else 0
 
     def held_for(self, lane: Lane) -> int:
+        """How many of the lane's first tokens the service is believed to have."""
         pages = range(self._pages(lane))
         return self._page_tokens * bisect_left(pages, True, key=lambda page: self._key(lane, page) not in self._known)
 
     def next_page(self, lane: Lane, cursor: CacheCursor) -> Key | None:
-        return self._key(lane, page) if (page := cursor.num_cached // self._page_tokens) < self._pages(lane) else None
+        """The key of the next shareable page that the lane will compute, if there is one."""
+        page = cursor.num_cached // self._page_tokens
+        return self._key(lane, page) if page < self._pages(lane) else None
 
     def note(self, lane: Lane, cursor: CacheCursor) -> None:
-        """After the service has acknowledged the cursor's tokens."""
-        if self._capacity and (pages := cursor.num_cached // self._page_tokens) > cursor.num_indexed_pages:
+        """Adds the lane's full pages, once the service has acknowledged them."""
+        pages = cursor.num_cached // self._page_tokens
+        if self._capacity and pages > cursor.num_indexed_pages:
             self._add(lane, range(cursor.num_indexed_pages, pages))
             cursor.num_indexed_pages = pages
 
     def note_release(self, lane: Lane, cursor: CacheCursor) -> None:
-        """The service evicts a lane's last pages first."""
+        """Orders a released lane's pages as the service evicts them, which is last page first."""
         self._add(lane, range(cursor.num_indexed_pages)[::-1])
 
     def _add(self, lane: Lane, pages: range) -> None:
         for page in pages:
-            self._known[key := self._key(lane, page)] = None
+            key = self._key(lane, page)
+            self._known[key] = None
             self._known.move_to_end(key)
         while len(self._known) > self._capacity:
             self._known.popitem(last=False)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from draftlane.abandonment import run_unless
+from draftlane.text.abandonment import run_unless
 from draftlane.turns import Owner, Turns
 
 Result = TypeVar("Result")
@@ -20,7 +20,10 @@ _MAX_REST_SECONDS = 0.1
 
 
 class Workers:
-    """A tiny job is quicker done than handed over. Each other size has a thread, so no job waits for a larger one."""
+    """Runs jobs on a thread for their size, so that none waits for a much larger one.
+
+    A tiny job runs on the event loop, since handing it over would take longer.
+    """
 
     def __init__(self) -> None:
         self._small = WorkerThread(rests=False)
@@ -45,7 +48,7 @@ class WorkerThread:
         self._most_rest_seconds = _MAX_REST_SECONDS if rests else 0.0
 
     async def run(self, owner: Owner, job: Callable[[], Result]) -> Result:
-        """If the caller is cancelled, the job ends at its next `stop_if_abandoned`."""
+        """Runs the job in its turn. If the caller is cancelled, the job ends at its next `stop_if_abandoned`."""
         loop = asyncio.get_running_loop()
         await self._turns.acquire(owner)
         started = loop.time()
@@ -65,7 +68,7 @@ class WorkerThread:
 
 
 def _without_locals_on_error(abandoned: threading.Event, job: Callable[[], Result]) -> Result:
-    """An error's frames would keep all that the job had built until the next full collection."""
+    """Runs the job, and clears an error's frames, which would keep all that the job built until a full collection."""
     try:
         return run_unless(abandoned, job)
     except BaseException as error:

@@ -1,1 +1,4 @@
-"""What drafting costs, what it is likely to yield, and how much to buy. No I/O and no clock: see docs/pricing.md."""
+"""What drafting costs, what it is likely to yield, and how much to buy.
+
+Nothing here does I/O or reads a clock. See docs/pricing-internals.md.
+"""

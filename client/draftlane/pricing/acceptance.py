@@ -6,20 +6,22 @@ from functools import cache
 from itertools import accumulate, pairwise
 from operator import mul
 
+from draftlane.pricing.constants import (
+    ACCEPTANCE_MEMORY,
+    AVERAGE_WEIGHT,
+    CONFIDENCE_BINS,
+    LEAST_TRIALS,
+    LONGEST_MATCH,
+    POOR_ACCEPTANCE,
+    PRIOR_ACCEPTANCE,
+)
 from draftlane_proto.sampling import MAX_DEPTH
 
-LONGEST_MATCH = 12
-_PRIOR_ACCEPTANCE = 0.7  # the acceptance that a drafter is credited with until there is evidence
-_BINS = 16
-_CONFIDENCES = tuple((index + 0.5) / _BINS for index in range(_BINS))
-_MEMORY = 0.999  # what is kept of the record with each new trial
-_POOR = 0.4
-_LEAST_TRIALS = 3  # before a record counts. Where holds are costly, one miss would end them until the next retry.
-_AVERAGE_WEIGHT = 12  # in trials, of the drafter's average in a lane's own estimate
+_CONFIDENCES = tuple((index + 0.5) / CONFIDENCE_BINS for index in range(CONFIDENCE_BINS))
 
 
 class Tally:
-    """Hits out of trials, with older ones counting for less."""
+    """Counts hits out of trials, with older ones counting for less."""
 
     __slots__ = "hits", "trials"
 
@@ -32,16 +34,16 @@ class Tally:
         self.trials = self.trials * keep + trials
 
     def estimate(self, prior: float, weight: float) -> float:
-        """The prior counts as `weight` trials."""
+        """The share of hits, with a prior that counts as `weight` trials."""
         return (self.hits + prior * weight) / (self.trials + weight)
 
 
 def confidence_bins(chances: Sequence[float]) -> list[int]:
-    """What a drafter says of each draft, given those before it, as a bin from 0 to _BINS - 1."""
+    """Turns a drafter's claims into a bin for each draft, by its chance given that those before it are accepted."""
     confidences = []
     before = 1.0
     for chance in chances:
-        confidences.append(int(_BINS * (chance / before)) if chance < 0.999 * before else _BINS - 1)
+        confidences.append(int(CONFIDENCE_BINS * (chance / before)) if chance < 0.999 * before else CONFIDENCE_BINS - 1)
         before = chance
     return confidences
 
@@ -52,19 +54,20 @@ def _powers(thousandths: int) -> list[float]:
 
 
 def looked_up_chances(record: Tally, depth: int) -> list[float]:
-    """A drafter that looks text up is right for one lane and useless for the next, so only the lane's record counts.
+    """The chances of a chain from a drafter that looks text up.
 
-    A new lane is worth a hold. Three misses end that on a CPU, until the record has faded.
+    Such a drafter is right for one lane and useless for the next, so only the lane's own record counts. A new lane is
+    worth a hold. On a CPU three misses end that, until the record has faded.
     """
     return _powers(int(1000 * record.estimate(0.5, 0.25)))[:depth]
 
 
 class DrafterChances:
-    """One drafter's record, for greedy lanes or for sampled ones. It learns by lane, and settles each round."""
+    """One drafter's record with one class of lanes. It learns from each lane's outcome, and settles once a round."""
 
     def __init__(self) -> None:
-        self._hits = [0.0] * _BINS  # by confidence
-        self._trials = [0.0] * _BINS  # by confidence
+        self._hits = [0.0] * CONFIDENCE_BINS  # by confidence
+        self._trials = [0.0] * CONFIDENCE_BINS  # by confidence
         self._lane_fit = Tally()  # a regression of outcomes on how far their lane's record stood from the average
         self._failed_at: float | None = None  # its average when it last lost time, until it does clearly better
         self._new_trials = 0
@@ -76,15 +79,18 @@ class DrafterChances:
         return self._failed_at is not None
 
     def for_lane(self, record: Tally, depth: int) -> list[float]:
-        """A lane's cached chances. Its own record counts only as far as such records have proved right: among lanes
-        that are alike it is noise, and uneven depths only add padding."""
+        """The chances of a lane's next chain, before that has been drafted.
+
+        The lane's own record counts only as far as such records have proved right. Among lanes that are alike it is
+        noise, and uneven depths only add padding.
+        """
         average = self.average
-        lead = (record.hits - average * record.trials) / (record.trials + _AVERAGE_WEIGHT)
+        lead = (record.hits - average * record.trials) / (record.trials + AVERAGE_WEIGHT)
         return _powers(int(1000 * (average + self._lane_share * lead)))[:depth]
 
     def learn(self, record: Tally, confidences: Sequence[int], hits: int, trials: int) -> None:
-        """`record` is the lane's, before this outcome."""
-        lead = (record.hits - self._mean * record.trials) / (record.trials + _AVERAGE_WEIGHT)
+        """Learns from one chain. `record` is the lane's own, as it stood before this outcome."""
+        lead = (record.hits - self._mean * record.trials) / (record.trials + AVERAGE_WEIGHT)
         self._lane_fit.add(lead * (hits - trials * self._mean), lead * lead * trials, 0.999)
         for confidence in confidences[:hits]:
             self._hits[confidence] += 1
@@ -93,8 +99,9 @@ class DrafterChances:
         self._new_trials += trials
 
     def settle(self) -> None:
-        if self._new_trials and sum(self._trials) >= _LEAST_TRIALS:
-            self._forget(max(0.8, _MEMORY**self._new_trials))
+        """Brings the estimates up to date with the outcomes that have been learnt since the last call."""
+        if self._new_trials and sum(self._trials) >= LEAST_TRIALS:
+            self._forget(max(0.8, ACCEPTANCE_MEMORY**self._new_trials))
             self._new_trials = 0
 
     def _forget(self, keep: float) -> None:
@@ -105,42 +112,48 @@ class DrafterChances:
     def _summarise(self) -> None:
         hits = sum(self._hits)
         trials = sum(self._trials)
-        mean = self._mean = (hits + 3 * _PRIOR_ACCEPTANCE) / (trials + 3)
+        mean = self._mean = (hits + 3 * PRIOR_ACCEPTANCE) / (trials + 3)
         # One standard error above it, so that an unlucky first hold is not also the last.
         self.average = min(0.999, mean + math.sqrt(mean * (1 - mean) / (trials + 20)))
         self._lane_share = max(0.0, min(1.0, self._lane_fit.estimate(0.25, 1)))
         if self._failed_at is not None and hits - self._failed_at * trials > 0.2 * (trials + 12):
             self._failed_at = None
         # confidence ** exponent is a first correction, for confidences that have too few outcomes of their own.
-        stated = (sum(map(mul, self._trials, _CONFIDENCES)) + 3 * _PRIOR_ACCEPTANCE) / (trials + 3)
+        stated = (sum(map(mul, self._trials, _CONFIDENCES)) + 3 * PRIOR_ACCEPTANCE) / (trials + 3)
         exponent = self._exponent = math.log(mean) / math.log(stated)
         bins = zip(self._hits, self._trials, _CONFIDENCES, strict=True)
         self._steps = [(hits + 10 * confidence**exponent) / (trials + 10) for hits, trials, confidence in bins]
 
     def calibrate(self, confidences: Sequence[int]) -> list[float]:
+        """The true chances of a chain, from the confidence bins of its drafts."""
         return list(accumulate(map(self._steps.__getitem__, confidences), mul))
 
     def learn_runner_up(self, *, right: bool) -> None:
         self._runners_up.add(right, 1, 0.995)
 
     def of_runners_up(self, chances: Sequence[float]) -> list[float]:
-        """For each draft of a chain with these chances: that the target gets to its place, and takes the runner-up."""
+        """For each draft of a chain with these chances, the chance that the target gets to its place and takes the
+        runner-up.
+        """
         share = self._runners_up.estimate(0.4, 10)
         return [(reached - passed) * share for reached, passed in pairwise([1.0, *chances])]
 
     def raw_confidence(self, chance: float) -> float:
-        """What this drafter would say of a draft with that true chance."""
+        """What this drafter would claim for a draft that has this true chance."""
         return float(min(1.0, chance) ** (1 / self._exponent))
 
     def reconsider(self, *, lost_time: bool) -> None:
         """Lets go of a poor record, so that the drafter gets another try. A good one is kept for when load falls."""
-        if self.average < _PRIOR_ACCEPTANCE:
-            self._failed_at = self._mean if lost_time and self._mean < _POOR else self._failed_at
+        if self.average < PRIOR_ACCEPTANCE:
+            self._failed_at = self._mean if lost_time and self._mean < POOR_ACCEPTANCE else self._failed_at
             self._forget(0.5 / max(0.5, sum(self._trials)))
 
 
 class CopyChances:
-    """By the length of the match behind a copy. Its first token is tested every round, with or without a row."""
+    """Learns how likely a copy is, by the length of the match behind it.
+
+    A copy's first token is tested every round, whether or not it had a row.
+    """
 
     def __init__(self) -> None:
         self._tallies = [Tally() for _ in range(LONGEST_MATCH + 1)]

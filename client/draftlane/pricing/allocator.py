@@ -7,9 +7,10 @@ from itertools import accumulate
 def allocate(
     chances: Sequence[Sequence[float]], mandatory_rows: int, pass_ms: Sequence[float], other_ms: float
 ) -> list[int]:
-    """How many draft rows each lane gets, for the most expected tokens a millisecond.
+    """Returns how many draft rows each lane should get, for the most expected tokens a millisecond.
 
-    Each lane's chances never rise. `other_ms` is the rest of the round. Every stage is tried, since F has steps.
+    Each lane's chances must never rise. `other_ms` is the rest of the round. Every number of rows is tried, since the
+    cost of a pass has steps.
     """
     flat = [chance for lane in chances for chance in lane]
     owners = [index for index, lane in enumerate(chances) for _ in lane]

@@ -2,30 +2,28 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal
 
 from draftlane.pricing.confidence import Spread
-
-Verdict = Literal["better", "worse", "undecided"]
-
-_LEAST_GAIN = 1.01  # two drafters that get no holds differ a little, and very steadily
-_LEAST_LANES = 6  # on each side, counting short ones as fractions
+from draftlane.pricing.constants import LEAST_CANARY_LANES
+from draftlane_proto.canary import CanaryVerdict, canary_verdict
 
 
 @dataclass(slots=True, eq=False)
 class LaneScore:
-    """A lane's rounds are alike, so the lane is the sample."""
+    """One lane's part in a trial. A lane's rounds are alike, so the lane is the sample and not the round."""
 
-    plain_ms: float = 0.0  # that its tokens would have taken with no drafts
-    spent_ms: float = 0.0  # that they would have taken if every lane had its drafter
+    plain_ms: float = 0.0  # what its tokens would have taken with no drafts
+    spent_ms: float = 0.0  # what they would have taken if every lane had its drafter
     hits: int = 0
     trials: int = 0
 
 
 @dataclass(frozen=True)
 class Standing:
+    """How the lanes on one side of a trial have done."""
+
     lanes: int
-    acceptance: float | None  # of the drafts that came after right ones, so it does not depend on the depth
+    acceptance: float | None  # among the drafts that came after right ones, so that it does not depend on the depth
     speed_up: float | None  # over plain decoding
     spread: Spread | None
 
@@ -39,7 +37,7 @@ class Standing:
         spread = Spread.of_clusters(errors, [each.spent_ms for each in scores])
         trials = sum(each.trials for each in scores)
         acceptance = sum(each.hits for each in scores) / trials if trials else None
-        is_enough = spread and spread.freedom >= _LEAST_LANES - 1
+        is_enough = spread and spread.freedom >= LEAST_CANARY_LANES - 1
         return cls(len(scores), acceptance, plain_ms / spent_ms, spread if is_enough else None)
 
 
@@ -57,12 +55,11 @@ class Comparison:
 
     @property
     def interval(self) -> list[float] | None:
-        """99%, since it is looked at again and again."""
+        """The 99% interval of that ratio. It is wider than usual, since it is looked at again and again."""
         ours = self.canary.spread
         theirs = self.current.spread
         return Spread.of_sum([ours, theirs]).around(self.ratio, 99) if ours and theirs and self.ratio else None
 
     @property
-    def verdict(self) -> Verdict:
-        low, high = self.interval or (1.0, 1.0)
-        return "better" if low > _LEAST_GAIN else "worse" if high < 1 / _LEAST_GAIN else "undecided"
+    def verdict(self) -> CanaryVerdict:
+        return canary_verdict(self.interval)

@@ -17,7 +17,7 @@ _TAILS = {95: (1.960, 2.372, 3.1), 99: (2.576, 4.917, 10.1)}
 
 
 def t_quantile(level: Level, freedom: float) -> float:
-    """Fractional degrees of freedom are interpolated in their reciprocal."""
+    """Student's two-sided quantile. Fractional degrees of freedom are interpolated in their reciprocal."""
     table = _QUANTILES[level]
     freedom = max(1.0, freedom)
     if freedom >= len(table):
@@ -37,7 +37,7 @@ class Spread:
 
     @classmethod
     def of_sum(cls, parts: Iterable["Spread"]) -> "Spread":
-        """Of independent errors, by Welch and Satterthwaite."""
+        """The spread of a sum of independent errors, by Welch and Satterthwaite."""
         parts = list(parts)
         variance = sum(each.variance for each in parts)
         doubt = sum(each.variance**2 / each.freedom for each in parts)
@@ -45,13 +45,15 @@ class Spread:
 
     @classmethod
     def of_clusters(cls, errors: Sequence[float], sizes: Sequence[float]) -> "Spread | None":
-        """Of a ratio of two sums, from what each independent cluster adds to its error. None for under about two.
+        """The spread of a ratio of two sums, from what each independent cluster adds to its error.
 
-        A large cluster pulls the ratio towards itself and so hides its own error, which dividing by 1 - share undoes.
+        Returns None for fewer than about two clusters. A large cluster pulls the ratio towards itself and so hides its
+        own error, which dividing by 1 - share undoes.
         """
         total = sum(sizes)
         shares = [size / total for size in sizes] if total else [1.0]
-        if (freedom := 1 / sum(share**2 for share in shares) - 1) < 0.75:
+        freedom = 1 / sum(share**2 for share in shares) - 1
+        if freedom < 0.75:
             return None
         return cls(sum(error**2 / (1 - share) for error, share in zip(errors, shares, strict=True)), freedom)
 
@@ -61,7 +63,7 @@ class Spread:
 
 
 def ratio_interval(ratios: Sequence[float]) -> list[float] | None:
-    """The 95% interval of the geometric mean of independent ratios. One gives none."""
+    """The 95% interval of the geometric mean of independent ratios, or None if there are fewer than two."""
     if len(ratios) < 2:
         return None
     spread = Spread(statistics.variance(map(math.log, ratios)) / len(ratios), len(ratios) - 1)

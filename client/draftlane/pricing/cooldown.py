@@ -1,8 +1,6 @@
-"""A drafter with low acceptance gets no holds, so its estimate never updates. It is retried after a cooldown."""
+"""Times the retries of a poor drafter. It gets no holds, so without a retry its estimate would never change."""
 
-TRIAL_SHARE = 0.0025  # of the time, at most, goes to tries that fail
-_LEAST_TRIAL_SHARE = TRIAL_SHARE / 4
-_LEAST_ROUNDS = 8
+from draftlane.pricing.constants import LEAST_COOLDOWN_ROUNDS, LEAST_TRIAL_SHARE, TRIAL_SHARE
 
 
 class Cooldown:
@@ -14,7 +12,7 @@ class Cooldown:
 
     @property
     def in_debt(self) -> bool:
-        """Holds have stopped before repaying their cost, as a marginal drafter's do again and again."""
+        """Whether holds have stopped before repaying their cost, as a marginal drafter's do again and again."""
         return self._rounds >= 2 and self._ms * self._trial_share < self.loss_ms
 
     def charge(self, net_ms: float) -> None:
@@ -23,12 +21,12 @@ class Cooldown:
         self.loss_ms = max(0.0, self.loss_ms + net_ms)
 
     def is_over_after(self, round_ms: float, *, held: bool) -> bool:
-        """Counts one round. A cooldown ends once the last try's loss is a small share of it."""
+        """Counts one round. The cooldown is over once the last try's loss is a small share of the time since."""
         self._ms, self._rounds = (0.0, 0) if held else (self._ms + round_ms, self._rounds + 1)
-        if self._rounds < _LEAST_ROUNDS or self._ms * self._trial_share < self.loss_ms:
+        if self._rounds < LEAST_COOLDOWN_ROUNDS or self._ms * self._trial_share < self.loss_ms:
             return False
         if self.loss_ms:
-            self._trial_share = max(_LEAST_TRIAL_SHARE, self._trial_share / 2)
+            self._trial_share = max(LEAST_TRIAL_SHARE, self._trial_share / 2)
         self.loss_ms = 0.0
         self._ms = 0.0
         self._rounds = 0

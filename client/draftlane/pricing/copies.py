@@ -1,11 +1,13 @@
 """The margin by which copies must beat plain decoding, when there are no other drafts."""
 
-_LEAST_MARGIN = 0.03  # for the time that looking them up takes, and the run that they may end
-_MEMORY = 0.98  # what is kept of the record with each round of copies
-_IDLE_MEMORY = 0.999  # and with each plan that buys none, so that a shortfall is tested again in the end
-_PRIOR_ROUNDS = 8
-_PRIOR_SHORTFALL = 0.02
-_MOST_SHORTFALL = 0.3  # of one round, either way, so that an accident counts for little
+from draftlane.pricing.constants import (
+    IDLE_SHORTFALL_MEMORY,
+    LEAST_COPY_MARGIN,
+    MOST_SHORTFALL,
+    PRIOR_SHORTFALL,
+    PRIOR_SHORTFALL_ROUNDS,
+    SHORTFALL_MEMORY,
+)
 
 
 class CopyMargin:
@@ -17,14 +19,16 @@ class CopyMargin:
 
     @property
     def value(self) -> float:
-        shortfall = (self._shortfalls + _PRIOR_ROUNDS * _PRIOR_SHORTFALL) / (self._rounds + _PRIOR_ROUNDS)
-        return _LEAST_MARGIN + max(0.0, shortfall)
+        shortfall = (self._shortfalls + PRIOR_SHORTFALL_ROUNDS * PRIOR_SHORTFALL) / (
+            self._rounds + PRIOR_SHORTFALL_ROUNDS
+        )
+        return LEAST_COPY_MARGIN + max(0.0, shortfall)
 
     def observe(self, *, expected_tokens: float, price_ms: float, tokens: int, ms: float) -> None:
         shortfall = ms / price_ms - tokens / expected_tokens
-        self._shortfalls = _MEMORY * self._shortfalls + max(-_MOST_SHORTFALL, min(_MOST_SHORTFALL, shortfall))
-        self._rounds = _MEMORY * self._rounds + 1
+        self._shortfalls = SHORTFALL_MEMORY * self._shortfalls + max(-MOST_SHORTFALL, min(MOST_SHORTFALL, shortfall))
+        self._rounds = SHORTFALL_MEMORY * self._rounds + 1
 
     def age(self) -> None:
-        self._shortfalls *= _IDLE_MEMORY
-        self._rounds *= _IDLE_MEMORY
+        self._shortfalls *= IDLE_SHORTFALL_MEMORY
+        self._rounds *= IDLE_SHORTFALL_MEMORY

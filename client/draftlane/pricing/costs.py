@@ -1,16 +1,13 @@
-"""F and H as they stand now: a calibrated table of compute, its drift, and the time on the wire and in the queue."""
+"""The costs of passes and holds as they stand now: a calibrated table, its drift, and the time in transit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
+from draftlane.pricing.constants import LEAST_MS, ROUTINE_BACKLOG, SLOW_DRAFTER_RATIO
 from draftlane.pricing.drift import Drift, Recent
 from draftlane.pricing.prices import interpolate
 from draftlane.protocol import Timing
-
-_LEAST_MS = 1e-3  # so that no rate divides by zero
-_RISE = 1.25
-_ROUTINE_BACKLOG = 8  # tokens a lane. Lanes that take turns at holds pay this again and again, so it is part of H.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +26,7 @@ class HoldTable:
 
     def compute(self, lanes: float, depth: int) -> float:
         by_lanes = {known: interpolate(by_depth, depth) for known, by_depth in self.compute_ms.items()}
-        return max(_LEAST_MS, interpolate(by_lanes, lanes))
+        return max(LEAST_MS, interpolate(by_lanes, lanes))
 
 
 class PassCosts:
@@ -47,7 +44,7 @@ class PassCosts:
 
     @property
     def call_ms(self) -> float:
-        """The part of F that the device waits for."""
+        """The part of a pass's price during which the device waits, and which running ahead saves."""
         return self._network.value + self._host.value
 
     @property
@@ -56,15 +53,14 @@ class PassCosts:
 
     def _compute(self, max_rows: int) -> list[float]:
         if len(self._compute_ms) != max_rows + 1:
-            self._compute_ms = [
-                max(_LEAST_MS, interpolate(self.table.compute_ms, rows)) for rows in range(max_rows + 1)
-            ]
+            self._compute_ms = [max(LEAST_MS, interpolate(self.table.compute_ms, rows)) for rows in range(max_rows + 1)]
         return self._compute_ms
 
     def estimate(self, rows: int) -> float:
         return interpolate(self.table.compute_ms, rows) * self._drift.level + self._transit_ms
 
     def current(self, max_rows: int) -> list[float]:
+        """The price of a pass for every number of rows up to `max_rows`."""
         compute = self._compute(max_rows)
         level = self._drift.level
         transit = self._transit_ms
@@ -81,7 +77,7 @@ class PassCosts:
         self._drift.age()
         if not has_prompt_rows:  # those skip the vocabulary, and would make every row look cheaper
             self._host.add(timing.compute_ms - timing.device_ms if timing.device_ms else 0.0)
-            self._drift.observe(rows, timing.compute_ms / max(_LEAST_MS, interpolate(self.table.compute_ms, rows)))
+            self._drift.observe(rows, timing.compute_ms / max(LEAST_MS, interpolate(self.table.compute_ms, rows)))
 
 
 class HoldCosts:
@@ -103,7 +99,7 @@ class HoldCosts:
     @property
     def has_risen(self) -> bool:
         table = self.table
-        return self.estimate(1, 1) > _RISE * (table.compute(1, 1) + table.queue_ms + table.network_ms)
+        return self.estimate(1, 1) > SLOW_DRAFTER_RATIO * (table.compute(1, 1) + table.queue_ms + table.network_ms)
 
     def compute_ms(self, lanes: int, depth: int) -> float:
         return self._look_up(lanes, depth) * self._drift.level
@@ -115,7 +111,10 @@ class HoldCosts:
         self._transit.add(timing.total_ms - timing.compute_ms)
 
     def current(self, lanes: int, max_depth: int, extra_ms: float = 0.0) -> list[list[float]]:
-        """Called once a round. `extra_ms` is added to every hold."""
+        """The price of a hold, by lanes and then by depth, with `extra_ms` added to each.
+
+        Call this once a round, since it also ages the corrections.
+        """
         compute = self._compute_ms
         compute += ([self.table.compute(k, d) for d in range(max_depth + 1)] for k in range(len(compute), lanes + 1))
         self._drift.age()
@@ -128,23 +127,26 @@ class HoldCosts:
         return hold_ms
 
     def observe(self, chain_lengths: list[int], catch_up_tokens: int, timing: Timing) -> None:
-        """Chains that ended early make a smaller hold than was charged, and are learnt as that smaller one."""
+        """Learns from a hold. If its chains ended early, it counts as the smaller hold that it turned out to be."""
         self.observe_transit(timing)
         if depth := max(chain_lengths, default=0):
             lanes = round(sum(chain_lengths) / depth)
             compute = self._compute_ms[lanes][depth]
             catch_up = catch_up_tokens * self.table.catch_up_ms
-            if catch_up_tokens <= _ROUTINE_BACKLOG * lanes:
+            if catch_up_tokens <= ROUTINE_BACKLOG * lanes:
                 catch_up = 0.0
             if catch_up < compute:  # otherwise it tells more about catching up than about holds
                 self._drift.observe((lanes, depth), timing.compute_ms / (compute + catch_up))
 
     def observe_timeout(self, late_ms: float) -> None:
-        """The hold took at least this much longer than its price."""
+        """Learns that a hold took at least this much longer than its price."""
         self._transit = Recent(self._transit.value + late_ms, samples=3)
 
     def observe_idle(self, timing: Timing) -> None:
-        """A one-draft hold outside the round. If it shared cores with a pass, its compute is up to three times high."""
+        """Learns from a one-draft hold outside the rounds.
+
+        If that shared cores with a pass, it took up to three times too long.
+        """
         self._transit = Recent(timing.total_ms - timing.compute_ms, samples=3)
         ratio = timing.compute_ms / self.table.compute(1, 1)
         self._drift.clamp_level(ratio / 3, ratio)

@@ -5,32 +5,26 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-Key = TypeVar("Key")
+from draftlane.pricing.constants import ENTRY_DOUBT, ENTRY_MEMORY, LEVEL_DOUBT, LEVEL_WANDER, SURPRISE, TIMING_NOISE
 
-# Variances of the logarithm of a cost.
-_NOISE = 0.05**2
-_ENTRY_DOUBT = 0.06**2
-_LEVEL_DOUBT = 0.3**2
-_LEVEL_WANDER = 0.01**2  # from one observation to the next
-_SURPRISE = 0.2
-_ENTRY_MEMORY = 0.99  # what is kept of a correction each round that it goes unvisited
+Key = TypeVar("Key")
 
 
 @dataclass(slots=True)
 class _Correction:
     log: float = 0.0
-    doubt: float = _ENTRY_DOUBT
+    doubt: float = ENTRY_DOUBT
 
 
 class Drift(Generic[Key]):
-    """cost = table[key] * level * correction[key].
+    """Models a cost as table[key] * level * correction[key].
 
-    An error is split between the two by how unsure each is, as in a Kalman filter. So a slow machine or a longer
-    context moves every entry, and a step that calibration missed moves only its own.
+    An error is split between the level and the correction by how unsure each is, as in a Kalman filter. So a slow
+    machine or a longer context moves every entry, and a step that calibration missed moves only its own.
     """
 
     def __init__(self) -> None:
-        self._level = _Correction(doubt=_LEVEL_DOUBT)
+        self._level = _Correction(doubt=LEVEL_DOUBT)
         self._entries: dict[Key, _Correction] = {}
         self._last_error = 0.0
 
@@ -42,32 +36,32 @@ class Drift(Generic[Key]):
         return [(key, math.exp(entry.log)) for key, entry in self._entries.items()]
 
     def observe(self, key: Key, ratio: float) -> None:
-        """`ratio` is the real cost over the table's."""
+        """Learns from one call, whose real cost was `ratio` times the table's."""
         level = self._level
         entry = self._entries.setdefault(key, _Correction())
         error = math.log(max(ratio, 1e-6)) - level.log - entry.log
-        level.doubt += _LEVEL_WANDER
+        level.doubt += LEVEL_WANDER
         # One surprise is an accident, and counts for little. Two alike are a change, and the smaller is believed.
-        repeated = error * self._last_error > 0 and min(abs(error), abs(self._last_error)) > _SURPRISE
-        limit = abs(self._last_error) if repeated else _SURPRISE
+        repeated = error * self._last_error > 0 and min(abs(error), abs(self._last_error)) > SURPRISE
+        limit = abs(self._last_error) if repeated else SURPRISE
         self._last_error = error
-        if repeated and entry.doubt < _ENTRY_DOUBT / 2:  # a well-known entry does not change alone
-            level.doubt = _LEVEL_DOUBT
-        total = level.doubt + entry.doubt + (0 if repeated else _NOISE)
+        if repeated and entry.doubt < ENTRY_DOUBT / 2:  # a well-known entry does not change alone
+            level.doubt = LEVEL_DOUBT
+        total = level.doubt + entry.doubt + (0 if repeated else TIMING_NOISE)
         for part in (level, entry):
             part.log += max(-limit, min(error, limit)) * part.doubt / total
-            if abs(error) <= _SURPRISE:  # a surprise leaves us no surer
+            if abs(error) <= SURPRISE:  # a surprise leaves us no surer
                 part.doubt *= 1 - part.doubt / total
 
     def clamp_level(self, low: float, high: float) -> None:
         self._level.log = math.log(max(low, min(self.level, high), 1e-6))
 
     def age(self) -> None:
-        """Once a round: corrections decay to the calibration, unless visits renew them."""
+        """Lets the corrections decay towards the calibration. Call this once a round."""
         for key, entry in list(self._entries.items()):
-            entry.log *= _ENTRY_MEMORY
-            entry.doubt += (_ENTRY_DOUBT - entry.doubt) * (1 - _ENTRY_MEMORY)
-            if abs(entry.log) < 0.002 and entry.doubt > _ENTRY_DOUBT / 2:
+            entry.log *= ENTRY_MEMORY
+            entry.doubt += (ENTRY_DOUBT - entry.doubt) * (1 - ENTRY_MEMORY)
+            if abs(entry.log) < 0.002 and entry.doubt > ENTRY_DOUBT / 2:
                 del self._entries[key]
 
 

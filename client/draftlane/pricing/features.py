@@ -3,30 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from draftlane.pricing.constants import MOST_IDLE_PASSES, MOST_IDLE_ROUNDS, RECOMPUTING_SHARE
 from draftlane.pricing.drift import Recent
 from draftlane.protocol import Timing
 
-_SPARE_SHARE = 0.25  # by which recomputed rows may lengthen a pass
-_MOST_IDLE_ROUNDS = 16  # for which features go on after a hold
-_MOST_IDLE_PASSES = 0.25  # that those features may cost
-
 
 class FeatureCosts:
-    """The fusion, and the bytes on the target's link. Plain decoding pays neither, so they are part of H, not of F."""
+    """Learns the cost of the fusion, and of the features' bytes on the target's link.
+
+    Plain decoding pays for neither, so both are part of the price of a hold, and not of a pass.
+    """
 
     def __init__(self) -> None:
-        self.row_ms = 0.0  # in a prompt
+        self.row_ms = 0.0  # the cost of one prompt row's feature
         self._share = Recent(0.0, samples=3)
 
     @property
     def share(self) -> float:
-        """Of a pass with no prompt."""
+        """How much longer features make a pass that has no prompt, as a share of that pass."""
         return self._share.value
 
     @property
     def idle_rounds(self) -> int:
-        """A lane that stops asking gets a gap, so it goes on for a while in case holds resume."""
-        return max(1, min(_MOST_IDLE_ROUNDS, int(_MOST_IDLE_PASSES / max(1e-6, self.share))))
+        """For how many rounds after its last hold a lane goes on asking for features, in case holds resume."""
+        return max(1, min(MOST_IDLE_ROUNDS, int(MOST_IDLE_PASSES / max(1e-6, self.share))))
 
     def take_out(self, step: Timing, usual_network_ms: float, *, rows: int, has_prompt_rows: bool) -> Timing:
         """Learns from a Step, and returns it as it would have been without features."""
@@ -45,12 +45,15 @@ class FeatureCosts:
 def rows_to_recompute(
     pass_ms: Sequence[float], rows: int, *, least: int, missing: int, catch_up_ms: float, gain_ms: float
 ) -> int:
-    """For a pass of `rows`: none, unless the gain repays all that is missing, at this pass's price for a row."""
+    """How many missing features to compute again in a pass that has `rows` so far.
+
+    That is none, unless the gain would repay computing all that are missing, at this pass's price for a row.
+    """
     most = min(missing, len(pass_ms) - 1 - rows)
     if most < 1:
         return 0
     count = min(least, most)
-    while count < most and pass_ms[rows + min(most, 2 * count)] <= (1 + _SPARE_SHARE) * pass_ms[rows]:
+    while count < most and pass_ms[rows + min(most, 2 * count)] <= (1 + RECOMPUTING_SHARE) * pass_ms[rows]:
         count = min(most, 2 * count)
     row_ms = max(0.0, pass_ms[rows + count] - pass_ms[rows]) / count
     return count if gain_ms > missing * (row_ms + catch_up_ms) else 0

@@ -3,19 +3,20 @@
 import math
 
 from draftlane.pricing.acceptance import Tally
-
-_PRIOR_TOKENS = 256  # the average reply, until some have ended
-_MEMORY = 0.97  # what is kept of the record with each reply
+from draftlane.pricing.constants import PRIOR_REPLY_TOKENS, REPLY_LENGTH_MEMORY
 
 
 class ReplyLengths:
     def __init__(self) -> None:
-        self._endings = Tally()  # before their limit, out of all tokens
+        self._endings = Tally()  # replies that ended before their limit, out of all tokens
 
     def observe(self, length: int, *, reached_limit: bool) -> None:
-        self._endings.add(not reached_limit, length, _MEMORY)
+        self._endings.add(not reached_limit, length, REPLY_LENGTH_MEMORY)
 
     def tokens_to_come(self, length: int, limit: int) -> float:
-        """`limit` is the most that it can still have. One that has outlasted the average is taken to be half done."""
-        average = max(length, 1 / self._endings.estimate(1 / _PRIOR_TOKENS, _PRIOR_TOKENS))
+        """Estimates the rest of a reply that has `length` tokens and may have `limit` more.
+
+        One that has outlasted the average is taken to be half done.
+        """
+        average = max(length, 1 / self._endings.estimate(1 / PRIOR_REPLY_TOKENS, PRIOR_REPLY_TOKENS))
         return -average * math.expm1(-limit / average)

@@ -1,4 +1,4 @@
-"""Decides whether to draft ahead during a pass, for which endings of its windows, and how deep."""
+"""Decides whether the drafter is to work during a pass, which endings of the windows it guesses at, and how deep."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from draftlane.pricing.acceptance import Tally
+from draftlane.pricing.constants import (
+    GUESS_AFTER_A_REJECTION,
+    GUESS_AFTER_ALL_ACCEPTED,
+    GUESS_PRIOR_TRIALS,
+    GUESSES_A_LANE,
+)
 from draftlane.pricing.prices import Prices
-
-_GUESSES_A_LANE = 1, 2, 4, 8, 16
-# That each guess in turn is right, given that those before it were not.
-_AFTER_A_REJECTION = (0.4, 0.25, 0.2)
-_AFTER_ALL_ACCEPTED = (0.7, 0.4, 0.25)
-_PRIOR_TRIALS = 10
 
 Candidate = tuple[float, int, int]
 """One guess: the chance that it is right, its lane, and how many drafts it takes to be accepted."""
@@ -20,14 +20,14 @@ Candidate = tuple[float, int, int]
 
 class GuessChances:
     def __init__(self) -> None:
-        self._tallies = [[Tally() for _ in priors] for priors in (_AFTER_A_REJECTION, _AFTER_ALL_ACCEPTED)]
+        self._tallies = [[Tally() for _ in priors] for priors in (GUESS_AFTER_A_REJECTION, GUESS_AFTER_ALL_ACCEPTED)]
 
     def by_rank(self, *, all_accepted: bool) -> list[float]:
         chances = []
         wrong = 1.0
-        priors = _AFTER_ALL_ACCEPTED if all_accepted else _AFTER_A_REJECTION
+        priors = GUESS_AFTER_ALL_ACCEPTED if all_accepted else GUESS_AFTER_A_REJECTION
         for tally, prior in zip(self._tallies[all_accepted], priors, strict=True):
-            chances.append(wrong * tally.estimate(prior, _PRIOR_TRIALS))
+            chances.append(wrong * tally.estimate(prior, GUESS_PRIOR_TRIALS))
             wrong -= chances[-1]
         return list(accumulate(chances, min))  # a guess is never had without those before it
 
@@ -42,7 +42,7 @@ class GuessChances:
 
 
 def rank_candidates(windows: Sequence[Sequence[float]], guesses: GuessChances) -> list[Candidate]:
-    """Likeliest first. `windows` has the chances of each lane's drafts."""
+    """Lists the possible guesses, likeliest first. `windows` has the chances of each lane's drafts."""
     rejected = guesses.by_rank(all_accepted=False)
     survived = guesses.by_rank(all_accepted=True)
     candidates = []
@@ -56,15 +56,15 @@ def rank_candidates(windows: Sequence[Sequence[float]], guesses: GuessChances) -
 
 @dataclass(frozen=True, slots=True)
 class OverlapInputs:
-    """A run of rounds like this one."""
+    """Describes a round, for pricing a long series of rounds that are like it."""
 
     prices: Prices
-    lanes: int  # that could draft ahead
+    lanes: int  # whose drafters can overlap
     decoding_lanes: int
     acceptance: float
     max_depth: int
     catch_up_ms: float
-    exposed_ms: Callable[[int, int], float]  # by guesses and depth: what drafting ahead adds to this round
+    exposed_ms: Callable[[int, int], float]  # by guesses and depth: what overlap adds to this round
 
     def rate(self, ready: float, held: float, depth: int, other_ms: float) -> float:
         """Tokens a millisecond, when so many lanes have a chain ready, and so many more get one from a hold."""
@@ -86,7 +86,10 @@ class OverlapInputs:
 
 
 def rate_to_beat(inputs: OverlapInputs, margin: float) -> float | None:
-    """That of the sequential loop. None if not even one sure guess for each lane would beat it."""
+    """The rate that overlap must beat, which is the sequential loop's plus the margin.
+
+    Returns None if even one sure guess for each lane would not beat it.
+    """
     held = [
         inputs.rate(0, lanes, depth, inputs.hold_ms(lanes, depth))
         for lanes in {math.ceil(inputs.lanes / part) for part in (1, 2, 4)}
@@ -106,13 +109,14 @@ def best_overlap(inputs: OverlapInputs, candidates: Sequence[Candidate], to_beat
     best = (0, 0)
     lanes = inputs.lanes
     hits = list(accumulate(chance for chance, _, _ in candidates))
-    for count in sorted({min(len(candidates), lanes * each) for each in _GUESSES_A_LANE}):
+    for count in sorted({min(len(candidates), lanes * each) for each in GUESSES_A_LANE}):
         ready = min(lanes, hits[count - 1])
         for depth in inputs.depths:
             exposed_ms = inputs.exposed_ms(count, depth)
             hold_ms = (1 - (ready / lanes) ** lanes) * inputs.hold_ms(lanes - ready, depth)
             holding = inputs.rate(ready, lanes - ready, depth, exposed_ms + hold_ms)
-            if (rate := max(holding, inputs.rate(ready, 0, depth, exposed_ms))) > to_beat:
+            rate = max(holding, inputs.rate(ready, 0, depth, exposed_ms))
+            if rate > to_beat:
                 to_beat = rate
                 best = (count, depth)
     return best

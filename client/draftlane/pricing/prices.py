@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Prices:
-    pass_ms: Sequence[float]  # F, by rows, up to the row limit
-    hold_ms: Sequence[Sequence[float]]  # H, by lanes and then by the deepest of them
-    overhead_ms: float  # O
-    call_ms: float | None = None  # the part of F that a target saves by running ahead; None if it does not
+    pass_ms: Sequence[float]  # by rows, up to the row limit
+    hold_ms: Sequence[Sequence[float]]  # by lanes, and then by the deepest of them
+    overhead_ms: float  # the rest of a round
+    call_ms: float | None = None  # the part of pass_ms that a target saves by running ahead; None if it does not
 
     def plain_ms(self, rows: int) -> float:
-        """A round with no drafts, made in the fastest way."""
+        """The time of a round with no drafts, made in the fastest way."""
         if self.call_ms is None:
             return self.pass_ms[rows] + self.overhead_ms
         return max(1e-3, self.pass_ms[rows] - self.call_ms)
@@ -24,7 +24,10 @@ class Prices:
 
 
 def interpolate(points: Mapping[int, float], x: float) -> float:
-    """From the two adjacent points, since costs bend. Past the last it keeps the slope of the table's upper half."""
+    """Interpolates between the two adjacent points, since costs bend.
+
+    Past the last point it keeps the slope of the table's upper half.
+    """
     xs = sorted(points)
     if x <= xs[0] or len(xs) == 1:
         return points[xs[0]]
@@ -39,13 +42,19 @@ def interpolate(points: Mapping[int, float], x: float) -> float:
 
 
 def observed_overhead(wall_ms: float, pass_ms: float, charged_hold_ms: float) -> float:
-    """Takes off the very H that paying charged. Any other estimate would leak hold time into O, and a larger O makes
-    every hold look better."""
+    """A round's time, less its pass and the very price that its hold was charged.
+
+    Any other estimate of the hold would leak its time into the overhead, and more overhead makes every hold look
+    better.
+    """
     return max(0.0, wall_ms - pass_ms - charged_hold_ms)
 
 
 def side_by_side(replicas: Sequence[tuple[int, Sequence[Sequence[float]]]]) -> Sequence[Sequence[float]]:
-    """H over several replicas, given as their lanes and own H. Each holds its share; the slowest sets the time."""
+    """The price of a hold that several replicas share, from each one's number of lanes and its own prices.
+
+    Each replica holds its share of the lanes, and the slowest sets the time.
+    """
     if len(replicas) < 2:
         return replicas[0][1] if replicas else []
     total = sum(lanes for lanes, _ in replicas)

@@ -13,7 +13,7 @@ from draftlane_proto.fusion import MAX_FEATURE_BYTES, Features
 from draftlane_proto.messages import Ahead, Chain, Guess, Hold, Outcome
 from draftlane_proto.sampling import MAX_DEPTH
 
-_LEAST_GAP = 8  # features. A head that lacks fewer drafts as well as ever.
+_LEAST_GAP = 8  # a head that lacks fewer features than this drafts as well as ever
 
 
 @dataclass(eq=False, slots=True)
@@ -21,8 +21,8 @@ class Assignment:
     """A lane's place on one drafter replica."""
 
     lane: Lane
-    cursor: CacheCursor | None = None  # until its first hold
-    cached_drafts: Sequence[int] = ()  # that the drafter has kept beyond the cursor
+    cursor: CacheCursor | None = None  # None until its first hold
+    cached_drafts: Sequence[int] = ()  # the drafts that the drafter has kept beyond the cursor
     is_refused: bool = False
     grammar_state: Literal["unsent", "sending", "sent", "refused"] = "unsent"
     # The features that a head lacked at the last hold, and that were not on their way: see Chain in drafter.proto.
@@ -35,7 +35,8 @@ class Assignment:
 
 
 class Assignments:
-    _info: ServiceInfo  # from `reset` on, like the next
+    # `reset` sets these two.
+    _info: ServiceInfo
     _prefixes: PrefixIndex
 
     def __init__(self, release: Callable[[Sequence[str]], None], features: FeatureStore) -> None:
@@ -50,13 +51,14 @@ class Assignments:
         return iter(self._all)
 
     def reset(self, info: ServiceInfo) -> None:
-        """For a new instance of the drafter."""
+        """Forgets all that the old instance of the drafter held."""
         self.release(self._all)
         self._info = info
         self._prefixes = PrefixIndex(info)
 
     def add(self, lane: Lane) -> Assignment:
-        self._all.add(assignment := Assignment(lane))
+        assignment = Assignment(lane)
+        self._all.add(assignment)
         return assignment
 
     def remove(self, assignments: Sequence[Assignment]) -> None:
@@ -80,12 +82,16 @@ class Assignments:
             self._release_keys(keys)
 
     def max_depth(self, assignment: Assignment) -> int:
-        """The deepest chain that the lane can use and this drafter can make. A block needs room for all of itself."""
+        """The deepest chain that the lane can use and this drafter can make.
+
+        A block head needs room for its whole block.
+        """
         if assignment.is_refused:
             return 0
         length = len(assignment.lane.history.tokens)
         info = self._info
-        if (room := info.max_model_len - length + 1) <= info.max_depth:
+        room = info.max_model_len - length + 1
+        if room <= info.max_depth:
             return 0
         return max(0, min(assignment.lane.max_length - length - 1, room, info.max_depth or MAX_DEPTH))
 
@@ -98,42 +104,57 @@ class Assignments:
         return self._features.bytes_of(assignment) // fusion.vector_bytes if (fusion := self._info.fusion) else 0
 
     def can_draft(self, assignment: Assignment) -> bool:
-        """A head needs the feature that came with the lane's last token."""
+        """Whether the drafter has all that it needs for a chain. A head needs the feature of the lane's last token."""
         fusion = self._info.fusion
         last = len(assignment.lane.history.tokens) - 1
         return not fusion or self._features.reaches(assignment, last, fusion.vector_bytes)
 
     def add_features(self, assignment: Assignment, digest: str, features: Sequence[Features]) -> None:
-        """Unless it has become another head since they were asked for."""
+        """Keeps features for the next hold, unless the drafter has become another head since they were asked for."""
         if assignment in self._all and self._info.fusion and self._info.fusion.digest == digest:
             self._features.add(assignment, features)
 
+    def claim_missing(self, assignment: Assignment, count: int) -> range:
+        """Returns the positions of the last `count` missing features, which the target is about to compute again."""
+        claimed = assignment.missing[-count:]
+        assignment.missing = assignment.missing[:-count]
+        return claimed
+
     def fill_call(
-        self, depths: Mapping[Assignment, int], floor: Callable[[Assignment], float], aheads: Mapping[Assignment, Ahead]
+        self,
+        depths: Mapping[Assignment, int],
+        min_chance: Callable[[Assignment], float],
+        guessing: Mapping[Assignment, Ahead],
     ) -> tuple[dict[Assignment, Hold], dict[Lane, int]]:
-        """Returns the holds and their catch-up. A lane whose new tokens do not fit only absorbs those that do."""
+        """Makes the holds of one Propose, and counts each lane's tokens of catch-up.
+
+        The lanes that lack least go first. If a lane's new tokens do not fit, it sends those that do and gets no chain.
+        """
         holds = {}
         catch_up = {}
         room = self._info.max_rows
         rows = {each: 1 + self._count_lacking(each)[0] for each in depths}
         for each in sorted(rows, key=rows.__getitem__):
-            if room > 0:
-                if not each.cursor:
-                    each.cursor = CacheCursor()
-                    each.cursor.assume_cached(self._prefixes.held_for(each.lane))
-                lane = each.lane
-                left_out = max(0, rows[each] - room)
-                each.cursor.rewind(len(lane.history) - 1)  # straight after a hold, its last token goes again
-                entry = lane.entry(each.cursor, lane.num_uncached(each.cursor) - left_out)
-                depth, ahead = (0, None) if left_out else (depths[each], aheads.get(each))
-                holds[each] = Hold(entry, depth, min_chance=floor(each), ahead=ahead)
-                catch_up[lane] = min(room, rows[each] + (len(ahead.drafts) if ahead else 0)) - 1
-                room -= catch_up[lane] + 1
+            if room <= 0:
+                break
+            lane = each.lane
+            if not each.cursor:
+                each.cursor = CacheCursor()
+                each.cursor.assume_cached(self._prefixes.held_for(lane))
+            each.cursor.rewind(len(lane.history) - 1)  # straight after a hold, the lane's last token goes again
+            left_out = max(0, rows[each] - room)
+            entry = lane.entry(each.cursor, lane.num_uncached(each.cursor) - left_out)
+            depth = 0 if left_out else depths[each]
+            guesses = None if left_out else guessing.get(each)
+            holds[each] = Hold(entry, depth, min_chance=min_chance(each), ahead=guesses)
+            catch_up[lane] = min(room, rows[each] + (len(guesses.drafts) if guesses else 0)) - 1
+            room -= catch_up[lane] + 1
         if fusion := self._info.fusion:
             self._fill_features(holds, catch_up, fusion.vector_bytes)
         return holds, catch_up
 
     def accept(self, assignment: Assignment, hold: Hold, chain: Chain, vocabulary_size: int) -> bool:
+        """Takes in the drafter's answer for one lane. Returns whether its chain can be used."""
         if not assignment.cursor:  # it was released meanwhile
             return False
         assignment.cursor.acknowledge(hold.entry, chain.status)
@@ -152,16 +173,21 @@ class Assignments:
         return all(_is_usable(each, hold.depth, vocabulary_size) for each in (chain.guesses if hold.ahead else [chain]))
 
     def _count_lacking(self, assignment: Assignment) -> tuple[int, int]:
-        """The tokens before the lane's last that it lacks, less its drafts that came true; and those drafts."""
+        """Counts the tokens that the drafter lacks, but for the lane's last, and its cached drafts that came true."""
         lane = assignment.lane
         drafts = assignment.cached_drafts
         tokens = assignment.lane.history.tokens
         held = assignment.cursor.num_cached if assignment.cursor else self._prefixes.held_for(lane)
-        cached = hits_before_a_miss(drafts, tokens[held : min(held + len(drafts), len(tokens) - 1)])[0] if drafts else 0
-        return max(0, len(tokens) - 1 - held - cached), cached
+        come_true = 0
+        if drafts:
+            come_true, _ = hits_before_a_miss(drafts, tokens[held : min(held + len(drafts), len(tokens) - 1)])
+        return max(0, len(tokens) - 1 - held - come_true), come_true
 
     def _fill_features(self, holds: Mapping[Assignment, Hold], catch_up: dict[Lane, int], vector_bytes: int) -> None:
-        """The latest go first, so that a lane drafts at once, and the rest follow with its later holds."""
+        """Adds waiting features to the holds.
+
+        The latest go first, so that a lane drafts at once, and the rest follow later.
+        """
         room = max(len(holds), min(self._info.max_rows, MAX_FEATURE_BYTES // vector_bytes))
         for index, each in enumerate(sorted(holds, key=self.num_features)):
             hold = holds[each]
@@ -169,12 +195,13 @@ class Assignments:
             had = self.num_features(each)
             count = room - (len(holds) - 1 - index)
             hold.features = self._features.take(each, end=hold.entry.end - 1, count=count, vector_bytes=vector_bytes)
-            room -= (taken := had - self.num_features(each))
+            taken = had - self.num_features(each)
+            room -= taken
             catch_up[each.lane] = max(catch_up[each.lane], min(backlog, taken))
 
 
 def _last_paid_draft(chain: Chain) -> int:
-    """The drafter has read none from there on."""
+    """The index of the chain's last draft that no grammar forced. The drafter has cached only those before it."""
     return max({0, *range(len(chain.tokens))}.difference(chain.free), default=0) if chain.free else -1
 
 

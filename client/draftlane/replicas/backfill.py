@@ -1,6 +1,5 @@
-"""A drafter that learns needs the whole of each finished reply, and holds have shown it only part."""
+"""Sends whole finished replies to a drafter that learns from them. Holds have shown it only a part of each."""
 
-import asyncio
 import contextlib
 
 from draftlane.errors import DraftlaneError
@@ -8,7 +7,7 @@ from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.lane import Lane
 from draftlane.protocol import ServiceInfo
 from draftlane.rpc.clients import DrafterClient
-from draftlane.tasks import Interrupter, cancel
+from draftlane.tasks import Interrupter, TaskSet
 from draftlane_proto.messages import Hold, Outcome
 
 _CALL_SECONDS = 10.0
@@ -16,16 +15,15 @@ _CLOSING_SECONDS = 2.0
 
 
 class Backfill:
-    """It sends the rest outside the rounds, and gives up on a reply if a call fails."""
+    """Sends the rest of each reply outside the rounds, and gives up on a reply if a call fails."""
 
     def __init__(self, client: DrafterClient, loss: Interrupter) -> None:
         self._client = client
         self._loss = loss
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet()
 
     def send(self, lane: Lane, cursor: CacheCursor, info: ServiceInfo) -> None:
-        self._tasks.add(task := asyncio.create_task(self._send(lane, cursor, info)))
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(self._send(lane, cursor, info))
 
     async def _send(self, lane: Lane, cursor: CacheCursor, info: ServiceInfo) -> None:
         try:
@@ -41,6 +39,5 @@ class Backfill:
             self._client.release([cursor.key])
 
     async def close(self) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
-            await cancel(*self._tasks)
+        await self._tasks.wait(_CLOSING_SECONDS)
+        await self._tasks.cancel()

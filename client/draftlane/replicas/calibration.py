@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class ServiceKey:
-    """What a table holds good for."""
+    """Identifies the service that a cost table was measured on."""
 
     model: str
     revision: str
@@ -65,11 +65,8 @@ class Calibration:
         for table in (each.table for each in loaded.drafters):
             curves += table.compute_ms.values() or [{}]
             times += table.catch_up_ms, table.queue_ms, table.network_ms
-        times += (
-            loaded.target.table.queue_ms,
-            loaded.target.table.network_ms,
-            *(ms for c in curves for ms in c.values()),
-        )
+        times += loaded.target.table.queue_ms, loaded.target.table.network_ms
+        times += (ms for curve in curves for ms in curve.values())
         if not all(curves) or not all(0 <= ms < 1e9 for ms in times):
             raise DraftlaneError(f"{path}: a table is empty, or a time is negative or not finite")
         return loaded

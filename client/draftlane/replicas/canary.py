@@ -32,7 +32,10 @@ class Canary:
     )
 
     def enter(self, *, began_before: bool) -> Entrant:
-        """At random, since clients that take turns could otherwise each land on one side."""
+        """Puts a lane on one side of the trial.
+
+        It draws at random, since clients that take turns could each land on one side.
+        """
         return Entrant(self, self._draws.random() < self.share, began_before)
 
     def score_of(self, entrant: Entrant) -> LaneScore:

@@ -1,4 +1,7 @@
-"""A disposable drafter. Whatever it does, its caller gets valid chains or none, and it is taken up again later."""
+"""One drafter replica.
+
+Whatever the drafter does, its caller gets valid chains or none, and it is taken up again later.
+"""
 
 import asyncio
 from collections import deque
@@ -23,22 +26,25 @@ from draftlane.replicas.features import FeatureStore
 from draftlane.replicas.fusions import FusionRelay
 from draftlane.replicas.grammars import GrammarRelay
 from draftlane.replicas.profiler import dummy_hold
+from draftlane.replicas.uploads import Delivery, Uploader
 from draftlane.rpc.clients import HOLD_TIMEOUT, CallTimedOutError, DrafterClient
-from draftlane.tasks import POLL_SECONDS, Interrupter, cancel
+from draftlane.tasks import POLL_SECONDS, Backoff, Interrupter, cancel
 from draftlane_proto.fusion import Fusion
 from draftlane_proto.messages import Ahead, Chain, Hold, Outcome
 
-_LATE_FACTOR = 3  # times its price, after which a hold is late
-_LATE_MS = 50  # more than that
-_UNPRICED_LATE_SECONDS = 1.0  # any other is late after 3 times the longest of the latest, plus this
+# A priced hold is late after _LATE_FACTOR times its price, plus _LATE_MS.
+_LATE_FACTOR = 3
+_LATE_MS = 50
+# A hold with no price is late after _LATE_FACTOR times the longest of the latest holds, plus this.
+_UNPRICED_LATE_SECONDS = 1.0
 _REMEMBERED_HOLDS = 16
-_MAX_PAUSE = 60.0
-# Of the time, at most, that re-timing keeps an idle drafter computing: if it has become slow, and otherwise.
-_RETIMING_SHARE = 0.002
+# Re-timing keeps an idle drafter computing for at most this share of the time.
+_RETIMING_SHARE = 0.002  # if it has become slow
 _ROUTINE_RETIMING_SHARE = 0.0002
 
 
 def require_compatible(drafter: ServiceInfo, target: ServiceInfo) -> None:
+    """Raises an error that names the cause if the drafter cannot draft for the target."""
     if cause := drafter.head_misfit(target):
         raise IncompatibleServiceError(f"the head ({drafter.model}) does not suit the target ({target.model}): {cause}")
     if not drafter.shares_tokens_with(target):
@@ -54,7 +60,7 @@ def require_compatible(drafter: ServiceInfo, target: ServiceInfo) -> None:
 class HoldResult:
     drafter: "DrafterReplica"
     chains: dict[Lane, Chain]
-    wasted: list[Lane]  # were asked for a chain, and got none that can be used
+    wasted: list[Lane]  # lanes that were asked for, and got no chain that can be used
     timing: Timing
     catch_up_by_lane: dict[Lane, int]  # tokens
 
@@ -64,7 +70,7 @@ class HoldResult:
 
     @property
     def catch_up_ms(self) -> float:
-        """Its share of the call's time, by the tables."""
+        """The part of the call's time that went on catching up, by the cost tables."""
         token_ms = costs.catch_up_ms if (costs := self.drafter.costs) else 0.0
         return min(self.timing.compute_ms, self.catch_up_tokens * token_ms)
 
@@ -79,7 +85,10 @@ class DrafterReplica:
         tables: CostTables | None,
         features: FeatureStore,
     ) -> None:
-        """`vet` raises if no target can use it. Without `tables` nothing is priced, so nothing is measured."""
+        """`vet` raises if no target can use the drafter.
+
+        Without `tables` nothing is priced, so its costs are not measured.
+        """
         self.address = client.address
         self.info: ServiceInfo | None = None
         self.costs: HoldCosts | None = None
@@ -92,9 +101,10 @@ class DrafterReplica:
         self._tables = tables
         self._loss = Interrupter()
         self._backfill = Backfill(client, self._loss)
-        self._grammars = GrammarRelay(client, self._loss)
+        self._uploader = Uploader(self._loss)
+        self._grammars = GrammarRelay(client, self._uploader)
         self._hold_seconds: deque[float] = deque(maxlen=_REMEMBERED_HOLDS)  # of the latest unpriced holds
-        self._pause = 0.0  # grows while its holds keep failing, so that it stalls streams ever more rarely
+        self._pause = Backoff(0.1)  # grows while its holds keep failing, so that it stalls streams ever more rarely
         self._background: asyncio.Task[None] | None = None
         self._health = asyncio.create_task(self._poll_health())
         self._holding: set[asyncio.Future[None]] = set()
@@ -103,20 +113,16 @@ class DrafterReplica:
 
     @property
     def ready(self) -> bool:
-        """It is not ready while it is being attached or re-timed, or holds would queue behind that."""
+        """Whether it can take a hold now. While it is being attached or timed, a hold would queue behind that work."""
         return not self.fault and (self._background is None or self._background.done())
 
     @property
-    def looks_up(self) -> bool:
-        return bool(self.info and self.info.learns)
-
-    @property
-    def drafts_ahead(self) -> bool:
+    def can_overlap(self) -> bool:
         return bool(self.info and self.info.drafts_ahead) and self.ready
 
     @property
     def skips_forced_text(self) -> bool:
-        """Its chains begin with that, at no cost to their depth."""
+        """Whether its chains begin with the text that a lane's grammar forces, at no cost to their depth."""
         return bool(self.info and self.info.grammar_engine and not self.info.fusion)
 
     @property
@@ -128,10 +134,11 @@ class DrafterReplica:
 
     def record_with(self, model: str) -> DrafterRecord:
         if model not in self._records:
-            self._records[model] = DrafterRecord(is_head=bool(self.fusion))
+            self._records[model] = DrafterRecord(may_have_gaps=bool(self.fusion))
         return self._records[model]
 
     async def attach(self) -> None:
+        """Checks the drafter, and times it if it is a new instance. Raises if it cannot be used."""
         try:
             info = await self._client.info()
             self._vet(info)
@@ -151,6 +158,7 @@ class DrafterReplica:
         log.info("drafter attached", address=self.address, model=info.model)
 
     def keep_trying(self, *, quietly: bool = False) -> None:
+        """Tries to attach the drafter in the background, until that works."""
         if not quietly:
             log.warning("drafting is off until the drafter is back", cause=str(self.fault))
         self._in_background(self._reattach())
@@ -162,19 +170,23 @@ class DrafterReplica:
             self.keep_trying()
 
     async def _poll_health(self) -> None:
-        """So that one which gets no holds is still seen to go, or to be replaced."""
+        """Calls Info every second, so that a drafter which gets no holds is still seen to go or to be replaced."""
         while True:
             await asyncio.sleep(POLL_SECONDS)
             try:
                 if self.ready and self.info:
-                    self._vet(info := await self._client.info())
+                    info = await self._client.info()
+                    self._vet(info)
                     if info.instance_id != self.info.instance_id:
                         raise DraftlaneError(f"the drafter at {self.address} has been replaced")
             except DraftlaneError as error:
                 self._suspend(error)
 
     def retime_if_idle(self) -> None:
-        """Only calls keep prices true, and a drafter that is too slow gets none. So it gets one, outside the round."""
+        """Times a small hold outside the rounds, if the drafter has had no call for a while.
+
+        Only calls keep prices true, and a drafter that was once too slow would never get another.
+        """
         if self.ready and self.costs:
             is_too_slow = any(record.too_slow for record in self._records.values())
             share = _RETIMING_SHARE if self.costs.has_risen or is_too_slow else _ROUTINE_RETIMING_SHARE
@@ -193,15 +205,18 @@ class DrafterReplica:
                     each.cursor = None
         self.assignments.remove(assignments)
 
-    def send_fusion(self, relay: FusionRelay) -> asyncio.Task[None] | None:
-        """Of a head, unless the target has it or it has only just been tried."""
+    def send_fusion(self, relay: FusionRelay) -> asyncio.Task[Delivery] | None:
+        """Has the relay send this head's fusion to its target. Returns the upload, if one is in progress."""
         if not self.fusion or self.fault:
             return None
         self._relays.add(relay)
         return relay.send(self.fusion, self._client)
 
     def send_grammar(self, assignment: Assignment, *, again: bool = False) -> None:
-        """Once, and `again` whenever the drafter says that it lacks it. If it is refused, the lane drafts without."""
+        """Sends the lane's grammar once, and `again` whenever the drafter says that it lacks it.
+
+        If the drafter refuses the grammar, it drafts for the lane without one.
+        """
         if not (self.info and self.info.grammar_engine and assignment.lane.grammar):
             return
 
@@ -219,43 +234,26 @@ class DrafterReplica:
         min_chance: float,
         price_ms: float | None,
         vocabulary_size: int,
-        aheads: Mapping[Assignment, Ahead] | None = None,
+        guessing: Mapping[Assignment, Ahead] | None = None,
     ) -> HoldResult | None:
-        """One Propose. A late or failed one is depth 0 for every lane."""
+        """Makes one Propose. Returns None if it is late or fails, and then no lane gets a draft from it.
+
+        A chain ends early once its chance falls under `min_chance`. `guessing` makes it an overlapped call.
+        """
         if self.fault or not self.info:
             return None
 
-        def floor(each: Assignment) -> float:
-            return self.chances_for(each.lane, has_gaps=each.has_gaps).raw_confidence(
-                0 if self.looks_up else min_chance
-            )
+        def stated_min_chance(each: Assignment) -> float:
+            return self.chances_for(each.lane, has_gaps=each.has_gaps).raw_confidence(min_chance)
 
-        holds, catch_up = self.assignments.fill_call(depths, floor, aheads or {})
-        timeout = HOLD_TIMEOUT
+        holds, catch_up = self.assignments.fill_call(depths, stated_min_chance, guessing or {})
         if self.costs and price_ms is not None:
             price_ms += sum(catch_up.values()) * self.costs.catch_up_ms
-            timeout = (_LATE_FACTOR * price_ms + _LATE_MS) / 1000
-        self._holding.add(finished := asyncio.get_running_loop().create_future())
-        try:
-            if price_ms is not None:
-                chains, timing = await self._propose(list(holds.values()), timeout)
-            elif answer := await self._propose_unpriced(list(holds.values())):
-                chains, timing = answer
-            else:
-                return None
-        except DraftlaneError as error:
-            if not (isinstance(error, CallTimedOutError) and self.costs and price_ms is not None):
-                self._suspend(error)
-            elif self.ready:
-                self.costs.observe_timeout(timeout * 1000 - price_ms)
-                self._in_background(self._retime(after_pause=True))
+        answer = await self._propose_in_time(list(holds.values()), price_ms)
+        if not answer or self.fault:  # meanwhile it may have been closed, or have failed another target's round
             return None
-        finally:
-            self._holding.remove(finished)
-            finished.set_result(None)
-        if self.fault:  # it was closed, or failed another loop, meanwhile
-            return None
-        self._pause = 0.0
+        chains, timing = answer
+        self._pause.reset()
         for each, chain in zip(holds, chains, strict=True):
             if chain.lacks_grammar:
                 self.send_grammar(each, again=True)
@@ -267,6 +265,28 @@ class DrafterReplica:
         wasted = [each.lane for each, hold in holds.items() if hold.depth and each.lane not in valid]
         return HoldResult(self, chains=valid, wasted=wasted, timing=timing, catch_up_by_lane=catch_up)
 
+    async def _propose_in_time(self, holds: list[Hold], price_ms: float | None) -> tuple[list[Chain], Timing] | None:
+        """Makes the call with a deadline that follows from its price. A late call raises that price."""
+        timeout = HOLD_TIMEOUT
+        if self.costs and price_ms is not None:
+            timeout = (_LATE_FACTOR * price_ms + _LATE_MS) / 1000
+        finished = asyncio.get_running_loop().create_future()
+        self._holding.add(finished)
+        try:
+            if price_ms is None:
+                return await self._propose_unpriced(holds)
+            return await self._propose(holds, timeout)
+        except DraftlaneError as error:
+            if not (isinstance(error, CallTimedOutError) and self.costs and price_ms is not None):
+                self._suspend(error)
+            elif self.ready:
+                self.costs.observe_timeout(timeout * 1000 - price_ms)
+                self._in_background(self._retime(after_pause=True))
+            return None
+        finally:
+            self._holding.remove(finished)
+            finished.set_result(None)
+
     async def _propose(self, holds: list[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         assert self.info
         try:
@@ -276,7 +296,10 @@ class DrafterReplica:
             self._last_call = asyncio.get_running_loop().time()
 
     async def _propose_unpriced(self, holds: list[Hold]) -> tuple[list[Chain], Timing] | None:
-        """None if it is much later than recent holds. It then goes on outside the rounds, in case it is only slow."""
+        """Makes a call that has no price, and returns None if it takes much longer than recent holds.
+
+        The call then goes on outside the rounds, in case the drafter is only slow.
+        """
         patience = _UNPRICED_LATE_SECONDS + _LATE_FACTOR * max(self._hold_seconds, default=0)
         call = asyncio.create_task(self._propose(holds, HOLD_TIMEOUT))
         try:
@@ -305,14 +328,13 @@ class DrafterReplica:
         self._background = asyncio.create_task(work)
 
     async def _back_off(self) -> None:
-        await asyncio.sleep(self._pause)
-        self._pause = min(_MAX_PAUSE, 2 * self._pause + 0.1)
+        await asyncio.sleep(self._pause.seconds)
+        self._pause.grow()
 
     async def _reattach(self) -> None:
         await self._back_off()
-        await AsyncRetrying(retry=retry_if_exception_type(DraftlaneError), wait=wait_exponential(0.1, max=2))(
-            self.attach
-        )
+        retrying = AsyncRetrying(retry=retry_if_exception_type(DraftlaneError), wait=wait_exponential(0.1, max=2))
+        await retrying(self.attach)
 
     async def _retime(self, *, after_pause: bool = False) -> None:
         if after_pause:
@@ -329,7 +351,10 @@ class DrafterReplica:
             self._client.release([cursor.key])
 
     async def close(self) -> None:
-        """Holds in flight end first: closing the channel would cancel the rounds that wait for them."""
+        """Closes the client once the holds in flight have ended.
+
+        Closing it sooner would cancel the rounds that wait for them.
+        """
         await cancel(self._health, self._background)
         self.fault = DraftlaneError("it has been removed")
         if self._holding:
@@ -339,5 +364,5 @@ class DrafterReplica:
             await relay.forget(self._client)
         self.assignments.release(self.assignments)
         await self._backfill.close()
-        await self._grammars.close()
+        await self._uploader.close()
         await self._client.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
 from draftlane.log import log
@@ -9,8 +10,12 @@ from draftlane.replicas.drafter import DrafterReplica
 from draftlane.replicas.target import TargetReplica
 from draftlane.rpc.discovery import Resolver
 
-Choice = tuple[list[DrafterReplica], list[DrafterReplica]]
-"""The replicas that keep a target's lanes, and those of them that take new ones."""
+
+class Choice(NamedTuple):
+    """The replicas of a group that one target's lanes may be on."""
+
+    keeping_lanes: list[DrafterReplica]
+    taking_lanes: list[DrafterReplica]  # those of them that take new lanes too
 
 
 class DrafterGroup:
@@ -35,12 +40,14 @@ class DrafterGroup:
         suited = [drafter for drafter in self if drafter.suits(target.info)]
         sound = [drafter for drafter in suited if not (drafter.fault or drafter.record_with(target.model).too_slow)]
         taking_lanes = [drafter for drafter in sound if drafter.listed]
-        return sound if taking_lanes else suited, taking_lanes  # with nowhere to go, a lane waits, and keeps its cache
+        # A lane with nowhere to go stays on its replica, and so keeps its cache there.
+        return Choice(sound if taking_lanes else suited, taking_lanes)
 
     async def start(self, *, strict: bool) -> None:
-        """Returns when each replica has been tried once. Those that failed are tried again in the background."""
+        """Tries each replica once. Those that fail are tried again in the background."""
         for address, name in (await self.names.refresh()).items():
-            self._replicas[address] = drafter = self._open(address, name)
+            drafter = self._open(address, name)
+            self._replicas[address] = drafter
             if error := await _failure_to_attach(drafter):
                 if strict and isinstance(error, IncompatibleServiceError):
                     raise error
@@ -49,11 +56,15 @@ class DrafterGroup:
             log.warning("drafting is off until DNS gives an address", name=empty[0])
 
     async def start_or_refuse(self) -> None:
-        """If it has names and no replica is usable, it raises the cause and is left empty."""
+        """Tries all the replicas together.
+
+        If the group has names and none of them is usable, it is emptied and this raises.
+        """
         try:
             self._replicas = {at: self._open(at, name) for at, name in (await self.names.refresh()).items()}
             errors = await asyncio.gather(*map(_failure_to_attach, self))
-            if (names := list(self.names.addresses)) and all(errors):
+            names = list(self.names.addresses)
+            if names and all(errors):
                 errors.sort(key=lambda error: not isinstance(error, IncompatibleServiceError))
                 raise next(filter(None, errors), ServiceUnavailableError(f"{', '.join(names)} has no address"))
         except BaseException:

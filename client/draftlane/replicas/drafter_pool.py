@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from draftlane.errors import InvalidRequestError, ModelRequiredError, ServiceUnavailableError
@@ -16,7 +16,7 @@ from draftlane.replicas.drafter_group import DrafterGroup
 from draftlane.replicas.features import FeatureStore
 from draftlane.replicas.target import TargetReplica
 from draftlane.rpc.transport import Transport
-from draftlane.tasks import POLL_SECONDS, cancel
+from draftlane.tasks import POLL_SECONDS, TaskSet, cancel
 
 # A round waits for its slowest hold. So a replica loses its lanes at 3 times the best one's price, and gets new ones
 # again under 2 times. The allowance keeps noise from deciding among very quick ones.
@@ -27,7 +27,10 @@ _UPLOAD_WAIT_SECONDS = 10.0
 
 
 class DrafterPool:
-    """A model uses the replicas of the default group that fit it, until a swap gives it a group of its own."""
+    """Holds every drafter replica.
+
+    A model uses those of the default group that fit it, until a swap gives it its own group.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class DrafterPool:
         self._default = self._group((), None)
         self._chosen: dict[str, DrafterGroup] = {}  # by model
         self._changing = asyncio.Lock()
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = TaskSet()
         self._watcher = asyncio.create_task(self._watch())
 
     def __iter__(self) -> Iterator[DrafterReplica]:
@@ -54,12 +57,12 @@ class DrafterPool:
 
     @property
     def groups(self) -> list[DrafterGroup]:
-        """Of all the models, each group once."""
+        """Every group that any model uses or has on trial, each once."""
         on_trial = (canary.group for canary in self.canaries.values())
         return list(dict.fromkeys([self._default, *self._chosen.values(), *on_trial]))
 
     def groups_of(self, model: str) -> list[DrafterGroup]:
-        """The model's drafter, and then its canary if it has one."""
+        """The group of the model's drafter, followed by that of its canary if it has one."""
         current = self._chosen.get(model, self._default)
         canary = self.canaries.get(model)
         return [current, canary.group] if canary else [current]
@@ -85,7 +88,8 @@ class DrafterPool:
         """
         async with self._changing:
             trials = self._canaries_named(names, model)
-            group = next((each.group for each in trials.values() if not any(d.fault for d in each.group)), None)
+            on_trial = (canary.group for canary in trials.values())
+            group = next((each for each in on_trial if not any(drafter.fault for drafter in each)), None)
             if not group:
                 group = self._group(names, model)
                 await self._start_or_refuse(group, model)
@@ -121,7 +125,7 @@ class DrafterPool:
         await cancel(self._watcher)
         for group in self.groups:
             group.clear()
-        await asyncio.gather(*self._closing)
+        await self._closing.wait()
 
     def _canaries_named(self, names: Sequence[str], model: str | None) -> dict[str, Canary]:
         return {
@@ -162,7 +166,7 @@ class DrafterPool:
         await self._send_fusions(group, self._models_for(group, model))
 
     def _models_for(self, group: DrafterGroup, model: str | None) -> list[str]:
-        """The models that a change to this group is for."""
+        """The models that a swap to this group, or a trial of it, applies to."""
         if model:
             return [model]
         if not group.names.addresses:
@@ -181,10 +185,14 @@ class DrafterPool:
             group.clear()
 
     async def _send_fusions(self, group: DrafterGroup, models: Sequence[str]) -> None:
-        """Before a head gets lanes, so that their prompts have features. A target that misses it is sent it later."""
+        """Uploads the heads' fusions before they get lanes, so that those lanes' prompts have features.
+
+        A target that misses its upload is sent the fusion later.
+        """
         targets = [target for target in self._targets() if target.model in models]
         pairs = [(drafter, target) for drafter in group for target in targets if drafter.suits(target.info)]
-        if uploads := [upload for drafter, target in pairs if (upload := drafter.send_fusion(target.fusions))]:
+        started = [drafter.send_fusion(target.fusions) for drafter, target in pairs]
+        if uploads := list(filter(None, started)):
             try:
                 await asyncio.wait(uploads, timeout=_UPLOAD_WAIT_SECONDS)
             except asyncio.CancelledError:
@@ -192,7 +200,7 @@ class DrafterPool:
                 raise
 
     def _group(self, names: Sequence[str], model: str | None) -> DrafterGroup:
-        """Each of its replicas must fit this model, or if there is none, any."""
+        """Makes a group whose replicas must each fit this model, or any model if none is named."""
         return DrafterGroup(self._transport.resolver(names), partial(self._open, model), self._remove)
 
     def _open(self, model: str | None, address: str, name: str) -> DrafterReplica:
@@ -200,10 +208,10 @@ class DrafterPool:
         return DrafterReplica(client, partial(self._vet, model), self._tables, self.features)
 
     def _remove(self, drafter: DrafterReplica) -> None:
-        self._closing.add(task := asyncio.create_task(drafter.close()))
-        task.add_done_callback(self._closing.discard)
+        self._closing.start(drafter.close())
 
     def _vet(self, model: str | None, info: ServiceInfo) -> None:
+        """Raises unless a drafter suits at least one target of the model."""
         if not (targets := [target.info for target in self._targets() if model in (None, target.model)]):
             raise ServiceUnavailableError("there is no target yet to check the drafter against")
         require_compatible(info, max(targets, key=info.suits))
@@ -223,7 +231,10 @@ class DrafterPool:
                 self._compare_prices(model)
 
     def _compare_prices(self, model: str) -> None:
-        """A slow canary loses its lanes like any replica, but a quick one takes none from the drafter in use."""
+        """Marks the replicas that are too slow beside the model's fastest.
+
+        A slow canary loses its lanes like any replica, but a quick one takes none from the drafter in use.
+        """
         best = math.inf
         for group in self.groups_of(model):
             prices = {
@@ -256,6 +267,6 @@ class TargetDrafters:
     def canary(self) -> Canary | None:
         return self._pool.canaries.get(self._target.model)
 
-    def chances_of(self, drafter: DrafterReplica) -> Sequence[DrafterChances]:
+    def chances_of(self, drafter: DrafterReplica) -> Collection[DrafterChances]:
         """All of a drafter's records of acceptance with this target's model."""
         return drafter.record_with(self._target.model).chances

@@ -9,7 +9,7 @@ MOST_BYTES = 128 * 2**20
 
 
 class FeatureStore:
-    """For all of a coordinator's lanes. Each has its own. When it is full, the one with most loses its oldest."""
+    """Keeps the features of all a coordinator's lanes. When it is full, the lane that has most loses its oldest."""
 
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:
         self.num_bytes = 0
@@ -21,6 +21,7 @@ class FeatureStore:
         return self._sizes[owner]
 
     def reaches(self, owner: Hashable, end: int, vector_bytes: int) -> bool:
+        """Whether one of the owner's runs of features ends just before position `end`."""
         return any(start + len(vectors) // vector_bytes == end for start, vectors in self._kept.get(owner, ())[::-1])
 
     def add(self, owner: Hashable, features: Iterable[Features]) -> None:
@@ -30,18 +31,18 @@ class FeatureStore:
             self._set(largest, self._kept[largest][1:])
 
     def take(self, owner: Hashable, *, end: int, count: int, vector_bytes: int) -> list[Features]:
-        """The latest `count` before position `end`."""
-        taken = list[Features]()
-        left = list[Features]()
+        """Removes and returns the owner's latest `count` features before position `end`."""
+        taken: list[Features] = []
+        left: list[Features] = []
         for position, vectors in reversed(self._kept.get(owner, ())):
-            last = max(0, min(len(vectors) // vector_bytes, end - position))
-            first = max(0, last - count)
-            count -= last - first
-            before, chosen, after = (
-                Features(position + start, vectors[start * vector_bytes : stop and stop * vector_bytes])
-                for start, stop in ((0, first), (first, last), (last, None))
-            )
-            taken += [chosen] if chosen.vectors else ()
+            stop = max(0, min(len(vectors) // vector_bytes, end - position))
+            start = max(0, stop - count)
+            count -= stop - start
+            before = Features(position, vectors[: start * vector_bytes])
+            chosen = Features(position + start, vectors[start * vector_bytes : stop * vector_bytes])
+            after = Features(position + stop, vectors[stop * vector_bytes :])
+            if chosen.vectors:
+                taken.append(chosen)
             left += [each for each in (after, before) if each.vectors]
         self._set(owner, left[::-1])
         return taken[::-1]

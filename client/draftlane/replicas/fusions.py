@@ -1,67 +1,86 @@
-"""Relays heads' fusions to one target, in the background. The services never call each other."""
+"""Relays heads' fusions to one target, and records which it holds. The services never call each other."""
 
 import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import aclosing
+from dataclasses import dataclass, field
+from functools import partial
 
-from draftlane.errors import DraftlaneError
 from draftlane.log import log
+from draftlane.replicas.uploads import Delivery, Uploader
 from draftlane.rpc.clients import DrafterClient
 from draftlane.rpc.target import TargetClient
-from draftlane.tasks import Interrupter, cancel
+from draftlane.tasks import Backoff, cancel
 from draftlane_proto.fusion import Fusion
 
-_LEAST_SECONDS = 30.0  # of an upload's deadline
-_LEAST_BYTES_A_SECOND = 2**22  # that an upload must manage
-_MAX_PAUSE = 60.0
+# An upload's deadline allows this long, plus the time that its bytes take at this rate.
+_LEAST_SECONDS = 30.0
+_LEAST_BYTES_A_SECOND = 2**22
+
+
+@dataclass
+class _Tries:
+    """Spaces out one head's uploads, so that heads which do not all fit the target cannot keep the link busy."""
+
+    pause: Backoff = field(default_factory=lambda: Backoff(0.25))
+    next_at: float = 0.0
 
 
 class FusionRelay:
-    def __init__(self, target: TargetClient, loss: Interrupter) -> None:
+    def __init__(self, target: TargetClient, uploader: Uploader) -> None:
         self._target = target
-        self._loss = loss
-        self._held: set[str] = set()
-        self._uploads: dict[DrafterClient, asyncio.Task[None]] = {}  # by where each comes from
-        self._pauses: dict[DrafterClient, tuple[float, float]] = {}  # the last one, and when it ends
+        self._uploader = uploader
+        self._held: set[str] = set()  # digests
+        self._uploads: dict[DrafterClient, asyncio.Task[Delivery]] = {}  # by the head that each comes from
+        self._tries: defaultdict[DrafterClient, _Tries] = defaultdict(_Tries)
 
     def has(self, fusion: Fusion) -> bool:
         return fusion.digest in self._held
 
+    def note_held(self, digests: Iterable[str]) -> None:
+        """Records fusions that the target says it has, perhaps from another coordinator."""
+        self._held.update(digests)
+
     def note_lack(self, digest: str) -> None:
         self._held.discard(digest)
-        self._target.fusion_digests.discard(digest)
 
     def note_restart(self) -> None:
-        self._held = set()
-        self._pauses = {}
+        self._held.clear()
+        self._tries.clear()
 
-    def send(self, fusion: Fusion, source: DrafterClient) -> asyncio.Task[None] | None:
-        """Unless the target has it. Pauses grow, so that heads which do not all fit cannot keep the link busy."""
-        if self.has(fusion) or fusion.digest in self._target.fusion_digests:
-            self._held.add(fusion.digest)
+    def send(self, fusion: Fusion, source: DrafterClient) -> asyncio.Task[Delivery] | None:
+        """Starts an upload, unless the target has the fusion, it is on its way, or the last try was too recent.
+
+        Returns the upload from this source that is in progress, if there is one.
+        """
+        if self.has(fusion):
             return None
         now = asyncio.get_running_loop().time()
-        (pause, ends_at) = self._pauses.get(source, (0.0, 0.0))
-        if now >= ends_at and all(task.get_name() != fusion.digest for task in self._uploads.values()):
-            self._pauses[source] = (pause := min(_MAX_PAUSE, 2 * pause + 0.25)), now + pause
-            self._uploads[source] = asyncio.create_task(self._upload(fusion, source), name=fusion.digest)
+        tries = self._tries[source]
+        is_on_its_way = any(upload.get_name() == fusion.digest for upload in self._uploads.values())
+        if now >= tries.next_at and not is_on_its_way:
+            tries.pause.grow()
+            tries.next_at = now + tries.pause.seconds
+            upload = self._uploader.send_later(partial(self._put, fusion, source), partial(self._end, fusion, source))
+            upload.set_name(fusion.digest)
+            self._uploads[source] = upload
         return self._uploads.get(source)
 
     async def forget(self, source: DrafterClient) -> None:
-        """Before it is closed."""
-        self._pauses.pop(source, None)
+        """Ends any upload from a head whose client is about to be closed."""
+        self._tries.pop(source, None)
         await cancel(self._uploads.pop(source, None))
 
-    async def close(self) -> None:
-        await cancel(*self._uploads.values())
-
-    async def _upload(self, fusion: Fusion, source: DrafterClient) -> None:
+    async def _put(self, fusion: Fusion, source: DrafterClient) -> None:
         timeout = _LEAST_SECONDS + fusion.weight_bytes / _LEAST_BYTES_A_SECOND
-        try:
-            async with self._loss.scope(), aclosing(source.fusion_weights(timeout)) as weights:
-                await self._target.put_fusion(fusion, weights, timeout)
+        async with aclosing(source.fusion_weights(timeout)) as weights:
+            await self._target.put_fusion(fusion, weights, timeout)
+
+    def _end(self, fusion: Fusion, source: DrafterClient, delivery: Delivery) -> None:
+        self._uploads.pop(source, None)
+        if delivery.has_arrived:
             self._held.add(fusion.digest)
             log.info("fusion sent", to=self._target.address, digest=fusion.digest, bytes=fusion.weight_bytes)
-        except DraftlaneError as error:
-            log.warning("the head gets no features until its fusion can be sent", cause=str(error))
-        finally:
-            self._uploads.pop(source, None)
+        elif delivery.error:
+            log.warning("the head gets no features until its fusion can be sent", cause=str(delivery.error))

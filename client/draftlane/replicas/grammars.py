@@ -2,37 +2,38 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from weakref import WeakValueDictionary
 
-from draftlane.errors import DraftlaneError, IncompatibleServiceError, InvalidRequestError, ServiceUnavailableError
+from draftlane.errors import DraftlaneError, InvalidRequestError
 from draftlane.lanes.lane import Lane
+from draftlane.replicas.uploads import Uploader
 from draftlane.rpc.clients import ServiceClient
-from draftlane.tasks import RETRY_SECONDS, Interrupter, cancel
 from draftlane.turns import Owner, Turns
 
-_MOST_CALLS = 16  # each holds one of the service's threads
-_FREE_SECONDS = 0.1  # of a service's time, that one call may take with no rest after it
+_MOST_CALLS = 16  # each call holds one of the service's threads
+_FREE_SECONDS = 0.1  # a call that takes no more of the service's time needs no rest after it
 
 
 class GrammarRelay:
     """Keys take turns, as do each key's tenants, so one that sends slow grammars mostly delays its own."""
 
-    def __init__(self, client: ServiceClient, loss: Interrupter) -> None:
-        """`loss` interrupts when the service is known to be lost."""
+    def __init__(self, client: ServiceClient, uploader: Uploader) -> None:
         self._client = client
-        self._loss = loss
+        self._uploader = uploader
         self._calls = Turns(_MOST_CALLS)
         self._turns_by_key: WeakValueDictionary[str, Turns] = WeakValueDictionary()
-        self._tasks: set[asyncio.Task[None]] = set()
 
     async def put(self, lane: Lane) -> None:
-        """A service that cannot be reached is no error here: it will say later that it lacks the grammar."""
-        key, tenant, _ = lane.listener.owner
-        try:
-            async with self._loss.scope():
-                await self._put_in_turn(lane, Owner(key, tenant))
-        except (ServiceUnavailableError, IncompatibleServiceError):
-            await asyncio.sleep(RETRY_SECONDS)
+        """Sends the lane's grammar, and raises if the service refuses it. A service that is down is no error here."""
+        delivery = await self._uploader.send(partial(self._put_in_turn, lane, _owner_of(lane)))
+        if delivery.refusal:
+            raise delivery.refusal
+
+    def put_later(self, lane: Lane, then: Callable[[DraftlaneError | None], None]) -> None:
+        """Sends the lane's grammar in the background, and then calls `then` with the refusal, if there was one."""
+        put = partial(self._put_in_turn, lane, _owner_of(lane))
+        self._uploader.send_later(put, lambda delivery: then(delivery.refusal))
 
     async def _put_in_turn(self, lane: Lane, owner: Owner) -> None:
         """After a slow call its key rests as long, so that no key can keep one of the service's processors busy."""
@@ -52,21 +53,7 @@ class GrammarRelay:
         finally:
             loop.call_later(max(0.0, seconds - _FREE_SECONDS), own_turns.release, owner)
 
-    def put_later(self, lane: Lane, then: Callable[[DraftlaneError | None], None]) -> None:
-        """`then` is called with any refusal."""
 
-        async def work() -> None:
-            refusal = None
-            try:
-                await self.put(lane)
-            except DraftlaneError as error:
-                refusal = error
-            finally:
-                then(refusal)
-
-        self._tasks.add(task := asyncio.create_task(work()))
-        task.add_done_callback(self._tasks.discard)
-
-    async def close(self) -> None:
-        await asyncio.sleep(0)  # a task that is cancelled before it starts would never call `then`
-        await cancel(*self._tasks)
+def _owner_of(lane: Lane) -> Owner:
+    key, tenant, _ = lane.listener.owner
+    return Owner(key, tenant)

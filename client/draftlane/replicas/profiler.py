@@ -30,12 +30,12 @@ Point = TypeVar("Point")
 
 
 def varied_tokens(cursor: CacheCursor, count: int, vocabulary_size: int) -> list[int]:
-    """Equal tokens would choose the same experts, and make further rows look cheap."""
+    """Makes up tokens that differ. Equal ones would choose the same experts, and make further rows look cheap."""
     return random.Random(f"{cursor.key} {cursor.sequence}").choices(range(max(2, vocabulary_size)), k=count)
 
 
 def dummy_entry(cursor: CacheCursor, tokens: int = 1, vocabulary_size: int = 2) -> Entry:
-    """Its salt changes from call to call, or the service would find its tokens cached."""
+    """Makes an entry to time. Its salt changes from call to call, or the service would find its tokens cached."""
     cursor.sequence += 1
     salt = f"{cursor.key} {cursor.sequence}".encode()
     return Entry(
@@ -51,7 +51,7 @@ def dummy_entry(cursor: CacheCursor, tokens: int = 1, vocabulary_size: int = 2) 
 
 
 def dummy_hold(cursor: CacheCursor, fusion: Fusion | None, depth: int, rows: int = 1, vocabulary_size: int = 2) -> Hold:
-    """A head's rows are features, and one more token follows them."""
+    """Makes a hold to time. A head's rows are features, and one more token follows them."""
     if not fusion:
         return Hold(dummy_entry(cursor, rows, vocabulary_size), depth)
     return Hold(dummy_entry(cursor, rows + 1), depth, features=[Features(0, bytes(rows * fusion.vector_bytes))])
@@ -65,7 +65,7 @@ class _CallTimer:
 
     @property
     def spent(self) -> float:
-        """As a share of the budget."""
+        """The share of the time budget that has been used."""
         return (asyncio.get_running_loop().time() - self._started) / self._seconds
 
     async def sweep(
@@ -93,11 +93,13 @@ class _CallTimer:
 
 
 def _never_falling(samples: dict[int, list[float]]) -> dict[int, float]:
-    """Noise only ever adds time, and more work never costs less, so a larger call's time bounds a smaller one's."""
-    sizes = sorted(samples, reverse=True)
-    return dict(
-        sorted(zip(sizes, accumulate((statistics.median_low(samples[size]) for size in sizes), min), strict=True))
-    )
+    """Takes each size's median time, and lowers it to that of any larger size.
+
+    Noise only ever adds time, and more work never costs less, so a larger call's time bounds a smaller one's.
+    """
+    largest_first = sorted(samples, reverse=True)
+    times = accumulate((statistics.median_low(samples[size]) for size in largest_first), min)
+    return dict(sorted(zip(largest_first, times, strict=True)))
 
 
 def _without_false_steps(samples: dict[int, list[float]], coarse: Iterable[int]) -> dict[int, list[float]]:
@@ -116,8 +118,9 @@ def _without_false_steps(samples: dict[int, list[float]], coarse: Iterable[int])
 
 
 async def measure_target(client: TargetClient, info: ServiceInfo, seconds: float) -> PassTable:
+    """Times passes of several sizes for about `seconds`."""
     lane_rows = min(_ROWS_A_LANE, info.max_context, info.page_tokens)
-    most = min(info.max_rows, max(1, client.free_pages // info.pages_for(1)) * lane_rows)
+    most = min(info.max_rows, max(1, info.free_pages // info.pages_for(1)) * lane_rows)
     cursors: defaultdict[int, CacheCursor] = defaultdict(CacheCursor)
 
     def window(cursor: CacheCursor, rows: int) -> Window:
@@ -131,27 +134,29 @@ async def measure_target(client: TargetClient, info: ServiceInfo, seconds: float
     samples: dict[int, list[float]] = defaultdict(list)
     try:
         await call(1)  # the first pass also pays for page faults
-        watch = _CallTimer(seconds)
-        await watch.sweep(call, sorted({min(rows, most) for rows in _COARSE_ROWS}), samples, least=6, until=0.3)
-        await watch.sweep(call, coarse := list(samples), samples)
-        await watch.sweep(call, [rows for rows in _FINE_ROWS if rows < max(samples)] * 2, samples)
-        await watch.sweep(call, sorted(samples) * (_REPEATS - 2), samples)
+        timer = _CallTimer(seconds)
+        await timer.sweep(call, sorted({min(rows, most) for rows in _COARSE_ROWS}), samples, least=6, until=0.3)
+        coarse = list(samples)
+        await timer.sweep(call, coarse, samples)
+        await timer.sweep(call, [rows for rows in _FINE_ROWS if rows < max(samples)] * 2, samples)
+        await timer.sweep(call, sorted(samples) * (_REPEATS - 2), samples)
     finally:
         client.release([cursor.key for cursor in cursors.values()])
-    return PassTable(compute_ms=_never_falling(_without_false_steps(samples, coarse)), **watch.transit)
+    return PassTable(compute_ms=_never_falling(_without_false_steps(samples, coarse)), **timer.transit)
 
 
 async def measure_drafter(client: DrafterClient, info: ServiceInfo, max_depth: int, seconds: float) -> HoldTable:
+    """Times holds of several widths and depths, and one with a backlog, for about `seconds`."""
     beyond = 1 + info.max_depth if info.fusion else 0  # a head's last token, and its block
     room = max(1, info.max_model_len - beyond)
     backlog_wire_ms = []
     deepest = max(1, min(info.max_depth or room, max_depth, room))
     backlog = min(_CATCH_UP_TOKENS, info.max_rows, room)
-    most = min(info.max_rows, max(1, client.free_pages // info.pages_for(deepest + beyond)))
+    most = min(info.max_rows, max(1, info.free_pages // info.pages_for(deepest + beyond)))
     cursors: defaultdict[int, CacheCursor] = defaultdict(CacheCursor)
 
     async def call(point: tuple[int, int]) -> Timing:
-        """Depth 0 stands for a one-draft hold with a backlog."""
+        """Times a hold of so many lanes and such a depth. Depth 0 stands for a one-draft hold with a backlog."""
         lanes, depth = point
         holds = [
             dummy_hold(cursors[lane], info.fusion, depth or 1, 1 if depth else backlog, info.vocabulary_size)
@@ -168,19 +173,19 @@ async def measure_drafter(client: DrafterClient, info: ServiceInfo, max_depth: i
     samples: dict[tuple[int, int], list[float]] = defaultdict(list)
     try:
         await call((1, 1))
-        watch = _CallTimer(seconds)
-        await watch.sweep(call, [(1, 0)], samples, least=1)
+        timer = _CallTimer(seconds)
+        await timer.sweep(call, [(1, 0)], samples, least=1)
         for index, lanes in enumerate((1, 4, 16, 8, 64)):
-            if index < 3 or watch.spent < 0.5:
-                await watch.sweep(call, grid([lanes], [1, deepest]), samples, least=2)
-        await watch.sweep(call, [*samples, *grid({lanes for lanes, _ in samples}, [2, 4])], samples)
-        await watch.sweep(call, sorted(samples) * (_REPEATS - 2), samples)
+            if index < 3 or timer.spent < 0.5:
+                await timer.sweep(call, grid([lanes], [1, deepest]), samples, least=2)
+        await timer.sweep(call, [*samples, *grid({lanes for lanes, _ in samples}, [2, 4])], samples)
+        await timer.sweep(call, sorted(samples) * (_REPEATS - 2), samples)
     finally:
         client.release([cursor.key for cursor in cursors.values()])
     with_backlog = statistics.median_low(samples.pop((1, 0)))
     if info.fusion:  # unlike tokens, features take time on the wire
-        with_backlog += max(0.0, statistics.median_low(backlog_wire_ms) - watch.transit["network_ms"])
+        with_backlog += max(0.0, statistics.median_low(backlog_wire_ms) - timer.transit["network_ms"])
     widths = sorted({lanes for lanes, _ in samples})
     table = {width: _never_falling({d: times for (k, d), times in samples.items() if k == width}) for width in widths}
     catch_up_ms = max(0.0, with_backlog - table[1][1]) / max(1, backlog - 1)
-    return HoldTable(compute_ms=table, catch_up_ms=catch_up_ms, **watch.transit)
+    return HoldTable(compute_ms=table, catch_up_ms=catch_up_ms, **timer.transit)

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections.abc import Callable
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
@@ -11,47 +12,80 @@ from draftlane.lanes.lane import Lane
 from draftlane.lanes.prefix_index import PrefixIndex
 from draftlane.log import log
 from draftlane.pricing.costs import PassCosts
-from draftlane.protocol import ServiceInfo, TokenizerFiles
+from draftlane.protocol import ReportListener, ServiceInfo, StateReport, TokenizerFiles
 from draftlane.replicas.calibration import CostTables, ServiceKey
 from draftlane.replicas.fusions import FusionRelay
 from draftlane.replicas.grammars import GrammarRelay
+from draftlane.replicas.uploads import Uploader
+from draftlane.rpc.clients import NO_DEMAND
 from draftlane.rpc.target import TargetClient
 from draftlane.tasks import Interrupter
 from draftlane.text.tokenizer import PromptEncoder
+from draftlane_proto.messages import Demand, Share
 
 
 class Encoders:
-    """One for all the replicas that sent the same files, since a large vocabulary takes over 100 MB."""
+    """Shares one encoder among the replicas that sent the same files, since a large vocabulary takes over 100 MB."""
 
     def __init__(self) -> None:
         self._known: WeakValueDictionary[tuple[bytes, str], PromptEncoder] = WeakValueDictionary()
 
     async def of(self, files: TokenizerFiles) -> PromptEncoder:
-        rest = files.chat_template, sorted(files.special_tokens.items()), files.eos_token_ids, files.control_tokens
-        key = (
-            hashlib.sha256(files.tokenizer_json).digest(),
-            repr([*rest, files.tool_chat_template, sorted(files.defaults.items())]),
-        )
-        return self._known.get(key) or self._known.setdefault(key, await asyncio.to_thread(PromptEncoder, files))
+        settings = [
+            files.chat_template,
+            files.tool_chat_template,
+            sorted(files.special_tokens.items()),
+            files.eos_token_ids,
+            files.control_tokens,
+            sorted(files.defaults.items()),
+        ]
+        key = hashlib.sha256(files.tokenizer_json).digest(), repr(settings)
+        if encoder := self._known.get(key):
+            return encoder
+        return self._known.setdefault(key, await asyncio.to_thread(PromptEncoder, files))
+
+
+class TargetState:
+    """What the target last said about itself. Only `update` writes it."""
+
+    def __init__(self) -> None:
+        self.free_pages = 0
+        self.draining = False
+        self.share = Share()
+
+    def update(self, report: StateReport) -> None:
+        self.free_pages = report.free_pages
+        if report.draining is not None:
+            self.draining = report.draining
+        if report.share is not None:
+            self.share = report.share
 
 
 class TargetReplica:
+    # The first `refresh` sets these three.
     info: ServiceInfo
     encoder: PromptEncoder
     prefixes: PrefixIndex
 
     def __init__(
-        self, client: TargetClient, tables: CostTables | None, encoders: Encoders, served_name: str | None
+        self,
+        open_client: Callable[[ReportListener], TargetClient],
+        tables: CostTables | None,
+        encoders: Encoders,
+        served_name: str | None,
     ) -> None:
-        """Usable after the first `refresh`. Without `tables` nothing is priced, so nothing is measured."""
-        self.client = client
+        """Without `tables` nothing is priced, so the target's costs are not measured."""
+        self.state = TargetState()
+        self.client = open_client(self.state.update)
+        self.address = self.client.address
+        self.costs: PassCosts | None = None
+        self.loss = Interrupter()  # breaks into every call that is made outside the rounds
+        self._uploader = Uploader(self.loss)
+        self.fusions = FusionRelay(self.client, self._uploader)
+        self.grammars = GrammarRelay(self.client, self._uploader)
         self._tables = tables
         self._encoders = encoders
         self._served_name = served_name
-        self.costs: PassCosts | None = None
-        self.loss = Interrupter()  # for every call that is made outside the rounds
-        self.fusions = FusionRelay(client, self.loss)
-        self.grammars = GrammarRelay(client, self.loss)
         self._subject: ServiceKey | None = None
         self._instance_id: str | None = None
 
@@ -64,41 +98,46 @@ class TargetReplica:
     def lane_factory(self) -> LaneFactory:
         return LaneFactory(self.model, self.info, self.encoder)
 
-    async def refresh(self) -> None:
-        """Asks who is at the address. It may have restarted, with other limits or another model."""
-        info = await self.client.info()
-        if not self._subject and self.client.draining:
-            raise ServiceUnavailableError(f"the target at {self.client.address} is draining")
+    async def refresh(self, demand: Demand = NO_DEMAND) -> None:
+        """Asks who is at the address. The target may have restarted, with other limits or another model."""
+        info = await self.client.info(demand)
+        if not self._subject and self.state.draining:
+            raise ServiceUnavailableError(f"the target at {self.address} is draining")
         if ServiceKey.of(info) != self._subject:
             if info.inexact:
-                log.warning(
-                    "the target is inexact: drafting and batching may change tokens", address=self.client.address
-                )
+                log.warning("the target is inexact: drafting and batching may change tokens", address=self.address)
             encoder = await self._encoders.of(await self.client.tokenizer())
             if cause := encoder.template.fault:
-                log.warning("the chat template cannot render a chat", address=self.client.address, cause=cause)
+                log.warning("the chat template cannot render a chat", address=self.address, cause=cause)
             self.costs = PassCosts(await self._tables.for_target(self.client, info)) if self._tables else None
             self.encoder = encoder
             self._subject = ServiceKey.of(info)
         self._take(info)
 
-    async def check(self) -> None:
-        """Safe beside a round, unlike `refresh`: it raises if the target is gone, or is not what it was."""
-        info = await self.client.info()
+    async def check(self, demand: Demand) -> None:
+        """Raises if the target is gone, or is not what it was. Unlike `refresh`, this is safe during a round."""
+        info = await self.client.info(demand)
         if replace(self.info, instance_id=info.instance_id) != info:
-            raise ServiceUnavailableError(f"the target at {self.client.address} has been replaced")
+            raise ServiceUnavailableError(f"the target at {self.address} has been replaced")
         self._take(info)
+
+    def can_continue(self, lane: Lane) -> bool:
+        """Whether this target would give the lane the same tokens as the one that it was made for."""
+        return (
+            lane.model == self.model
+            and lane.numerics_id == self.info.numerics_id
+            and (not lane.grammar or lane.grammar_engine == self.info.grammar_engine)
+            and lane.max_length <= self.info.max_model_len
+        )
+
+    async def close(self, last_demand: Demand = NO_DEMAND) -> None:
+        await self._uploader.close()
+        await self.client.close(last_demand)
 
     def _take(self, info: ServiceInfo) -> None:
         if info.instance_id != self._instance_id:
             self.prefixes = PrefixIndex(info)
             self.fusions.note_restart()
+        self.fusions.note_held(info.fusion_digests)
         self.info = info
         self._instance_id = info.instance_id
-
-    def can_continue(self, lane: Lane) -> bool:
-        is_same = (lane.model, lane.numerics_id) == (self.model, self.info.numerics_id)
-        is_same &= not lane.grammar or lane.grammar_engine == self.info.grammar_engine
-        return (
-            is_same and lane.max_length <= self.info.max_model_len and (self.info.scores_prompts or not lane.is_scoring)
-        )

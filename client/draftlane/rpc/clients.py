@@ -1,11 +1,10 @@
 """The coordinator's gRPC edge: one channel to one service."""
 
-import asyncio
 import contextlib
 import dataclasses
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,16 +12,11 @@ import grpc
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from draftlane.errors import DraftlaneError, IncompatibleServiceError, InvalidRequestError, ServiceUnavailableError
-from draftlane.protocol import ServiceInfo, Timing
+from draftlane.protocol import ReportListener, ServiceInfo, StateReport, Timing
 from draftlane.rpc.streams import CallStreams
+from draftlane.tasks import TaskSet
 from draftlane_proto.grammar import Grammar
-from draftlane_proto.messages import (
-    Chain,
-    Demand,
-    Entry,
-    Hold,
-    Share,
-)
+from draftlane_proto.messages import Chain, Demand, Entry, Hold, Share
 from draftlane_proto.options import channel_options
 from draftlane_proto.tls import Tls
 from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2, model_pb2_grpc
@@ -36,10 +30,11 @@ from draftlane_proto.wire import (
     share_from_wire,
 )
 
-HOLD_TIMEOUT = 10.0  # where there is no price to go by
+NO_DEMAND = Demand()  # of a caller that schedules no lanes
+HOLD_TIMEOUT = 10.0  # for a hold that has no price to set its deadline by
 _INFO_TIMEOUT = 5.0
 _GRAMMAR_TIMEOUT = 30.0
-_RELEASE_TIMEOUT = 60.0  # it waits behind a pass
+_RELEASE_TIMEOUT = 60.0  # a Release may have to wait behind a pass
 _MOST_UNRELEASED = 4096
 
 
@@ -79,14 +74,19 @@ retry_lost_connection = retry(
 class ServiceClient:
     role: ClassVar[str]
 
-    def __init__(self, address: str, tls: Tls | None = None, name: str | None = None) -> None:
-        """`name` is the HOST:PORT that `address` was found under, and is what the certificate must name."""
+    def __init__(
+        self,
+        address: str,
+        tls: Tls | None = None,
+        name: str | None = None,
+        on_report: ReportListener = lambda report: None,
+    ) -> None:
+        """`name` is the HOST:PORT that `address` was found under, and is what the certificate must name.
+
+        The client keeps no state of its service. It passes what each reply says of that to `on_report`.
+        """
         self.address = address
-        self.free_pages = 0  # as of the latest reply
-        self.draining = False  # as of the latest reply
-        self.share = Share()  # likewise
-        self.fusion_digests: set[str] = set()  # as of the latest Info
-        self.demand: Callable[[], Demand] = Demand  # a target's scheduler says what it wants in every call
+        self._on_report = on_report
         self._takes_streams = False
         if tls:
             options = [*channel_options(), ("grpc.ssl_target_name_override", name or address)]
@@ -94,12 +94,13 @@ class ServiceClient:
         else:
             self._channel = grpc.aio.insecure_channel(address, channel_options())
         self._model: Any = model_pb2_grpc.ModelServiceStub(self._channel)
-        self._releases: set[asyncio.Task[None]] = set()
+        self._releases = TaskSet()
         self._unreleased: deque[str] = deque(maxlen=_MOST_UNRELEASED)
-        self._samplings: dict[str, model_pb2.Sampling] = {}  # by lane key: many biases are slow to convert
+        self._samplings: dict[str, model_pb2.Sampling] = {}  # by lane key, since many biases are slow to convert
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
+        """Turns gRPC's status codes into this project's errors."""
         try:
             yield
         except grpc.aio.AioRpcError as error:
@@ -111,29 +112,27 @@ class ServiceClient:
             raise kind(f"the {self.role} at {self.address} {verb}: {' '.join(cause.split())}") from None
 
     @retry_lost_connection
-    async def info(self) -> ServiceInfo:
+    async def info(self, demand: Demand = NO_DEMAND) -> ServiceInfo:
+        """Asks who the service is. A target also notes the caller's `demand` for its cache."""
         with self.errors():
-            reply = await self._model.Info(
-                model_pb2.InfoRequest(demand=demand_to_wire(self.demand())), timeout=_INFO_TIMEOUT
-            )
+            reply = await self._model.Info(model_pb2.InfoRequest(demand=demand_to_wire(demand)), timeout=_INFO_TIMEOUT)
         if reply.role != model_pb2.Role.Value(f"ROLE_{self.role.upper()}"):
             raise IncompatibleServiceError(f"the service at {self.address} is not a {self.role}")
         if reply.stalled:
             raise ServiceUnavailableError(f"the {self.role} at {self.address} is stalled")
-        self.free_pages = reply.free_pages
-        self.draining = reply.draining
-        self.share = share_from_wire(reply.share)
+        share = share_from_wire(reply.share)
+        self._on_report(StateReport(free_pages=reply.free_pages, draining=reply.draining, share=share))
         self._takes_streams = reply.takes_streams
         if self._unreleased:
             self.release(list(self._unreleased))
             self._unreleased.clear()
-        self.fusion_digests = set(reply.fusion_digests)
         fields = {field.name: getattr(reply, field.name) for field in dataclasses.fields(ServiceInfo)}
         fields["fusion"] = fusion_from_wire(reply.fusion) if reply.HasField("fusion") else None
+        fields["fusion_digests"] = tuple(reply.fusion_digests)
         return ServiceInfo(**fields)
 
     async def put_grammar(self, grammar: Grammar, salt: bytes) -> float:
-        """Returns the seconds that the service spent on it."""
+        """Has the service compile a grammar, and returns the seconds that it spent on that."""
         request = model_pb2.PutGrammarRequest(grammar=grammar_to_wire(grammar), cache_salt=salt)
         with self.errors():
             try:
@@ -145,17 +144,18 @@ class ServiceClient:
         return float(reply.compute_ms) / 1000
 
     def release(self, keys: Sequence[str]) -> None:
-        """Sent in the background. If it is lost, it goes again when the service next answers Info."""
+        """Frees the lanes' pages in the background.
+
+        A call that is lost is sent again when the service next answers Info.
+        """
         for key in keys:
             self._samplings.pop(key, None)
-        task = asyncio.create_task(self._release(keys))
-        self._releases.add(task)
-        task.add_done_callback(self._releases.discard)
+        self._releases.start(self._release(keys))
 
     async def _release(self, keys: Sequence[str]) -> None:
         try:
             reply = await self._model.Release(model_pb2.ReleaseRequest(lane_keys=keys), timeout=_RELEASE_TIMEOUT)
-            self.free_pages = reply.free_pages
+            self._on_report(StateReport(free_pages=reply.free_pages))
         except (grpc.aio.AioRpcError, grpc.aio.UsageError):
             self._unreleased += keys
 
@@ -164,14 +164,14 @@ class ServiceClient:
         return bool(self._releases)
 
     async def releases_done(self, timeout: float | None = None) -> None:
-        if self._releases:
-            await asyncio.wait(self._releases, timeout=timeout)
+        await self._releases.wait(timeout)
 
-    async def close(self) -> None:
+    async def close(self, last_demand: Demand = NO_DEMAND) -> None:
+        """Sends a target the `last_demand`, or other coordinators would make way for an earlier one until it lapsed."""
         await self.releases_done(timeout=2)
-        if self.demand().coordinator_id:  # or other coordinators would make way for our last demand until it lapsed
+        if last_demand.coordinator_id:
             with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
-                await self._model.Info(model_pb2.InfoRequest(demand=demand_to_wire(self.demand())), timeout=0.2)
+                await self._model.Info(model_pb2.InfoRequest(demand=demand_to_wire(last_demand)), timeout=0.2)
         await self._channel.close()
 
     def _sampling_of(self, entry: Entry) -> model_pb2.Sampling:
@@ -179,14 +179,13 @@ class ServiceClient:
             self._samplings[entry.key] = sampling_to_wire(entry.sampling)
         return self._samplings[entry.key]
 
-    def _account(self, report: model_pb2.CallReport, started: float, asked: int, answered: int) -> Timing:
+    def _require_all_answered(self, asked: int, answered: int) -> None:
         if asked != answered:
             raise CallFailedError(f"the {self.role} at {self.address} answered for {answered} of {asked} lanes")
-        return self.take_report(report, started)
 
-    def take_report(self, report: model_pb2.CallReport, started: float) -> Timing:
-        self.free_pages = report.free_pages
-        self.draining = report.draining
+    def take_report(self, report: model_pb2.CallReport, started: float, share: Share | None = None) -> Timing:
+        """Passes on what a reply says of the service's state, and returns the timing of its call."""
+        self._on_report(StateReport(free_pages=report.free_pages, draining=report.draining, share=share))
         total_ms = (time.monotonic() - started) * 1000
         return Timing(total_ms, report.queue_ms, report.compute_ms, report.device_ms, report.features_ms)
 
@@ -203,6 +202,7 @@ class DrafterClient(ServiceClient):
         return CallStreams(self._drafter.Propose, self._drafter.ProposeStream)
 
     async def fusion_weights(self, timeout: float) -> AsyncGenerator[bytes, None]:
+        """Streams the weights of a head's fusion, in pieces."""
         call = self._drafter.GetFusion(drafter_pb2.GetFusionRequest(), timeout=timeout)
         try:
             with self.errors():
@@ -214,9 +214,11 @@ class DrafterClient(ServiceClient):
     async def propose(self, instance_id: str, holds: Sequence[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         started = time.monotonic()
         request = propose_request((hold, self._sampling_of(hold.entry)) for hold in holds)
+        call = self._proposals if self._takes_streams else self._drafter.Propose
         with self.errors():
-            reply = await (self._proposals if self._takes_streams else self._drafter.Propose)(request, timeout=timeout)
+            reply = await call(request, timeout=timeout)
         if reply.report.instance_id != instance_id:
             raise IncompatibleServiceError(f"the drafter at {self.address} has been replaced")
         chains = list(map(chain_from_wire, reply.chains))
-        return chains, self._account(reply.report, started, len(holds), len(chains))
+        self._require_all_answered(len(holds), len(chains))
+        return chains, self.take_report(reply.report, started)

@@ -1,4 +1,4 @@
-"""From a service's name to its replicas. gRPC would keep to one address, and never look the name up again."""
+"""Finds a service's replicas in DNS. gRPC by itself would keep to one address, and never look the name up again."""
 
 import asyncio
 import socket
@@ -11,7 +11,7 @@ _LOOKUP_SECONDS = 5.0
 
 
 async def look_up(name: str) -> list[str]:
-    """The addresses of a HOST:PORT. A name with no record has none; if DNS itself fails, this raises OSError."""
+    """Returns the addresses of a HOST:PORT, or none if the name has no record. Raises OSError if DNS itself fails."""
     host, port = split_address(name)
     try:
         async with asyncio.timeout(_LOOKUP_SECONDS):
@@ -28,14 +28,14 @@ async def look_up(name: str) -> list[str]:
 
 
 class Resolver:
-    """The names that one role was given. While DNS is down, each keeps its last answer."""
+    """Tracks the addresses behind some names. While DNS is down, each name keeps its last answer."""
 
     def __init__(self, names: Sequence[str], look_up: Callable[[str], Awaitable[list[str]]]) -> None:
         self._look_up = look_up
         self.addresses: dict[str, list[str]] = {name: [] for name in names}
 
     async def refresh(self) -> dict[str, str]:
-        """Returns every address, with a name that it has."""
+        """Looks every name up again. Returns each address, with a name that it was found under."""
         answers = await asyncio.gather(*map(self._look_up, self.addresses), return_exceptions=True)
         for name, answer in zip(list(self.addresses), answers, strict=True):
             if isinstance(answer, list):

@@ -23,7 +23,7 @@ async def deadline(seconds: float) -> AsyncIterator[None]:
 
 
 async def try_write(stream: Any, request: object) -> bool:
-    """A failed write does not say why, and a unary call will."""
+    """Writes a request, and returns whether that worked. A failed write gives no cause, but a unary call will."""
     try:
         await stream.write(request)
     except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
@@ -32,7 +32,7 @@ async def try_write(stream: Any, request: object) -> bool:
 
 
 class CallStreams:
-    """A stream carries one call at a time, so calls side by side open one each."""
+    """A pool of open streams for one method. A stream carries one call at a time, so concurrent calls take one each."""
 
     def __init__(self, unary: Any, streaming: Any) -> None:
         self.unary = unary
@@ -40,7 +40,7 @@ class CallStreams:
         self._idle: dict[Any, asyncio.TimerHandle] = {}
 
     async def __call__(self, request: object, timeout: float) -> Any:
-        """Fails as the unary call would."""
+        """Makes one call. It raises the same errors as the unary method would."""
         stream = self.take(timeout)
         reply = None
         try:
@@ -51,6 +51,7 @@ class CallStreams:
             self.put_back(stream, is_quiet=bool(reply))
 
     def take(self, timeout: float) -> Any:
+        """Returns an idle stream that will outlive the timeout, or opens a new one."""
         while self._idle:
             stream, closing = self._idle.popitem()
             closing.cancel()
@@ -60,7 +61,10 @@ class CallStreams:
         return self._streaming(timeout=_LIFE_SECONDS + timeout)
 
     def put_back(self, stream: Any, *, is_quiet: bool) -> None:
-        """`is_quiet`: every reply has been read. Otherwise a late one would answer the next call."""
+        """Keeps the stream for another call if it `is_quiet`, which means that every reply has been read.
+
+        Otherwise it is closed, since a late reply would be taken for the next call's.
+        """
         if is_quiet:
             self._idle[stream] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close, stream)
         else:

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from draftlane.protocol import RunReply, Timing, TokenizerFiles
-from draftlane.rpc.clients import ConnectionLostError, ServiceClient, retry_lost_connection
+from draftlane.rpc.clients import NO_DEMAND, ConnectionLostError, ServiceClient, retry_lost_connection
 from draftlane.rpc.streams import CallStreams, deadline, try_write
 from draftlane_proto.fusion import Fusion
-from draftlane_proto.messages import Entry, Outcome, Status, Verdict, Window
+from draftlane_proto.messages import Demand, Entry, Outcome, Status, Verdict, Window
 from draftlane_proto.trees import Branch
 from draftlane_proto.v1 import model_pb2, target_pb2, target_pb2_grpc
 from draftlane_proto.wire import (
@@ -55,7 +55,7 @@ class TargetClient(ServiceClient):
         )
 
     async def put_fusion(self, fusion: Fusion, weights: AsyncIterator[bytes], timeout: float) -> None:
-        """The target may answer before it has them all."""
+        """Uploads a head's fusion. The target may answer before it has all the weights."""
         call = self._target.PutFusion(timeout=timeout)
         try:
             with self.errors():
@@ -68,23 +68,35 @@ class TargetClient(ServiceClient):
         finally:
             call.cancel()
 
-    def step_request(self, numerics_id: str, windows: Sequence[Window], **fields: Any) -> target_pb2.StepRequest:
-        on_wire = [window_to_wire(window, self._sampling_of(window.entry)) for window in windows]
-        demand = demand_to_wire(self.demand())
-        return target_pb2.StepRequest(numerics_id=numerics_id, windows=on_wire, demand=demand, **fields)
+    def step_request(
+        self, numerics_id: str, windows: Sequence[Window], demand: Demand, passes: int = 0, leaving: Sequence[str] = ()
+    ) -> target_pb2.StepRequest:
+        return target_pb2.StepRequest(
+            numerics_id=numerics_id,
+            windows=[window_to_wire(window, self._sampling_of(window.entry)) for window in windows],
+            demand=demand_to_wire(demand),
+            run_ahead=passes,
+            leaving=leaving,
+        )
 
     def open_run(self, timeout: float) -> "RunStream":
         return RunStream(self, self._steps, timeout)
 
-    async def step(self, numerics_id: str, windows: Sequence[Window], timeout: float) -> tuple[list[Verdict], Timing]:
-        """Not retried here: whether to repeat a Step depends on whether it may have crashed the target."""
+    async def step(
+        self, numerics_id: str, windows: Sequence[Window], timeout: float, demand: Demand = NO_DEMAND
+    ) -> tuple[list[Verdict], Timing]:
+        """Has the target make one pass.
+
+        A failed Step is not retried here, since only the caller knows whether it may have crashed the target.
+        """
         started = time.monotonic()
-        request = self.step_request(numerics_id, windows)
+        request = self.step_request(numerics_id, windows, demand)
         with self.errors():
             reply = await self._steps(request, timeout=timeout)
         verdicts = list(map(verdict_from_wire, reply.verdicts))
-        self.share = share_from_wire(reply.share)
-        return verdicts, self._account(reply.report, started, len(windows), len(verdicts))
+        self._require_all_answered(len(windows), len(verdicts))
+        share = share_from_wire(reply.share) if demand.coordinator_id else None
+        return verdicts, self.take_report(reply.report, started, share)
 
     async def score(
         self, numerics_id: str, entry: Entry, branches: Sequence[Branch], timeout: float
@@ -98,7 +110,8 @@ class TargetClient(ServiceClient):
             reply = await self._target.Score(request, timeout=timeout)
         status = status_from_wire(reply.status)
         asked = len(branches) if status.outcome is Outcome.OK else 0
-        timing = self._account(reply.report, started, asked, len(reply.scores))
+        self._require_all_answered(asked, len(reply.scores))
+        timing = self.take_report(reply.report, started)
         return status, [list(each.logprobs) for each in reply.scores], timing
 
 
@@ -117,17 +130,22 @@ class RunStream:
 
     @property
     def is_old(self) -> bool:
-        """Then the run must end, since a stream has a deadline."""
+        """Whether the stream's deadline is so near that the run must end."""
         return bool(self._stream.time_remaining() < self._timeout)
 
-    async def send(self, numerics_id: str, windows: Sequence[Window], passes: int, leaving: Sequence[str] = ()) -> None:
-        request = self._client.step_request(numerics_id, windows, run_ahead=passes, leaving=leaving)
-        self._first = self._first if self._num_sent else request
+    async def send(
+        self, numerics_id: str, windows: Sequence[Window], demand: Demand, passes: int, leaving: Sequence[str]
+    ) -> None:
+        """Adds the windows' lanes to the run, takes out those that are `leaving`, and allows it `passes` more."""
+        request = self._client.step_request(numerics_id, windows, demand, passes, leaving)
+        if not self._num_sent:
+            self._first = request
         self._num_sent += 1
-        self._is_broken |= not await try_write(self._stream, request)
+        if not await try_write(self._stream, request):
+            self._is_broken = True
 
     async def receive(self) -> RunReply:
-        """The first fails as a Step would."""
+        """Waits for the next pass. If the stream fails before its first reply, the request is tried as a unary Step."""
         client = self._client
         first = self._first
         with client.errors():
@@ -138,12 +156,11 @@ class RunStream:
                         raise ConnectionLostError(f"the target at {client.address} has closed its stream")
                     reply = await self._streams.unary(first, timeout=self._timeout)
                     self._is_broken = True
-        timing = client.take_report(reply.report, self._started)
+        share = share_from_wire(reply.share) if reply.answered else None
+        timing = client.take_report(reply.report, self._started, share)
         self._first = None
         if not first:
             timing.total_ms = timing.queue_ms + timing.compute_ms
-        if reply.answered:
-            client.share = share_from_wire(reply.share)
         return RunReply(
             num_answered=reply.answered,
             verdicts=list(map(verdict_from_wire, reply.verdicts)),

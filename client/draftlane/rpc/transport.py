@@ -1,8 +1,9 @@
-"""How the engine reaches services. A simulation gives it another."""
+"""Opens clients and looks up names for the engine. A simulation replaces it with one that opens fakes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from draftlane.protocol import ReportListener
 from draftlane.rpc.clients import DrafterClient
 from draftlane.rpc.discovery import Resolver, look_up
 from draftlane.rpc.target import TargetClient
@@ -19,8 +20,8 @@ class Transport:
     async def look_up(self, name: str) -> list[str]:
         return await look_up(name)
 
-    def target(self, address: str, name: str) -> TargetClient:
-        return TargetClient(address, self.tls, name)
+    def target(self, address: str, name: str, on_report: ReportListener) -> TargetClient:
+        return TargetClient(address, self.tls, name, on_report)
 
     def drafter(self, address: str, name: str) -> DrafterClient:
         return DrafterClient(address, self.tls, name)

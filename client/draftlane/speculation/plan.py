@@ -1,66 +1,99 @@
-"""What a round decides, and what comes of it."""
+"""The plain data of a round: its batch, its plan, and what came of them."""
 
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Collection, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from draftlane.lanes.lane import Lane
+from draftlane.pricing.audit import Saving
 from draftlane.protocol import Timing
 from draftlane.replicas.drafter import DrafterReplica, HoldResult
-from draftlane_proto.messages import Leaf
+from draftlane_proto.messages import Leaf, Verdict, Window
+
+Chosen = Mapping[Lane, Sequence[int]]
+"""The tokens that the target chose for each lane in one pass."""
 
 
-class Tap(NamedTuple):
-    """A lane's request for features."""
+@dataclass(frozen=True)
+class Batch:
+    """The lanes of one pass, as the scheduler picked them."""
 
-    digest: str = ""
-    recompute: range = range(0)
+    rows: dict[Lane, int] = field(default_factory=dict)  # the rows that each lane must have; drafts come on top
+    decoding: Sequence[Lane] = ()  # the lanes whose one row is a token of their reply
+    windows: dict[Lane, Window] = field(default_factory=dict)  # filled in when the batch is sent
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
+
+
+@dataclass
+class Outputs:
+    """What the target answered for one pass."""
+
+    chosen: dict[Lane, Sequence[int]] = field(default_factory=dict)
+    num_emitted: int = 0  # the chosen tokens, less any that came after the end of a reply
+    verdicts: dict[Lane, Verdict] = field(default_factory=dict)  # for the lanes that were sent a window
+
+
+class Schedule(Protocol):
+    """What planning needs to know of the scheduler."""
+
+    @property
+    def running(self) -> Collection[Lane]:
+        """The lanes that hold pages on the target."""
+
+    def next_mandatory_rows(self) -> int:
+        """An estimate of the rows that the next pass will have before any drafts."""
 
 
 class Granted(NamedTuple):
+    """The drafts and leaves of one lane that get rows in a pass."""
+
     drafts: Sequence[int] = ()
     leaves: Sequence[Leaf] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """For each lane, in order: what it could have had, and the depth of the hold it gets."""
+    """What was decided for the next pass. Each sequence has an item for each of `lanes`."""
 
     lanes: Sequence[Lane] = ()
-    bounds: Sequence[int] = ()
-    reserved: Sequence[int] = ()
-    offered: Sequence[int] = ()
-    kept: Sequence[int] = ()
-    copying: Sequence[bool] = ()
-    min_chance: float = 0.0
+    bounds: Sequence[int] = ()  # the deepest chain that the lane may have
+    reserved: Sequence[int] = ()  # the rows that were set aside for it
+    offered: Sequence[int] = ()  # the depth of the hold that was considered
+    kept: Sequence[int] = ()  # the depth of the hold that was bought
+    copying: Sequence[bool] = ()  # it competes with drafts that it already has
+    min_chance: float = 0.0  # a chain ends early once its chance is under this
     hold_ms: float | None = None  # None if unpriced
     is_paused: bool = False  # holds have lost time, whatever their prices
-    prepared: Container[Lane] = ()  # have a chain already, from a right guess
-    has_drafts: bool = False  # apart from any holds, and worth a round
+    prepared: Container[Lane] = ()  # lanes that have a chain already, from a right guess
+    has_drafts: bool = False  # even without holds, there are drafts that are worth a round
 
 
 @dataclass(frozen=True, slots=True)
 class Overlapped:
-    """What came of drafting ahead during a pass."""
+    """What came of the drafter calls that ran during a pass."""
 
     lanes: int
     guesses: int
     depth: int
     hits: int
     timings: Mapping[DrafterReplica, Timing]  # of the calls that were answered
-    waited_ms: float  # after the pass
+    waited_ms: float  # for the drafters, after the pass had ended
 
     @property
     def timing(self) -> Timing | None:
-        """Of the slowest."""
+        """The timing of the slowest call."""
         return max(self.timings.values(), key=lambda timing: timing.total_ms, default=None)
 
 
 @dataclass(frozen=True, slots=True)
 class Observation:
+    """What happened in one round, or in one pass of a run."""
+
     decoding_lanes: int
-    prompt_rows: int  # recomputed ones too
-    drafted: int  # leaves too
+    prompt_rows: int  # including rows that were computed again for a drafter
+    drafted: int  # including leaves
     accepted: int
     step: Timing
     plan: Plan
@@ -68,11 +101,11 @@ class Observation:
     wall_ms: float
     overlapped: Overlapped | None = None
     ran_ahead: bool = False  # the target did not wait for this pass to be asked for
-    is_in_run: bool = False  # as is the pass that starts one
+    is_in_run: bool = False  # true also for the pass that starts a run
 
     @property
     def hold(self) -> Timing | None:
-        """The one that the round waited for."""
+        """The timing of the slowest hold, which is the one that the round waited for."""
         return max((hold.timing for hold in self.holds), key=lambda timing: timing.total_ms, default=None)
 
     @property
@@ -82,3 +115,13 @@ class Observation:
     @property
     def rows(self) -> int:
         return self.decoding_lanes + self.prompt_rows + self.drafted
+
+
+@dataclass(frozen=True, slots=True)
+class RoundReport:
+    """A round as the metrics and the trace record it."""
+
+    seen: Observation
+    saving: Saving | None
+    pass_price_ms: float | None
+    pricing_ms: float  # the time that the coordinator spent on deciding

@@ -7,70 +7,65 @@ from itertools import takewhile
 from draftlane.lanes.lane import Lane
 from draftlane.pricing.audit import Saving
 from draftlane.pricing.prices import Prices
+from draftlane.speculation.kinds.interface import Market
 from draftlane.speculation.plan import Granted, Observation, Plan
 from draftlane.speculation.state import DraftState
 from draftlane_proto.history import common_length
 
-RECOMPUTED_ROWS = 16  # in a pass, if it has no more to spare
-
 
 class DraftPolicy(ABC):
-    """One for each target replica. No decision of its can change a token."""
+    """Decides how much drafting to buy for one target replica. No decision of a policy can change a token."""
 
-    prices: Prices | None = None
     uses_prompt_lookup = True
+
+    @property
+    def prices(self) -> Prices | None:
+        return None
+
+    @property
+    def market(self) -> Market | None:
+        return None
 
     @abstractmethod
     def grant(
         self, states: Sequence[DraftState], *, mandatory_rows: int, max_rows: int, has_prompt_rows: bool
     ) -> dict[Lane, Granted]:
-        """Which of the drafts that the lanes have get rows in this pass."""
+        """Decides which of the drafts that the lanes have get rows in this pass."""
 
     @abstractmethod
     def plan(self, states: Sequence[DraftState], max_depths: Sequence[int], mandatory_rows: int) -> Plan:
-        """Which lanes get a hold for the next pass, and how deep."""
+        """Decides which lanes get a hold for the next pass, and how deep."""
 
     def catch_up_ms(self, state: DraftState, first_chance: float) -> float:
-        """One round's share of sending the drafter the tokens that it lacks."""
+        """One round's share of the time for sending the lane's drafter the tokens that it lacks."""
         return 0.0
 
-    @property
-    def idle_rounds_of_features(self) -> int:
-        """With no hold, after which a head's lanes stop asking."""
-        return 1
-
-    def wants_features(self, state: DraftState, num_lanes: int, prompt_tokens: int) -> bool:
-        """Whether its head's holds are likely to repay the features of the rest of its prompt."""
-        return True
-
-    def rows_to_recompute(self, state: DraftState, num_lanes: int, rows: int) -> int:
-        """How many of the features that its head lacks are worth computing again, in a pass that has `rows` so far."""
-        return RECOMPUTED_ROWS
-
     def wants_to_plan(self, num_lanes: int) -> bool:
-        """Asked once a round. If not, no lane gets a draft, and none is looked up."""
+        """Is asked once a round. If the answer is no, then no lane gets a draft, and no copy is looked up."""
         return True
 
-    def passes_over(self, num_lanes: int) -> bool:
-        """Asked after a pass of a run. If so, that pass is neither planned for nor observed."""
+    def skips_run_pass(self, num_lanes: int) -> bool:
+        """Is asked after each pass of a run. If the answer is yes, that pass is neither planned for nor observed."""
         return False
 
     def observe(self, seen: Observation) -> Saving | None:
-        """After each round. Returns what its drafts' hold saved, if it had one and there are prices."""
+        """Learns from a round. If there are prices and it verified a hold, returns what that hold saved."""
         return None
 
     def observe_end(self, lane: Lane) -> None:  # noqa: B027
-        """Of a lane that is done."""
+        """Learns from a lane that is done."""
 
 
 class FixedPolicy(DraftPolicy):
+    """Always drafts and verifies one depth."""
+
     uses_prompt_lookup = False
     _min_chance = 0.0
 
     def grant(
         self, states: Sequence[DraftState], *, mandatory_rows: int, max_rows: int, has_prompt_rows: bool
     ) -> dict[Lane, Granted]:
-        """The first draft of each lane goes before the second of any."""
+        """Gives out the rows by depth, so that the first draft of each lane goes before the second of any."""
         wanted = list(map(self._worth_verifying, states))
         ranked = sorted((depth, index) for index, drafts in enumerate(wanted) for depth in range(len(drafts)))
         rows = {index: depth + 1 for depth, index in ranked[: max_rows - mandatory_rows]}
@@ -90,11 +85,13 @@ class FixedPolicy(DraftPolicy):
         )
 
     def _worth_verifying(self, state: DraftState) -> Sequence[int]:
-        """Its copy is only ever forced text."""
+        """The lane's chain, unless that contradicts its forced text, which is the only copy under this policy."""
         return state.chain if common_length(state.chain, state.copy) == len(state.copy) else state.copy
 
 
 class FloorPolicy(FixedPolicy):
+    """Always drafts, and verifies the chain or the copy as far as its chances reach a floor."""
+
     uses_prompt_lookup = True
 
     def __init__(self, floor: float) -> None:

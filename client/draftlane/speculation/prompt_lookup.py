@@ -1,13 +1,16 @@
 """Drafts looked up in a lane's own context: what followed the last time its latest tokens appeared."""
 
-from draftlane.pricing.acceptance import LONGEST_MATCH
+from draftlane.pricing.constants import LONGEST_MATCH
 
 _SEARCHED_TOKENS = 2**15
 _SPARE_TOKENS = 2**10
 
 
 class PromptLookup:
-    """It searches the tokens as a string. An index would take 300 bytes a token, and hold the event loop to build."""
+    """Searches one lane's tokens as a string.
+
+    An index would take 300 bytes a token, and building it would block the event loop.
+    """
 
     def __init__(self) -> None:
         self._text = ""  # a character for each of the latest tokens
@@ -15,7 +18,10 @@ class PromptLookup:
         self._distance = 0  # back to the last copy's source
 
     def look_up(self, tokens: list[int], depth: int) -> tuple[list[int], int]:
-        """Returns a copy and the length of the match behind it, or ([], 0). `tokens` only ever grows."""
+        """Returns a copy and the length of the match behind it, or ([], 0).
+
+        From call to call, `tokens` may only grow.
+        """
         end = len(tokens)
         new = "".join(map(chr, tokens[max(self._length, end - _SEARCHED_TOKENS) :]))
         text = self._text
@@ -28,7 +34,8 @@ class PromptLookup:
         source = 0
         search_end = len(text) - 1
         for length in (1, 2, 4):  # a longer match ends no later than a shorter one does
-            if (start := text.rfind(text[-length:], -_SEARCHED_TOKENS, search_end)) < 0:
+            start = text.rfind(text[-length:], -_SEARCHED_TOKENS, search_end)
+            if start < 0:
                 break
             search_end = start + length
             source = end - len(text) + search_end
@@ -41,7 +48,9 @@ class PromptLookup:
             match = longer
         self._distance = end - source
         copy = tokens[source : source + depth]
-        return (copy * depth)[:depth] if len(copy) < depth else copy, match
+        if len(copy) < depth:  # it has run into the end of the lane, so it repeats
+            copy = (copy * depth)[:depth]
+        return copy, match
 
 
 def _match_length(tokens: list[int], source: int) -> int:

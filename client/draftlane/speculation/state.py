@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from draftlane.lanes.lane import Lane
 from draftlane.pricing.acceptance import CopyChances, DrafterChances, Tally, confidence_bins
 from draftlane.pricing.comparison import LaneScore
+from draftlane.pricing.constants import LANE_MEMORY
 from draftlane.pricing.grants import Grant
 from draftlane.protocol import hits_before_a_miss
 from draftlane.replicas.assignments import Assignment
@@ -16,8 +17,6 @@ from draftlane.speculation.prompt_lookup import PromptLookup
 from draftlane_proto.history import common_length
 from draftlane_proto.messages import Drafts, Leaf
 
-_LANE_MEMORY = 0.95  # what a lane's own record keeps each round; with no holds, it decays to the drafter's average
-
 
 @dataclass(slots=True, eq=False)
 class DraftState:
@@ -25,24 +24,24 @@ class DraftState:
     wants_leaves: bool
     lookup: PromptLookup = field(default_factory=PromptLookup)
     entrant: Entrant | None = None  # while a canary is on trial
-    # With the drafter replica that it is assigned to:
+    # These belong to the drafter replica that the lane is assigned to.
     drafter: DrafterReplica | None = None
     assignment: Assignment | None = None
     grant: Grant = field(default_factory=Grant)
     record: Tally = field(default_factory=Tally)
-    # For its next round, from that drafter:
+    # These are that drafter's drafts for the next round.
     chain: Sequence[int] = ()
-    paid: Sequence[int] = ()  # the places in it that no grammar dictated. Only those tell of the drafter.
-    confidences: Sequence[int] = ()  # of those
+    paid: Sequence[int] = ()  # the places in the chain that no grammar forced, which alone test the drafter
+    confidences: Sequence[int] = ()  # the confidence bin of each paid place
     chain_chances: Sequence[float] = ()
     leaves: Sequence[tuple[float, Leaf]] = ()  # with their chances, likeliest first
-    # And from its grammar and prompt lookup:
+    # These are the drafts that come from the lane's grammar and from prompt lookup.
     copy: Sequence[int] = ()
-    copy_match: int = 0  # 0 if it begins with forced text
+    copy_match: int = 0  # the length of the match behind the copy, or 0 if it begins with forced text
     copy_chances: Sequence[float] = ()
 
     def assign(self, drafter: DrafterReplica | None) -> None:
-        """All that was learnt of the lane under its old drafter goes with that."""
+        """Moves the lane to a drafter, and forgets all that was learnt of it under the old one."""
         if self.drafter and self.assignment:
             self.drafter.unassign([self.assignment])
         self.assignment = drafter.assignments.add(self.lane) if drafter else None
@@ -67,17 +66,17 @@ class DraftState:
 
     @property
     def drafter_chances(self) -> DrafterChances:
-        """Its drafter's record, over lanes like this one."""
+        """The record of the lane's drafter, over lanes like this one."""
         assert self.drafter
         assert self.assignment
         return self.drafter.chances_for(self.lane, has_gaps=self.assignment.has_gaps)
 
     def leaves_beside(self, drafts: Sequence[int], among: int | None = None) -> list[Leaf]:
-        """Of its likeliest leaves, those whose own draft is among these."""
+        """The leaves that branch off these drafts, from `among` the lane's likeliest leaves."""
         return [leaf for _, leaf in self.leaves[:among] if leaf.accepted < common_length(drafts, self.chain)]
 
     def chances_of(self, drafts: Sequence[int]) -> Sequence[float]:
-        """`drafts` are the start of its chain, or of its copy."""
+        """The chances of `drafts`, which are the start of the lane's chain or of its copy."""
         return (self.chain_chances if drafts == self.chain[: len(drafts)] else self.copy_chances)[: len(drafts)]
 
     def look_up(self, max_depth: int, copy_chances: CopyChances) -> None:
@@ -86,17 +85,20 @@ class DraftState:
             self.copy_chances = copy_chances.chances(self.copy_match, depth) if self.copy else ()
 
     def take_forced(self) -> None:
-        """After any look-up. A copy that begins the same way keeps the rest."""
-        if forced := self.lane.forced[: self.lane.tokens_left - 1]:
-            count = len(forced)
-            chances = self.copy_chances
-            rest = chances[count:] if common_length(self.copy, forced) == count else ()
-            self.copy = self.copy if rest else forced
-            self.copy_match = 0
-            self.copy_chances = [*[1.0] * count, *(chance / chances[count - 1] for chance in rest)]
+        """Makes the text that the lane's grammar forces its copy. A looked-up copy that extends that text is kept."""
+        forced = self.lane.forced[: self.lane.tokens_left - 1]
+        if not forced:
+            return
+        count = len(forced)
+        chances = self.copy_chances
+        later_chances = chances[count:] if common_length(self.copy, forced) == count else ()
+        if not later_chances:
+            self.copy = forced
+        self.copy_match = 0
+        self.copy_chances = [1.0] * count + [chance / chances[count - 1] for chance in later_chances]
 
     def take_chain(self, chain: Drafts, part: slice = slice(None)) -> None:
-        """From its drafter. A later `part` is for when the drafts before it have come true."""
+        """Takes a chain from the lane's drafter. `part` skips drafts that have already come true."""
         record = self.drafter_chances
         self.chain = chain.tokens[part]
         self.confidences = confidence_bins(chain.chances)[part]
@@ -106,10 +108,13 @@ class DraftState:
         else:
             self.chain_chances = record.calibrate(self.confidences)
         if chain.runners_up and self.wants_leaves:
-            leaves = zip(record.of_runners_up(self.chain_chances), enumerate(chain.runners_up[part]), strict=False)
-            self.leaves = sorted(
-                [(c, Leaf(*leaf)) for c, leaf in leaves if leaf[1] != self.chain[leaf[0]]], reverse=True
-            )
+            runners_up = zip(record.of_runners_up(self.chain_chances), chain.runners_up[part], strict=False)
+            leaves = [
+                (chance, Leaf(place, token))
+                for place, (chance, token) in enumerate(runners_up)
+                if token != self.chain[place]
+            ]
+            self.leaves = sorted(leaves, reverse=True)
 
     def _weigh_under_grammar(self, record: DrafterChances, free: Sequence[int]) -> None:
         forced = self.lane.forced
@@ -118,15 +123,15 @@ class DraftState:
         self.paid = [place for place in range(agreed, len(self.chain)) if place not in free]
         self.confidences = [self.confidences[place] for place in self.paid]
         chances = [1.0, *record.calibrate(self.confidences if agreed == len(forced) else [])]
-        chances += [0.0] * len(self.paid)  # for one that contradicts the grammar
+        chances += [0.0] * len(self.paid)  # these are reached only by a chain that contradicts the grammar
         self.chain_chances = [chances[bisect_right(self.paid, place)] for place in range(len(self.chain))]
 
     def learn(self, tokens: Sequence[int], copy_chances: CopyChances) -> None:
-        """Scores both its drafts against what the target chose, and drops them."""
+        """Scores the lane's chain and copy against the tokens that the target chose, and drops them."""
         hits = 0
         trials = 0
         if self.chain and (drafter := self.drafter):
-            (hits, trials) = hits_before_a_miss(self.chain, tokens)
+            hits, trials = hits_before_a_miss(self.chain, tokens)
             record = self.drafter_chances
             if hits < trials and self.leaves:
                 record.learn_runner_up(right=any(leaf == (hits, tokens[hits]) for _, leaf in self.leaves))
@@ -139,7 +144,7 @@ class DraftState:
             if score := self.score:
                 score.hits += hits
                 score.trials += trials
-        self.record.add(hits, trials, _LANE_MEMORY)
+        self.record.add(hits, trials, LANE_MEMORY)
         if self.copy and self.copy_match:
             copy_chances.learn(self.copy_match, *hits_before_a_miss(self.copy, tokens))
         self.chain = ()
@@ -149,7 +154,7 @@ class DraftState:
         self.copy_chances = ()
 
     def learn_wasted_hold(self) -> None:
-        """A bad answer, or no room, counts as a miss. Otherwise that hold would be bought again every round."""
+        """Counts a hold that brought no usable chain as a miss. Otherwise it would be bought again every round."""
         if self.drafter:
             self.drafter_chances.learn(self.record, confidence_bins([0.5]), 0, 1)
             self.record.add(0, 1, 1)

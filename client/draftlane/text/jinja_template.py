@@ -14,8 +14,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from draftlane.abandonment import stop_if_abandoned
 from draftlane.errors import InvalidRequestError
+from draftlane.text.abandonment import stop_if_abandoned
 
 MAX_SECONDS = 3  # of a processor, for one rendering. Some templates go through all the messages for each one.
 _STEPS_BETWEEN_CHECKS = 1024

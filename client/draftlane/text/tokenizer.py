@@ -6,11 +6,11 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from draftlane.abandonment import stop_if_abandoned
 from draftlane.chat.messages import Message
 from draftlane.chat.options import PLAIN_CHAT, ChatOptions
 from draftlane.errors import InvalidRequestError, PromptTooLongError
 from draftlane.protocol import TokenizerFiles
+from draftlane.text.abandonment import stop_if_abandoned
 from draftlane.text.call_formats.registry import all_formats
 from draftlane.text.chat_template import Chat, ChatTemplate
 from draftlane.text.control_tokens import ControlTokens

@@ -303,7 +303,7 @@ class InfoResponse(google.protobuf.message.Message):
     device_id: builtins.str
     """Services with the same one slow each other when they compute at once. Empty if that is not expected."""
     takes_leaves: builtins.bool
-    """Targets only. It understands `leaves` in a window."""
+    """Unused. Every target understands `leaves` in a window."""
     base_fingerprint: builtins.str
     """Optional. As `tokenizer_fingerprint`, but without the added tokens."""
     served_model_name: builtins.str

@@ -121,7 +121,7 @@ class Window(google.protobuf.message.Message):
 
     @property
     def leaves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Leaf]:
-        """Only for a target with `takes_leaves`. Each is a row. Ignored where its draft is, or it does not fit."""
+        """Each is a row. Ignored where its draft is, or it does not fit."""
 
     @property
     def recompute(self) -> draftlane_proto.v1.model_pb2.Positions:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pkgutil import resolve_name
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import structlog
 
@@ -33,9 +33,9 @@ _PROGRESS_SECONDS = 1.0
 def run(launch: Launch) -> NoReturn:
     """Serves until SIGTERM (drain, then exit 0) or SIGINT (exit 130). A failure to start is a log line and exit 1."""
     if launch.role == "target" and "TORCHELASTIC_RUN_ID" in os.environ:
-        _serve(int(os.environ["RANK"]), launch, has_ranks=True)
+        _serve_under_torchrun(launch)
     if launch.num_ranks == 1:
-        _serve(0, launch, has_ranks=False)
+        _serve_alone(launch)
     _supervise(launch)
 
 
@@ -53,59 +53,88 @@ def _supervise(launch: Launch) -> NoReturn:
     _handle_signals(pass_on, launch)
     with _failing(), _importing():
         from draftlane_host import ranks
-    with ranks.started(_serve_rank, (replace(launch, exit_with_stdin=False),), launch.num_ranks) as processes:
+    with ranks.started(_serve_local_rank, (replace(launch, exit_with_stdin=False),), launch.num_ranks) as processes:
         first = processes.pids()[0]
         structlog.get_logger().info("ranks started", pids=processes.pids())
         code = ranks.exit_code(processes)
     os._exit(code)
 
 
-def _serve_rank(rank: int, launch: Launch, store_file: str) -> NoReturn:
-    _serve(rank, launch, has_ranks=True, store_file=store_file)
+class _Stopper:
+    """Handles SIGTERM and SIGINT, by stopping whatever the process has started so far."""
 
+    def __init__(self, launch: Launch, *, stopped_code: int = 0, is_follower: bool = False) -> None:
+        self.server: Server | None = None
+        self.pulse: Pulse | None = None
+        self.telemetry = Telemetry.from_environment(launch.role)
+        self._drain_seconds = launch.drain_seconds
+        self._stopped_code = stopped_code
+        self._is_follower = is_follower
+        _handle_signals(self._stop, launch)
 
-def _serve(rank: int, launch: Launch, *, has_ranks: bool, store_file: str | None = None) -> NoReturn:
-    configure_logs(launch.role, launch.log_level, **({"rank": rank} if has_ranks else {}))
-    log = structlog.get_logger()
-    telemetry = Telemetry.from_environment(launch.role)
-    server: Server | None = None
-    pulse: Pulse | None = None
-    # After a 0, torchrun would wait minutes for those on other machines, which may have gone.
-    stopped_code = 128 + signal.SIGTERM if has_ranks and not store_file else 0
-
-    def stop(number: int, frame: FrameType | None) -> None:
+    def _stop(self, number: int, frame: FrameType | None) -> None:
         for ignored in (signal.SIGTERM, signal.SIGINT):
             signal.signal(ignored, signal.SIG_IGN)
-        if pulse and rank:  # rank 0 needs it while it drains
-            pulse.wants_to_stop = True
+        if self.pulse and self._is_follower:  # rank 0 needs this rank while it drains
+            self.pulse.wants_to_stop = True
             return
+        is_graceful = number == signal.SIGTERM
         try:
-            if server:
-                server.drain(launch.drain_seconds if number == signal.SIGTERM else 0)
-                server.stop(_GRACE_SECONDS)
-            if pulse:
-                pulse.end()
-            telemetry.close()
-            log.info("stopped" if number == signal.SIGTERM else "interrupted")
+            if self.server:
+                self.server.drain(self._drain_seconds if is_graceful else 0)
+                self.server.stop(_GRACE_SECONDS)
+            if self.pulse:
+                self.pulse.end()
+            self.telemetry.close()
+            structlog.get_logger().info("stopped" if is_graceful else "interrupted")
         finally:
             # Not sys.exit, which would wait for a download or a stalled call.
-            os._exit(stopped_code if number == signal.SIGTERM else 130)
+            os._exit(self._stopped_code if is_graceful else 130)
 
-    _handle_signals(stop, launch)
+
+def _serve_alone(launch: Launch) -> NoReturn:
+    configure_logs(launch.role, launch.log_level)
+    stopper = _Stopper(launch)
     gc.disable()  # imports make many objects and no garbage
     with _failing():
-        is_first_here = not rank or (not store_file and os.environ["LOCAL_RANK"] == "0")
-        health, addresses = _start_health(launch.health_listen if is_first_here else None)
-        if has_ranks:
-            launch, pulse = _join(launch, rank, store_file, stopped_code)
-            pulse.on_loss = lambda: server.fail() if server else health.set(live=False, ready=False)
-            if rank:  # on another thread, so that this one can take signals
-                threading.Thread(target=_follow, args=(launch, pulse, health), daemon=True).start()
-        if not rank:
-            with _failing(pulse):
-                server = _start(launch, log, telemetry, health, addresses)
-            if pulse:
-                pulse.is_loading = False
+        health, addresses = _start_health(launch.health_listen)
+        stopper.server = _start(launch, stopper.telemetry, health, addresses)
+    _wait_for_signals()
+
+
+def _serve_local_rank(rank: int, launch: Launch, store_file: str) -> NoReturn:
+    _serve_rank(rank, launch, store_file=store_file, serves_health=rank == 0, stopped_code=0)
+
+
+def _serve_under_torchrun(launch: Launch) -> NoReturn:
+    rank = int(os.environ["RANK"])
+    is_first_here = rank == 0 or os.environ["LOCAL_RANK"] == "0"
+    # After an exit code of 0, torchrun would wait minutes for the ranks on other machines, which may have gone.
+    _serve_rank(rank, launch, store_file=None, serves_health=is_first_here, stopped_code=128 + signal.SIGTERM)
+
+
+def _serve_rank(
+    rank: int, launch: Launch, *, store_file: str | None, serves_health: bool, stopped_code: int
+) -> NoReturn:
+    """Rank 0 serves the calls, and every other rank follows it."""
+    configure_logs(launch.role, launch.log_level, rank=rank)
+    stopper = _Stopper(launch, stopped_code=stopped_code, is_follower=rank > 0)
+    gc.disable()  # imports make many objects and no garbage
+    with _failing():
+        health, addresses = _start_health(launch.health_listen if serves_health else None)
+        launch, pulse = _join(launch, rank, store_file, stopped_code)
+        stopper.pulse = pulse
+        pulse.on_loss = lambda: stopper.server.fail() if stopper.server else health.set(live=False, ready=False)
+    if rank:  # on another thread, so that this one can take signals
+        threading.Thread(target=_follow, args=(launch, pulse, health), daemon=True).start()
+    else:
+        with _failing(pulse):
+            stopper.server = _start(launch, stopper.telemetry, health, addresses)
+        pulse.is_loading = False
+    _wait_for_signals()
+
+
+def _wait_for_signals() -> NoReturn:
     while True:
         time.sleep(0.25)  # a signal may land on another thread, and its handler runs only when this one wakes
 
@@ -138,7 +167,7 @@ def _importing() -> Iterator[None]:
 
 
 def _start_health(listen: str | None) -> "tuple[Health, dict[str, str]]":
-    """First, so that a long download is seen to be alive."""
+    """Starts the health service before anything else, so that a process in a long download is seen to be alive."""
     with _importing():
         from draftlane_host.health import Health
     health = Health()
@@ -170,7 +199,7 @@ def _follow(launch: Launch, pulse: "Pulse", health: "Health") -> None:
         pulse.lost(error)
 
 
-def _start(launch: Launch, log: Any, telemetry: Telemetry, health: "Health", addresses: dict[str, str]) -> "Server":
+def _start(launch: Launch, telemetry: Telemetry, health: "Health", addresses: dict[str, str]) -> "Server":
     with _importing():
         from draftlane_host.metrics import serve_metrics
         from draftlane_host.server import Server
@@ -179,6 +208,7 @@ def _start(launch: Launch, log: Any, telemetry: Telemetry, health: "Health", add
 
     gc.freeze()  # or each full collection would walk through torch's modules, and hold up a pass
     gc.enable()
+    log = structlog.get_logger()
     reported_at = time.monotonic()
 
     def progress(stage: str, done: int, total: int) -> None:
@@ -196,8 +226,14 @@ def _start(launch: Launch, log: Any, telemetry: Telemetry, health: "Health", add
         log.warning("not row-invariant: drafting and batching may change tokens")
     if launch.metrics_listen:
         addresses["metrics_address"] = serve_metrics(service, launch.role, launch.metrics_listen)
-    limits: dict[str, Any] = {"lane_idle_seconds": launch.lane_idle_seconds, "stall_seconds": launch.stall_seconds}
-    server = Server(service, launch.listen, health=health, tls=launch.tls, **limits)
+    server = Server(
+        service,
+        launch.listen,
+        health=health,
+        tls=launch.tls,
+        lane_idle_seconds=launch.lane_idle_seconds,
+        stall_seconds=launch.stall_seconds,
+    )
     log.info("ready", address=server.address, **addresses, **service.identity, cache_pages=service.lanes.pages.total)
     return server
 

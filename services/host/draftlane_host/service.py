@@ -61,7 +61,7 @@ class Service(model_pb2_grpc.ModelServiceServicer):
     role: ClassVar[model_pb2.Role.ValueType]
 
     def __init__(self, lanes: LaneTable, max_rows: int, **identity: Any) -> None:
-        """`identity` is the fields of Info that say what is served."""
+        """`identity` holds the fields of Info that say what is served."""
         self.lanes = lanes
         self.max_rows = max_rows
         self.identity = identity
@@ -78,23 +78,26 @@ class Service(model_pb2_grpc.ModelServiceServicer):
 
     @property
     def busy_seconds(self) -> float:
-        """That the model has spent on passes."""
+        """The time that the model has spent on passes."""
         return self.totals.compute_ms / 1000
 
     def warm_up(self) -> None:
-        """Does now what would otherwise hold up the streams, the first time that it is needed."""
+        """Does slow first-time work now, so that it does not hold up the streams later."""
 
     def close(self) -> None:
         """Ends any processes that the service has started, once it takes no more calls."""
 
     def wait_for_device(self) -> None:
-        """Until no pass is queued or running."""
+        """Waits until no pass is queued or running."""
 
     @contextmanager
     def call(
         self, context: grpc.ServicerContext, lanes: Sequence[model_pb2.LaneEntry] = ()
     ) -> Iterator[model_pb2.CallReport]:
-        """Runs the block in its turn, then fills in the report. With lanes, it also has the device to itself."""
+        """Runs the block in the model's turn, then fills in the report.
+
+        A call with lanes first waits for the device to be idle.
+        """
         report = model_pb2.CallReport()
         wait = self.wait_for_device if lanes else lambda: None
         with self.reporting_errors(context, lanes), self.lock.turn(context.is_active, wait) as timing:
@@ -111,7 +114,7 @@ class Service(model_pb2_grpc.ModelServiceServicer):
 
     @contextmanager
     def reporting_errors(self, context: grpc.ServicerContext, lanes: Sequence[model_pb2.LaneEntry]) -> Iterator[None]:
-        """Errors become status codes here alone."""
+        """Turns an error in the block into a status code. No other code does that."""
         try:
             yield
         except Exception as error:
@@ -122,7 +125,7 @@ class Service(model_pb2_grpc.ModelServiceServicer):
             context.abort(_STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error) or type(error).__name__)
 
     def until_stopping(self, requests: Iterator[Request]) -> Iterator[Request]:
-        """A stopping server refuses new calls, and would let a stream that is already open go on."""
+        """Ends a stream of requests when the server stops. gRPC by itself refuses only new calls."""
         return takewhile(lambda _: not self.stopping.is_set(), requests)
 
     def Info(self, request: model_pb2.InfoRequest, context: grpc.ServicerContext) -> model_pb2.InfoResponse:

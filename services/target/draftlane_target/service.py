@@ -43,12 +43,16 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
         super().__init__(model)
         self.verifier = Verifier(model, self.lanes, self.grammars)
         self._arbiter = Arbiter(time.monotonic)
-        self.identity |= {"numerics_id": model.numerics_id, "inexact": model.inexact, "takes_leaves": True}
-        self.identity |= {"runs_ahead": True, "scores_prompts": True}
-        self.identity["has_chat_template"] = bool(model.vocabulary.chat_template)
-        config = model.runner.config
-        self.identity |= {"hidden_size": config.hidden_size, "num_layers": len(config.cache_specs)}
-        self.identity["max_taps"] = self.verifier.fusions.max_taps
+        self.identity.update(
+            numerics_id=model.numerics_id,
+            inexact=model.inexact,
+            runs_ahead=True,
+            scores_prompts=True,  # released gateways refuse prompt log-probabilities without it
+            has_chat_template=bool(model.vocabulary.chat_template),
+            hidden_size=model.runner.config.hidden_size,
+            num_layers=len(model.runner.config.cache_specs),
+            max_taps=self.verifier.fusions.max_taps,
+        )
 
     @classmethod
     def load(cls, model: str, options: Mapping[str, Any], progress: Progress) -> Self:
@@ -109,11 +113,12 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
                 status = Status(cached_tokens=cached_tokens)
                 scores = [target_pb2.BranchScore(logprobs=logprobs) for logprobs in found.logprobs]
             except REFUSALS as refusal:
-                log_invalid([request.lane], [status := status_of(refusal)])
+                status = status_of(refusal)
+                log_invalid([request.lane], [status])
         return target_pb2.ScoreResponse(status=status_to_wire(status), scores=scores, report=report)
 
     def _check_step(self, request: target_pb2.StepRequest) -> int:
-        """Returns its rows."""
+        """Raises if the request is for another model or is too large. Returns its number of rows."""
         self._require_numerics(request.numerics_id)
         rows = sum([len(each.lane.tokens) + len(each.drafts) + len(each.leaves) for each in request.windows])
         rows += sum(
@@ -123,7 +128,8 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
         return rows
 
     def Step(self, request: target_pb2.StepRequest, context: grpc.ServicerContext) -> target_pb2.StepResponse:
-        with self.call(context, lanes := [window.lane for window in request.windows]) as report:
+        lanes = [window.lane for window in request.windows]
+        with self.call(context, lanes) as report:
             self._check_step(request)
             verdicts, timing = self.verifier.step(parse_each(request.windows, window_from_wire))
             report.device_ms, report.features_ms = timing

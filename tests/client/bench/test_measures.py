@@ -8,9 +8,7 @@ from itertools import islice, pairwise
 import pytest
 from scipy import stats
 
-from benchmarks.fake_model import workload
 from benchmarks.simulated_verdicts import SCENARIOS, shares
-from benchmarks.simulation import MACHINES, Machine, World, simulate
 from draftlane import DraftlaneError, Policy
 from draftlane.bench import estimate
 from draftlane.bench.alternation import Stopping, balanced_orders
@@ -23,6 +21,9 @@ from draftlane.bench.verdict import Gate, answer, assurance, complaints, is_sett
 from draftlane.bench.workloads import Workload
 from draftlane.engine.router import EngineOptions
 from draftlane.pricing.confidence import Spread, ratio_interval, t_quantile
+from draftlane_testing.clock import simulate
+from draftlane_testing.model import workload
+from draftlane_testing.world import MACHINES, Machine, World
 
 PROMPTS = workload()
 
@@ -157,7 +158,7 @@ def measure(world, policy, *, pages=10**6, stopping=None, tokens=64, trace=None,
 
     async def run():
         transport = world.transport()
-        infos = {"target": replace(await transport.target("target", "").info(), total_pages=pages)}
+        infos = {"target": replace(await transport.target("target", "", lambda report: None).info(), total_pages=pages)}
         services = Services(transport=transport, target="target", infos=infos, options=EngineOptions(trace=trace))
         return await matrix.run_directly(matrix.loads[0], matrix.arms([("", "drafter")]), services)
 

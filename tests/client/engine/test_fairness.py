@@ -9,8 +9,10 @@ from collections import Counter
 
 import pytest
 
-from benchmarks.simulation import MACHINES, simulate
-from tests.support.fleet import Stream, Target, engine_on, now, until
+from draftlane_testing.clock import now, simulate
+from draftlane_testing.paged_target import PagedTarget
+from draftlane_testing.world import MACHINES
+from tests.support.fleet import Stream, engine_on, until
 
 
 def simulated(test):
@@ -43,7 +45,7 @@ async def stop(tasks):
 
 @simulated
 async def test_a_short_prompt_overtakes_a_long_one():
-    async with engine_on(target := Target()) as engine:
+    async with engine_on(target := PagedTarget()) as engine:
         long = Stream(1, 4000, 4).start(engine)
         await until(lambda: target.passes)
         short = await Stream(2, 2, 4).run(engine)
@@ -53,7 +55,7 @@ async def test_a_short_prompt_overtakes_a_long_one():
 
 @simulated
 async def test_a_long_prompt_is_not_starved_by_a_stream_of_short_ones():
-    async with engine_on(target := Target()) as engine:
+    async with engine_on(target := PagedTarget()) as engine:
         crowd = [asyncio.create_task(keep_asking(engine, itertools.count(100 * i), 60, 2)) for i in range(1, 9)]
         long = await Stream(1, 2000, 1).run(engine)
         await stop(crowd)
@@ -73,7 +75,7 @@ async def test_prompts_that_refill_eight_streams_keep_the_gaps_between_tokens_ev
                 await Stream(next(firsts), generator.randint(30, 300), generator.randint(40, 120)).run(engine)
             )
 
-    async with engine_on(Target()) as engine:
+    async with engine_on(PagedTarget()) as engine:
         await asyncio.gather(*(user(engine) for _ in range(8)))
     gaps = [later - earlier for stream in streams for earlier, later in itertools.pairwise(stream.arrivals)]
     assert statistics.quantiles(gaps, n=100)[-1] <= 4 * statistics.median(gaps)
@@ -81,14 +83,14 @@ async def test_prompts_that_refill_eight_streams_keep_the_gaps_between_tokens_ev
 
 @simulated
 async def test_prompts_take_whole_passes_while_nothing_decodes():
-    async with engine_on(target := Target()) as engine:
+    async with engine_on(target := PagedTarget()) as engine:
         await Stream(1, 20, 20).run(engine)
         assert passes_to_first_token(target, await Stream(2, 2048, 1).run(engine)) == 8
 
 
 @simulated
 async def test_a_survivors_own_streams_go_on_while_lanes_that_failed_over_are_resent():
-    async with engine_on(lost := Target(), survivor := Target()) as engine:
+    async with engine_on(lost := PagedTarget(), survivor := PagedTarget()) as engine:
         streams = [Stream(first, 1500, 1000) for first in range(1, 17)]
         tasks = [stream.start(engine) for stream in streams]
         await until(lambda: all(stream.arrivals for stream in streams))
@@ -106,7 +108,7 @@ async def test_a_survivors_own_streams_go_on_while_lanes_that_failed_over_are_re
 @pytest.mark.parametrize("resent_passes", [0, 1, 2, 5, 9, 20])
 @simulated
 async def test_no_request_is_blamed_for_a_second_target_lost_while_it_is_resent(resent_passes):
-    async with engine_on(*(targets := [Target(), Target(), Target()])) as engine:
+    async with engine_on(*(targets := [PagedTarget(), PagedTarget(), PagedTarget()])) as engine:
         streams = [Stream(first, 400, 200) for first in range(1, 13)]
         tasks = [stream.start(engine) for stream in streams]
         await until(lambda: all(stream.arrivals for stream in streams))
@@ -120,7 +122,7 @@ async def test_no_request_is_blamed_for_a_second_target_lost_while_it_is_resent(
 
 @simulated
 async def test_a_refused_connection_is_no_lanes_fault():
-    async with engine_on(*(targets := [Target() for _ in range(4)])) as engine:
+    async with engine_on(*(targets := [PagedTarget() for _ in range(4)])) as engine:
         for target in targets[:3]:
             target.kill()  # while idle, so each is tried before it is known to be gone
         await Stream(1, 20, 5).run(engine)
@@ -129,7 +131,7 @@ async def test_a_refused_connection_is_no_lanes_fault():
 
 @simulated
 async def test_a_lane_that_kills_targets_fails_alone():
-    async with engine_on(*(targets := [Target() for _ in range(3)])) as engine:
+    async with engine_on(*(targets := [PagedTarget() for _ in range(3)])) as engine:
         streams = [Stream(first, 40, 100) for first in range(1, 10)]
         tasks = [stream.start(engine) for stream in streams]
         await until(lambda: all(stream.arrivals for stream in streams))
@@ -144,7 +146,7 @@ async def test_a_lane_that_kills_targets_fails_alone():
 @pytest.mark.parametrize("owner", [{}, {"tenant": "other"}, {"key": "other"}], ids=["request", "tenant", "key"])
 @simulated
 async def test_a_cache_full_of_one_requests_choices_makes_room_for_another_request(owner):
-    async with engine_on(target := Target(4096, MACHINES["gpu"].pass_ms)) as engine:
+    async with engine_on(target := PagedTarget(4096, MACHINES["gpu"].pass_ms)) as engine:
         wide = Stream(1, 20, 80, choices=128).start(engine)
         await until(lambda: target.used_pages > target.total_pages - 2)
         short = await Stream(2, 20, 20, **owner).run(engine)
@@ -156,7 +158,7 @@ async def test_a_cache_full_of_one_requests_choices_makes_room_for_another_reque
 @simulated
 async def test_rows_are_shared_by_key_then_by_tenant_then_by_request():
     owners = [("a", "")] * 4 + [("b", "x")] + [("b", "y")] * 2
-    async with engine_on(target := Target()) as engine:
+    async with engine_on(target := PagedTarget()) as engine:
         streams = [Stream(1 + i, 4000, 1, key=key, tenant=tenant) for i, (key, tenant) in enumerate(owners)]
         tasks = [stream.start(engine) for stream in streams]
         await until(lambda: len(target.passes) > 20)
@@ -167,7 +169,7 @@ async def test_rows_are_shared_by_key_then_by_tenant_then_by_request():
 
 @simulated
 async def test_a_busy_gateway_does_not_starve_a_long_prompt_on_another():
-    target = Target(4096, MACHINES["gpu"].pass_ms)
+    target = PagedTarget(4096, MACHINES["gpu"].pass_ms)
     async with engine_on(target) as busy, engine_on(target) as quiet:
         crowd = [asyncio.create_task(keep_asking(busy, itertools.count(100 * i), 200, 300)) for i in range(1, 13)]
         await until(lambda: target.used_pages > target.total_pages * 0.9)
@@ -181,7 +183,7 @@ async def test_a_busy_gateway_does_not_starve_a_long_prompt_on_another():
 async def test_every_request_ends_and_every_page_returns_whatever_happens(seed):
     """Two gateways keep two small caches full for ever. Callers leave, and targets die and come back."""
     generator = random.Random(seed)
-    targets = [Target(generator.choice([512, 1024]), MACHINES["gpu"].pass_ms) for _ in range(2)]
+    targets = [PagedTarget(generator.choice([512, 1024]), MACHINES["gpu"].pass_ms) for _ in range(2)]
     finished = []
 
     async def caller(engine, first):
@@ -218,7 +220,7 @@ async def test_every_request_ends_and_every_page_returns_whatever_happens(seed):
 @simulated
 async def test_priority_orders_one_tenant_s_requests_and_takes_nothing_from_another():
     async def first_tokens(*owners):
-        async with engine_on(Target()) as engine:
+        async with engine_on(PagedTarget()) as engine:
             streams = [Stream(first, 900, 2, **owner) for first, owner in enumerate(owners, 1)]
             await asyncio.gather(*(stream.run(engine) for stream in streams))
         return [stream.arrivals[0] - stream.began for stream in streams]

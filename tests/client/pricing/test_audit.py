@@ -3,13 +3,14 @@
 import pytest
 
 from benchmarks.simulated_pricing import rate
-from benchmarks.simulation import MACHINES, Machine, World, simulate
 from draftlane import Policy, Request
 from draftlane.policy import PLAIN
 from draftlane.pricing.audit import Audit, Saving
 from draftlane.pricing.holds import Prospect, pay
 from draftlane.pricing.lengths import ReplyLengths
 from draftlane.pricing.prices import Prices
+from draftlane_testing.clock import simulate
+from draftlane_testing.world import MACHINES, Machine, World
 from tests.support.simulated import PROMPTS, play
 
 WIDE = Machine(lambda rows: max(90, 8 * rows), lambda rows: 7 + 0.5 * rows)  # eleven rows are free

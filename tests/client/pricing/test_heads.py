@@ -4,12 +4,13 @@ import asyncio
 
 import pytest
 
-from benchmarks.fake_head import HeadWorld
 from benchmarks.simulated_heads import machine
-from benchmarks.simulation import MACHINES, Machine, simulate
 from draftlane import Policy, Request
 from draftlane.pricing.features import FeatureCosts, rows_to_recompute
 from draftlane.protocol import Timing
+from draftlane_testing.clock import simulate
+from draftlane_testing.head import HeadWorld
+from draftlane_testing.world import MACHINES, Machine
 
 pytestmark = pytest.mark.slow
 

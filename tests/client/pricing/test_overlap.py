@@ -5,9 +5,9 @@ import re
 import pytest
 
 from benchmarks.simulated_pricing import rate
-from benchmarks.simulation import MACHINES, Machine, World
 from draftlane import Policy
 from draftlane.pricing.overlap import GuessChances, rank_candidates
+from draftlane_testing.world import MACHINES, Machine, World
 from tests.support.simulated import play
 
 pytestmark = pytest.mark.slow

@@ -5,13 +5,14 @@ import asyncio
 import pytest
 
 from benchmarks.simulated_pricing import rate
-from benchmarks.simulation import MACHINES, Machine, World, simulate
 from draftlane import Policy, Request
 from draftlane.policy import PLAIN
 from draftlane.pricing.holds import Prospect, pay
 from draftlane.pricing.prices import Prices
 from draftlane.pricing.run_ahead import RunAhead
 from draftlane.speculation.state import DraftState
+from draftlane_testing.clock import simulate
+from draftlane_testing.world import MACHINES, Machine, World
 from tests.support.simulated import PROMPTS, play
 
 pytestmark = pytest.mark.slow

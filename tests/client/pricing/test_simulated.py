@@ -5,11 +5,11 @@ from itertools import pairwise
 import pytest
 
 from benchmarks.simulated_pricing import compare, rate
-from benchmarks.simulation import MACHINES, Machine, World
 from draftlane import Policy, StructuredOutput
 from draftlane.policy import PLAIN
 from draftlane.speculation import priced
 from draftlane.speculation.prompt_lookup import PromptLookup
+from draftlane_testing.world import MACHINES, Machine, World
 from tests.support.simulated import play
 
 

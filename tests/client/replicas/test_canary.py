@@ -8,14 +8,15 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.fake_model import workload
-from benchmarks.simulation import MACHINES, Machine, World, simulate
 from draftlane import DraftlaneError, Request
 from draftlane.cli.canary import promote_if_better
 from draftlane.coordinator import running
 from draftlane.engine.engine import Engine
 from draftlane.engine.router import EngineOptions
 from draftlane.policy import PLAIN
+from draftlane_testing.clock import simulate
+from draftlane_testing.model import workload
+from draftlane_testing.world import MACHINES, Machine, World
 from tests.support.gateway import COMPLETIONS, run_beside, serving
 from tests.support.paths import ROOT
 

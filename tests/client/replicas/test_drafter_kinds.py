@@ -42,7 +42,7 @@ async def test_the_suffix_drafter_learns_replies_that_bought_no_hold_and_keeps_s
     target = cluster.target(tiny)
     (request,) = requests_for(1, max_tokens=61, temperature=1)
     async with connect(target, suffix) as coordinator:
-        coordinator._engine._router.loops[target.address].speculator.hold = lambda plan: together(coordinator, [])
+        coordinator._engine._router.loops[target.address].speculator._hold = lambda plan: together(coordinator, [])
         new = await coordinator.generate(request)
     assert len(suffix.service.lanes) == new.drafted == 0
     async with connect(target, suffix) as coordinator:

@@ -3,9 +3,9 @@
 import pytest
 
 from benchmarks.simulated_pricing import rate
-from benchmarks.simulation import MACHINES, World
 from draftlane import Policy, Request
 from draftlane_proto.v1 import target_pb2, target_pb2_grpc
+from draftlane_testing.world import MACHINES, World
 from tests.support.cluster import connect, content, entry, eventually, requests_for, together, undisturbed
 from tests.support.models import save_scripted_model, spelling
 

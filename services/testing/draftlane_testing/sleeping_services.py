@@ -1,4 +1,4 @@
-"""A target and a drafter on real sockets, which answer from fake_model.py and sleep for what a GPU might take."""
+"""A target and a drafter on real sockets, which answer from model.py and sleep for what a GPU might take."""
 
 import json
 import sys
@@ -9,7 +9,6 @@ from typing import Any
 import grpc
 import typer
 
-from benchmarks.fake_model import RUNNERS_UP, VOCABULARY, FakeModel, tokenizer_files
 from draftlane_host.lane_table import LaneTable
 from draftlane_host.server import Server
 from draftlane_host.service import Service
@@ -17,6 +16,7 @@ from draftlane_proto.messages import Verdict
 from draftlane_proto.v1 import drafter_pb2, drafter_pb2_grpc, model_pb2, target_pb2, target_pb2_grpc
 from draftlane_proto.wire import chain_to_wire, hold_from_wire, step_response, window_from_wire
 from draftlane_runtime.cache.pages import PagePool
+from draftlane_testing.model import RUNNERS_UP, VOCABULARY, FakeModel, tokenizer_files
 
 PASS_MS = 20
 DRAFT_MS = 2

@@ -1,18 +1,15 @@
-"""Fake services on a fake clock, behind the real coordinator. They cost what a table says, and take no real time."""
+"""A simulated target and drafter, whose calls cost what a table says. On the fake clock they take no real time."""
 
 import asyncio
 import math
 import random
-import selectors
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from benchmarks.fake_model import RUNNERS_UP, VOCABULARY, FakeModel, tokenizer_files
-from benchmarks.fake_run import FakeRun
 from draftlane.coordinator import Coordinator, running
 from draftlane.engine.engine import Engine
 from draftlane.engine.router import EngineOptions
@@ -23,9 +20,10 @@ from draftlane.replicas.calibration import Calibration
 from draftlane.rpc.clients import CallTimedOutError
 from draftlane.rpc.transport import Transport
 from draftlane_proto.grammar import Grammar
-from draftlane_proto.messages import Chain, Hold, Outcome, Share, Status, Verdict, Window
-
-Result = TypeVar("Result")
+from draftlane_proto.messages import Chain, Hold, Outcome, Status, Verdict, Window
+from draftlane_testing.client import BASE_INFO, FakeService, FakeTransport
+from draftlane_testing.model import RUNNERS_UP, VOCABULARY, FakeModel, tokenizer_files
+from draftlane_testing.run import FakeRun
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Machine:
 
     @classmethod
     def calibrated(cls, path: Path) -> "Machine":
-        """With the costs in a file from `draftlane calibrate`, or from the GPU kit."""
+        """Makes a machine with the costs in a file from `draftlane calibrate`, or from the GPU kit."""
         if not (found := Calibration.load(path)).drafters:
             raise DraftlaneError(f"{path} has no drafter")
         passes = found.target.table.compute_ms
@@ -57,7 +55,7 @@ MACHINES = {
 
 @dataclass
 class World:
-    """Any field may be changed while a run goes on."""
+    """The settings of a simulation. Any field may be changed while it runs."""
 
     machine: Machine
     acceptance: float
@@ -82,99 +80,42 @@ class World:
 
     def transport(self) -> Transport:
         drafters = {address: FakeDrafter(world) for address, world in {"drafter": self, **self.other_drafters}.items()}
-        for address, drafter in drafters.items():
-            drafter.address = address
         return FakeTransport({"target": FakeTarget(self), **drafters})
 
     def connect(self, **options: Any) -> AbstractAsyncContextManager[Coordinator]:
-        """`options` are those of EngineOptions."""
+        """Opens a coordinator on this world. `options` are the fields of `EngineOptions`."""
         return running(Engine(self.transport(), EngineOptions(**options)), ["target"], ["drafter"])
 
 
-def simulate(work: Coroutine[Any, Any, Result]) -> Result:
-    with asyncio.Runner(loop_factory=_FakeClockLoop) as runner:
-        return runner.run(work)
-
-
-class FakeTransport(Transport):
-    def __init__(self, clients: Mapping[str, Any]) -> None:
-        """By address."""
-        self._clients = clients
-
-    async def look_up(self, name: str) -> list[str]:
-        return [name]
-
-    def target(self, address: str, name: str) -> Any:
-        return self._clients[address]
-
-    def drafter(self, address: str, name: str) -> Any:
-        return self._clients[address]
-
-
-class _FakeClockLoop(asyncio.SelectorEventLoop):
-    """Jumps to the next timer when there is nothing to do."""
-
-    def __init__(self) -> None:
-        self.now = 0.0
-        loop = self
-
-        class Selector(selectors.SelectSelector):
-            def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-                if timeout is None:
-                    raise RuntimeError("the simulation is waiting for something that can never happen")
-                loop.now += timeout
-                return []
-
-        super().__init__(Selector())
-
-    def time(self) -> float:
-        return self.now
-
-    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
-        future = self.create_future()
-        future.set_result(func(*args))
-        return future
-
-
-class _FakeClient:
-    address = "simulated"
-    free_pages = 10**6
-    draining = False
-    share = Share()
-    is_releasing = False
-    grammar_engine = ""
-
+class _WorldService(FakeService):
     def __init__(self, world: World) -> None:
         self._world = world
         self._model = FakeModel()
 
     async def info(self) -> ServiceInfo:
-        names = dict.fromkeys(
-            ("instance_id", "model", "revision", "tokenizer_fingerprint", "numerics_id", "hardware"), "simulated"
+        return replace(
+            BASE_INFO,
+            max_rows=self._world.max_rows,
+            runs_ahead=self._world.runs_ahead,
+            drafts_ahead=self._world.drafts_ahead,
+            device_id=self._world.device_id,
         )
-        sizes = {"vocabulary_size": VOCABULARY, "max_context": 4000, "page_tokens": 16, "total_pages": self.free_pages}
-        own = {name: getattr(self._world, name) for name in ("max_rows", "runs_ahead", "drafts_ahead", "device_id")}
-        return ServiceInfo(**names, **sizes, **own, grammar_engine=self.grammar_engine)  # type: ignore[arg-type]
 
     def release(self, keys: Sequence[str]) -> None:
         self._model.release(keys)
 
-    async def releases_done(self, timeout: float | None = None) -> None:
-        pass
-
-    async def close(self) -> None:
-        pass
-
     async def _take(self, compute_ms: float, network_ms: float, timeout: float) -> Timing:
+        """Lets the time of one call go by, with noise on its compute."""
         compute_ms *= math.exp(self._world.generator.gauss(0, self._world.noise))
         await asyncio.sleep(min(timeout, (compute_ms + network_ms) / 1000))
         if compute_ms + network_ms > timeout * 1000:
             raise CallTimedOutError("simulated time-out")
-        return Timing(compute_ms + network_ms, 0.0, compute_ms, compute_ms)
+        return Timing(compute_ms + network_ms, queue_ms=0.0, compute_ms=compute_ms, device_ms=compute_ms)
 
 
-class FakeTarget(_FakeClient):
-    grammar_engine = "simulated"
+class FakeTarget(_WorldService):
+    async def info(self) -> ServiceInfo:
+        return replace(await super().info(), grammar_engine="simulated")
 
     async def put_grammar(self, grammar: Grammar, salt: bytes) -> float:
         return 0.0
@@ -205,7 +146,7 @@ class FakeTarget(_FakeClient):
         return verdicts, await self._take(world.machine.pass_ms(rows) + slowing_ms, world.round_trip_ms, timeout)
 
 
-class FakeDrafter(_FakeClient):
+class FakeDrafter(_WorldService):
     async def propose(self, instance_id: str, holds: Sequence[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         world = self._world
         world.drafter_calls.append(holds)

@@ -5,14 +5,15 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from benchmarks.fake_model import FakeModel
-from benchmarks.simulation import FakeDrafter, FakeTarget, FakeTransport, World
 from draftlane.coordinator import Coordinator, running
 from draftlane.engine.engine import Engine
 from draftlane.engine.router import EngineOptions
 from draftlane.protocol import ServiceInfo, Timing
 from draftlane_proto.fusion import Features, Fusion
 from draftlane_proto.messages import Chain, Hold, Verdict, Window
+from draftlane_testing.client import FakeTransport
+from draftlane_testing.model import FakeModel
+from draftlane_testing.world import FakeDrafter, FakeTarget, World
 
 CONTEXT = 6000
 BLOCK = 7
@@ -43,11 +44,15 @@ class _Target(FakeTarget):
     def __init__(self, world: HeadWorld) -> None:
         super().__init__(world)
         self._model = FakeModel(CONTEXT + 100)
-        self.fusion_digests = set[str]()
 
     async def info(self) -> ServiceInfo:
-        shape = {"hidden_size": FUSION.hidden_size, "num_layers": FUSION.num_layers, "max_taps": 16}
-        return replace(await super().info(), max_context=CONTEXT, **shape)  # type: ignore[arg-type]
+        return replace(
+            await super().info(),
+            max_context=CONTEXT,
+            hidden_size=FUSION.hidden_size,
+            num_layers=FUSION.num_layers,
+            max_taps=16,
+        )
 
     async def put_fusion(self, fusion: Fusion, weights: AsyncIterator[bytes], timeout: float) -> None:
         pass
@@ -57,9 +62,8 @@ class _Target(FakeTarget):
         verdicts = []
         world.windows += windows
         for each in windows:
-            verdicts.append(
-                verdict := Verdict(tokens=self._model.verify(each.entry, each.drafts, each.leaves, each.sample))
-            )
+            verdict = Verdict(tokens=self._model.verify(each.entry, each.drafts, each.leaves, each.sample))
+            verdicts.append(verdict)
             committed = range(each.entry.position, each.entry.end + max(0, len(verdict.tokens) - 1))
             given = filter(None, (committed, each.recompute) if each.fusion_digest else ())
             verdict.features = [Features(rows.start, bytes(len(rows) * FUSION.vector_bytes)) for rows in given]

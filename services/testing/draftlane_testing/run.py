@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from benchmarks.fake_model import FakeModel
 from draftlane.protocol import RunReply, Timing
-from draftlane_proto.messages import Verdict, Window
+from draftlane_proto.messages import Demand, Verdict, Window
+from draftlane_testing.model import FakeModel
 
 
 class FakeRun:
@@ -27,7 +27,9 @@ class FakeRun:
         self._is_closed = False
         self._last_arrival = 0.0
 
-    async def send(self, numerics_id: str, windows: Sequence[Window], passes: int, leaving: Sequence[str] = ()) -> None:
+    async def send(
+        self, numerics_id: str, windows: Sequence[Window], demand: Demand, passes: int, leaving: Sequence[str]
+    ) -> None:
         def arrive() -> None:
             self._requests.append((windows, passes, leaving))
             if not (self._is_closed or (self._serving and not self._serving.done())):
@@ -47,7 +49,10 @@ class FakeRun:
             self._serving.cancel()
 
     def _across(self, arrive: Callable[[], None]) -> None:
-        """Each a nanosecond later than the last, since timers that are due together fire in any order."""
+        """Delivers a message after half a round trip.
+
+        Each comes a nanosecond after the last, since timers that are due together fire in any order.
+        """
         loop = asyncio.get_running_loop()
         self._last_arrival = max(loop.time() + self._round_trip_ms() / 2000, self._last_arrival + 1e-9)
         loop.call_at(self._last_arrival, arrive)

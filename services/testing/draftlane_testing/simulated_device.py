@@ -64,7 +64,7 @@ class SimulatedTarget(TargetService):
 
 
 def main(options: ServiceOptions, model: str = "", listen: str = "127.0.0.1:50051") -> None:
-    serve("target", "benchmarks.simulated_device:SimulatedTarget", model, listen, options)
+    serve("target", "draftlane_testing.simulated_device:SimulatedTarget", model, listen, options)
 
 
 if __name__ == "__main__":

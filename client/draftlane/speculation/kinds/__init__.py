@@ -1,0 +1,1 @@
+"""The kinds of drafter, a file for each. Everything else sees them only through `DrafterKind`."""

@@ -1,0 +1,48 @@
+"""Keeps the draft state of each of one target's lanes, and gives each lane a drafter."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+
+from draftlane.lanes.lane import Lane
+from draftlane.replicas.drafter_pool import TargetDrafters
+from draftlane.replicas.target import TargetReplica
+from draftlane.speculation.state import DraftState
+
+
+class Roster:
+    def __init__(self, target: TargetReplica, drafters: TargetDrafters, *, wants_leaves: bool) -> None:
+        self.states: dict[Lane, DraftState] = {}
+        self._target = target
+        self._drafters = drafters
+        self._wants_leaves = wants_leaves
+
+    def assign(self, lanes: Iterable[Lane]) -> list[DraftState]:
+        """Returns the lanes' states. A lane with no usable drafter gets the replica that has the fewest lanes."""
+        canary = self._drafters.canary
+        choices = [group.replicas_for(self._target) for group in self._drafters.groups]
+        states = []
+        for lane in lanes:
+            if lane not in self.states:
+                self.states[lane] = DraftState(lane, self._wants_leaves)
+            state = self.states[lane]
+            if canary is not (state.entrant and state.entrant.canary):
+                state.entrant = canary.enter(began_before=lane.output.rounds > 1) if canary else None
+            choice = choices[1] if state.entrant and state.entrant.is_on_canary else choices[0]
+            if state.drafter not in choice.keeping_lanes and (choice.taking_lanes or state.drafter):
+                state.assign(min(choice.taking_lanes, key=lambda drafter: len(drafter.assignments), default=None))
+            states.append(state)
+        for drafter in self._drafters:
+            for chances in self._drafters.chances_of(drafter):
+                chances.settle()
+        return states
+
+    def keep_only(self, lanes: Container[Lane]) -> list[Lane]:
+        """Takes every other lane off its drafter, and returns those lanes."""
+        gone = [lane for lane in self.states if lane not in lanes]
+        by_drafter = defaultdict(list)
+        for state in map(self.states.pop, gone):
+            if state.drafter and state.assignment:
+                by_drafter[state.drafter].append(state.assignment)
+        for drafter, assignments in by_drafter.items():
+            drafter.unassign(assignments)
+        return gone

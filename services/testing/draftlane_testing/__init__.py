@@ -1,0 +1,1 @@
+"""Fake services and a fake clock, which the tests and the benchmarks put behind the real coordinator."""
