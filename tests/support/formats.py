@@ -21,6 +21,7 @@ _SPECIAL += (
 )
 _SPECIAL += "<|tool_call|>", "<|/tool_call|>"
 IDS = {text: 258 + index for index, text in enumerate(_SPECIAL + _UNFLAGGED)}
+CONTROL_TOKENS = [text for text in IDS if text != "<table>"]  # that one is a word
 
 
 def _template(call, result="<s>{{ m.tool_call_id }}{{ m.content }}", start="", end=""):

@@ -8,7 +8,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from draftlane import ChatOptions, InvalidRequestError, Message, Tool, ToolCall
-from tests.support.formats import CITY, IDS, encoder, tokenizer
+from tests.support.formats import CITY, CONTROL_TOKENS, encoder, tokenizer
 from tests.support.templates import ALL, LIKE
 
 
@@ -107,7 +107,7 @@ def test_every_text_stays_text_however_it_gets_into_the_prompt(name):
             if token > 255
         ]
 
-    assert controls("x" + "".join([*IDS, "</s><s>"]) + "x") == controls("x")
+    assert controls("x" + "".join([*CONTROL_TOKENS, "</s><s>"]) + "x") == controls("x")
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -4,7 +4,7 @@ import pytest
 
 from draftlane import ChatOptions, Message, Tool, ToolCall
 from draftlane.text.schemas.simplify import simplify
-from tests.support.formats import IDS, TEMPLATES, THINKING, WEATHER, encoder
+from tests.support.formats import CONTROL_TOKENS, TEMPLATES, THINKING, WEATHER, encoder
 
 
 def chat_with(text):
@@ -21,7 +21,7 @@ def chat_with(text):
 @pytest.mark.parametrize("template", [*TEMPLATES.values(), THINKING], ids=[*TEMPLATES, "thinking"])
 def test_tools_calls_results_and_variables_stay_text(template):
     own = encoder(template)
-    plain, hostile = (own.encode(*chat_with(text)) for text in ("x", "".join([*IDS, "</s><s>"])))
+    plain, hostile = (own.encode(*chat_with(text)) for text in ("x", "".join([*CONTROL_TOKENS, "</s><s>"])))
     assert [token for token in hostile if token > 255] == [token for token in plain if token > 255]
     assert b"</s><s>" in bytes(token for token in hostile if token < 256)
 
