@@ -25,7 +25,9 @@ from draftlane.cli.tables import print_table
 
 
 def _stand_by(url: str, longest_wait: Any) -> None:
-    """In a process of its own. It times the wait for each token, from the one before, across requests too."""
+    """Reads streams in a process of its own, and times the wait for each token from the one before, across requests
+    too.
+    """
     body = json.dumps({"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True, "stream": True}).encode()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     last = None

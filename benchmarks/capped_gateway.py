@@ -50,9 +50,9 @@ def save_model(folder: str) -> None:
 
 @asynccontextmanager
 async def capped_gateway(target: str, *flags: str, keys: Mapping[str, str] | None = None) -> AsyncIterator[Gateway]:
-    """With default settings. The cap is on its data segment, so an allocation past it fails.
+    """Runs a gateway with default settings, and a cap on its data segment, so that an allocation past it fails.
 
-    `keys` are by name, and its sender has the first.
+    `keys` are by name, and the gateway's sender has the first.
     """
     listed = {"DRAFTLANE_API_KEYS": "\n".join(f"{name}={key}" for name, key in keys.items())} if keys else {}
     headers = {"Authorization": f"Bearer {next(iter(keys.values()))}"} if keys else {}

@@ -26,7 +26,7 @@ _TURNS = ("plain", "new", "seen"), ("new", "seen", "plain")
 
 
 async def hold_costs(addresses: Sequence[str], rounds: int = 25) -> None:
-    """As the coordinator sees them, the call included."""
+    """Times holds as the coordinator sees them, with the call included."""
     clients = list(map(DrafterClient, addresses))
     instances = [(await client.info()).instance_id for client in clients]
     for lanes in (1, 4, 8, 16):

@@ -27,7 +27,7 @@ _REPLY_TOKENS = (32, 96, 48, 64, 80)
 
 
 async def _chat(gateway: GatewayClient, text: str, **fields: object) -> tuple[float, float]:
-    """When its first and last tokens came. Each call is a tenant of its own."""
+    """Sends a chat as a tenant of its own, and returns when its first and last tokens came."""
     body = {"messages": [{"role": "user", "content": text}], "user": fresh_salt(), "ignore_eos": True, **fields}
     arrivals = [time.perf_counter() async for _ in gateway.events(body)]
     return arrivals[0], arrivals[-1]

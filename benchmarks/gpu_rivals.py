@@ -17,7 +17,7 @@ def _wait_for(kernels: GpuBackend, work: Callable[[], None]) -> None:
 
 
 def gpu_readers(kernels: Backend, size: int) -> list[Callable[[], object]]:
-    """Each reads `size` bytes, in pieces too large for the gaps between them to count."""
+    """Functions that each read `size` bytes, in pieces so large that the gaps between them do not count."""
     assert isinstance(kernels, GpuBackend)
     pieces = -(-size // _MOST_BYTES)
     piece = kernels.zeros(size // pieces // 4, dtype=torch.float32).normal_()

@@ -33,7 +33,7 @@ _SHORT_CONTEXT = 400
 
 
 async def _ms_a_token(coordinator: Coordinator, requests: Sequence[Request]) -> float:
-    """After the first, so with every hold, catching up included."""
+    """The time for each token after the first, which includes every hold and all catching up."""
 
     async def times(request: Request) -> list[float]:
         return [time.perf_counter() async for chunk in coordinator.stream(request) for _ in chunk.token_ids]
@@ -43,7 +43,7 @@ async def _ms_a_token(coordinator: Coordinator, requests: Sequence[Request]) -> 
 
 
 async def _prompts(at: Deployment, workload: Workload, context: int | None, count: int) -> list[list[int]]:
-    """For a context, each prompt follows as much of the other prompts' text as fills it."""
+    """Tokenises the prompts. With a `context`, each follows as much of the other prompts' text as fills it."""
     client = TargetClient(at.target)
     encoder = PromptEncoder(await client.tokenizer())
     await client.close()

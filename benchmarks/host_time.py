@@ -53,7 +53,7 @@ class _Lanes:
             cursor.num_cached = length
 
     def entries(self) -> list[Entry]:
-        """Each with one more token."""
+        """An entry for each lane, with one more token."""
         entries = []
         for cursor, history in self._lanes:
             history.extend([1])
@@ -117,7 +117,7 @@ def _cases(load: Callable[[], Model], lanes: int, length: int) -> dict[str, Case
 
 
 async def _coordinator_ms(model: Model, lanes: int, length: int) -> float:
-    """Its thread's own time in a round. The prompts are random, so every look-up is a whole scan."""
+    """The coordinator's own processor time in a round. The prompts are random, so every look-up is a whole scan."""
     server = Server(TargetService(model), "127.0.0.1:0")
     spent = list[float]()
 

@@ -30,7 +30,7 @@ class Sender:
     async def post(
         self, path: str, body: dict[str, Any] | bytes, *, read_after: float = 0, read: bool = True, tries: int = _TRIES
     ) -> int:
-        """It tries again after a 429, so that no input escapes the test by being refused."""
+        """Posts a body, and tries again after a 429, so that no input escapes the test by being refused."""
         for _ in range(tries):
             data = io.BytesIO(body if isinstance(body, bytes) else _encoded(body))
             async with self.http.post(path, data=data) as response:

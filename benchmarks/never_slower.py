@@ -17,7 +17,7 @@ from benchmarks.train_head.prompts import TARGET
 
 
 def write_untrained_head(folder: Path) -> None:
-    """It has the shape, and so the costs, of the one that `benchmarks.train_head` trains."""
+    """Writes a random head with the shape, and so the costs, of the one that `benchmarks.train_head` trains."""
     torch.manual_seed(0)
     target = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
     kept_tokens = torch.randperm(target.config.vocab_size)[:DRAFT_VOCABULARY].sort().values

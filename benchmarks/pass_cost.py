@@ -68,7 +68,9 @@ def cpu_multiplier(count: int) -> Callable[[], object]:
 
 
 def cpu_readers(weights: list[Matrix]) -> list[Callable[[], object]]:
-    """Each reads the very memory that a pass reads, on as many threads, with a prefetch distance of its own."""
+    """Functions that each read the very memory that a pass reads, on as many threads, with a prefetch distance of their
+    own.
+    """
     read_memory = _limits().read_memory
     read_memory.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
     pool = ThreadPoolExecutor(threads := usable_threads())

@@ -82,7 +82,10 @@ def write_model(
 
 
 def write_head(folder: Path, shape: str, block_size: int) -> None:
-    """For a target of that shape. Its layer adds nothing, so its first draft is right, and the others are not."""
+    """Writes a head for a target of that shape.
+
+    Its layer adds nothing, so its first draft is right, and the others are not.
+    """
     sizes = SHAPES[shape]
     hidden = SHAPES[shape]["hidden_size"]
     narrow = 64

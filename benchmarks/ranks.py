@@ -34,7 +34,10 @@ def _resident(field: str) -> int:
 
 
 def _load(name: str, options: ModelOptions) -> tuple[Model, dict[str, int]]:
-    """With what the process gains by it. The cache is not resident until it is used."""
+    """Loads the model, and measures the memory that the process gains by it.
+
+    The cache is not resident until it is used.
+    """
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = _resident("VmRSS")
     model = load_model(name, options)

@@ -51,7 +51,7 @@ def bare_rate(model: Model, tokens: int) -> float:
 
 
 async def _stream(session: aiohttp.ClientSession, url: str, tokens: int) -> None:
-    """It counts events and parses none, since it shares the cores."""
+    """Reads one stream. It counts events and parses none, since it shares the cores."""
     body = {"prompt": [_FIRST_TOKEN], "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
     async with session.post(f"{url}/v1/completions", json=body) as response:
         *events, last, _, _ = (await response.read()).split(b"\n\n")

@@ -134,7 +134,7 @@ EXPLOSIVE: dict[str, dict[str, Any]] = {
 
 
 def requests_for_schema(name: str, sampling: Sampling) -> list[Request]:
-    """As a format, and as a forced tool."""
+    """Two requests for a schema: one with it as a format, and one with it as a forced tool."""
     question, schema = SCHEMAS[name]
     tool = Tool("answer", parameters=schema)
     terms = dict[str, Any](max_tokens=512, sampling=sampling)

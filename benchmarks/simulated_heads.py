@@ -64,7 +64,7 @@ async def _round_overhead_ms(at: Deployment) -> float:
 
 
 async def _hop_ms_a_mib(at: Deployment) -> list[float]:
-    """Of a full pass's features over loopback, with all the copies that gRPC and protobuf make at both ends."""
+    """Times a full pass's features over loopback, with all the copies that gRPC and protobuf make at both ends."""
     async with AsyncExitStack() as stack:
         for client in (target := TargetClient(at.target), head := DrafterClient(at.drafters[0])):
             stack.push_async_callback(client.close)

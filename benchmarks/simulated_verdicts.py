@@ -12,7 +12,7 @@ from typing import Any
 import typer
 
 from draftlane.bench.alternation import Stopping, estimate, in_slices, until_known
-from draftlane.bench.run import Exchange, Load, Run
+from draftlane.bench.run import ArmRecord, Exchange, Load
 from draftlane.bench.verdict import Gate
 from draftlane.bench.workloads import Workload
 from draftlane_testing.clock import simulate
@@ -43,7 +43,10 @@ SCENARIOS = [
 
 
 class Machine:
-    """It drifts by a fifth over a minute or so, runs at half speed for about a second in every twenty, and jitters."""
+    """A noisy machine.
+
+    It drifts by a fifth over a minute or so, runs at half speed for about a second in every twenty, and jitters.
+    """
 
     def __init__(self, generator: random.Random) -> None:
         self._random = generator
@@ -67,7 +70,10 @@ class Machine:
 
 
 def _tokens_a_round() -> float:
-    """Of a drafted lane, over all prompts. The last round of a reply is cut short, so it is worked out backwards."""
+    """A drafted lane's tokens a round, over all prompts.
+
+    The last round of a reply is cut short, so this is worked out backwards.
+    """
     all_rounds = 0.0
     for acceptance in _ACCEPTANCES:
         chances = [acceptance**hits * (1 - acceptance * (hits < _DEPTH)) for hits in range(_DEPTH + 1)]
@@ -83,7 +89,7 @@ class _Arm:
 
     def __init__(self, load: Load, machine: Machine, generator: random.Random, round_ms: float, depth: int) -> None:
         self.load = load
-        self.run = Run(load)
+        self.run = ArmRecord(load)
         self._machine = machine
         self._random = generator
         self._round_ms = round_ms
@@ -144,7 +150,7 @@ async def _cell(scenario: Scenario, seed: int, tokens_a_round: float) -> dict[st
 
 
 def shares(scenario: Scenario, seeds: int) -> dict[str, float]:
-    """Of the runs, those whose interval covers the truth, that stopped early, and that got each verdict."""
+    """The shares of the runs whose interval covers the truth, that stopped early, and that got each verdict."""
     counts = Counter[str]()
     tokens_a_round = _tokens_a_round() if scenario.drafts else 1.0
     for seed in range(seeds):

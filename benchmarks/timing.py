@@ -9,7 +9,7 @@ Name = TypeVar("Name")
 
 
 def alternate(rivals: Mapping[Name, Callable[[], object]], rounds: int) -> dict[Name, list[float]]:
-    """Each one's milliseconds in each round."""
+    """Times the rivals in turn, and returns each one's milliseconds in each round."""
     times: dict[Name, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, work in rivals.items():

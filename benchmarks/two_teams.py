@@ -96,7 +96,7 @@ class Findings:
 
 
 def _send_as_the_other_key(url: str, seconds: float) -> dict[str, list[float]]:
-    """In a process of its own. Any status but 200 raises."""
+    """Sends the other key's requests, in a process of its own. Any status but 200 raises."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     times: dict[str, list[float]] = {name: [] for name in _OTHERS_REQUESTS}
     ends_at = time.monotonic() + seconds
@@ -136,7 +136,7 @@ def _clients(http: aiohttp.ClientSession, statuses: Counter[str], *, is_hostile:
 
 
 async def _keep_reading_a_long_text(target: str, *, is_hostile: bool) -> None:
-    """No route of the gateway's decides, so this has a coordinator of its own."""
+    """Keeps a long text in the target. The gateway has no route for `decide`, so this has a coordinator of its own."""
     async with Coordinator.connect(target, policy=PLAIN) as coordinator:
         for salt in map(str, itertools.count()):
             if is_hostile:
@@ -233,7 +233,10 @@ def _show(harmless: Findings, hostile: Findings) -> None:
 
 
 def main(rounds: int = 2, seconds: float = 60) -> None:
-    """It fails if a process dies or outgrows its cap, or if the other key is refused."""
+    """Compares a hostile load with a harmless one.
+
+    It fails if a process dies or outgrows its cap, or if the other key is refused.
+    """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with tempfile.TemporaryDirectory() as folder:

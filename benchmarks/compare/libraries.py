@@ -109,7 +109,9 @@ def _settings(bits: int) -> dict[Library, list[Setting]]:
 def library_engines(
     stack: AsyncExitStack, peers_python: Path, setup: Setup, logs: Path, bits: int, quality: Quality
 ) -> list[Engine]:
-    """transformers runs in this environment, since OpenVINO's exporter holds the peers' one to an old version."""
+    """The peers that are libraries. transformers runs in this environment, since OpenVINO's exporter holds the peers'
+    one to an old version.
+    """
     loaded: list[Worker] = []  # the last used is last
 
     async def loading(worker: Worker) -> Worker:

@@ -37,7 +37,7 @@ def _ratio(found: Mapping[str, Any] | None) -> str:
 
 
 def _divergence(summary: Mapping[str, Any], engine: str) -> str:
-    """Over its best settings. It is measured once for an engine, with drafts or without."""
+    """An engine's KL divergence, over its best settings. It is measured once for an engine, with drafts or without."""
     twins = (
         each for name, each in summary["kl_divergences"].items() if name.partition(",")[0] == engine.partition(",")[0]
     )

@@ -69,7 +69,7 @@ class Server:
 
 
 async def own_engines(stack: AsyncExitStack, services: DeploymentOptions, quality: Quality) -> list[Engine]:
-    """As `draftlane serve` runs: the services are child processes, and the gateway is on a socket."""
+    """Runs Draftlane as `draftlane serve` does: the services are child processes, and the gateway is on a socket."""
     at = await stack.enter_async_context(deploy(services))
     engine = OwnEngine(Transport(), EngineOptions())
     stack.push_async_callback(engine.close)

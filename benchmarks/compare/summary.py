@@ -87,7 +87,7 @@ def _interval(mean: float, ratios: Sequence[float]) -> list[float] | None:
 
 
 def _changes(runs: Sequence[Record]) -> dict[str, dict[str, list[int]]]:
-    """For each engine, [changed, compared]: from the fewest streams to the most, and from its plain mode."""
+    """Counts each engine's [changed, compared] replies, across numbers of streams and against its plain mode."""
     replies: dict[tuple[str, str, int], dict[str, str]] = defaultdict(dict)  # then by prompt
     for run in runs:
         replies[run["engine"].partition(",")[0], run["mode"], run["streams"]] |= zip(

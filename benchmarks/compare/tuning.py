@@ -44,7 +44,7 @@ class Tuner:
         return max((choice.rate for choice in self.best.get((streams, workload), {}).values()), default=0)
 
     async def _try_setting(self, engine: Engine, widths: Sequence[int], setting: Setting) -> None:
-        """Without drafts, the words make no difference, so one workload's trial serves all."""
+        """Tries a setting without drafts. The words then make no difference, so one workload's trial serves all."""
         job = Job([self.long_prompt], 1, 1, 0.0)
         rate = await self.runs.time(engine, setting, FIRST_TOKEN, job, None)
         was_behind = self._offer(engine, (1, FIRST_TOKEN), Choice(setting, rate)) < _BEHIND
@@ -87,7 +87,7 @@ class Tuner:
                 return
 
     def _trial(self, workload: str, streams: int, count: int) -> Job:
-        """With the shortest prompts, since reading them is no part of what is tried."""
+        """A job for a trial. It has the shortest prompts, since reading them is no part of what is tried."""
         prompts = sorted(self.workloads[workload], key=lambda prompt: len(prompt.tokens))
         chosen = [prompts[index % len(prompts)] for index in range(count)]
         return Job(chosen, streams, max(2, self.tokens // _TRIAL_SHARE), 0.0)

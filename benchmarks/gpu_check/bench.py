@@ -73,7 +73,7 @@ class Bench:
         self._found: dict[str, Any] = {}
 
     def record(self, **findings: Any) -> None:
-        """At once, since the step may be stopped at any moment."""
+        """Writes findings at once, since the step may be stopped at any moment."""
         self._found |= findings
         (draft := self.path.with_suffix(".new")).write_text(json.dumps(self._found, indent=1))
         draft.replace(self.path)

@@ -21,7 +21,7 @@ _MEDIAN_ERROR = 0.05  # of a row's own size. Rounding gives a few rows other exp
 
 
 def families(bench: Bench) -> None:
-    """Each against transformers in fp32, then the start-up check, and a few passes' times."""
+    """Compares each family with transformers in fp32, runs its start-up check, and times a few passes."""
     failed = []
     for name in FAMILIES:
         bench.record(**{name: (found := check(bench, name))})

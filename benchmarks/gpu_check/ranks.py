@@ -9,7 +9,10 @@ from draftlane_runtime.model import ModelOptions
 
 
 def ranks(bench: Bench) -> None:
-    """On up to 8. A lone GPU is a group of one, which still has NCCL's collectives in its graphs."""
+    """Compares up to 8 ranks with one.
+
+    A lone GPU is a group of one, which still has NCCL's collectives in its graphs.
+    """
     scale = bench.scale
     size = 2 if is_interpreted() else min(8, torch.cuda.device_count())
     cache_bytes = 2**22 if is_interpreted() else 2**31

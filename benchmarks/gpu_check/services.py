@@ -18,7 +18,7 @@ def calibration(bench: Bench) -> None:
 
 
 def load_test(bench: Bench) -> None:
-    """It has no leaves, so that the drafter is right exactly as often as the goals say."""
+    """Runs the load test with no leaves, so that the drafter is right exactly as often as the goals say."""
     (prompts := bench.models / "prompts.txt").write_text("".join(f"Prompt {number}.\n" for number in range(500)))
     flags = [f"--out={bench.results}", f"--prompts={prompts}", "--fixed-depth=0", "--trees=off"]
     if (stored := bench.results / "calibration.json").exists():

@@ -21,7 +21,7 @@ _SLOT_WEIGHTS = torch.exp(-torch.arange(BLOCK) / 4)
 
 
 def new_head(target: Any, replies: Sequence[Reply]) -> Head:
-    """It keeps the tokens that the target finds likeliest, over a sample of its replies."""
+    """Makes an untrained head. It keeps the tokens that the target finds likeliest, over a sample of its replies."""
     torch.manual_seed(0)
     mass = torch.zeros(target.config.vocab_size)
     squares = []

@@ -38,7 +38,7 @@ class Kubectl:
         return dict(json.loads(self.run(*arguments, "--output=json", stdin=stdin)))
 
     def pods(self, selector: str) -> list[Json]:
-        """Those that are not on their way out."""
+        """The pods that match, apart from those that are being deleted."""
         found = self.json("get", "pods", f"--selector={selector}")["items"]
         return [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
 
@@ -59,7 +59,7 @@ def role(name: str) -> str:
 
 
 def container_of(pod: Json) -> Json:
-    """Of a pod or a template. A mesh may have added others."""
+    """Our container in a pod or a template. A mesh may have added others."""
     container: Json = next(each for each in pod["spec"]["containers"] if each["name"] == CONTAINER)
     return container
 

@@ -11,7 +11,9 @@ PIECE_BYTES = 2**20
 
 
 class TapNorm(IntEnum):
-    NONE, EACH, TOGETHER = range(3)
+    NONE = 0
+    EACH = 1
+    TOGETHER = 2
 
 
 class Features(NamedTuple):

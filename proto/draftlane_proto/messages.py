@@ -51,8 +51,8 @@ class Window:
 
 @dataclass(slots=True)
 class Ahead:
-    drafts: Sequence[int]  # that are being verified
-    guesses: Sequence[int]  # how many, for each number of them accepted
+    drafts: Sequence[int]  # the drafts that are being verified
+    guesses: Sequence[int]  # how many guesses to make, for each number of those drafts accepted
 
 
 @dataclass(slots=True)
@@ -83,11 +83,11 @@ class Status:
 
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """From the model's own distribution, before any bias, penalty, temperature or filter."""
+    """A token's log-probability in the model's own distribution, before any bias, penalty, temperature or filter."""
 
     logprob: float
     top: tuple[tuple[int, float], ...]
-    """(token id, log-probability), likeliest first."""
+    """The likeliest tokens, each as an id and a log-probability, with the likeliest first."""
 
 
 @dataclass(slots=True)

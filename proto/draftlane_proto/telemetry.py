@@ -18,7 +18,10 @@ _FLUSH_SECONDS = 3
 
 @dataclass(frozen=True)
 class Telemetry:
-    """It never sets the global provider, under which other libraries would export spans that we have not vetted."""
+    """A process's tracer.
+
+    It never sets the global provider, under which other libraries would export spans that we have not vetted.
+    """
 
     tracer: trace.Tracer = field(default_factory=trace.NoOpTracer)
     flush: Callable[[], object] = lambda: None
@@ -41,7 +44,7 @@ class Telemetry:
         return cls(provider.get_tracer("draftlane"), provider.force_flush)
 
     def close(self) -> None:
-        """A collector that is down must not hold up an exit."""
+        """Flushes the spans, but only briefly, since a collector that is down must not hold up an exit."""
         flushing = threading.Thread(target=self.flush, daemon=True)
         flushing.start()
         flushing.join(_FLUSH_SECONDS)

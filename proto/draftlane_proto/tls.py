@@ -14,7 +14,10 @@ File = str | PathLike[str]
 
 @dataclass(frozen=True, kw_only=True)
 class Tls:
-    """A client needs `ca` and a service its own `cert` and `key`. With all three, each end verifies the other."""
+    """The files for TLS.
+
+    A client needs `ca`, and a service needs its own `cert` and `key`. With all three, each end verifies the other.
+    """
 
     ca: File | None = None
     """The authority that signed the other end's certificate."""
@@ -22,7 +25,7 @@ class Tls:
     key: File | None = None
 
     def __post_init__(self) -> None:
-        """gRPC would report a bad file only as a failure to connect."""
+        """Checks the files now, since gRPC would report a bad one only as a failure to connect."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if bool(self.cert) != bool(self.key):
             raise DraftlaneError("a TLS certificate and its key must be given together")

@@ -52,7 +52,10 @@ def sampling_from_wire(message: model_pb2.Sampling) -> Sampling:
 
 @lru_cache(maxsize=512)
 def _parse_sampling(encoded: bytes) -> Sampling:
-    """A lane sends the same one in every round, and a thousand biases take over a millisecond to read and check."""
+    """Parses sampling settings, and caches the result.
+
+    A lane sends the same settings in every round, and a thousand biases take over a millisecond to read and check.
+    """
     message = model_pb2.Sampling.FromString(encoded)
     return Sampling(
         temperature=message.temperature,
@@ -70,7 +73,10 @@ def _parse_sampling(encoded: bytes) -> Sampling:
 
 
 def entry_to_wire(entry: Entry, sampling: model_pb2.Sampling) -> model_pb2.LaneEntry:
-    """The caller converts the sampling, since a lane's never changes and many biases are slow to convert."""
+    """Converts an entry.
+
+    The caller converts its sampling once, since that never changes and many biases are slow to convert.
+    """
     return model_pb2.LaneEntry(
         key=entry.key,
         sequence=entry.sequence,
@@ -117,9 +123,14 @@ def fusion_to_wire(fusion: Fusion) -> model_pb2.Fusion:
 
 
 def fusion_from_wire(fusion: model_pb2.Fusion) -> Fusion:
-    fields = {name: getattr(fusion, name) for name in Fusion.__annotations__}
-    fields["taps"] = tuple(fusion.taps)
-    return Fusion(**fields)
+    return Fusion(
+        digest=fusion.digest,
+        hidden_size=fusion.hidden_size,
+        num_layers=fusion.num_layers,
+        norm=fusion.norm,
+        epsilon=fusion.epsilon,
+        taps=tuple(fusion.taps),
+    )
 
 
 def _features_from_wire(messages: Iterable[model_pb2.Features]) -> list[Features]:
@@ -155,15 +166,15 @@ def window_from_wire(window: target_pb2.Window) -> Window:
         want_digests=window.want_logits_digests,
         max_length=window.max_length,
         stops_at_eos=window.stops_at_eos,
-        fusion_digest=(digest := window.fusion_digest),
-        recompute=range(window.recompute.start, window.recompute.end) if digest else range(0),
+        fusion_digest=window.fusion_digest,
+        recompute=range(window.recompute.start, window.recompute.end) if window.fusion_digest else range(0),
         scored=window.scored,
         scored_alternatives=window.scored_alternatives,
     )
 
 
 def propose_request(holds: Iterable[tuple[Hold, model_pb2.Sampling]]) -> drafter_pb2.ProposeRequest:
-    """In place, since a message that is made apart is copied in, features and all."""
+    """Builds a Propose in place, since a message that is made apart is copied in, features and all."""
     request = drafter_pb2.ProposeRequest()
     for hold, sampling in holds:
         ahead = drafter_pb2.Ahead(drafts=hold.ahead.drafts, guesses=hold.ahead.guesses) if hold.ahead else None
@@ -196,7 +207,7 @@ def status_from_wire(status: model_pb2.LaneStatus) -> Status:
 
 
 def _fill_verdict(verdict: Verdict, message: target_pb2.Verdict) -> None:
-    """In place, since a pass has many and each copy costs as much again."""
+    """Writes a verdict into its message in place, since a pass has many and each copy costs as much again."""
     status = verdict.status
     wire_status = message.status
     if status.outcome is Outcome.OK:
@@ -291,16 +302,38 @@ def chain_from_wire(chain: drafter_pb2.Chain) -> Chain:
 
 
 def demand_to_wire(demand: Demand) -> model_pb2.Demand:
-    return model_pb2.Demand(**{name: getattr(demand, name) for name in Demand.__slots__})
+    return model_pb2.Demand(
+        coordinator_id=demand.coordinator_id,
+        held_pages=demand.held_pages,
+        reserved_pages=demand.reserved_pages,
+        waiting_pages=demand.waiting_pages,
+        waiting_lane=demand.waiting_lane,
+        decoding_lanes=demand.decoding_lanes,
+    )
 
 
 def demand_from_wire(demand: model_pb2.Demand) -> Demand:
-    return Demand(**{name: getattr(demand, name) for name in Demand.__slots__})
+    return Demand(
+        coordinator_id=demand.coordinator_id,
+        held_pages=demand.held_pages,
+        reserved_pages=demand.reserved_pages,
+        waiting_pages=demand.waiting_pages,
+        waiting_lane=demand.waiting_lane,
+        decoding_lanes=demand.decoding_lanes,
+    )
 
 
 def share_to_wire(share: Share) -> model_pb2.Share:
-    return model_pb2.Share(**{name: getattr(share, name) for name in Share.__slots__})
+    return model_pb2.Share(
+        pages_set_aside=share.pages_set_aside,
+        is_exceeded=share.is_exceeded,
+        other_decoding_lanes=share.other_decoding_lanes,
+    )
 
 
 def share_from_wire(share: model_pb2.Share) -> Share:
-    return Share(**{name: getattr(share, name) for name in Share.__slots__})
+    return Share(
+        pages_set_aside=share.pages_set_aside,
+        is_exceeded=share.is_exceeded,
+        other_decoding_lanes=share.other_decoding_lanes,
+    )

@@ -47,7 +47,7 @@ class _Model:
         self._cached = [0] * streams
 
     def forget(self, stream: int, position: int) -> None:
-        """All from this position on."""
+        """Drops a stream's cache from this position on."""
         self._cached[stream] = position = min(position, self._cached[stream])
         llama.llama_memory_seq_rm(llama.llama_get_memory(self.context), stream, position, -1)
 

@@ -27,7 +27,7 @@ class Setup:
     threads: int
 
     def convert(self, name: str, write: Callable[[Path], object]) -> Path:
-        """Only once, and an interrupted conversion is never taken for a finished one."""
+        """Converts a model, unless that has been done. An interrupted conversion is never taken for a finished one."""
         if not (path := self.converted / name).exists():
             self.converted.mkdir(parents=True, exist_ok=True)
             write(partial := path.with_name(f"partial-{name}"))
@@ -45,11 +45,11 @@ class Peer(ABC):
 
     @abstractmethod
     def generate(self, prompts: Sequence[Tokens], tokens: int, temperature: float, depth: int) -> list[Tokens]:
-        """All the prompts at once, with no filter on sampling, no end token, and nothing cached from before."""
+        """Answers all the prompts at once, with no filter on sampling, no end token, and nothing cached from before."""
 
     @abstractmethod
     def logits(self, prompt: Tokens) -> Any:
-        """After each of its tokens, as a NumPy array."""
+        """The logits after each token of the prompt, as a NumPy array."""
 
 
 def serve(kind: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 from draftlane.bench.direct import DirectDriver
 from draftlane.bench.driver import Driver
 from draftlane.bench.estimate import Estimate, Evidence, from_blocks, from_slices
-from draftlane.bench.run import Run
+from draftlane.bench.run import ArmRecord
 from draftlane.bench.verdict import Gate, is_settled
 from draftlane.errors import DraftlaneError
 
@@ -20,9 +20,9 @@ Turns = AsyncGenerator[None, None]
 """Yields each time that every arm has had a turn."""
 Item = TypeVar("Item")
 
-_SLICE_ROUNDS = 2  # of the arm that makes the most tokens in a round
-_RUN_PASSES = 16  # in a slice, at least, while a target runs ahead: a run takes a few to stop
-_ARRIVAL_BLOCKS = 6  # that fill the time allowed
+_SLICE_ROUNDS = 2  # a slice is this many rounds of the arm that makes the most tokens in a round
+_RUN_PASSES = 16  # the fewest passes in a slice while a target runs ahead, since a run takes a few to stop
+_ARRIVAL_BLOCKS = 6  # blocks of arrivals are sized so that this many fill the time allowed
 _LEAST_ARRIVALS = 8  # requests in each block
 # With less than this, a narrow interval may be luck.
 _LEAST_TURNS: dict[Method, int] = {"slices": 40, "blocks": 10}
@@ -35,13 +35,17 @@ _LOOK_SPACING = 1.25  # looks are this many times as far into the run as the one
 class Stopping:
     max_seconds: float
     gate: Gate | None = None
-    rounds: int | None = None  # replies of full length for each stream, at most
+    rounds: int | None = None  # the most replies of full length for each stream
 
 
 def balanced_orders(items: Sequence[Item], generator: random.Random) -> Iterator[list[Item]]:
-    """Each random order is followed by its reverse, so that neither drift nor a rhythm of the machine favours one."""
+    """Yields orders for the arms' turns.
+
+    Each random order is followed by its reverse, so that neither drift nor a rhythm of the machine favours an arm.
+    """
     while True:
-        yield (order := generator.sample(items, len(items)))
+        order = generator.sample(items, len(items))
+        yield order
         yield order[::-1]
 
 
@@ -53,11 +57,13 @@ async def in_slices(drivers: Sequence[DirectDriver], generator: random.Random) -
         all_totals = [driver.run.totals for driver in drivers]
         run_passes = 0
         for order in balanced_orders(drivers, generator):
-            a_lane = max(totals["tokens"] / max(1, totals["tokens"] - totals["accepted"]) for totals in all_totals)
+            tokens_a_round = max(
+                totals["tokens"] / max(1, totals["tokens"] - totals["accepted"]) for totals in all_totals
+            )
             before = run_passes
             run_passes = sum(totals["passes_run_ahead"] for totals in all_totals)
-            least = _RUN_PASSES * (run_passes > before)
-            tokens += drivers[0].load.streams * max(least, round(_SLICE_ROUNDS * max(1.0, a_lane)))
+            least = _RUN_PASSES if run_passes > before else 0
+            tokens += drivers[0].load.streams * max(least, round(_SLICE_ROUNDS * max(1.0, tokens_a_round)))
             for driver in order:
                 await driver.slice(tokens)
             yield
@@ -80,14 +86,14 @@ async def in_blocks(drivers: Sequence[Driver], generator: random.Random, max_sec
         yield
 
 
-def evidence_of(run: Run, plain: Run, method: Method) -> Evidence:
-    """With that of the cell's earlier runs."""
+def evidence_of(run: ArmRecord, plain: ArmRecord, method: Method) -> Evidence:
+    """An arm's samples, including those from the cell's earlier runs."""
     if method == "slices":
         return run.earlier + Evidence.of_turns(run.turns, plain.turns, run.replies, least_turns=2)
     return run.earlier + Evidence.of_turns(run.turns, plain.turns)
 
 
-def estimate(run: Run, plain: Run, method: Method) -> Estimate:
+def estimate(run: ArmRecord, plain: ArmRecord, method: Method) -> Estimate:
     return (from_slices if method == "slices" else from_blocks)(evidence_of(run, plain, method))
 
 
@@ -96,18 +102,22 @@ async def until_known(
     method: Method,
     stopping: Stopping,
     *,
-    plain: Run,
-    tested: Sequence[Run],
+    plain: ArmRecord,
+    tested: Sequence[ArmRecord],
     on_progress: Callable[[float], None] = lambda share: None,
 ) -> None:
-    """`on_progress` hears what share of the time allowed has passed."""
+    """Takes turns until the tested arms' speeds are known, or a limit is reached.
+
+    `on_progress` is told what share of the time allowed has passed.
+    """
     clock = asyncio.get_running_loop().time
     load = plain.load
     next_look = float(_LEAST_TURNS[method])
     started = clock()
     async with aclosing(turns):
         async for _ in turns:
-            on_progress(min(1.0, share := (clock() - started) / stopping.max_seconds))
+            share = (clock() - started) / stopping.max_seconds
+            on_progress(min(1.0, share))
             rounds = len(plain.turns) if method == "blocks" else plain.produced / (load.streams * load.tokens)
             if load.streams and not plain.totals["rounds"]:
                 if rounds >= _ROUNDS_TO_FULL_WIDTH:

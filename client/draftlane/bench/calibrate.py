@@ -22,7 +22,7 @@ _OVERHEAD_ROUNDS = 8
 async def check_services(
     target: str, drafters: Sequence[str], tls: Tls | None
 ) -> tuple[ServiceInfo, list[ServiceInfo]]:
-    """Every service must answer, and every drafter must suit the target."""
+    """Returns each service's description. It raises unless all answer, and every drafter suits the target."""
     async with AsyncExitStack() as stack:
         clients = [TargetClient(target, tls), *(DrafterClient(address, tls) for address in drafters)]
         for client in clients:
@@ -35,7 +35,8 @@ async def check_services(
 
 async def measure_costs(target: str, drafters: Sequence[str], tables: CostTables, tls: Tls | None) -> Calibration:
     async with AsyncExitStack() as stack:
-        stack.push_async_callback((client := TargetClient(target, tls)).close)
+        client = TargetClient(target, tls)
+        stack.push_async_callback(client.close)
         info = await client.info()
         passes = TargetCalibration(ServiceKey.of(info), await tables.for_target(client, info))
         holds = []
@@ -47,7 +48,7 @@ async def measure_costs(target: str, drafters: Sequence[str], tables: CostTables
 
 
 async def _measure_overhead(target: str, info: ServiceInfo, tls: Tls | None) -> float:
-    """From real rounds of one stream, with no drafter."""
+    """Measures a round's time outside its calls, from real rounds of one stream with no drafter."""
     rounds: list[dict[str, Any]] = []
     async with Coordinator.connect(
         target, policy=Policy("floor", floor=1, run_ahead="off"), trace=rounds.append, tls=tls

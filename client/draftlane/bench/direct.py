@@ -29,7 +29,7 @@ class DirectDriver(Driver):
 
     @contextlib.asynccontextmanager
     async def connected(self, target: str, drafter: str | None) -> AsyncIterator["DirectDriver"]:
-        """It starts cold, with nothing learnt."""
+        """Connects the arm's coordinator, which starts with nothing learnt."""
         try:
             await self._engine.start([target], [drafter] if drafter else [], strict=True)
             yield self
@@ -37,7 +37,7 @@ class DirectDriver(Driver):
             await self._engine.close()
 
     async def prompt_lengths(self, count: int) -> Sequence[int]:
-        """Of the first prompts. One that is refused is left for its own request to report."""
+        """The lengths of the first `count` prompts. A prompt that is refused is left for its own request to report."""
         lengths = []
         for index in map(self.load.prompt_index, range(count)):
             job = self._engine.submit([self._request(index, self.load.tokens)])
@@ -84,7 +84,8 @@ class DirectDriver(Driver):
                 self._turn_over.set()
 
     async def _send(self, request: Request, exchange: Exchange) -> None:
-        self._jobs.add(job := self._engine.submit([request]))
+        job = self._engine.submit([request])
+        self._jobs.add(job)
         job.suspend(self._is_suspended)
         try:
             await job.start()

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 
 from draftlane.bench.estimate import Work
-from draftlane.bench.run import Exchange, Load, Run
+from draftlane.bench.run import ArmRecord, Exchange, Load
 from draftlane.errors import DraftlaneError, InvalidRequestError, OverloadedError
 from draftlane.request import Request, fresh_salt
 from draftlane_proto.sampling import Sampling
@@ -21,7 +21,7 @@ Tasks = list[asyncio.Task[object]]
 class Driver(ABC):
     def __init__(self, load: Load) -> None:
         self.load = load
-        self.run = Run(load)
+        self.run = ArmRecord(load)
         self._salt = fresh_salt()
         self._turn_over = asyncio.Event()
         self._block_ends_at = math.inf  # tokens produced
@@ -103,7 +103,7 @@ class Driver(ABC):
         return _running(stream() for _ in range(self.load.streams))
 
     async def _until_turn_is_over(self, streams: Tasks) -> None:
-        """Or raises what a stream did."""
+        """Waits for the end of the turn, and raises the error of any stream that fails first."""
         self._turn_over.clear()
         async with _running([self._turn_over.wait()]) as waiting:
             done, _ = await asyncio.wait([*waiting, *streams], return_when=asyncio.FIRST_COMPLETED)

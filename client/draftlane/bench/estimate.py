@@ -17,10 +17,10 @@ class Work(NamedTuple):
     ms: float = 0
     lane_rounds: float = 0  # the tokens that were not accepted drafts
     drafted: float = 0
-    untimed: float = 0  # of the lane rounds, those whose time is not in `ms`, since their pass held something else
+    untimed: float = 0  # the lane rounds whose time is not in `ms`, since their pass held something else
 
     def timed_at(self, token_ms: float) -> "Work":
-        """With its untimed rounds at what a token takes in plain decoding."""
+        """The same work, with each untimed round charged what a token takes in plain decoding."""
         return self._replace(ms=self.ms + self.untimed * token_ms, untimed=0)
 
 
@@ -43,7 +43,7 @@ class Estimate:
 
 
 def batches(turns: Sequence[Work], least_turns: int = 1) -> list[Work]:
-    """Neighbouring turns share the machine's state, so long stretches of them are the samples."""
+    """Adds turns up into long stretches. Those are the samples, since neighbouring turns share the machine's state."""
     count = max(1, min(_MOST_BATCHES, len(turns) // least_turns))
     edges = [least_turns * (index * (len(turns) // least_turns) // count) for index in range(count)]
     return [total(turns[start:end]) for start, end in pairwise([*edges, len(turns)])]
@@ -53,7 +53,7 @@ def batches(turns: Sequence[Work], least_turns: int = 1) -> list[Work]:
 class Evidence:
     """An arm's independent samples, from one run of a cell or from several."""
 
-    stretches: Sequence[tuple[Work, Work]] = ()  # of turns: the arm's, and plain's beside it
+    stretches: Sequence[tuple[Work, Work]] = ()  # each has the arm's work, and plain's beside it
     replies: Sequence[Work] = ()
 
     @classmethod
@@ -75,7 +75,10 @@ class Evidence:
         return [plain.ms for _, plain in self.stretches]
 
     def as_stored(self) -> dict[str, Any]:
-        """Sums of independent replies are independent too, so a few of those stand for all."""
+        """The evidence as a report keeps it.
+
+        Sums of independent replies are independent too, so a few sums stand for all.
+        """
         return {
             "stretches": [[*ours, *plain] for ours, plain in self.stretches],
             "replies": list(map(list, batches(self.replies))) if self.replies else [],
@@ -89,7 +92,10 @@ class Evidence:
 
 
 def from_blocks(evidence: Evidence) -> Estimate:
-    """Each pair of blocks had prompts of its own, so the pairs' scatter holds every kind of error."""
+    """Estimates the speed from blocks.
+
+    Each pair had prompts of its own, so the pairs' scatter holds every kind of error.
+    """
     ours, plain = evidence.timed()
     us = total(ours)
     them = total(plain)
@@ -99,9 +105,10 @@ def from_blocks(evidence: Evidence) -> Estimate:
 
 
 def from_slices(evidence: Evidence) -> Estimate:
-    """A reply lasts through many slices, so the prompts and the clock are judged apart, and their variances added.
+    """Estimates the speed from slices.
 
-    What links them is the cost of some work, in plain tokens: 1 for each round of a lane, and a price for each draft.
+    A reply lasts through many slices, so the prompts and the clock are judged apart, and their variances added. What
+    links them is the cost of some work, in plain tokens: 1 for each round of a lane, and a price for each draft.
     Replies differ in their tokens for that cost, which no noise touches. Slices differ in their time for it.
     """
     ours, plain = evidence.timed()

@@ -7,22 +7,42 @@ from draftlane.chat.messages import Message
 from draftlane.chat.options import ChatOptions, Tool
 from draftlane.chat.structured import StructuredOutput
 
-_TEXT, _COUNT, _NUMBER, _FLAG = ({"type": name} for name in ("string", "integer", "number", "boolean"))
+_TEXT = {"type": "string"}
+_COUNT = {"type": "integer"}
+_NUMBER = {"type": "number"}
+_FLAG = {"type": "boolean"}
 _FIELDS: dict[str, dict[str, Any]] = {
     "order": {
-        **{"order_id": _TEXT, "product_name": _TEXT, "quantity": _COUNT, "unit_price": _NUMBER, "currency": _TEXT},
-        **{"destination_city": _TEXT, "destination_country": _TEXT},
-        **{"shipping_method": {"enum": ["standard", "express", "freight"]}, "is_gift": _FLAG},
+        "order_id": _TEXT,
+        "product_name": _TEXT,
+        "quantity": _COUNT,
+        "unit_price": _NUMBER,
+        "currency": _TEXT,
+        "destination_city": _TEXT,
+        "destination_country": _TEXT,
+        "shipping_method": {"enum": ["standard", "express", "freight"]},
+        "is_gift": _FLAG,
     },
     "incident": {
-        **{"incident_id": _TEXT, "affected_service": _TEXT, "region": _TEXT, "duration_minutes": _COUNT},
-        **{"root_cause": _TEXT, "owning_team": _TEXT},
-        **{"severity": {"enum": ["low", "medium", "high", "critical"]}, "is_resolved": _FLAG},
+        "incident_id": _TEXT,
+        "affected_service": _TEXT,
+        "region": _TEXT,
+        "duration_minutes": _COUNT,
+        "root_cause": _TEXT,
+        "owning_team": _TEXT,
+        "severity": {"enum": ["low", "medium", "high", "critical"]},
+        "is_resolved": _FLAG,
     },
     "booking": {
-        **{"booking_reference": _TEXT, "airline": _TEXT, "flight_number": _TEXT, "departure_city": _TEXT},
-        **{"arrival_city": _TEXT, "departure_date": _TEXT, "passenger_count": _COUNT},
-        **{"cabin_class": {"enum": ["economy", "premium", "business", "first"]}, "is_refundable": _FLAG},
+        "booking_reference": _TEXT,
+        "airline": _TEXT,
+        "flight_number": _TEXT,
+        "departure_city": _TEXT,
+        "arrival_city": _TEXT,
+        "departure_date": _TEXT,
+        "passenger_count": _COUNT,
+        "cabin_class": {"enum": ["economy", "premium", "business", "first"]},
+        "is_refundable": _FLAG,
     },
 }
 _SCHEMAS = {kind: {"type": "object", "properties": own, "required": list(own)} for kind, own in _FIELDS.items()}
@@ -36,7 +56,7 @@ def json_workload() -> Workload:
 
 
 def tools_workload() -> Workload:
-    """Its prompts are cut to fit any context."""
+    """A workload in which every reply must call a tool. Its prompts are cut to fit any context."""
     rows = read_built_in("json")
     tools = {kind: Tool(f"save_{kind}", parameters=schema) for kind, schema in _SCHEMAS.items()}
     chats = [ChatOptions(tools=[tools[row["kind"]], Tool("skip")], tool_choice="required") for row in rows]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from draftlane.bench.run import Exchange, Run
+from draftlane.bench.run import ArmRecord, Exchange
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,11 @@ def _percentiles(values: Sequence[float]) -> dict[str, float] | None:
     return {"median": statistics.median(ordered), **tails}
 
 
-def describe_latency(run: Run, slo: Slo | None) -> dict[str, Any]:
-    """A stream's last reply is cut off by the test, and is not judged. An arrival that is left unfinished is."""
+def describe_latency(run: ArmRecord, slo: Slo | None) -> dict[str, Any]:
+    """The report's fields for an arm's latencies and goodput.
+
+    A stream's last reply is cut off by the test, and is not judged. An arrival that is left unfinished is judged.
+    """
     finished = [each for each in run.exchanges if each.is_finished]
     judged = run.exchanges if run.load.request_rate else finished
     seconds = run.clock()

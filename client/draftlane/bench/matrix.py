@@ -55,9 +55,9 @@ class Matrix:
     policy: Policy  # the one under test
     request_rates: Sequence[float] = ()
     slo: Slo | None = None
-    fixed_depth: int = 0  # of the baseline arm; 0 for none
+    fixed_depth: int = 0  # the baseline arm's depth, or 0 for no such arm
     link_delay_ms: float = 0
-    earlier: Sequence[Cell] = ()  # of a report that is resumed
+    earlier: Sequence[Cell] = ()  # the cells of a report that is resumed
 
     @property
     def loads(self) -> list[Load]:
@@ -73,16 +73,13 @@ class Matrix:
         return replace(self, workloads=[replace(each, templated=templated) for each in self.workloads])
 
     def arms(self, drafters: Sequence[tuple[str, str]]) -> list[Arm]:
-        """`drafters` are (model, address). Plain comes first."""
-        baseline = (
-            [Policy("fixed", self.fixed_depth, run_ahead=self.policy.run_ahead)]
-            if self.fixed_depth and self.policy.kind != "fixed"
-            else []
-        )
-        arms = [
-            Arm("plain", replace(PLAIN, run_ahead=self.policy.run_ahead)),
-            *([] if drafters else [Arm(self.policy.kind, self.policy)]),
-        ]
+        """The arms to run, with plain decoding first. Each of `drafters` is a model's name and an address."""
+        baseline = []
+        if self.fixed_depth and self.policy.kind != "fixed":
+            baseline.append(Policy("fixed", self.fixed_depth, run_ahead=self.policy.run_ahead))
+        arms = [Arm("plain", replace(PLAIN, run_ahead=self.policy.run_ahead))]
+        if not drafters:
+            arms.append(Arm(self.policy.kind, self.policy))
         for number, (model, address) in enumerate(drafters, 1):
             suffix = f" {number}: {Path(model).name}" if len(drafters) > 1 else ""
             arms += [Arm(policy.kind + suffix, policy, address) for policy in (*baseline, self.policy)]
@@ -96,8 +93,11 @@ class Matrix:
             "streams": list(self.streams),
             "request_rates": list(self.request_rates) or None,
             "slo": self.slo and asdict(self.slo),
-            **{name: getattr(self.stopping, name) for name in ("max_seconds", "rounds")},
-            **{name: getattr(self, name) for name in ("tokens", "fixed_depth", "link_delay_ms")},
+            "max_seconds": self.stopping.max_seconds,
+            "rounds": self.stopping.rounds,
+            "tokens": self.tokens,
+            "fixed_depth": self.fixed_depth,
+            "link_delay_ms": self.link_delay_ms,
             "policy": asdict(self.policy),
         }
 
@@ -145,7 +145,7 @@ class Matrix:
 
 
 def _generator(load: Load) -> random.Random:
-    """For the order of turns and the times of arrivals, which are then the same in every first run of a cell."""
+    """A generator for the order of turns and the times of arrivals. They are the same in every first run of a cell."""
     return random.Random(f"{load.key!a}{load.prompts_used or ''}")
 
 

@@ -23,7 +23,10 @@ def token_sha256(token_ids: Sequence[int]) -> str:
 
 
 def first_difference(reply: Reply, reference: Reply) -> dict[str, Any] | None:
-    """`position` counts from the first output token. Logits can differ before any token does."""
+    """Finds where two replies first differ, counting from the first output token.
+
+    Logits can differ before any token does.
+    """
     ours, theirs = (zip_longest(each.token_ids, each.logits_digests) for each in (reply, reference))
     for position, (row, expected) in enumerate(zip_longest(ours, theirs, fillvalue=(None, None))):
         if row != expected or row[1] is None:
@@ -72,7 +75,7 @@ class Findings:
         self.any_rejected |= any(reply.rejected for reply in drafted)
 
     def add_repeat(self, cached: list[Reply], fresh: list[Reply]) -> None:
-        """To the last cell."""
+        """Adds to the last cell a run that started from cached prefixes."""
         for request, reply in zip(self.cells[-1]["requests"], cached, strict=True):
             request["cached"] = _describe(reply)
         self._compare(self.cells[-1]["name"], "cached_vs_fresh", cached, fresh)
@@ -117,7 +120,10 @@ async def run_oracle(
     *,
     drafter_learns: bool = False,
 ) -> Findings:
-    """The solo runs are drafted too, as that is faster. Equality carries over: plain = drafted = solo = cached."""
+    """Runs every cell, and compares its replies.
+
+    The solo runs are drafted too, as that is faster. Equality carries over: plain = drafted = solo = cached.
+    """
 
     async def generate(request: Request) -> Reply:
         reply = await coordinator.generate(request)

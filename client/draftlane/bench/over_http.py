@@ -23,7 +23,7 @@ def targets_of(model: str | None, status: dict[str, Any]) -> list[dict[str, Any]
 
 
 def describe_gateway(status: dict[str, Any], url: str) -> dict[str, Any]:
-    """As `describe_run` does, from the first target."""
+    """Describes a gateway's deployment as `describe_run` does, from its first target that is in use."""
     if not (target := next((row for row in status["targets"] if row["in_use"]), None)):
         raise ServiceUnavailableError(f"the gateway at {url} is not ready: {status['targets'][0]['reason']}")
 
@@ -41,7 +41,11 @@ def describe_gateway(status: dict[str, Any], url: str) -> dict[str, Any]:
 
 
 class HttpDriver(Driver):
-    """It counts the time in which every stream is between its first token and its last, and the holds of the rest."""
+    """Drives one arm over HTTP.
+
+    It counts the time in which every stream is between its first token and its last, and only the holds of other
+    rounds.
+    """
 
     def __init__(self, load: Load, gateway: GatewayClient, model: str | None, *, draft: bool) -> None:
         super().__init__(load)
@@ -54,9 +58,13 @@ class HttpDriver(Driver):
         messages = [message.as_dict() for message in request.prompt if isinstance(message, Message)]
         body: dict[str, Any] = {
             **({"messages": messages} if messages else {"prompt": request.prompt}),
-            **{"cache_salt": request.cache_salt, "max_tokens": request.max_tokens},
-            **{"temperature": request.sampling.temperature, "seed": request.sampling.seed},
-            **{"return_token_ids": True, "stream_options": _STREAM_OPTIONS, **self._options},
+            "cache_salt": request.cache_salt,
+            "max_tokens": request.max_tokens,
+            "temperature": request.sampling.temperature,
+            "seed": request.sampling.seed,
+            "return_token_ids": True,
+            "stream_options": _STREAM_OPTIONS,
+            **self._options,
         }
         if request.structured_output:
             body["structured_outputs"] = {"json": request.structured_output.json}
@@ -80,5 +88,8 @@ class HttpDriver(Driver):
             self.run.totals.update(rounds=1, tokens=len(tokens))
             self.run.totals["ms"] += (now - self._last_token_at) * 1000
         self._last_token_at = now
-        (self._decoding.discard if is_last else self._decoding.add)(exchange.prompt)
+        if is_last:
+            self._decoding.discard(exchange.prompt)
+        else:
+            self._decoding.add(exchange.prompt)
         self._add_tokens(exchange, tokens)

@@ -44,7 +44,7 @@ def _speed_up(cells: Sequence[Cell]) -> Figure:
 
 
 def _latency(cells: Sequence[Cell]) -> Figure:
-    """A line for each arm, through its loads. Streams and arrivals get panels of their own."""
+    """Plots latency against throughput, with a line for each arm. Streams and arrivals get panels of their own."""
     groups = list(dict.fromkeys((workload_of(cell), bool(cell["streams"])) for cell in cells))
     figure, panels = _panels(2 * len(groups), columns=2)
     for index, (title, by_streams) in enumerate(groups):

@@ -35,7 +35,10 @@ class Relay:
                 await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer))
 
     async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Each piece is delayed from its own arrival, so delays do not add up, and order is kept."""
+        """Forwards one direction.
+
+        Each piece is delayed from its own arrival, so delays do not add up, and order is kept.
+        """
         clock = asyncio.get_running_loop().time
         in_transit: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
 

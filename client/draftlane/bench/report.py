@@ -45,7 +45,7 @@ class Report:
         return list(self.content["cells"])
 
     def make_way(self) -> None:
-        """Before anything is written: unless this resumes the run in the folder, that one's files are kept aside."""
+        """Moves an earlier run's files aside, unless this run resumes it. Call it before anything is written."""
         if self._is_new:
             move_aside(self.path, self.path.with_suffix(".html"), self.path.with_name("calibration.json"))
 
@@ -64,13 +64,13 @@ class Report:
         return any(map(load.is_of, self.cells))
 
     def can_add_to(self, load: Load) -> bool:
-        """Whether the policy under test is undecided there, and the samples that more would join have been kept."""
+        """Whether the policy under test is undecided at this load, and the report has kept its samples."""
         policy = self.content["settings"]["policy"]["kind"]
         tested = (cell for cell in self.cells if load.is_of(cell) and cell["policy"] == policy)
         return any(cell["verdict"] == "inconclusive" and "evidence" in cell for cell in tested)
 
     def add(self, load: Load, cells: list[Cell], calibration: object, *, complete: bool) -> None:
-        """The cells take the place of any that they have resumed."""
+        """Adds a load's cells, in place of any that they have resumed, and saves the report."""
         before = self.cells
         place = next((index for index, cell in enumerate(before) if load.is_of(cell)), len(before))
         after = [cell for cell in before[place:] if not load.is_of(cell)]

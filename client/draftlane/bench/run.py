@@ -37,7 +37,7 @@ class Load:
         return random.Random(0).sample(range(size), size)
 
     def prompt_index(self, number: int) -> int:
-        """Files are often sorted by topic, and a short run must still be a fair sample."""
+        """The prompt for a request's number. The order is shuffled, since files are often sorted by topic."""
         lap, place = divmod(self.prompts_used + number, len(self._order))
         return lap * len(self._order) + self._order[place]
 
@@ -56,7 +56,7 @@ class Exchange:
     drafted: int = 0
 
 
-class Run:
+class ArmRecord:
     def __init__(self, load: Load) -> None:
         self.load = load
         self.produced = 0
@@ -73,7 +73,7 @@ class Run:
         self._is_first_round = False
 
     def clock(self) -> float:
-        """It stands still between the arm's turns."""
+        """The arm's own clock, in seconds, which stands still between its turns."""
         since = self._running_since
         return self._seconds + (0.0 if since is None else asyncio.get_running_loop().time() - since)
 
@@ -86,20 +86,26 @@ class Run:
         self._is_first_round = True
 
     def end_turn(self, work: Work | None = None) -> None:
-        """Without `work`, the turn's is what has been counted since the last one."""
+        """Stops the clock, and records the turn's work.
+
+        By default that is what has been counted since the last turn.
+        """
         self._seconds = self.clock()
         self._running_since = None
         totals = self.totals
         before = self._counted
         self._counted = Work(
             lane_rounds=totals["tokens"] - totals["accepted"],
-            **{name: totals[name] for name in ("tokens", "ms", "drafted", "untimed")},
+            tokens=totals["tokens"],
+            ms=totals["ms"],
+            drafted=totals["drafted"],
+            untimed=totals["untimed"],
         )
         self.turns.append(work or Work(*(now - then for now, then in zip(self._counted, before, strict=True))))
 
     @property
     def replies(self) -> list[Work]:
-        """After their first tokens, which come with the prompts."""
+        """The work of each reply after its first token, which comes with the prompt."""
         return [Work(len(e.tokens) - 1, 0, e.rounds - 1, e.drafted) for e in self.exchanges if e.rounds > 1]
 
     def add_tokens(self, exchange: Exchange, tokens: Sequence[int]) -> None:
@@ -113,10 +119,11 @@ class Run:
         self.produced += len(tokens)
 
     def add_round(self, record: dict[str, Any]) -> None:
-        """A round is timed whole if every stream is decoding and no prompt is in the pass. Of any other, only what
-        drafting caused is timed: its waits for the drafter, and its drafts' share of the pass.
+        """Counts one round of the arm's trace.
 
-        Nor is a turn's first round timed if it starts a run, which only the turn before had interrupted.
+        A round is timed whole if every stream is decoding and no prompt is in the pass. In any other round, only what
+        drafting caused is timed: its waits for the drafter, and its drafts' share of the pass. The same goes for a
+        turn's first round if it starts a run, which only the end of the turn before had interrupted.
         """
         totals = self.totals
         calls = {name: record[name] for name in ("step", "hold") if record[name]}

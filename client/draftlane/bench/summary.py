@@ -6,7 +6,7 @@ from itertools import pairwise
 from draftlane.bench.alternation import Method, estimate, evidence_of
 from draftlane.bench.estimate import all_timed, batches, total
 from draftlane.bench.latency import Slo, describe_latency
-from draftlane.bench.run import Run
+from draftlane.bench.run import ArmRecord
 from draftlane.bench.verdict import Cell
 
 _MOST_PREDICTIONS = 60
@@ -17,23 +17,24 @@ def _share(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
 
-def _compare_tokens(run: Run, plain: Run) -> Cell:
-    """Arms are cut off at different places, so replies are compared as far as both got."""
+def _compare_tokens(run: ArmRecord, plain: ArmRecord) -> Cell:
+    """Compares an arm's tokens with plain's. Arms are cut off at different places, so only as far as both got."""
     compared = 0
     differences = []
     references = {each.prompt: each.tokens for each in plain.exchanges}
     for each in run.exchanges:
         same = [ours == theirs for ours, theirs in zip(each.tokens, references.get(each.prompt, ()), strict=False)]
         compared += len(same)
-        differences += [] if all(same) else [{"prompt": each.prompt, "position": same.index(False)}]
+        if not all(same):
+            differences.append({"prompt": each.prompt, "position": same.index(False)})
     return {"tokens_equal": not differences, "tokens_compared": compared, "differences": differences}
 
 
-def _rates(run: Run, plain: Run) -> list[float]:
+def _rates(run: ArmRecord, plain: ArmRecord) -> list[float]:
     return [1000 * batch.tokens / batch.ms for batch in batches(all_timed(run.turns, plain.turns)) if batch.tokens]
 
 
-def summarise(run: Run, plain: Run, method: Method, slo: Slo | None = None) -> Cell:
+def summarise(run: ArmRecord, plain: ArmRecord, method: Method, slo: Slo | None = None) -> Cell:
     totals = run.totals
     evidence = evidence_of(run, plain, method)
     work = total(evidence.timed()[0])
@@ -68,6 +69,9 @@ def summarise(run: Run, plain: Run, method: Method, slo: Slo | None = None) -> C
 
 
 def with_earlier_counts(cell: Cell, earlier: Cell) -> Cell:
-    """A resumed cell has its speeds from all its runs already. Its latencies and shares are those of the last."""
+    """Adds an earlier run's counts to a resumed cell.
+
+    Its speeds already come from all its runs. Its latencies and shares are those of the last.
+    """
     sums = {name: earlier[name] + cell[name] for name in _ADDED_OVER_RUNS}
     return cell | sums | {"tokens_equal": not sums["differences"]}

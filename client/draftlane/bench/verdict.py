@@ -12,14 +12,14 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 
 NEVER_SLOWER = 0.99  # the gate that verdicts use when none is given
 DEFAULT_MARGIN = 0.04
-_MOST_SHORTFALL = 0.01  # of a passing estimate, under the gate, whatever the margin
+_MOST_SHORTFALL = 0.01  # how far under the gate a passing estimate may be, whatever the margin
 _PRECISION = 0.03
 
 
 @dataclass(frozen=True)
 class Gate:
     ratio: float = NEVER_SLOWER
-    margin: float = DEFAULT_MARGIN  # under the ratio, that a passing interval may reach
+    margin: float = DEFAULT_MARGIN  # how far under the ratio a passing interval may reach
 
     def verdict(self, estimate: float, interval: Sequence[float] | None) -> Verdict:
         if not interval:
@@ -31,7 +31,10 @@ class Gate:
 
 
 def is_settled(estimate: Estimate, gate: Gate | None) -> bool:
-    """Each early look is another chance to be wrong, so it takes the 99% interval to decide a gate before the end."""
+    """Whether a cell may stop early.
+
+    Each early look is another chance to be wrong, so it takes the 99% interval to decide a gate before the end.
+    """
     if not (interval := estimate.interval()) or interval[1] > estimate.ratio * (1 + _PRECISION):
         return False
     if gate is None:
@@ -84,7 +87,10 @@ def differences(cells: Sequence[Cell]) -> list[str]:
 
 
 def complaints(cells: Sequence[Cell], policy: str, verdict: Verdict, gate: float) -> list[str]:
-    """Only of the policy under test, since a fixed depth is meant to lose under load."""
+    """A message for each cell with this verdict.
+
+    Only the policy under test counts, since a fixed depth is meant to lose under load.
+    """
     cause = {
         "fail": f"below the gate of {gate:g}",
         "inconclusive": (
@@ -119,12 +125,15 @@ def _sentence(subject: str, cells: Sequence[Cell]) -> str:
     for verdict, words in (
         ("fail", "fails the gate"),
         ("pass", "is about as fast as plain decoding"),
-        ("inconclusive", "needs a longer run"),
     ):
         if group := [cell for cell in others if cell["verdict"] == verdict]:
             is_rest = clauses and verdict != "fail" and group == [c for c in others if c["verdict"] != "fail"]
             clauses.append(f"{words} {'elsewhere' if is_rest else _places(group, cells)}")
-    return f"{subject} {'; it '.join(clauses)}."
+    sentences = [f"{subject} {'; it '.join(clauses)}."] if clauses else []
+    if undecided := [cell for cell in others if cell["verdict"] == "inconclusive"]:
+        about = "" if clauses else f" on {subject[0].lower()}{subject[1:]}"
+        sentences.append(f"The test was too short to decide{about} {_places(undecided, cells)}. Raise --max-seconds.")
+    return " ".join(sentences)
 
 
 def _places(group: Sequence[Cell], cells: Sequence[Cell]) -> str:

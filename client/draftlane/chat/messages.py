@@ -53,4 +53,4 @@ class Message:
 
 
 class DeveloperMessage(Message):
-    """From an OpenAI client. To a template that does not know that role, it is a system message."""
+    """A message with OpenAI's role `developer`. To a template that does not know that role, it is a system message."""

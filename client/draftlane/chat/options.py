@@ -68,7 +68,7 @@ class ChatOptions:
 
     @property
     def offered_tools(self) -> Sequence[Tool]:
-        """Those that the prompt describes."""
+        """The tools that the prompt describes."""
         return () if self.tool_choice == "none" else self.tools
 
     @property

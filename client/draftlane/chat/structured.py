@@ -35,10 +35,13 @@ class StructuredOutput:
 
     @property
     def schema(self) -> Mapping[str, Any] | None:
-        """`json`, which is an object by now, however it was given."""
+        """The JSON schema as an object, however it was given."""
         assert not isinstance(self.json, str)
         return self.json
 
     def may_start_with(self, text: str) -> bool:
-        """For white space, with which JSON never starts. It cannot tell for a regex or a grammar, and says True."""
+        """Whether an answer may start with this white space.
+
+        JSON never does. For a regex or a grammar it cannot tell, and says True.
+        """
         return self.json is None and (not self.choice or any(each.startswith(text) for each in self.choice))

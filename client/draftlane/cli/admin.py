@@ -16,7 +16,7 @@ from draftlane_proto.sampling import check_range
 if TYPE_CHECKING:
     from draftlane.gateway.client import GatewayClient
 
-_Gateway = Annotated[str, Option(parser=parse_url, metavar="URL")]
+_Gateway = Annotated[str, Option(parser=parse_url, metavar="URL", help="The gateway to ask.")]
 _AsJson = Annotated[bool, Option("--json", help="Print the gateway's status as one JSON object.")]
 _DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -35,19 +35,23 @@ def swap_drafter(
     ] = None,
     share: Annotated[
         float | None,
-        Option(help="Of the lanes. Under 1 it is a canary, and 0 ends that. [default: 1; 0.5 with --if-better]"),
+        Option(
+            help="The new drafter's share of the streams. Under 1 it is a canary, and 0 ends the canary. "
+            "[default: 1; 0.5 with --if-better]"
+        ),
     ] = None,
     if_better: Annotated[
         bool, Option("--if-better", help="Promote the canary once it is measurably better, or else remove it.")
     ] = False,
     deadline: Annotated[
-        float | None, Option(metavar="SECONDS", help="When a canary ends. [default: never; 600 with --if-better]")
+        float | None, Option(metavar="SECONDS", help="How long a canary lasts. [default: never; 600 with --if-better]")
     ] = None,
     as_json: _AsJson = False,
 ) -> None:
-    """Move one gateway's lanes, or a share of them, to another drafter, until that gateway restarts."""
+    """Move one gateway's streams, or a share of them, to another drafter, until that gateway restarts."""
     addresses = [] if drafters == ["none"] else list(map(parse_address, drafters))
-    share = share if share is not None else 0.5 if if_better else 1
+    if share is None:
+        share = 0.5 if if_better else 1
     check_range("--share", share, 0, 1)
     if deadline is not None:
         check_range("--deadline", deadline, 0, above=True)
@@ -90,7 +94,8 @@ def _show(found: dict[str, Any], as_json: bool) -> None:
                 lines.append(f"  drafts for {', '.join(row['serves'])}")
             if cause := row.get("chat_template_error"):
                 lines.append(f"  {cause}")
-    lines += [] if found["drafters"] else ["no drafter"]
+    if not found["drafters"]:
+        lines.append("no drafter")
     for canary in found.get("canaries", ()):
         lines += describe_canary(canary, f"canary for {canary['model']}:" if has_several_models else "canary")
     if promoted := found.get("promoted"):

@@ -43,14 +43,16 @@ def bench(
     services: DeploymentOptions,
     drafting: DraftingOptions,
     load: LoadOptions,
-    out: Annotated[Path, Option(metavar="DIR", help="For report.json and report.html.")] = Path("bench-report"),
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for report.json and report.html.")] = Path(
+        "bench-report"
+    ),
     resume: Annotated[
         bool, Option("--resume", help="Go on with the report in --out. With --gate, add to its undecided cells.")
     ] = False,
     gateway: Annotated[
         str | None, Option(parser=parse_url, metavar="URL", help="Load-test this gateway over HTTP, as it is set up.")
     ] = None,
-    model: Annotated[str | None, Option(help="With --gateway: which model, if it serves several.")] = None,
+    model: Annotated[str | None, Option(help="The model to test, if --gateway serves several.")] = None,
     api_key_file: ApiKeyFile = None,
 ) -> None:
     """Load-test drafting against plain decoding, and write a report with a verdict."""

@@ -59,20 +59,28 @@ class LoadOptions:
     request_rate: Annotated[
         list[str] | None, Option(metavar="RATES", help="Poisson arrivals a second, such as 0.5,1,2.")
     ] = None
-    slo: Annotated[list[str] | None, Option(metavar="LIMITS", help="For goodput, in ms: ttft:500,tpot:50.")] = None
-    tokens: Annotated[int | None, Option(min=2, help="The most in a reply. [default: 128]")] = None
-    max_seconds: Annotated[float, Option(help="After which a cell ends, however wide its interval.")] = 180
-    rounds: Annotated[int | None, Option(min=1, help="End a cell after this many replies a stream, too.")] = None
-    temperature: Annotated[list[float] | None, Option(help="May be repeated. [default: 0 and 1]")] = None
+    slo: Annotated[
+        list[str] | None,
+        Option(metavar="LIMITS", help="The latency limits for goodput, in ms, such as ttft:500,tpot:50."),
+    ] = None
+    tokens: Annotated[int | None, Option(min=2, help="The most tokens in a reply. [default: 128]")] = None
+    max_seconds: Annotated[float, Option(help="End a cell after this long, however wide its interval is.")] = 180
+    rounds: Annotated[int | None, Option(min=1, help="Also end a cell after this many replies for each stream.")] = None
+    temperature: Annotated[
+        list[float] | None, Option(help="A temperature to test. May be repeated. [default: 0 and 1]")
+    ] = None
     workload: Annotated[
         list[str] | None,
-        Option(metavar="NAMES", help="Built-in: code, chat, and json, which has schemas. [default: code,chat]"),
+        Option(metavar="NAMES", help="The built-in workloads to run: code, chat or json. [default: code,chat]"),
     ] = None
-    prompts: Annotated[list[Path] | None, Option(metavar="FILE", help="In place of the built-in. May be repeated.")] = (
-        None
-    )
-    fixed_depth: Annotated[int, Option(min=0, max=MAX_DEPTH, help="Of the fixed arm; 0 leaves it out.")] = 4
-    link_delay: Annotated[float, Option(metavar="MS", help="Added to the drafter's round trip.")] = 0
+    prompts: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Your own prompts, in place of the built-in ones. May be repeated."),
+    ] = None
+    fixed_depth: Annotated[
+        int, Option(min=0, max=MAX_DEPTH, help="The drafts a round in the fixed arm. 0 leaves that arm out.")
+    ] = 4
+    link_delay: Annotated[float, Option(metavar="MS", help="A delay to add to the drafter's round trip.")] = 0
     gate: Annotated[
         float | None,
         Option(metavar="RATIO", help="Exit 1 if --policy is slower than this over plain, and 3 if that is undecided."),

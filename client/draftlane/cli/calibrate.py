@@ -28,9 +28,10 @@ _ACCEPTANCES = (0.5, 0.7, 0.9)
 def calibrate(
     services: DeploymentOptions,
     out: Annotated[
-        Path | None, Option(parser=parse_output_file, metavar="FILE", help="Keep it, for --calibration.")
+        Path | None,
+        Option(parser=parse_output_file, metavar="FILE", help="Save the costs, for use with --calibration."),
     ] = None,
-    streams: Annotated[str, Option(help="The widths to give an outlook for.")] = "1,4,8,16",
+    streams: Annotated[str, Option(help="The numbers of streams to give an outlook for.")] = "1,4,8,16",
     depth: Annotated[int, Option(min=1, max=MAX_DEPTH, help="The most drafts a round.")] = Policy().max_depth,
 ) -> None:
     """Measure what passes and holds cost, and show whether a drafter will pay."""

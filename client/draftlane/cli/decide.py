@@ -23,7 +23,7 @@ def decide(
     questions: Annotated[Path, Argument(help='Lines like {"question": "...", "candidates": ["...", "..."]}.')],
     services: DeploymentOptions,
     context: Annotated[str | None, Option(help="What every question is about.")] = None,
-    context_file: Annotated[Path | None, Option(metavar="FILE", help="The same, from a file.")] = None,
+    context_file: Annotated[Path | None, Option(metavar="FILE", help="A file that holds the context.")] = None,
     threshold: Annotated[float, Option(help="Abstain if the likeliest candidate's share is below this.")] = THRESHOLD,
     min_mass: Annotated[float, Option(help="Abstain if the candidates together hold less than this.")] = MIN_MASS,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template: candidates continue the question.")] = False,

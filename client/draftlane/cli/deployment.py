@@ -30,9 +30,12 @@ class DeploymentOptions:
     drafter: Annotated[
         list[str] | None, Option(parser=parse_address, metavar="ADDR", help="A running drafter. May be repeated.")
     ] = None
-    target_model: Annotated[str | None, Option(help=f"Start a target on this. [default: {DEFAULT_TARGET}]")] = None
+    target_model: Annotated[str | None, Option(help=f"Start a target with this model. [default: {DEFAULT_TARGET}]")] = (
+        None
+    )
     drafter_model: Annotated[
-        list[str] | None, Option(help=f"Start a drafter on this. [default: {DEFAULT_DRAFTER}; none with --target]")
+        list[str] | None,
+        Option(help=f"Start a drafter with this model. [default: {DEFAULT_DRAFTER}; none with --target]"),
     ] = None
     drafter_kind: Annotated[
         list[str] | None,
@@ -43,20 +46,31 @@ class DeploymentOptions:
     no_drafter: Annotated[bool, Option("--no-drafter", help="Use no drafter service.")] = False
     revision: Annotated[str | None, Option(help="The hub revision of --target-model.")] = None
     drafter_revision: Annotated[str | None, Option(help="The hub revision of --drafter-model.")] = None
-    kv_cache_size: Annotated[int | None, Option(parser=parse_size, metavar="SIZE", help="For a started target.")] = None
-    kv_cache_fraction: Annotated[
-        float | None, Option(parser=parse_fraction, metavar="FRACTION", help="For a started target.")
+    kv_cache_size: Annotated[
+        int | None, Option(parser=parse_size, metavar="SIZE", help="The size of a started target's KV cache.")
     ] = None
-    kv_cache_dtype: Annotated[CacheDtype | None, Option(help="For a started target.")] = None
-    cpu_arithmetic: Annotated[CpuArithmetic | None, Option(help="For a started target.")] = None
-    quantize: Annotated[Quantization | None, Option(help="For a started target.")] = None
-    max_context: Annotated[int | None, Option(min=2, help="For a started target.")] = None
-    max_rows: Annotated[int | None, Option(min=1, help="For a started target.")] = None
-    tensor_parallel_size: Annotated[int | None, Option(min=1, help="For a started target.")] = None
-    allow_inexact: Annotated[bool, Option("--allow-inexact", help="For a started target.")] = False
+    kv_cache_fraction: Annotated[
+        float | None,
+        Option(
+            parser=parse_fraction, metavar="FRACTION", help="The share of free memory for a started target's KV cache."
+        ),
+    ] = None
+    kv_cache_dtype: Annotated[CacheDtype | None, Option(help="The dtype of a started target's KV cache.")] = None
+    cpu_arithmetic: Annotated[CpuArithmetic | None, Option(help="How a started target multiplies on a CPU.")] = None
+    quantize: Annotated[Quantization | None, Option(help="Convert a started target's weights as they load.")] = None
+    max_context: Annotated[
+        int | None, Option(min=2, help="The most tokens in a started target's prompt and reply.")
+    ] = None
+    max_rows: Annotated[int | None, Option(min=1, help="The most token positions in a started target's pass.")] = None
+    tensor_parallel_size: Annotated[int | None, Option(min=1, help="The number of devices for a started target.")] = (
+        None
+    )
+    allow_inexact: Annotated[
+        bool, Option("--allow-inexact", help="Let a started target serve even if its device is not exact.")
+    ] = False
     device: Annotated[
         str | None,
-        Option(parser=parse_device, metavar="DEVICE", help="For started services: auto, cpu, cuda or cuda:N."),
+        Option(parser=parse_device, metavar="DEVICE", help="Where started services run: auto, cpu, cuda or cuda:N."),
     ] = None
     tls_ca: Annotated[Path | None, Option(metavar="FILE", help="Use TLS, and trust services signed by this.")] = None
     tls_cert: Annotated[Path | None, Option(metavar="FILE", help="A client certificate, for mutual TLS.")] = None
@@ -89,25 +103,31 @@ class DeploymentOptions:
         cache = "kv_cache_size", "kv_cache_fraction", "kv_cache_dtype"
         names = "revision", *cache, "cpu_arithmetic", "quantize", "max_context", "max_rows", "tensor_parallel_size"
         flags = [f"--{name.replace('_', '-')}={value}" for name in names if (value := getattr(self, name)) is not None]
-        return flags + ["--allow-inexact"] * self.allow_inexact
+        if self.allow_inexact:
+            flags.append("--allow-inexact")
+        return flags
 
     @property
     def _drafter_flags(self) -> list[list[str]]:
-        """Of each drafter to start: every model in every kind."""
+        """The flags of each drafter to start. There is one drafter for every model in every kind."""
         if (self.target or self.drafter or self.no_drafter) and not (self.drafter_model or self.drafter_kind):
             return []
-        flags = [f"--revision={self.drafter_revision}"] if self.drafter_revision else []
-        kinds = self.drafter_kind
+        shared = [f"--revision={self.drafter_revision}"] if self.drafter_revision else []
         if not self.target:  # it may share the target's GPU, and be the first to size its cache
-            flags.append("--kv-cache-fraction=0.1")
-            flags.append(f"--target-model={self.target_model or DEFAULT_TARGET}")  # in case it is a head
-            flags += [f"--target-revision={self.revision}"] if self.revision else []
-        return [
-            [f"--model={model}", *flags, f"--quantize={'none' if kind == 'model' else kind}"]
+            shared.append("--kv-cache-fraction=0.1")
+            shared.append(f"--target-model={self.target_model or DEFAULT_TARGET}")  # in case it is a head
+            if self.revision:
+                shared.append(f"--target-revision={self.revision}")
+        kinds = self.drafter_kind or ["auto"]
+        drafters = [
+            [f"--model={model}", *shared, f"--quantize={'none' if kind == 'model' else kind}"]
             for model in self.drafter_model or [DEFAULT_DRAFTER]
-            for kind in kinds or ["auto"]
+            for kind in kinds
             if kind != "suffix"
-        ] + [["--kind=suffix"]] * ("suffix" in (kinds or ()))
+        ]
+        if "suffix" in kinds:
+            drafters.append(["--kind=suffix"])
+        return drafters
 
     @property
     def drafter_count(self) -> int:
@@ -118,13 +138,13 @@ class DeploymentOptions:
             raise BadParameter("this command measures one target; `bench --gateway` load-tests several")
 
     def children(self) -> dict[str, list[str]]:
-        """By name, the role and then the arguments of each service to start."""
+        """The services to start, by name. Each has its role, and then its other arguments."""
         children = {}
         if not self.target:
             children["target"] = ["target", f"--model={self.target_model or DEFAULT_TARGET}", *self._target_flags]
         for number, flags in enumerate(self._drafter_flags, 1):
             children["drafter" if number == 1 else f"drafter {number}"] = ["drafter", *flags]
-        more = (self.tensor_parallel_size or 1) - 1  # GPUs that the target takes
+        more = (self.tensor_parallel_size or 1) - 1  # the GPUs that the target takes beyond its first
         return {
             name: [*arguments, f"--device={self.device or 'auto'}", f"--device-rank={rank and rank + more}"]
             for rank, (name, arguments) in enumerate(children.items())
@@ -148,7 +168,11 @@ class Deployment:
 
     @property
     def lifecycle(self) -> dict[str, Any]:
-        """Complete once the deployment has been left. Of a running service we know only that it answered."""
+        """How each service started and stopped.
+
+        It is complete once the deployment has been left. Of a service that was running already, we know only that it
+        answered.
+        """
         running = {"ready": True, "ready_seconds": None, "shutdown": "left running", "exit_code": None}
         roles = ["target", "drafter"] if self.drafter else ["target"]
         return {role: asdict(self.children[role].lifecycle) if role in self.children else running for role in roles}
@@ -158,7 +182,10 @@ class Deployment:
 async def deploy(
     options: DeploymentOptions, relay: Callable[[dict[str, Any]], None] = lambda record: None
 ) -> AsyncIterator[Deployment]:
-    """`relay` gets the children's warnings, and all that they log while they serve."""
+    """Starts the services that the options ask for, and stops them afterwards.
+
+    `relay` gets the children's warnings, and all that they log while they serve.
+    """
     children: dict[str, Child] = {}
     starting: list[asyncio.Task[None]] = []
     try:

@@ -24,17 +24,23 @@ from draftlane_proto.sampling import Sampling
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0
-    seed: Annotated[int | None, Option(help="[default: drawn at random, and shown by --json]")] = None
-    top_k: Annotated[int, Option(help="0 keeps every token.")] = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    min_tokens: int = 0
-    logprobs: Annotated[int | None, Option(help="With --json: log-probabilities, and this many alternatives.")] = None
-    logit_bias: Annotated[list[str] | None, Option(metavar="TOKEN=BIAS", help="May be repeated.")] = None
+    temperature: Annotated[float, Option(help="The sampling temperature. 0 is greedy.")] = 0.0
+    seed: Annotated[int | None, Option(help="The sampling seed. [default: drawn at random, and shown by --json]")] = (
+        None
+    )
+    top_k: Annotated[int, Option(help="Keep only this many of the likeliest tokens. 0 keeps all.")] = 0
+    top_p: Annotated[float, Option(help="Keep the likeliest tokens that add up to this probability.")] = 1.0
+    min_p: Annotated[float, Option(help="Drop tokens under this share of the likeliest one's probability.")] = 0.0
+    repetition_penalty: Annotated[float, Option(help="Over 1, penalise tokens of the prompt and the reply.")] = 1.0
+    presence_penalty: Annotated[float, Option(help="Lower the logits of tokens that the reply has.")] = 0.0
+    frequency_penalty: Annotated[float, Option(help="Lower a token's logit for each time the reply has it.")] = 0.0
+    min_tokens: Annotated[int, Option(help="Do not end the reply before this many tokens.")] = 0
+    logprobs: Annotated[int | None, Option(help="With --json, give log-probabilities and this many alternatives.")] = (
+        None
+    )
+    logit_bias: Annotated[
+        list[str] | None, Option(metavar="TOKEN=BIAS", help="Add to a token's logit. May be repeated.")
+    ] = None
 
     def sampling(self) -> Sampling:
         pairs = [pair.partition("=") for pair in self.logit_bias or ()]
@@ -48,7 +54,7 @@ class SamplingOptions:
 
 
 @dataclass(frozen=True)
-class _Run:
+class _TimedReply:
     reply: Reply
     first_token_seconds: float
     seconds: float
@@ -63,7 +69,7 @@ def generate(
     sampling: SamplingOptions,
     services: DeploymentOptions,
     drafting: DraftingOptions,
-    max_tokens: int = 256,
+    max_tokens: Annotated[int, Option(help="The most tokens in the reply.")] = 256,
     stop: Annotated[list[str] | None, Option(help="End the reply before this text. May be repeated.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
@@ -124,29 +130,30 @@ async def _generate(
         _print_comparison(run, plain)
 
 
-async def _stream(coordinator: Coordinator, request: Request, *, show: bool) -> _Run:
+async def _stream(coordinator: Coordinator, request: Request, *, show: bool) -> _TimedReply:
     started = time.monotonic()
     arrivals = []
     replies = []
     try:
         async for chunk in coordinator.stream(request):
             arrivals.append(time.monotonic() - started)
-            replies += [chunk.reply] if chunk.reply else []
+            if chunk.reply:
+                replies.append(chunk.reply)
             if show:
                 print(chunk.text, end="", flush=True)
     finally:
         if show and arrivals:
             print(flush=True)
-    return _Run(replies[0], arrivals[0], arrivals[-1])
+    return _TimedReply(replies[0], arrivals[0], arrivals[-1])
 
 
-def _as_json(run: _Run, plain: _Run | None) -> dict[str, Any]:
+def _as_json(run: _TimedReply, plain: _TimedReply | None) -> dict[str, Any]:
     fields = dataclasses.asdict(run.reply) | {"first_token_seconds": run.first_token_seconds, "seconds": run.seconds}
     del fields["logits_digests"]
     return fields | ({"equals_plain": True, "plain_seconds": plain.seconds} if plain else {})
 
 
-def _print_comparison(run: _Run, plain: _Run) -> None:
+def _print_comparison(run: _TimedReply, plain: _TimedReply) -> None:
     reply = run.reply
     tokens = len(run.reply.token_ids)
     print(f"Same as plain decoding: all {tokens} tokens, and their logits bit for bit.")

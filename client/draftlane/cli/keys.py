@@ -14,14 +14,16 @@ from draftlane.errors import DraftlaneError
 VARIABLES = "DRAFTLANE_API_KEY", "DRAFTLANE_API_KEYS", "DRAFTLANE_ADMIN_KEY"
 _NAMED_KEY = re.compile(r"(?P<name>[\w.@-]{1,64})\s*=\s*(?!=)(?P<quote>[\"']?)(?P<key>[!-~]{1,4096}?)(?P=quote)")
 
-ApiKeyFile = Annotated[Path | None, Option(metavar="FILE", help="Holds the API key. [default: $DRAFTLANE_API_KEY]")]
+ApiKeyFile = Annotated[
+    Path | None, Option(metavar="FILE", help="A file with the API key. [default: $DRAFTLANE_API_KEY]")
+]
 
 
 @dataclass(frozen=True)
 class KeyOptions:
     api_key_file: ApiKeyFile = None
     admin_key_file: Annotated[
-        Path | None, Option(metavar="FILE", help="Holds the key for swaps. [default: $DRAFTLANE_ADMIN_KEY]")
+        Path | None, Option(metavar="FILE", help="A file with the key for swaps. [default: $DRAFTLANE_ADMIN_KEY]")
     ] = None
 
     @property
@@ -36,7 +38,7 @@ class KeyOptions:
 @dataclass(frozen=True)
 class GatewayKeyOptions(KeyOptions):
     api_keys_file: Annotated[
-        Path | None, Option(metavar="FILE", help="Has a NAME=KEY on each line. [default: $DRAFTLANE_API_KEYS]")
+        Path | None, Option(metavar="FILE", help="A file with a NAME=KEY on each line. [default: $DRAFTLANE_API_KEYS]")
     ] = None
 
     def read(self) -> tuple[dict[str, str], str | None]:
@@ -58,7 +60,10 @@ class GatewayKeyOptions(KeyOptions):
 
 
 def _named_keys(text: str) -> dict[str, str]:
-    """A name may have several keys, as while one replaces another. No error quotes a line, which may hold a key."""
+    """Reads NAME=KEY lines, and returns each key's name.
+
+    A name may have several keys, as while one replaces another. No error quotes a line, which may hold a key.
+    """
     names: dict[str, str] = {}
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if line and not line.startswith("#"):
@@ -72,7 +77,10 @@ def _named_keys(text: str) -> dict[str, str]:
 
 
 def _read_key(file: Path | None, variable: str) -> str | None:
-    """An empty key is an error, or a secret that failed to arrive would leave a gateway open."""
+    """Reads a key from its file or its variable.
+
+    An empty key is an error, or a secret that failed to arrive would leave a gateway open.
+    """
     key = file.read_text("utf-8-sig", "replace") if file else os.environ.get(variable)
     if key is not None and not re.fullmatch(r"[!-~]{1,4096}", key := key.strip()):
         raise DraftlaneError(f"{file or variable} must hold one key, in ASCII with no spaces")

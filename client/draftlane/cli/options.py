@@ -22,7 +22,7 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
 MAX_STREAMS = 1024
 
 LogLevel = Annotated[
-    Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False, help="The least that is logged.")
+    Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False, help="The lowest level to log.")
 ]
 
 
@@ -66,7 +66,7 @@ def parse_address(text: str) -> str:
 
 
 def parse_url(text: str) -> str:
-    """Takes an OpenAI client's base URL too. The text is never quoted back, in case it holds a password."""
+    """Parses a gateway's URL, with or without `/v1`. The text is never quoted back, in case it holds a password."""
     if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", text):
         raise typer.BadParameter("it must be like http://HOST:PORT, with no user name or query")
     return text.rstrip("/").removesuffix("/v1")
@@ -93,7 +93,7 @@ def parse_streams(text: str) -> list[int]:
 
 
 def parse_output_file(text: str) -> Path:
-    """Checked before the run, not after it."""
+    """Checks that a file can be written, so that a long run does not fail at its end."""
     path = Path(text)
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise typer.BadParameter(f"cannot write a file at {text}")

@@ -30,12 +30,14 @@ def oracle(
     streams: Annotated[str, Option(help="The numbers of concurrent streams to try.")] = "1,4,8,16",
     workload: Annotated[
         list[str] | None,
-        Option(metavar="NAMES", help="Of code, chat, json and tools. [default: all that the target serves]"),
+        Option(metavar="NAMES", help="The workloads: code, chat, json or tools. [default: all that the target serves]"),
     ] = None,
-    depth: Annotated[int, Option(min=1, max=MAX_DEPTH, help="Drafts a round.")] = 4,
+    depth: Annotated[int, Option(min=1, max=MAX_DEPTH, help="The number of drafts in each round.")] = 4,
     overlap: Annotated[Literal["on", "off"], Option(help="Draft during passes.")] = "off",
-    run_ahead: Annotated[Switch, Option(help="Let the target decode between Steps.")] = "auto",
-    out: Annotated[Path, Option(parser=parse_output_file, metavar="FILE", help="The receipt.")] = Path("oracle.json"),
+    run_ahead: Annotated[Switch, Option(help="Let the target decode without waiting for each call.")] = "auto",
+    out: Annotated[Path, Option(parser=parse_output_file, metavar="FILE", help="Where to write the receipt.")] = Path(
+        "oracle.json"
+    ),
 ) -> None:
     """Check that drafting and batching change no token and no logit, and write a receipt."""
     services.require_one_target()

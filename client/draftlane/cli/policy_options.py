@@ -19,17 +19,28 @@ from draftlane.replicas.calibration import Calibration
 class DraftingOptions:
     policy: Annotated[PolicyKind, Option(help="How much to draft. No policy changes a token.")] = "priced"
     depth: Annotated[int | None, Option(help="The most drafts a round. [default: 8; 4 if fixed]")] = None
-    slack: Annotated[int, Option(help="Priced: how far a chain may exceed the last one's rows.")] = Policy.slack
-    floor: Annotated[float, Option(help="Floor: the least chance that gets a row.")] = Policy.floor
-    copy_first: Annotated[bool, Option(help="Priced: skip the hold when a copy is worth more.")] = Policy.copy_first
-    overlap: Annotated[Switch, Option(help="Draft during passes. auto: where it is priced to pay.")] = "auto"
-    trees: Annotated[Switch, Option(help="Verify second choices too. auto: where it is priced to pay.")] = "auto"
-    run_ahead: Annotated[Switch, Option(help="Let the target decode between Steps. auto: where that saves time.")] = (
+    slack: Annotated[
+        int, Option(help="With --policy priced, how many more drafts a stream may get than were last verified.")
+    ] = Policy.slack
+    floor: Annotated[float, Option(help="With --policy floor, the least chance at which a draft is verified.")] = (
+        Policy.floor
+    )
+    copy_first: Annotated[
+        bool, Option(help="With --policy priced, skip the drafter when a copy from the context is worth more.")
+    ] = Policy.copy_first
+    overlap: Annotated[Switch, Option(help="Draft during the target's passes. auto does so where it pays.")] = "auto"
+    trees: Annotated[Switch, Option(help="Verify the drafter's second choices too. auto does so where it pays.")] = (
         "auto"
     )
-    calibration: Annotated[Path | None, Option(metavar="FILE", help="From `draftlane calibrate --out`.")] = None
+    run_ahead: Annotated[
+        Switch, Option(help="Let the target decode without waiting for each call. auto does so where it saves time.")
+    ] = "auto"
+    calibration: Annotated[
+        Path | None, Option(metavar="FILE", help="Use the costs saved by `draftlane calibrate --out`.")
+    ] = None
     trace: Annotated[
-        Path | None, Option(parser=parse_output_file, metavar="FILE", help="Append a JSON line a round.")
+        Path | None,
+        Option(parser=parse_output_file, metavar="FILE", help="Append a JSON line to this file for each round."),
     ] = None
 
     def __post_init__(self) -> None:

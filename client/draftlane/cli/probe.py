@@ -37,7 +37,7 @@ def probe(
     reference: Annotated[
         str | None, Option(help="For quality: the model that --model was quantized from. [default: --model]")
     ] = None,
-    repeats: Annotated[int | None, Option(min=1, help="Timed runs. [default: prefix 5, tree 15]")] = None,
+    repeats: Annotated[int | None, Option(min=1, help="The number of timed runs. [default: prefix 5, tree 15]")] = None,
     as_json: _AsJson = False,
 ) -> None:
     """Check row invariance, or what quantization costs, in this process, on your model and hardware."""
@@ -64,11 +64,13 @@ def check_model(
     ] = False,
     revision: _Revision = None,
     device: _Device = "auto",
-    max_context: Annotated[int | None, Option(min=2, help="Tokens in a lane. [default: the model's]")] = None,
+    max_context: Annotated[
+        int | None, Option(min=2, help="The most tokens in a prompt and its reply. [default: the model's]")
+    ] = None,
     kv_cache_dtype: CacheDtype = "fp16",
     quantize: Quantization = "none",
     device_memory: Annotated[
-        int, Option(parser=parse_size, metavar="SIZE", help="Of one GPU, to say how many it needs.")
+        int, Option(parser=parse_size, metavar="SIZE", help="One GPU's memory, to say how many the model needs.")
     ] = "80GiB",  # type: ignore[assignment]
     as_json: _AsJson = False,
 ) -> None:

@@ -63,7 +63,7 @@ class Child:
         self.lifecycle.ready_seconds = round(time.monotonic() - started, 2)
 
     async def _read_log(self, process: asyncio.subprocess.Process) -> None:
-        """Reads to the end, or the child would block on a full pipe."""
+        """Reads the child's log to its end, or the child would block on a full pipe."""
         while process.stdout and (line := (await process.stdout.readline()).decode(errors="replace")):
             try:
                 record = dict(json.loads(line))

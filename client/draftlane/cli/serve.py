@@ -30,36 +30,42 @@ _SWITCH_SECONDS = 0.001
 
 @dataclass(frozen=True)
 class GatewayOptions:
-    host: str = "127.0.0.1"
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 takes any free one.")] = 8000
     served_model_name: Annotated[
         str | None, Option(help="All targets count as this one model. [default: each target's own]")
     ] = None
-    max_queue: Annotated[int, Option(min=1, help="Waiting requests, beyond which new ones get 429.")] = 512
-    max_body_size: Annotated[int, Option(parser=parse_size, metavar="SIZE")] = "4MiB"  # type: ignore[assignment]
+    max_queue: Annotated[int, Option(min=1, help="The most requests that may wait. Further ones get a 429.")] = 512
+    max_body_size: Annotated[int, Option(parser=parse_size, metavar="SIZE", help="The largest body.")] = "4MiB"  # type: ignore[assignment]
     request_memory: Annotated[
-        int, Option(parser=parse_size, metavar="SIZE", help="For the prompts and replies of all requests.")
+        int, Option(parser=parse_size, metavar="SIZE", help="The memory for all requests' prompts and replies.")
     ] = "192MiB"  # type: ignore[assignment]
-    max_connections: Annotated[int, Option(min=1, help="Beyond this, the longest idle one is closed.")] = 4096
-    client_timeout: Annotated[float, Option(help="Seconds to send a request, or to read any of a reply.")] = 60
+    max_connections: Annotated[
+        int, Option(min=1, help="The most connections. Beyond this, the longest idle one is closed.")
+    ] = 4096
+    client_timeout: Annotated[
+        float, Option(help="Seconds for a client to send a request, or to read any of a reply.")
+    ] = 60
     share_prefixes: Annotated[
-        Literal["tenant", "key", "all"], Option(help="Among which requests. A cache_salt always separates.")
+        Literal["tenant", "key", "all"],
+        Option(help="Which requests share cached prefixes. A cache_salt always separates them."),
     ] = "tenant"
     tool_call_parser: Annotated[
         str,
         Option(
-            help="gemma4, hermes, lfm2, llama3_json, mistral, phi4_mini_json or qwen3_coder. "
+            help="The format of tool calls: gemma4, hermes, lfm2, llama3_json, mistral, phi4_mini_json or qwen3_coder. "
             "auto goes by the chat template."
         ),
     ] = "auto"
     reasoning_parser: Annotated[
-        str, Option(help="qwen3, deepseek_r1, mistral, gemma4 or none. auto goes by the chat template.")
+        str,
+        Option(help="The format of thinking: qwen3, deepseek_r1, mistral, gemma4 or none. auto goes by the template."),
     ] = "auto"
     generation_config: Annotated[
         Literal["auto", "none"], Option(help="Whether the model's generation_config.json gives sampling defaults.")
     ] = "auto"
     allowed_origins: Annotated[
-        str, Option(metavar="ORIGIN,...", help="Of the web pages that may call the API, or * for all.")
+        str, Option(metavar="ORIGIN,...", help="The web pages that may call the API, or * for all.")
     ] = ""
     log_level: LogLevel = "info"
     patience: Annotated[float, Option(help="Seconds that a request waits for a target.")] = 30
@@ -170,7 +176,7 @@ def _relay(record: dict[str, Any]) -> None:
 
 
 async def _outlive_own_target(at: Deployment) -> None:
-    """Nothing would restart a target that this command started, so the gateway goes with it."""
+    """Waits for ever, but raises if a target that this command started exits, since nothing would restart it."""
     if (child := at.children.get("target")) and child.process:
         raise ServiceUnavailableError(f"the target exited with code {await child.process.wait()}")
     await asyncio.Event().wait()

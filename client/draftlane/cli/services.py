@@ -18,29 +18,40 @@ CpuArithmetic = Literal["auto", "fp32", "bf16"]
 DrafterKind = Literal["model", "suffix"]
 Quantization = Literal["none", "int8"]
 _Model = Annotated[str, Option(help="A hub name or a folder.")]
-_Listen = Annotated[str, Option(parser=parse_address, metavar="HOST:PORT", help="Port 0 takes any free port.")]
+_Listen = Annotated[
+    str, Option(parser=parse_address, metavar="HOST:PORT", help="Where to serve gRPC. Port 0 takes any free port.")
+]
 
 
 @dataclass(frozen=True)
 class ServiceOptions:
     revision: Annotated[str | None, Option(help="A hub branch, tag or commit.")] = None
     device: Annotated[str, Option(parser=parse_device, metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")] = "auto"
-    kv_cache_size: Annotated[int | None, Option(parser=parse_size, metavar="SIZE", help="Such as 4GiB.")] = None
+    kv_cache_size: Annotated[
+        int | None, Option(parser=parse_size, metavar="SIZE", help="The KV cache's size, such as 4GiB.")
+    ] = None
     kv_cache_fraction: Annotated[
         float | None,
         Option(
             parser=parse_fraction,
             metavar="FRACTION",
-            help="Of the memory free after loading. [default: target 0.8 on a GPU and 0.5 on a CPU; drafter 0.25]",
+            help="The KV cache's share of the memory that is free after loading. "
+            "[default: target 0.8 on a GPU and 0.5 on a CPU; drafter 0.25]",
         ),
     ] = None
-    kv_cache_dtype: Annotated[CacheDtype, Option(help="Part of the numerics id.")] = "fp16"
+    kv_cache_dtype: Annotated[CacheDtype, Option(help="The KV cache's dtype. It is part of the numerics id.")] = "fp16"
     prefix_cache: Annotated[bool, Option(help="Share pages among requests that begin alike.")] = True
-    max_context: Annotated[int | None, Option(min=2, help="Tokens in a lane. [default: the model's]")] = None
-    max_rows: Annotated[
-        int | None, Option(min=1, max=4096, help="Rows in one pass. [default: 256; on a GPU, up to 2048]")
+    max_context: Annotated[
+        int | None, Option(min=2, help="The most tokens in a prompt and its reply. [default: the model's]")
     ] = None
-    threads: Annotated[int | None, Option(min=1, max=1024, help="[default: the cores within the CPU quota]")] = None
+    max_rows: Annotated[
+        int | None,
+        Option(min=1, max=4096, help="The most token positions in one pass. [default: 256; on a GPU, up to 2048]"),
+    ] = None
+    threads: Annotated[
+        int | None,
+        Option(min=1, max=1024, help="The threads for CPU kernels. [default: the cores within the CPU quota]"),
+    ] = None
     lane_idle_timeout: Annotated[float, Option(min=0.1, help="Seconds after which an idle lane is freed.")] = 120
     stall_timeout: Annotated[float, Option(min=0.1, help="Seconds in one call after which health checks fail.")] = 120
     health_listen: Annotated[
@@ -78,10 +89,14 @@ def target(
     served_model_name: Annotated[str, Option(help="The name that requests ask for. [default: --model]")] = "",
     head_memory: Annotated[
         int | None,
-        Option(parser=parse_size, metavar="SIZE", help="Reserved for heads' fusions. [default: enough for 16 taps]"),
+        Option(
+            parser=parse_size,
+            metavar="SIZE",
+            help="The memory reserved for drafters that are heads. [default: enough for 16 taps]",
+        ),
     ] = None,
     tensor_parallel_size: Annotated[
-        int, Option(min=1, max=256, help="Devices to spread it over. It changes no bit.")
+        int, Option(min=1, max=256, help="The number of devices to spread the model over. It changes no bit.")
     ] = 1,
     rank_timeout: Annotated[float, Option(min=1, help="Seconds of silence after which a rank counts as lost.")] = 10,
 ) -> None:

@@ -1,4 +1,4 @@
-"""CostTables for the terminal."""
+"""Tables for the terminal."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +11,10 @@ def printable(text: str) -> str:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Cells are plain text, never markup, and are never cut short: a narrow terminal wraps whole lines instead."""
+    """Prints a table.
+
+    Cells are plain text, never markup, and are never cut short: a narrow terminal wraps whole lines instead.
+    """
     body = list(rows)
     widths = [
         max(*map(len, heading.split()), *(len(row[index]) for row in body)) for index, heading in enumerate(headings)

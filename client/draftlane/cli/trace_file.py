@@ -31,7 +31,7 @@ class TraceFile:
 
 
 def _ends_inside_a_line(path: Path) -> bool:
-    """As it does after a full disk."""
+    """Whether the file's last line is unfinished, as it is after a full disk."""
     if not (path.is_file() and path.stat().st_size):
         return False
     with path.open("rb") as file:

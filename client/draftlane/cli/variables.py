@@ -15,12 +15,15 @@ _SERVICE_URL = re.compile(r"(tcp|udp|sctp)://")
 
 
 def variable_for(command: str, flag: str = "") -> str:
-    """Without the command, Kubernetes's DRAFTLANE_PORT would be a flag's."""
+    """Names a flag's variable. The name includes the command, or Kubernetes's own DRAFTLANE_PORT would be a flag's."""
     return f"DRAFTLANE_{command}_{flag.removeprefix('--')}".upper().replace("-", "_")
 
 
 def check_variables(command: str, known: Collection[str]) -> None:
-    """A misspelt setting must not pass for an absent one, which may leave an API open. No value is ever shown."""
+    """Refuses unknown variables under the command's prefix.
+
+    A misspelt setting must not pass for an absent one, which may leave an API open. No value is ever shown.
+    """
     prefix = variable_for(command)
     causes = []
     for name in sorted(name for name in os.environ if name.startswith(prefix)):

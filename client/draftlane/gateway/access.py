@@ -19,12 +19,16 @@ from draftlane.turns import Owner, Turns
 from draftlane_proto.telemetry import context_of
 
 _PROBES = frozenset(("/health", "/live", "/metrics"))
-_STARTS_PER_TURN = 8  # of the event loop, so that streams go on through a burst of requests
+# So many requests may start in one turn of the event loop, so that streams go on through a burst of them.
+_STARTS_PER_TURN = 8
 
 
 @dataclass
 class AccessRecord:
-    """Filled in as the request goes. Of the client's text it holds only the id: even an error may quote a prompt."""
+    """One request's line in the access log, which is filled in as the request goes.
+
+    Of the client's text it holds only the request id, since even an error message may quote a prompt.
+    """
 
     request_id: str
     method: str
@@ -65,8 +69,11 @@ class AccessMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         started = time.monotonic()
-        request_id = given if is_request_id(given := headers.get("x-request-id", "")) else secrets.token_hex(16)
-        record = scope["state"]["record"] = AccessRecord(request_id, scope["method"])
+        request_id = headers.get("x-request-id", "")
+        if not is_request_id(request_id):
+            request_id = secrets.token_hex(16)
+        record = AccessRecord(request_id, scope["method"])
+        scope["state"]["record"] = record
         if scope["path"] in _PROBES:
             await self._answer(record, scope, receive, send)
             log.debug("request", **_fields(record))
@@ -102,7 +109,7 @@ class AccessMiddleware:
         record.route = self._paths.get(scope.get("endpoint"))
 
 
-# Where OpenTelemetry's conventions have a name.
+# The fields of a record for which OpenTelemetry's conventions have a name.
 _ATTRIBUTES = {
     "method": "http.request.method",
     "route": "http.route",

@@ -27,11 +27,11 @@ from draftlane.turns import Owner, Turns
 
 Parsed = TypeVar("Parsed")
 
-MAX_BACKLOG_TOKENS = 2048  # unsent, of one stream, beyond which its lanes pause
+MAX_BACKLOG_TOKENS = 2048  # a stream's lanes pause while it has more unsent tokens than this
 _LEAST_BODY_POOL_BYTES = 96 * 2**20
 _BODIES_IN_POOL = 4
 _LEAST_PIECE_BYTES = 2**12
-# Measured, and rounded up.
+# The memory that each part of a request takes. These were measured, and rounded up.
 _BYTES_PER_LANE = 4096
 _BYTES_PER_PROMPT_TOKEN = 20
 _BYTES_PER_ITEM = 40
@@ -49,7 +49,7 @@ class Limits:
 
 
 class Admission:
-    """Counts are of choices: a request with n = 4 is four."""
+    """Admits requests within the gateway's limits. It counts choices, so a request with n = 4 counts as four."""
 
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self.engine = engine
@@ -64,7 +64,10 @@ class Admission:
         return self.engine.load(model).num_running
 
     def waiting(self, model: str | None = None) -> int:
-        """Those that wait for their own reader are not counted: they fill no queue, and call for no more targets."""
+        """Counts the choices that wait for a target, pages or rows.
+
+        Those that wait for their own client are left out, since they fill no queue and call for no more targets.
+        """
         return self._count(model, paused=False) - self.running(model)
 
     def paused(self, model: str | None = None) -> int:
@@ -88,7 +91,10 @@ class Admission:
                 pieces.clear()
 
     async def _receive(self, request: HttpRequest, account: Account, pieces: list[bytes]) -> None:
-        """Bytes count as they arrive, so a client cannot hold room by only promising them."""
+        """Reads the body into `pieces`.
+
+        Bytes count as they arrive, so a client cannot hold room by only promising them.
+        """
         limit = self.limits.max_body_bytes
         too_large = partial(ApiError, 413, f"the body is over the limit of {limit} bytes", code="body_too_large")
         if (declared := int(request.headers.get("content-length", 0))) > limit:
@@ -98,7 +104,7 @@ class Admission:
             if account.held_bytes + len(piece) > limit:
                 raise too_large()
             account.reserve(len(piece))
-            if pieces and len(pieces[-1]) < _LEAST_PIECE_BYTES:  # each has an overhead
+            if pieces and len(pieces[-1]) < _LEAST_PIECE_BYTES:  # small pieces are joined, since each has an overhead
                 pieces[-1] += piece
             else:
                 pieces.append(piece)
@@ -115,7 +121,7 @@ class Admission:
             job = self.engine.submit(
                 requests, key=owner.key, tenant=owner.tenant, observer=observer, max_backlog=backlog
             )
-            del requests  # they are the job's to let go of
+            del requests  # so that they are freed as soon as the job has no use for them
             self._jobs.add(job)
             try:
                 yield job
@@ -126,7 +132,7 @@ class Admission:
                 job.close()
 
     def _require_room_in_queue(self, owner: Owner) -> None:
-        """A full queue refuses only those who have their fair share of all the choices, running ones included."""
+        """Raises if the queue is full and this owner has its fair share of all the choices, running ones included."""
         if (waiting := self.waiting()) < self.limits.max_queue:
             return
         shares = Shares((job.sender, job.unfinished) for job in self._jobs if not job.paused)
@@ -160,7 +166,7 @@ class _Observer(JobObserver):
 
 
 def _size_bytes(requests: Sequence[Request]) -> int:
-    """Of the choices of one body, before any prompt is tokenised."""
+    """Estimates the memory of one body's choices, before any prompt is tokenised."""
     first = requests[0]
     prompts = {id(request.prompt): request.prompt for request in requests}
     shared = 2 * sum(map(sys.getsizeof, first.stop)) + 2 * _BYTES_PER_ITEM * len(first.stop_token_ids)

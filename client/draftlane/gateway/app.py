@@ -40,7 +40,7 @@ def _identify(request: HttpRequest, caller: Caller) -> Caller:
 
 
 class _Completions:
-    """An ASGI app, since it writes its own response."""
+    """One endpoint that generates text. It is an ASGI app, since it writes its own response."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class _Completions:
         visit.owner = Owner(caller.key_name, tenant)
         record.model = admission.engine.resolve(requests[0].model)
         with admission.admit(visit, requests, options) as job:
-            del requests  # the job's to let go of
+            del requests  # so that they are freed as soon as the job has no use for them
             await CompletionResponse(visit, job, self._formatter(options, job), send, admission.writing_turns).run()
 
     def _parse(self, caller: Caller, request_id: str, content: bytes) -> tuple[Sequence[Request], ReplyOptions, str]:
@@ -162,7 +162,7 @@ def create_app(admission: Admission, auth: Auth, tenants: Tenants, api: ApiOptio
 
 
 def _open_to_pages(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
-    """No page may read the operators' routes."""
+    """Lets web pages from these origins call the API, but not the operators' routes."""
     exposed = "x-request-id", "retry-after"
     shared = CORSMiddleware(app, origins, allow_methods=("GET", "POST"), allow_headers=["*"], expose_headers=exposed)
 

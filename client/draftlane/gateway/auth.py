@@ -1,4 +1,4 @@
-"""Who may ask."""
+"""Checks API keys and the admin key."""
 
 import hashlib
 import ipaddress
@@ -15,14 +15,14 @@ _FROM_A_PROXY = "forwarded", "x-forwarded-for", "x-real-ip"
 
 
 class Caller(NamedTuple):
-    """Both are empty on a gateway with no API key."""
+    """Whose key a request came with. Both fields are empty on a gateway with no API key."""
 
     key_name: str = ""
     key_digest: str = ""
 
 
 class Auth:
-    """It keeps only digests, so the time that a look-up takes says nothing of a key."""
+    """The gateway's keys. It keeps only their digests, so the time that a look-up takes says nothing of a key."""
 
     def __init__(self, api_keys: Mapping[str, str] | None = None, admin_key: str | None = None) -> None:
         """`api_keys` maps each key to its name."""
@@ -35,7 +35,7 @@ class Auth:
         raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     def identify(self, headers: Headers) -> Caller | None:
-        """None if a key is needed, and these headers have no right one."""
+        """Returns who sent these headers, or None if a key is needed and they have no right one."""
         if not self._names:
             return Caller()
         if (digest := _bearer_digest(headers)) in self._names:
@@ -43,7 +43,7 @@ class Auth:
         return self._admin if self._admin and digest == self._admin.key_digest else None
 
     def key_name(self, headers: Headers) -> str:
-        """For sharing out the gateway. All who have no key count as one."""
+        """The name under which a caller gets its share of the gateway. All callers with no key count as one."""
         return (self.identify(headers) or Caller()).key_name
 
     def require_admin(self, request: Request) -> Caller:

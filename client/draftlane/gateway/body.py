@@ -17,7 +17,10 @@ _SLICE_BYTES = 2**16
 
 
 class Body(BaseModel):
-    """Null means absent. A field that we lack is refused, unless it is known to leave the answer as it is."""
+    """A JSON object in a request.
+
+    A null field counts as absent. An unknown field is refused, unless it is known to leave the answer as it is.
+    """
 
     model_config = ConfigDict(strict=True)
     harmless: ClassVar[Mapping[str, Sequence[object]]] = {}  # by field, the values that change nothing
@@ -41,7 +44,10 @@ class Body(BaseModel):
 
     @classmethod
     def _check_sizes(cls, fields: dict[str, Any]) -> None:
-        """Before validation, whose time and memory grow with every item, and far more with every wrong one."""
+        """Refuses lists that are too long.
+
+        It runs before validation, whose time and memory grow with every item, and far more with every wrong one.
+        """
 
     @model_validator(mode="before")
     @classmethod
@@ -62,7 +68,7 @@ def unsupported(name: str, message: str) -> PydanticCustomError:
 
 
 def _require_known_type(kind: type[Body], given: object) -> None:
-    """An object of another type has other fields too, and none of those is the cause."""
+    """Refuses an unknown `type` first. Such an object has unknown fields too, and none of those is the real cause."""
     known = get_args(field.annotation) if (field := kind.model_fields.get("type")) else ()
     if known and isinstance(given, str) and given not in known:
         cure = f": {kind.cures['type']}" if "type" in kind.cures else ""
@@ -75,7 +81,7 @@ def _field_names(kind: type[Body]) -> set[str]:
 
 
 def _whole(value: object) -> object:
-    """JSON has one kind of number, and some clients write 4 as 4.0."""
+    """Turns a whole float into an int. JSON has one kind of number, and some clients write 4 as 4.0."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
@@ -84,7 +90,10 @@ def _count_nodes(content: bytes) -> int:
 
 
 def _count_nodes_outside_strings(content: bytes) -> int:
-    """The parser holds the GIL, and takes 0.4 s and 100 MB for a million arrays. This lets go of it between slices."""
+    """Counts a body's arrays, objects and fields without parsing it.
+
+    The parser holds the GIL, and takes 0.4 s and 100 MB for a million arrays. This lets go of the GIL between slices.
+    """
     content = content.replace(b"\\\\", b"").replace(b'\\"', b"")
     count = 0
     in_string = 0
@@ -105,7 +114,10 @@ def length_of(value: object) -> int:
 
 
 def _explain(error: ValidationError) -> ApiError:
-    """Of a union's errors, one for each form that it allows, the deepest is of the form that was meant."""
+    """Makes one API error from pydantic's many.
+
+    A union has an error for each form that it allows, and the deepest belongs to the form that was meant.
+    """
     found = max(error.errors(include_input=False), key=lambda e: (e["type"] == "unsupported_parameter", len(e["loc"])))
     steps = [
         step

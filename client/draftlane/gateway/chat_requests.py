@@ -1,4 +1,4 @@
-"""The bodies that have messages."""
+"""The bodies of requests that have chat messages."""
 
 from typing import Annotated, Any, Literal
 
@@ -152,4 +152,4 @@ class ChatBody(Generation, Templated):
         chat = self.chat_options(api, [each.function.tool() for each in self.tools], choice, self.reasoning_effort)
         prompt = [each.message() for each in self.messages]
         max_tokens = self.max_completion_tokens or self.max_tokens
-        return Task([prompt], max_tokens, self.top_logprobs if self.logprobs else None, {"chat": chat})
+        return Task([prompt], max_tokens, self.top_logprobs if self.logprobs else None, chat=chat)

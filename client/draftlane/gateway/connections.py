@@ -18,7 +18,7 @@ MAX_HEADERS = 128
 MAX_PIPELINED = 8
 _READ_BYTES = 2**15  # every connection may get this much before any handler runs
 _UNSENT_BYTES = 2**16  # in the kernel, which would otherwise keep megabytes for a client that is not reading
-_DISCARD_PAUSE_SECONDS = 0.0002  # for each read of a refused body, over all connections
+_DISCARD_PAUSE_SECONDS = 0.0002  # the pause between reads of refused bodies, over all connections
 
 
 @dataclass
@@ -26,19 +26,23 @@ class Connections:
     """What all of a server's connections share."""
 
     max_count: int
-    timeout_seconds: float  # to send a whole request, or to read any of a reply that is waiting
+    timeout_seconds: float  # a client's time to send a whole request, or to read any of a reply that is waiting
     key_name_in: Callable[[Headers], str]
-    idle: dict["BoundedConnection", None] = field(default_factory=dict)  # with no request's headers yet, longest first
-    busy: dict["BoundedConnection", Owner] = field(default_factory=dict)  # the others, oldest first
+    # A connection is idle until a request's headers have arrived. Both of these are ordered oldest first.
+    idle: dict["BoundedConnection", None] = field(default_factory=dict)
+    busy: dict["BoundedConnection", Owner] = field(default_factory=dict)
     next_discard_at: float = 0.0
 
     def make_room(self) -> None:
-        """An idle connection makes way for a new one. If there is none, the new one has a while to show its key."""
+        """Closes the longest idle connection if there are too many.
+
+        If none is idle, the new one has a while to show its key.
+        """
         if len(self.idle) + len(self.busy) > self.max_count and len(self.idle) > 1:
             next(iter(self.idle)).abort("too_many_connections")
 
     def begin_request(self, connection: "BoundedConnection", headers: Headers) -> None:
-        """If there are too many now, the key that has the most loses its newest."""
+        """Marks a connection as busy. If too many are busy now, the key that has the most loses its newest."""
         self.idle.pop(connection, None)
         self.busy[connection] = Owner(self.key_name_in(headers))
         if len(self.busy) > self.max_count:

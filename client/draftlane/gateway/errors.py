@@ -39,7 +39,10 @@ _HEADERS: dict[int, Mapping[str, str]] = {
 
 
 def without_addresses(message: str) -> str:
-    """For a client. Where a message names a replica, what follows its next colon is gRPC's, and may name it again."""
+    """Removes replicas' addresses from a message for a client.
+
+    Where a message names a replica, the text after its next colon is gRPC's, which may name it again, so that goes too.
+    """
     return _PLACE.sub(r"\1\2", message)
 
 

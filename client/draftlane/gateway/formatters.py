@@ -31,7 +31,10 @@ def event(fields: Json) -> bytes:
 
 
 class Formatter(ABC):
-    """Of one job. It is asked nothing of the job's lanes until they have tokens, and so will not be replaced."""
+    """Writes one job's reply.
+
+    It is not called until the job's lanes have tokens, after which they are never replaced.
+    """
 
     def __init__(self, options: ReplyOptions, job: Job) -> None:
         self.options = options
@@ -42,7 +45,7 @@ class Formatter(ABC):
 
     @abstractmethod
     def events(self, ranges: Sequence[TokenRange]) -> Iterator[bytes]:
-        """Those of each token in turn, so that a stream is the same however many tokens each round gave."""
+        """Yields each token's events in turn, so that a stream is the same however many tokens each round gave."""
 
     @abstractmethod
     def last_events(self) -> bytes: ...
@@ -77,10 +80,10 @@ class _ChoicesFormatter(Formatter):
 
     @abstractmethod
     def _choices(self, lane: Lane, start: int, end: int) -> Iterable[Json]:
-        """One for a whole reply. In a stream, each is an event."""
+        """Returns one choice object for a whole reply. In a stream, each object that it returns becomes an event."""
 
     def _once(self) -> Json:
-        """For the whole reply, or the first event."""
+        """The fields that are sent only once: in the whole reply, or in a stream's first event."""
         return {}
 
     @cached_property
@@ -190,7 +193,10 @@ class CompletionFormatter(_ChoicesFormatter):
         return {}
 
     def _logprobs(self, lane: Lane, echoed: range, prompt_offsets: Iterator[int], indices: range) -> Json:
-        """Of those tokens of the prompt, and then those of the reply. Nothing comes before the first, to score it."""
+        """The log-probabilities of the prompt's `echoed` tokens, and then of the reply's `indices`.
+
+        The prompt's first token has none, since nothing comes before it.
+        """
         output = lane.output
         bytes_of = lane.output.detokenizer.token_bytes.of
         unscored = [None] * (0 in echoed)
@@ -235,6 +241,6 @@ def _prompt_text(lane: Lane) -> str:
 
 
 def _prompt_offsets(lane: Lane) -> Iterator[int]:
-    """In characters, each of which has one byte that does not continue another."""
+    """Yields each prompt token's offset in characters. A character has exactly one byte that is not a continuation."""
     pieces = lane.output.detokenizer.token_bytes.pieces(lane.prompt)
     yield from accumulate((sum(byte & 0xC0 != 0x80 for byte in piece) for piece in pieces), initial=0)

@@ -15,7 +15,7 @@ _SMALL_BYTES = 2**17
 
 class MemoryPool:
     def __init__(self, limit_bytes: int, contents: str) -> None:
-        """`contents` is for messages."""
+        """`contents` says what the pool holds, for error messages."""
         self.limit_bytes = limit_bytes
         self.used_bytes = 0
         self.contents = contents
@@ -46,7 +46,7 @@ class Account:
         self._close()
 
     def require_room(self, size_bytes: int) -> None:
-        """A full pool refuses only those who are over their fair share. Room is made for the others."""
+        """Raises if the pool is full and this owner is over its fair share. For any other owner, `add` makes room."""
         pool = self._pool
         total = self.held_bytes + size_bytes
         if total > (most := int(_LARGE_SHARE * pool.limit_bytes)):
@@ -56,12 +56,15 @@ class Account:
             raise pool.full()
 
     def reserve(self, size_bytes: int) -> None:
-        """For work that can still be refused."""
+        """Counts memory for work that can still be refused, and raises if there is no room."""
         self.require_room(size_bytes)
         self.add(size_bytes)
 
     def add(self, size_bytes: int) -> None:
-        """For work that has been done. If the pool overflows, whoever holds the most loses their largest request."""
+        """Counts memory that is in use already.
+
+        If the pool overflows, whoever holds the most loses their largest request.
+        """
         if self not in (pool := self._pool).accounts:
             return
         self.held_bytes += size_bytes

@@ -26,11 +26,11 @@ _OF_REPLICAS = {
 
 
 def _of_canary(canary: dict[str, Any]) -> Iterator[Metric]:
-    yield GaugeMetricFamily("draftlane_canary_share_ratio", "Of new lanes, that go to the canary.", canary["share"])
+    yield GaugeMetricFamily("draftlane_canary_share_ratio", "The canary's share of new lanes.", canary["share"])
     for name, key, meaning in (
-        ("lanes", "lanes", "That have been compared."),
-        ("acceptance_ratio", "acceptance", "Of the drafts that came after right ones."),
-        ("time_saved_ratio", "time_saved", "Of plain decoding's time, if every lane had this drafter."),
+        ("lanes", "lanes", "Lanes that have been compared."),
+        ("acceptance_ratio", "acceptance", "The share accepted among drafts that followed right ones."),
+        ("time_saved_ratio", "time_saved", "The share of plain decoding's time saved if all lanes had this drafter."),
     ):
         family = GaugeMetricFamily(f"draftlane_canary_{name}", meaning, labels=["drafter"])
         for side in ("current", "canary"):
@@ -65,7 +65,7 @@ class GatewayCollector(Collector):
     def _of_gateway(self) -> Iterator[Metric]:
         admission = self._admission
         yield CounterMetricFamily("draftlane_drafter_swaps", "Swaps by command.", admission.engine.num_swaps)
-        memory = GaugeMetricFamily("draftlane_memory_usage_ratio", "Of a pool's limit, from 0 to 1.", labels=["pool"])
+        memory = GaugeMetricFamily("draftlane_memory_usage_ratio", "How full a pool is, 0 to 1.", labels=["pool"])
         for name, pool in (("bodies", admission.bodies), ("requests", admission.requests)):
             memory.add_metric([name], pool.used_bytes / pool.limit_bytes)
         yield memory
@@ -82,7 +82,7 @@ class GatewayCollector(Collector):
             ("vllm:num_requests_running", "Requests that are in passes.", admission.running(only)),
             ("vllm:num_requests_waiting", "Requests that wait for a target, pages or rows.", admission.waiting(only)),
             ("draftlane_requests_paused", "Requests that wait for their client to read.", admission.paused(only)),
-            ("vllm:kv_cache_usage_perc", "Of all targets' pages, from 0 to 1.", (pages - free) / max(1, pages)),
+            ("vllm:kv_cache_usage_perc", "The share of all targets' pages in use.", (pages - free) / max(1, pages)),
             ("draftlane_ready", "1 while a target takes new lanes.", load.is_ready),
         ):
             yield GaugeMetricFamily(name, meaning, value)
@@ -92,17 +92,21 @@ class GatewayCollector(Collector):
             ("vllm:spec_decode_num_accepted_tokens", "Drafts accepted.", totals.accepted),
             ("vllm:num_preemptions", "Lanes that gave up their pages to others.", totals.preemptions),
             ("draftlane_rounds", "Target passes.", totals.rounds),
-            ("draftlane_passes_run_ahead", "Those that the target made unasked.", totals.passes_run_ahead),
+            ("draftlane_passes_run_ahead", "Passes that the target made unasked.", totals.passes_run_ahead),
             ("draftlane_holds_offered", "Holds that had rows reserved.", totals.holds_offered),
             ("draftlane_holds_kept", "Holds that were bought.", totals.holds_kept),
             ("draftlane_failovers", "Lanes moved off a target that was lost or draining.", totals.failovers),
         ):
             yield CounterMetricFamily(name, meaning, value)
-        network = CounterMetricFamily("draftlane_network_seconds", "Of calls, outside the service.", labels=["role"])
+        network = CounterMetricFamily(
+            "draftlane_network_seconds", "Time that calls spent outside the service.", labels=["role"]
+        )
         network.add_metric(["target"], totals.target_network_ms / 1000)
         network.add_metric(["drafter"], totals.drafter_network_ms / 1000)
         yield network
-        saved = GaugeMetricFamily("draftlane_hold_saved_seconds", "By all holds so far; it can fall.", labels=["kind"])
+        saved = GaugeMetricFamily(
+            "draftlane_hold_saved_seconds", "Time saved by all holds so far. It can fall.", labels=["kind"]
+        )
         saved.add_metric(["predicted"], totals.predicted_saving_ms / 1000)
         saved.add_metric(["actual"], totals.actual_saving_ms / 1000)
         yield saved

@@ -13,7 +13,7 @@ _TOKENS = [mantissa * 10**power for power in range(6) for mantissa in (1, 2, 5)]
 
 
 class RequestMetrics:
-    """Of one model."""
+    """The request metrics of one model."""
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
@@ -22,27 +22,35 @@ class RequestMetrics:
             buckets = _SECONDS if name.endswith("seconds") else _TOKENS
             return Histogram(f"vllm:{name}", meaning, buckets=buckets, registry=registry)
 
-        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.between_outputs = histogram("inter_token_latency_seconds", "Between one round's tokens and the next's.")
+        self.first_token = histogram("time_to_first_token_seconds", "Time from arrival to the first token.")
+        self.between_outputs = histogram("inter_token_latency_seconds", "Time between two rounds' tokens.")
         self.per_token = histogram("request_time_per_output_token_seconds", "Decode time over tokens after the first.")
-        self.end_to_end = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        self.queue = histogram("request_queue_time_seconds", "From arrival to the first pass.")
-        self.prefill = histogram("request_prefill_time_seconds", "From the first pass to the first token.")
-        self.decode = histogram("request_decode_time_seconds", "From the first token to the last.")
+        self.end_to_end = histogram("e2e_request_latency_seconds", "Time from arrival to the last token.")
+        self.queue = histogram("request_queue_time_seconds", "Time from arrival to the first pass.")
+        self.prefill = histogram("request_prefill_time_seconds", "Time from the first pass to the first token.")
+        self.decode = histogram("request_decode_time_seconds", "Time from the first token to the last.")
         self.prompt_length = histogram("request_prompt_tokens", "Tokens in a finished request's prompt.")
         self.reply_length = histogram("request_generation_tokens", "Tokens in a finished request's reply.")
         self.prompt_tokens = Counter("vllm:prompt_tokens", "Prompt tokens read.", registry=registry)
         self.tokens = Counter("vllm:generation_tokens", "Tokens emitted.", registry=registry)
         self.finished = Counter("vllm:request_success", "Finished requests.", ["finished_reason"], registry=registry)
-        self.abandoned = Counter("draftlane_requests_unfinished", "Taken on, then failed or left.", registry=registry)
+        self.abandoned = Counter(
+            "draftlane_requests_unfinished",
+            "Requests that were admitted, and then failed or were cancelled.",
+            registry=registry,
+        )
         self.errors = Counter("draftlane_http_errors", "Error replies, by status code.", ["code"], registry=registry)
-        self.key_replies, self.key_prompt_tokens, self.key_tokens = (
-            Counter(f"draftlane_key_{name}", meaning, ["key_name", *labels], registry=registry)
-            for name, meaning, labels in (
-                ("requests", "HTTP requests, by API key and status code.", ["code"]),
-                ("prompt_tokens", "Prompt tokens read, by API key.", []),
-                ("generation_tokens", "Tokens emitted, by API key.", []),
-            )
+        self.key_replies = Counter(
+            "draftlane_key_requests",
+            "HTTP requests, by API key and status code.",
+            ["key_name", "code"],
+            registry=registry,
+        )
+        self.key_prompt_tokens = Counter(
+            "draftlane_key_prompt_tokens", "Prompt tokens read, by API key.", ["key_name"], registry=registry
+        )
+        self.key_tokens = Counter(
+            "draftlane_key_generation_tokens", "Tokens emitted, by API key.", ["key_name"], registry=registry
         )
         for reason in ("stop", "length"):
             self.finished.labels(reason)
@@ -71,7 +79,7 @@ class Metrics:
 
 
 class Timer:
-    """Of one HTTP request, from now."""
+    """Times one HTTP request, from the moment that the timer is made."""
 
     def __init__(self, metrics: Metrics, key_name: str | None) -> None:
         self._metrics = metrics

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from draftlane.chat.messages import Message
+from draftlane.chat.options import PLAIN_CHAT, ChatOptions
 from draftlane.chat.structured import StructuredOutput
 from draftlane.gateway.body import ANY, Body, length_of, require_at_most
 from draftlane.gateway.errors import ApiError
@@ -18,22 +19,19 @@ from draftlane_proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Samplin
 MAX_CHOICES = 128
 _ANY_OBJECT = {"type": "object"}
 _MODEL_DEFAULTS = frozenset(("temperature", "top_k", "top_p", "min_p", "repetition_penalty"))
-_AS_GIVEN = (
-    *("ignore_eos", "draft", "model", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens"),
-    *("add_special_tokens", "truncate_prompt_tokens", "priority"),
-)
 
 Tokens = Annotated[list[int], Field(fail_fast=True)]
 _Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
 class Task(NamedTuple):
-    """What the endpoints say in different ways."""
+    """The parts of a request that each endpoint spells in its own way."""
 
     prompts: Sequence[str | Sequence[Message] | Sequence[int]]
     max_tokens: int | None
     alternatives: int | None
-    terms: Mapping[str, Any]  # other fields of Request
+    chat: ChatOptions = PLAIN_CHAT
+    prompt_logprobs: int | None = None
 
 
 class NamedSchema(Body):
@@ -65,7 +63,7 @@ class StreamOptions(Body):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyOptions:
-    """All of a body that is kept, beside its requests."""
+    """How a reply is to be written. This and the requests are all that is kept of a body."""
 
     n: int
     stream: bool
@@ -173,31 +171,61 @@ class Generation(Body):
         return StructuredOutput(json=_ANY_OBJECT) if given.type == "json_object" else None
 
     def requests(self, salt: str, request_id: str, api: ApiOptions) -> list[Request]:
-        """In the order of their choices' indices."""
-        prompts, max_tokens, alternatives, own_terms = self._task(api)
+        """Makes a request for each choice, in the order of the choices' indices."""
+        task = self._task(api)
         if self.best_of not in (None, self.n):
             raise ApiError(400, "best_of is not supported, unless it equals n", param="best_of")
-        if len(prompts) * self.n > MAX_CHOICES:
+        if len(task.prompts) * self.n > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts must be at most {MAX_CHOICES}", param="n")
-        as_given = "temperature min_p seed presence_penalty frequency_penalty repetition_penalty min_tokens"
-        sampling = Sampling(
-            **{name: getattr(self, name) for name in as_given.split()},
+        sampling = self._sampling(task.alternatives)
+        stop = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+        structured_output = self._structured_output()
+        model_defaults = frozenset[str]()
+        if api.uses_generation_config:
+            model_defaults = _MODEL_DEFAULTS - self.model_fields_set
+            if not task.max_tokens:
+                model_defaults |= {"max_tokens"}
+        return [
+            Request(
+                prompt,
+                model=self.model,
+                choice=choice,
+                max_tokens=task.max_tokens,
+                sampling=sampling,
+                model_defaults=model_defaults,
+                stop=stop,
+                stop_token_ids=self.stop_token_ids,
+                ignore_eos=self.ignore_eos,
+                include_stop_str_in_output=self.include_stop_str_in_output,
+                skip_special_tokens=self.skip_special_tokens,
+                add_special_tokens=self.add_special_tokens,
+                truncate_prompt_tokens=self.truncate_prompt_tokens,
+                structured_output=structured_output,
+                chat=task.chat,
+                prompt_logprobs=task.prompt_logprobs,
+                draft=self.draft,
+                priority=self.priority,
+                cache_salt=salt,
+                request_id=request_id,
+            )
+            for prompt in task.prompts
+            for choice in range(self.n)
+        ]
+
+    def _sampling(self, alternatives: int | None) -> Sampling:
+        return Sampling(
+            temperature=self.temperature,
             top_k=max(0, self.top_k),
             top_p=self.top_p or sys.float_info.min,  # the top token is always kept
+            min_p=self.min_p,
+            seed=self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            min_tokens=self.min_tokens,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             logprobs=alternatives,
         )
-        stop = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
-        terms: dict[str, Any] = {name: getattr(self, name) for name in _AS_GIVEN}
-        terms |= {"max_tokens": max_tokens, "stop": stop, "cache_salt": salt, "request_id": request_id, **own_terms}
-        terms["structured_output"] = self._structured_output()
-        if api.uses_generation_config:
-            terms["model_defaults"] = (_MODEL_DEFAULTS - self.model_fields_set) | (
-                {"max_tokens"} if not max_tokens else set()
-            )
-        return [
-            Request(prompt, sampling=sampling, choice=choice, **terms) for prompt in prompts for choice in range(self.n)
-        ]
 
 
 class CompletionBody(Generation):
@@ -222,12 +250,12 @@ class CompletionBody(Generation):
         prompt: Any = self.prompt
         is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
         max_tokens = 16 if self.max_tokens is None else max(1, self.max_tokens)
-        scoring = {"prompt_logprobs": self.logprobs} if self.echo else {}
-        return Task([prompt] if is_one else prompt, max_tokens, self.logprobs, scoring)
+        prompts = [prompt] if is_one else prompt
+        return Task(prompts, max_tokens, self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
 
 
 class SwapBody(Body):
     drafters: _Texts = Field(max_length=64)
-    model: str | None = Field(None, max_length=4096)  # if None, it is for every model that they fit
-    share: float = Field(1, ge=0, le=1)  # under 1, they are a canary
-    seconds: float | None = Field(None, gt=0)  # after which a canary ends
+    model: str | None = Field(None, max_length=4096)  # if None, every model that the drafters fit
+    share: float = Field(1, ge=0, le=1)  # under 1, the drafters are a canary
+    seconds: float | None = Field(None, gt=0)  # how long a canary lasts

@@ -14,6 +14,7 @@ from draftlane.gateway.requests import ReplyOptions
 
 _Event = tuple[str, Json]
 _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
+_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
 
 
 class ResponsesFormatter(Formatter):
@@ -22,7 +23,7 @@ class ResponsesFormatter(Formatter):
         self._id = secrets.token_hex(12)
         self._created = int(time.time())
         self._numbers = count()
-        self._items: list[Json] = []  # that are closed
+        self._items: list[Json] = []  # the items that have been closed
         self._open_kind = ""
         self._open_text = list[str]()
         self._has_begun = False
@@ -55,7 +56,7 @@ class ResponsesFormatter(Formatter):
         return f"event: {kind}\n".encode() + event({"type": kind, "sequence_number": next(self._numbers), **fields})
 
     def _advance(self, start: int, end: int) -> Iterator[_Event]:
-        """Of these tokens, only the last may complete a call."""
+        """Yields the events for these tokens, of which only the last may complete a call."""
         output = self._job.lanes[0].output
         for kind, log in (("reasoning", output.reasoning), ("message", output.text)):
             if text := log.between(start, end):
@@ -71,7 +72,8 @@ class ResponsesFormatter(Formatter):
         usage = self.usage()
         if not (self._items or self._open_kind):
             yield from self._open("message")
-        yield from self._close(status := "incomplete" if is_cut_off else "completed")
+        status = "incomplete" if is_cut_off else "completed"
+        yield from self._close(status)
         counts = {
             "input_tokens": usage["prompt_tokens"],
             "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
@@ -88,7 +90,7 @@ class ResponsesFormatter(Formatter):
         return {**head, **self.options.echoed, **rest}
 
     def _item_id(self, kind: str) -> str:
-        return f"{ {'reasoning': 'rs', 'message': 'msg'}.get(kind, 'fc') }_{self._id}{len(self._items)}"
+        return f"{_ID_PREFIXES[kind]}_{self._id}{len(self._items)}"
 
     def _place(self) -> Json:
         return {"item_id": self._item_id(self._open_kind), "output_index": len(self._items), "content_index": 0}

@@ -109,11 +109,14 @@ class ResponsesBody(Generation, Templated):
         messages = [Message("system", self.instructions)] if self.instructions else []
         messages += map(_joined, _turns(given))
         chat = self.chat_options(api, [each.tool() for each in self.tools], self.tool_choice, self.reasoning.effort)
-        return Task([messages], self.max_output_tokens or self.max_tokens, None, {"chat": chat})
+        return Task([messages], self.max_output_tokens or self.max_tokens, None, chat=chat)
 
 
 def _turns(items: Sequence[Message]) -> Iterator[list[Message]]:
-    """One assistant turn's thinking, text and calls come as separate items. A second text begins another turn."""
+    """Groups items into turns.
+
+    An assistant turn's thinking, text and calls come as separate items. A second text begins another turn.
+    """
     turn: list[Message] = []
     has_text = False
     for item in items:

@@ -69,7 +69,10 @@ class HttpServer:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["HttpServer"]:
-        """On leaving it takes no more requests, and gives those that it has `drain_seconds` to finish."""
+        """Serves during the block.
+
+        When the block ends, it takes no more requests, and gives those that it has `drain_seconds` to finish.
+        """
         serving = asyncio.create_task(self._uvicorn.serve([self._listener]))
         try:
             yield self

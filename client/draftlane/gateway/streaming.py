@@ -12,7 +12,7 @@ from draftlane.gateway.visit import Visit
 from draftlane.gateway.writer import JSON_HEADERS, BodyWriter, json_parts
 from draftlane.turns import Turns
 
-COMMENT_SECONDS = 5.0  # of silence in a stream, after which it shows clients and proxies that it is alive
+COMMENT_SECONDS = 5.0  # after this much silence, a stream shows clients and proxies that it is alive
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -22,7 +22,10 @@ _STREAM_HEADERS = [
 
 
 class CompletionResponse:
-    """A stream's headers go out once it has been checked and has a target. Any earlier failure has its own status."""
+    """Sends one job's reply to its client.
+
+    A stream's headers go out once it has been checked and has a target, so any earlier failure has its own status.
+    """
 
     def __init__(self, visit: Visit, job: Job, formatter: Formatter, send: Send, turns: Turns) -> None:
         self._visit = visit

@@ -18,7 +18,7 @@ class Tenants:
         self._has_advised = False
 
     def identify(self, key: str, identifiers: Sequence[object], cache_salt: str, request_id: str) -> tuple[str, str]:
-        """The tenant, and the salt for its prefixes. `identifiers` are the fields that name a user, in order.
+        """Returns the tenant, and the salt for its prefixes. `identifiers` are the fields that name a user, in order.
 
         A key's requests that name nobody are one tenant to the scheduler, but each has a salt of its own.
         """
@@ -43,5 +43,5 @@ class Tenants:
 
 
 def _digest(*parts: object) -> str:
-    """Every gateway gives the same."""
+    """A digest that is the same in every gateway, so that they agree on tenants."""
     return hashlib.sha256(to_json(parts)).hexdigest()

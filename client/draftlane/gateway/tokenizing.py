@@ -34,7 +34,7 @@ class TokenBody(Body):
 
     @property
     def overhead_bytes(self) -> int:
-        """The work that its size does not show, as the size of a text that takes as long."""
+        """The work that the body's size does not show, as the size of a text that takes as long to tokenise."""
         return 0
 
     @abstractmethod
@@ -80,7 +80,10 @@ class DetokenizeBody(TokenBody):
 
 
 class Tokenizing:
-    """An ASGI app, so that the answer counts against the gateway's memory until it has been read."""
+    """One of the two endpoints.
+
+    It is an ASGI app, so that its answer counts against the gateway's memory until it has been read.
+    """
 
     def __init__(
         self,

@@ -33,7 +33,7 @@ class Visit:
 
     @asynccontextmanager
     async def while_wanted(self) -> AsyncIterator[None]:
-        """Also ends the block if the client leaves. The body must have been read."""
+        """Ends the block if the request is evicted or its client leaves. The body must have been read."""
         listener = asyncio.create_task(self._notice_leaving())
         try:
             async with self.while_it_has_memory():

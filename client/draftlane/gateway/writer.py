@@ -29,7 +29,7 @@ class BodyWriter:
         self._buffer = bytearray()
 
     async def write(self, parts: Iterable[bytes]) -> None:
-        """It sends only whole parts, and may keep the last few until a flush."""
+        """Adds the parts to the reply. Only whole parts are sent, and the last few may be kept until a flush."""
         slice_ends = time.perf_counter() + _SLICE_SECONDS
         for part in parts:
             self._buffer += part
@@ -41,7 +41,7 @@ class BodyWriter:
                 slice_ends = time.perf_counter() + _SLICE_SECONDS
 
     async def flush(self, ending: bytes = b"", *, last: bool = False) -> None:
-        """Waits while the client is behind."""
+        """Sends what has been kept, and then `ending`. It waits while the client is behind."""
         body = bytes(self._buffer) + ending
         self._buffer = bytearray()
         if not self.has_started:
@@ -52,7 +52,10 @@ class BodyWriter:
         self.last_sent = time.monotonic()
 
     async def comment(self, text: bytes) -> None:
-        """Safe beside a `write`, and to cancel: it leaves the buffer alone."""
+        """Sends a comment at once.
+
+        It leaves the buffer alone, so it is safe to cancel, and to call beside a `write`.
+        """
         await self._send({"type": "http.response.body", "body": text, "more_body": True})
         self.last_sent = time.monotonic()
 

@@ -11,7 +11,7 @@ _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default
 
 
 class AbandonedError(BaseException):
-    """Like a cancellation, it is not to be caught with ordinary errors."""
+    """Nobody waits for this work any more. Like a cancellation, this is not to be caught with ordinary errors."""
 
 
 def run_unless(abandoned: threading.Event, work: Callable[[], Result]) -> Result:

@@ -11,7 +11,7 @@ _SEEN_CHARACTERS = 256  # at each end of a body, by which its format says whethe
 
 
 class Group(ABC):
-    """From an opener on: a body, and then a closer."""
+    """Reads the text that follows an opener: a body of calls, and then a closer."""
 
     def __init__(self, call_format: CallFormat, opener: str, closer: str, *, needs_closer: bool) -> None:
         self.is_over = False
@@ -40,7 +40,7 @@ class Group(ABC):
             self.is_whole = True
 
     def finish(self, *, is_cut_off: bool) -> None:
-        """At the end of the reply. A model that ends its turn may leave out the last closer."""
+        """Ends the group at the end of the reply. A model that ends its turn may leave out the last closer."""
         self.is_over = True
         self.is_whole = not is_cut_off and not self.leftover and self._may_end_here()
         self._tail.append(self.leftover)

@@ -50,7 +50,7 @@ class CallScanner:
         return self.feed("")
 
     def _in_text(self, text: str) -> str:
-        """This and the next return what they have not taken."""
+        """Reads text outside any call. This method and the next return the text that they have not taken."""
         if not (self._is_after_text or self._partial):
             rest = text.lstrip(string.whitespace + self._format.separators)
             if len(rest) < len(text):

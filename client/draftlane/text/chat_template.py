@@ -67,7 +67,9 @@ class ChatTemplate:
 
     @property
     def all_text(self) -> tuple[str, str]:
-        """Its strings, and what it has been seen to write, which may have tokens that it joins from pieces."""
+        """The template's own strings, and what it has been seen to write, which may have tokens that it joins from
+        pieces.
+        """
         return self.literal_text, self.traits.sample_text
 
     def call_format(self, options: ChatOptions) -> CallFormat:
@@ -105,7 +107,9 @@ class ChatTemplate:
         return _before_end_tag(text) if continues else text
 
     def _own_format(self, options: ChatOptions) -> CallFormat | None:
-        """None if the model has no way of its own to be told of tools, or writes calls in a way that we cannot read."""
+        """The model's own call format, or None if its template cannot list tools, or writes calls in a way that we
+        cannot read.
+        """
         chosen = choose_call_format(options.tool_call_parser, self.literal_text)
         return chosen if self.traits.lists_tools or self._takes_tools_in_system_turn(chosen) else None
 
@@ -150,7 +154,10 @@ class ChatTemplate:
         return self._turn(replace(message, tool_calls=())) | {"content": calls_as_text(message, call_format)}
 
     def _own_turn(self, message: Message, own: CallFormat | None, *, can_put_back: bool) -> Turn:
-        """For a template that has tools. Calls that it cannot show go into the content, as the model wrote them."""
+        """Makes a turn for a template that has tools.
+
+        Calls that it cannot show go into the content, as the model wrote them.
+        """
         traits = self.traits
         loses_calls = not (traits.shows_several_calls if message.tool_calls[1:] else traits.shows_calls)
         loses_text = message.content.strip() and not (traits.shows_text_beside_calls or can_put_back)

@@ -98,7 +98,7 @@ class _ReplyGrammar:
         return f"{self._lark.marker(markers.marker)} {literal(markers.label) if markers.label else ''} {rest}"
 
     def _thought(self, answer: StructuredOutput | None) -> str:
-        """Any thinking, and the line breaks after it."""
+        """The expression for any thinking, and the line breaks after it."""
         if not (thinking := self._thinking):
             return ""
         gap = thinking.format.gap
@@ -111,7 +111,10 @@ class _ReplyGrammar:
         return thought if thinking.is_open else f"({thought})?"
 
     def _text_and_calls(self, form: CallFormat) -> str:
-        """For a model that chooses whether to call. Its text is free, but whatever starts a call must go on as one."""
+        """The expression for a reply in which the model chooses whether to call.
+
+        Its text is free, but whatever starts a call must go on as one.
+        """
         lark = self._lark
         text = lark.without(form.opener, *form.bare_starts)
         calls = self._calls(form, only_first=form.opener_starts_each_call)
@@ -129,7 +132,7 @@ class _ReplyGrammar:
         return f"{self._thinking_rule(thinking)} {rest} | {first_calls} | {first}"
 
     def _calls(self, form: CallFormat, *, only_first: bool = False) -> str:
-        """All that follows the first opener."""
+        """The expression for all that follows the first opener."""
         call = self._lark.rule(" | ".join(self._call(form, tool) for tool in self._chat.callable_tools))
         is_single = only_first or self._chat.ends_at_first_call
 

@@ -52,7 +52,10 @@ class TemplateTooSlowError(InvalidRequestError):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    """Each look-up of a field or an item is a chance to end a rendering that is too long, or no longer wanted."""
+    """Jinja's sandbox, with a time limit.
+
+    Each look-up of a field or an item can end a rendering that is too long, or no longer wanted.
+    """
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"])

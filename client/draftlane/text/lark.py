@@ -11,7 +11,7 @@ ANY_TEXT = "/(?s:.*)/"
 
 
 def literal(text: str) -> str:
-    """In Lark, or in JSON."""
+    """Quotes the text as a string literal, which is the same in Lark and in JSON."""
     return json.dumps(text, ensure_ascii=False)
 
 
@@ -35,7 +35,7 @@ def require_small(size_bytes: int) -> None:
 
 
 class LarkWriter:
-    """Each method that returns a string gives an expression in Lark."""
+    """Writes a grammar in Lark. Each method that returns a string gives an expression in it."""
 
     def __init__(self, special_ids: Mapping[str, int]) -> None:
         """`special_ids` has the markers that are special tokens. A grammar names those by id, and no text holds one."""
@@ -63,11 +63,11 @@ class LarkWriter:
         return self._named("r", body)
 
     def terminal(self, body: str) -> str:
-        """One lexeme. Its body may use `&` and `~`, and other terminals, but no rule."""
+        """Defines one lexeme. Its body may use `&` and `~`, and other terminals, but no rule."""
         return self._named("T", body)
 
     def new_name(self, prefix: str = "r") -> str:
-        """For a rule that refers to itself, and so needs a name before `define` gives its body."""
+        """Names a rule before `define` gives its body, as a rule that refers to itself needs."""
         self._num_names += 1
         return f"{prefix}{self._num_names}"
 

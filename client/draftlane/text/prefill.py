@@ -20,7 +20,10 @@ class Prefill:
 
     @classmethod
     def of(cls, text: str, answer: StructuredOutput) -> "Prefill | None":
-        """None if the text only leads up to the answer, as "Here is the JSON:" does."""
+        """Finds the part of the answer that the text has begun.
+
+        Returns None if it only leads up to the answer, as "Here is the JSON:" does.
+        """
         if answer.schema is None:
             return cls(text, text, Syntax.POSSIBLE_PREFIX) if text else None
         if (start := _start_of_json(text)) is None:
@@ -29,7 +32,7 @@ class Prefill:
 
 
 def _start_of_json(text: str) -> int | None:
-    """Where the value starts that the text leaves open, or that is all of the text."""
+    """Finds the start of the JSON value that the text leaves open, or that is all of the text."""
     first = len(text) - len(text.lstrip())
     if re.fullmatch(rf"{_STRING}|-?[0-9.]+", text[first:], re.DOTALL):
         return first

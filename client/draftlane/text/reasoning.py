@@ -36,7 +36,7 @@ def choose_reasoning_format(name: str, template_text: str) -> ReasoningFormat | 
 
 @dataclass(frozen=True)
 class Thinking:
-    """That a reply may begin with."""
+    """The thinking that a reply may begin with."""
 
     format: ReasoningFormat
     is_open: bool  # the prompt has begun it

@@ -66,7 +66,7 @@ def _continued_text(request: Request) -> str:
 
 
 def _thinking(form: ReasoningFormat, prompt_end: str, begun: str, answer: StructuredOutput | None) -> Thinking | None:
-    """None if the reply cannot begin with thinking."""
+    """Describes the thinking that the reply may begin with, or returns None if it cannot begin with any."""
     if begun.strip():
         is_open = begun.lstrip().startswith(form.marker) and form.closer not in begun
         return Thinking(form, is_open=True) if is_open else None

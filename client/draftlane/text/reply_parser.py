@@ -66,7 +66,10 @@ class ReplyParser:
         return bool(self._calls or self._reasoning)
 
     def feed(self, token: int, text: str, *, may_stop: bool, ends: bool, is_cut_off: bool) -> Parsed:
-        """One token and its text. `ends` if it is the last, whatever it says, and `is_cut_off` if by a limit."""
+        """Reads one token and its text.
+
+        `ends` says that it is the last token, whatever its text, and `is_cut_off` that a limit made it the last.
+        """
         parsed = Parsed()
         self._num_tokens += 1
         is_thinking = False
@@ -85,7 +88,10 @@ class ReplyParser:
         return parsed
 
     def checks(self, content: str) -> list[Check]:
-        """Once the reply has ended. An answer that a limit or a stop cut short is no JSON, and is not checked."""
+        """The checks to make once the reply has ended.
+
+        An answer that a limit or a stop cut short is no JSON, and is not checked.
+        """
         answer = self._format.answer
         if not (self._format.constraint.checks_answer and answer and answer.schema is not None):
             return self._checks
@@ -141,7 +147,10 @@ class ReplyParser:
                 self._add_call(call, parsed)
 
     def _add_unenforced_calls(self, calls: Sequence[Call], parsed: Parsed) -> None:
-        """No grammar holds the thinking, so a strict tool's call from there has to be checked."""
+        """Adds calls that were written in the thinking.
+
+        No grammar holds that, so a strict tool's call from there has to be checked.
+        """
         chat = self._format.chat
         if calls:
             self._checked_tools = frozenset(tool.name for tool in chat.callable_tools if tool.strict)

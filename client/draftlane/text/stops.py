@@ -8,7 +8,7 @@ from draftlane.text.control_tokens import ControlTokens, stand_in
 
 
 class StopStrings:
-    """It holds no state, so a request's choices share one.
+    """A request's stop strings. They hold no state, so its choices share them.
 
     A special token has no text in a reply. One that a stop string names is therefore matched as a stand-in character.
     """
@@ -36,7 +36,7 @@ class StopStrings:
         return range(start, start + length) or None
 
     def partial_start(self, text: str) -> int:
-        """Where the longest ending that may still become a stop string starts."""
+        """Finds the start of the text's longest ending that may still become a stop string."""
         for start in range(len(text)):
             after = bisect_right(self._stops, ending := text[start:])
             if after < len(self._stops) and self._stops[after].startswith(ending):

@@ -14,7 +14,7 @@ def is_system(message: Message) -> bool:
 
 
 def _merged(messages: Sequence[Message]) -> list[Message]:
-    """One message with all their text, or none."""
+    """Merges the messages into one with all their text. No messages give none."""
     text = "\n\n".join(each.content for each in messages if each.content)
     return [replace(messages[0], content=text)] if messages else []
 
@@ -25,7 +25,10 @@ def _merge_leading(messages: Sequence[Message]) -> list[Message]:
 
 
 def _all_as_users(messages: Sequence[Message]) -> list[Message]:
-    """Each joins the user's turns beside it, since many templates want users and assistants to alternate."""
+    """Turns system messages into user's ones.
+
+    Each joins the user's turns beside it, since many templates want users and assistants to alternate.
+    """
     turns: list[Message] = []
     for is_said_to_model, group in groupby(messages, lambda each: is_system(each) or each.role == "user"):
         run = list(group)

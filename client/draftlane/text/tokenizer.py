@@ -52,7 +52,10 @@ class PromptEncoder:
         self._shared_ids: dict[int, int] = {}
 
     def template_for(self, options: ChatOptions) -> ChatTemplate:
-        """As in transformers, a chat that has tools gets the template named `tool_use`, if there is one."""
+        """Chooses the template.
+
+        As in transformers, a chat that has tools gets the one named `tool_use`, if there is one.
+        """
         return self._tool_template if options.offered_tools else self.template
 
     def encode(
@@ -100,7 +103,9 @@ class PromptEncoder:
         return list(map(self._shared_ids.setdefault, tokens, tokens))
 
     def _safe_rendering(self, chat: Chat, text: str) -> str:
-        """`text` itself if all its control tokens are the template's, and otherwise one with all else masked."""
+        """Returns `text` itself if all its control tokens are the template's, and otherwise a rendering with all others
+        masked.
+        """
         variables = {name: self._masked(value) for name, value in chat.variables.items()}
         if (masked := replace(chat, messages=self._masked(chat.messages), variables=variables)) == chat:
             return text
@@ -151,7 +156,9 @@ class PromptEncoder:
 
 
 def _markers() -> list[str]:
-    """Those of turns, calls, results and thinking, which a model may know though its template does not write them."""
+    """The markers of turns, calls, results and thinking, which a model may know though its template does not write
+    them.
+    """
     of_calls = (marker for each in all_formats() for marker in (each.opener, each.closer, *each.inner_markers))
     return [*of_calls, *REASONING_MARKERS, "<tool_response>", "</tool_response>", "[INST]", "[/INST]"]
 

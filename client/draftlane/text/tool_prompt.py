@@ -79,7 +79,7 @@ def calls_as_text(message: Message, call_format: CallFormat | None) -> Composed:
 
 
 def arguments_of(call: ToolCall) -> dict[str, object] | None:
-    """None if they are not a JSON object, as when the reply that made the call was cut off."""
+    """A call's arguments, or None if they are not a JSON object, as when the reply that made the call was cut off."""
     try:
         return json_object("arguments", call.arguments or "{}")
     except InvalidRequestError:
@@ -87,7 +87,7 @@ def arguments_of(call: ToolCall) -> dict[str, object] | None:
 
 
 def with_format_instructions(messages: Sequence[Message], answer: StructuredOutput) -> list[Message]:
-    """For a model that may give either a formatted answer or calls.
+    """Tells a model of the format, if it may give either a formatted answer or calls.
 
     The grammar bans plain words, so a model that does not know of the format sees a call as its only way to reply. The
     instructions join the first user's turn, since a system turn would displace the template's own.

@@ -1,4 +1,4 @@
-"""Drafts under grammars. Each token decides the next mask, so the host has a word between passes.
+"""Drafts under grammars. Each token decides the next mask, so control returns to the host after every pass.
 
 Text that a grammar forces costs no pass: it joins the chain at once, and is read with the next.
 """
@@ -22,12 +22,12 @@ class Growing:
     """A chain that is being drafted."""
 
     stem: DraftInput
-    matcher: Matcher | None  # which stands after its drafts
-    make_room: Callable[[int], bool]  # for that many tokens in the lane
+    matcher: Matcher | None  # the grammar's place after the drafts
+    make_room: Callable[[int], bool]  # makes room for that many tokens in the lane
     drafts: list[Draft] = field(default_factory=list)
     free: list[int] = field(default_factory=list)  # the places of the drafts that took no pass
-    num_read: int = 0  # of the stem's tokens and the drafts
-    guess: Sequence[int] = ()  # that this pass reads after the drafts, and tests
+    num_read: int = 0  # how many of the stem's tokens and the drafts have been read
+    guess: Sequence[int] = ()  # a token that this pass reads after the drafts, and tests
 
     @property
     def unread(self) -> list[int]:
@@ -51,7 +51,8 @@ class Growing:
 
     def add(self, token: int, choice: Choice | None, *, is_free: bool) -> None:
         if len(self.drafts) < MAX_DEPTH:
-            self.free += [len(self.drafts)] * is_free
+            if is_free:
+                self.free.append(len(self.drafts))
             chance, runner_up = (chance_of(choice.margin), choice.runner_up) if choice else (1.0, token)
             self.drafts.append((token, self.chance * chance, runner_up))
         if self.matcher:
@@ -63,7 +64,7 @@ class ConstrainedDrafter:
         self._model = model
 
     def draft(self, chains: Sequence[Growing]) -> None:
-        """Those with no grammar share the passes."""
+        """Grows all the chains in shared passes, those with no grammar included."""
         for chain in chains:
             self._add_forced(chain)
         while chains:
@@ -87,7 +88,10 @@ class ConstrainedDrafter:
         return fitting
 
     def _pass(self, chains: Sequence[Growing]) -> None:
-        """A stem's own tokens always have room. Its drafts and guess may not, and then it samples nothing."""
+        """Runs one pass over the chains.
+
+        A stem's own tokens always have room. Its drafts and its guess may not, and then it samples nothing.
+        """
         runner = self._model.runner
         spans = []
         draws = []
@@ -119,7 +123,7 @@ class ConstrainedDrafter:
             self._take(chain, [next(choices) for _ in range(1 + len(chain.guess))])
 
     def _draws(self, chain: Growing, spare_rows: int) -> SampleRequest | None:
-        """Also makes the chain's guess. None if its grammar has failed."""
+        """Makes the chain's request to the sampler, and its guess. Returns None if its grammar has failed."""
         draws = chain.stem.draws
         matcher = chain.matcher
         chain.guess = ()

@@ -17,13 +17,16 @@ _KNOWN = b"\2"
 
 class HeadContext:
     def __init__(self, lane: CachedLane, last: int) -> None:
-        """Of a lane that has just been opened. It covers the positions before `last`, its last token's."""
+        """The lane must have just been opened.
+
+        The context covers the positions before `last`, which is its last token's.
+        """
         self._lane = lane
         self._states = lane.features
         self._last = last
         del self._states[min(lane.committed, last) :]
         self._states += bytes(last - len(self._states))
-        shared = lane.published * PAGE_TOKENS  # only whole pages ever are
+        shared = lane.published * PAGE_TOKENS  # only pages that have all their features are ever shared
         self._states[:shared] = _KNOWN * shared
 
     def add(self, features: Sequence[Features], vector_bytes: int) -> Iterator[tuple[int, memoryview]]:
@@ -31,7 +34,8 @@ class HeadContext:
         starts = []
         for position, vectors in features:
             start = max(position, self._lane.published * PAGE_TOKENS)
-            if count := len(own := memoryview(vectors)[(start - position) * vector_bytes :]) // vector_bytes:
+            own = memoryview(vectors)[(start - position) * vector_bytes :]
+            if count := len(own) // vector_bytes:
                 self._states[start : start + count] = _KNOWN * count
                 starts.append((start, own[:vector_bytes]))
                 yield start, own
@@ -59,7 +63,9 @@ class HeadContext:
         return Fork(pages, first, [*(pages[first + index] for index in np.flatnonzero(by_page.all(1))), *pages[end:]])
 
     def missing(self, reach: int) -> tuple[range, int]:
-        """Among the last `reach` positions: the latest stretch without its own features, and how many lack them."""
+        """Returns the latest stretch of the last `reach` positions that lacks features, and how many of them lack
+        features.
+        """
         first = max(0, self._last - reach)
         if not (count := self._last - first - self._states.count(_KNOWN, first)):
             return range(0), 0

@@ -110,7 +110,11 @@ class HeadService(DrafterServicer, ModelService[Head]):
 
 
 def _known_masks(matcher: Matcher, depth: int) -> list[bytes]:
-    """A head drafts with no word from the host, so only up to the first choice that the grammar leaves it."""
+    """The masks that are known before drafting.
+
+    A head drafts without returning to the host, so it can be masked only up to the first choice that the grammar leaves
+    it.
+    """
     masks = []
     forced = matcher.outlook().forced
     with suppress(GrammarMissingError, InvalidRequestError):

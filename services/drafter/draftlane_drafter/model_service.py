@@ -30,7 +30,8 @@ class DrafterService(DrafterServicer, ModelService[Model]):
         return cls(loaded) if isinstance(loaded, Model) else HeadService(loaded)
 
     def propose(self, holds: Sequence[Hold]) -> list[Chain]:
-        now = [hold for hold in holds if not hold.ahead]
-        ahead = [hold for hold in holds if hold.ahead]
-        chains = iter(self.proposer.propose(now) if now else ()), iter(self._overlap.propose(ahead) if ahead else ())
-        return [next(chains[bool(hold.ahead)]) for hold in holds]
+        ordinary = [hold for hold in holds if not hold.ahead]
+        overlapped = [hold for hold in holds if hold.ahead]
+        ordinary_chains = iter(self.proposer.propose(ordinary) if ordinary else ())
+        overlapped_chains = iter(self._overlap.propose(overlapped) if overlapped else ())
+        return [next(overlapped_chains if hold.ahead else ordinary_chains) for hold in holds]

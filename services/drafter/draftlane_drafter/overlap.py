@@ -1,4 +1,4 @@
-"""Drafts ahead: guesses how a window that is being verified will end, and makes the next chain for each guess."""
+"""Drafts during the target's pass: guesses how each window will end, and makes the next chain for each guess."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class _Ending:
 
     @property
     def position(self) -> int:
-        """Of that token."""
+        """The position of the target's own token."""
         return self.hold.entry.end + self.accepted
 
     def draws(self, position: int, *, ruling_out: Sequence[int] = ()) -> SampleRequest:
@@ -56,8 +56,9 @@ class OverlapDrafter:
         finally:
             self._model.pages.resize(borrowed, 0)
         for (ending, stem), drafts in zip(forks, all_drafts, strict=True):
-            ending.chain.guesses.append(guess := Guess(ending.accepted, stem.tokens[0]))
+            guess = Guess(ending.accepted, stem.tokens[0])
             guess.fill(drafts)
+            ending.chain.guesses.append(guess)
         return chains
 
     def _absorb(self, holds: Sequence[Hold], chains: Sequence[Chain]) -> list[_Ending]:
@@ -85,7 +86,10 @@ class OverlapDrafter:
         return endings
 
     def _guess(self, endings: Sequence[_Ending]) -> list[tuple[_Ending, int]]:
-        """Samples the same logits again and again, under the target's own noise, each time without the last choice."""
+        """Guesses each ending's token.
+
+        It samples the same logits again and again, under the target's own noise, each time without its earlier choices.
+        """
         guessed = []
         for rank in range(max((ending.wanted for ending in endings), default=0)):
             choices = self._model.sampler.sample(
@@ -98,7 +102,10 @@ class OverlapDrafter:
         return guessed
 
     def _fork(self, ending: _Ending, token: int, borrowed: PageTable) -> DraftInput | None:
-        """It reads the lane's full pages, and writes only to borrowed ones. None if there is no room."""
+        """Starts a chain from one guess, or returns None if there is no room.
+
+        The chain reads the lane's full pages, and writes only to borrowed ones.
+        """
         position = ending.position
         pool = self._model.pages
         first = len(borrowed)
@@ -106,6 +113,7 @@ class OverlapDrafter:
         index = position // PAGE_TOKENS
         if depth < 1 or not pool.resize(borrowed, (first + pages_for(position + depth) - index) * PAGE_TOKENS):
             return None
-        fork_page(pool, lane := Fork.whole(ending.lane.pages), borrowed[first], position=position, num_cached=position)
+        lane = Fork.whole(ending.lane.pages)
+        fork_page(pool, lane, borrowed[first], position=position, num_cached=position)
         pages = lane.fork(index, borrowed[first:])
         return DraftInput([token], position, pages, ending.draws(position + 1), depth, ending.hold.min_chance)

@@ -18,7 +18,10 @@ from draftlane_runtime.sampler import SampleRequest
 def open_lanes(
     lanes: LaneTable, holds: Sequence[Hold], chains: Sequence[Chain], room: int
 ) -> list[tuple[Hold, Chain, CachedLane, list[int]]]:
-    """Those whose new tokens fit in `room` rows, each with those tokens. The chains of the others get a refusal."""
+    """Opens the lanes whose new tokens fit in `room` rows, and returns each with those tokens.
+
+    The others' chains get a refusal.
+    """
     batch = []
     for hold, chain in zip(holds, chains, strict=True):
         try:
@@ -33,13 +36,19 @@ def open_lanes(
 
 
 def readable(tokens: list[int], lanes: LaneTable) -> list[int]:
-    """A token that only the target has is read as token 0. That costs a few drafts, where a refusal would cost all."""
+    """Replaces each token that only the target has with token 0.
+
+    That costs a few drafts, where a refusal would cost all.
+    """
     size = lanes.vocabulary_size
     return tokens if max(tokens, default=0) < size else [token if token < size else 0 for token in tokens]
 
 
 def first_draw(entry: Entry) -> SampleRequest:
-    """With the target's own seed and positions, so both add the same noise and agree more often."""
+    """The request for a chain's first draft.
+
+    It has the target's own seed and position, so both add the same noise and agree more often.
+    """
     sampling = entry.sampling if entry.sampling.logprobs is None else replace(entry.sampling, logprobs=None)
     return SampleRequest(sampling, entry.end, entry.prompt_length)
 

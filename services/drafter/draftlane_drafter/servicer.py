@@ -25,7 +25,8 @@ class DrafterServicer(Service, drafter_pb2_grpc.DrafterServiceServicer):
     def Propose(
         self, request: drafter_pb2.ProposeRequest, context: grpc.ServicerContext
     ) -> drafter_pb2.ProposeResponse:
-        with self.call(context, lanes := [hold.lane for hold in request.holds]) as report:
+        lanes = [hold.lane for hold in request.holds]
+        with self.call(context, lanes) as report:
             check_call(lanes, len(lanes), self.max_rows)
             holds = parse_each(request.holds, hold_from_wire)
             made = iter(self.propose([hold for hold in holds if isinstance(hold, Hold)]))

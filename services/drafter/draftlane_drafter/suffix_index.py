@@ -17,7 +17,10 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class SuffixIndex:
-    """The index may be stale or collide, so every place that it gives is checked against the text and its owner."""
+    """An index of earlier text.
+
+    It may be stale or collide, so every place that it gives is checked against the text and its owner.
+    """
 
     def __init__(self, capacity: int) -> None:
         # Written now, or the first texts would take page faults all over the index, and make holds late.
@@ -37,7 +40,7 @@ class SuffixIndex:
             self._places[slots] = places[1:-1]
 
     def follow(self, salt: bytes, tokens: Sequence[int], depth: int) -> tuple[list[int], int]:
-        """What came after the longest match with the end of `tokens`, the latest of those, and the match's length."""
+        """Returns what followed the latest of the longest matches with the end of `tokens`, and that match's length."""
         tail = tokens[-LONGEST_MATCH:]
         owner = _owner(salt)
         best = 0

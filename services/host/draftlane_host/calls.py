@@ -23,7 +23,7 @@ def check_call(lanes: Sequence[model_pb2.LaneEntry], rows: int, max_rows: int) -
 
 
 def parse_each(messages: Iterable[Message], parse: Callable[[Message], Item]) -> list[Item | Status]:
-    """A lane whose settings are invalid is refused alone."""
+    """Parses each message. A lane whose settings are invalid gets a refusal, and the others go on."""
     items: list[Item | Status] = []
     for message in messages:
         try:

@@ -12,7 +12,7 @@ from draftlane_proto.tls import Tls
 
 
 def bind(server: grpc.Server, listen: str, tls: Tls | None = None) -> str:
-    """Returns the address, with the port that was taken."""
+    """Binds the server, and returns its address with the port that was taken."""
     try:
         port = server.add_secure_port(listen, tls.server_credentials()) if tls else server.add_insecure_port(listen)
     except RuntimeError as error:
@@ -21,7 +21,11 @@ def bind(server: grpc.Server, listen: str, tls: Tls | None = None) -> str:
 
 
 class Health:
-    """Live from the start, unless the worker is stuck. Ready, under every other name, while it takes new lanes."""
+    """A service's health.
+
+    It is live from the start, unless the worker is stuck. Under every other name, it is healthy while it takes new
+    lanes.
+    """
 
     def __init__(self) -> None:
         self.servicer = health.HealthServicer()
@@ -33,7 +37,10 @@ class Health:
             self.servicer.set(name, states.SERVING if serving else states.NOT_SERVING)
 
     def serve_alone(self, listen: str) -> str:
-        """In plaintext, which is all that a Kubernetes probe speaks. It lasts as long as the process."""
+        """Serves health on a port of its own until the process ends.
+
+        It uses plaintext, which is all that a Kubernetes probe speaks.
+        """
         self._server = grpc.server(ThreadPoolExecutor(4), options=server_options())
         health_pb2_grpc.add_HealthServicer_to_server(self.servicer, self._server)
         address = bind(self._server, listen)

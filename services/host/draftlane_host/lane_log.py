@@ -11,7 +11,10 @@ _MAX_ID_LENGTH = 128
 
 
 class LaneLog:
-    """It holds counts only, and no token. A lane with no request id, such as one for timing, gets no line."""
+    """One lane's span and log line, which hold counts and no token.
+
+    A lane with no request id, such as one for timing, gets no line.
+    """
 
     def __init__(self, tracer: Tracer, request_id: str, traceparent: str) -> None:
         self.request_id = request_id[:_MAX_ID_LENGTH]

@@ -64,7 +64,7 @@ class CachedLane:
     published: int = 0  # how many of its first pages are in the prefix cache
     cached_tokens: int = 0
     prompt_length: int = 0
-    longest_match: int = 0  # with the prefix cache, though the window pages may not have let it start there
+    longest_match: int = 0  # its longest match in the prefix cache, even if it could not start there
     version: int = 0  # rises when it is opened or dropped, which takes it from any pass that is still running
     features: bytearray = field(default_factory=bytearray)  # a head's: see draftlane_drafter.head_context
     matcher: Matcher | None = None
@@ -88,7 +88,7 @@ class LaneTable:
         self.prefixes = PrefixCache(pages) if share_prefixes else None
         self._on_end = on_end
         self.draining = False
-        self.id_limit = vocabulary_size  # that every token must be below
+        self.id_limit = vocabulary_size  # every token must be below this
         self.tracer: Tracer = NoOpTracer()
         self._lanes: dict[str, CachedLane] = {}
         self._released: OrderedDict[str, None] = OrderedDict()  # so that a late duplicate cannot revive a lane
@@ -121,10 +121,8 @@ class LaneTable:
         reusable = entry.tokens[: len(entry.tokens) - logit_rows]
         if entry.earlier:
             self._resume(lane, 0, [*entry.earlier, *reusable])
-        if (
-            entry.position > (kept := len(lane.history.tokens))
-            or lane.history.hash_before(entry.position) != entry.history_hash
-        ):
+        kept = len(lane.history.tokens)
+        if entry.position > kept or lane.history.hash_before(entry.position) != entry.history_hash:
             raise HistoryMissingError(lane.committed if lane.committed < entry.position else 0)
 
         if reusable or entry.position < kept:
@@ -153,8 +151,10 @@ class LaneTable:
         spare: int = 0,
         shareable: int | None = None,
     ) -> None:
-        """Records what a pass has written, and offers the full pages to other lanes, up to `shareable` tokens. Of the
-        room beyond that, the lane keeps only `spare` tokens'."""
+        """Records what a pass has written, and offers the full pages to other lanes, up to `shareable` tokens.
+
+        Beyond what it has written, the lane keeps room for only `spare` tokens.
+        """
         before = len(lane.history.tokens)
         lane.history.extend(tokens)
         lane.committed = len(lane.history.tokens)
@@ -171,7 +171,10 @@ class LaneTable:
             self._slide(lane, before)
 
     def _slide(self, lane: CachedLane, before: int) -> None:
-        """Other lanes are likely to start where this one left the others, or at its prompt's last page."""
+        """Lets go of the pages behind the window, but keeps checkpoints where other lanes are likely to start.
+
+        Those places are where this lane diverged from the others, and its prompt's last page.
+        """
         for position in (lane.longest_match, (lane.prompt_length - 1) // PAGE_TOKENS * PAGE_TOKENS):
             if before <= position <= lane.published * PAGE_TOKENS:
                 self.pages.checkpoint(lane.pages, position)
@@ -182,7 +185,8 @@ class LaneTable:
 
         With window pages, it may be left with fewer than `position`.
         """
-        self._roll_back(lane, own := position + common_length(lane.history.tokens[position:], tokens))
+        own = position + common_length(lane.history.tokens[position:], tokens)
+        self._roll_back(lane, own)
         index = own // PAGE_TOKENS
         more = tokens[own - position :]
         found = list[int]()
@@ -192,7 +196,8 @@ class LaneTable:
                 lane.salt, lane.pages, index, [*lane.history.tokens[index * PAGE_TOKENS :], *more]
             )
         if found:
-            lane.longest_match = max(lane.longest_match, end := (index + len(found)) * PAGE_TOKENS)
+            end = (index + len(found)) * PAGE_TOKENS
+            lane.longest_match = max(lane.longest_match, end)
             length = self.pages.resumable([*lane.pages[:index], *found], end)
         if length > own:
             self.pages.adopt(lane.pages, index, found[: length // PAGE_TOKENS - index])

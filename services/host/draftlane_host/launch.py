@@ -24,4 +24,4 @@ class Launch:
     version: str
     num_ranks: int = 1
     rank_seconds: float = 10.0
-    exit_with_stdin: bool  # how a child outlives no parent, however that one ends
+    exit_with_stdin: bool  # exit when stdin closes, so that a child never outlives its parent

@@ -45,7 +45,7 @@ class ModelLock:
 
     @contextmanager
     def turn(self, still_wanted: Callable[[], bool], wait: Callable[[], None] = lambda: None) -> Iterator[LockTiming]:
-        """`wait` is called first, and counts as time in the queue."""
+        """Gives the block the model to itself. `wait` is called first, and counts as time in the queue."""
         arrived = time.monotonic()
         while not self._lock.acquire(timeout=_POLL_SECONDS):
             if not still_wanted():

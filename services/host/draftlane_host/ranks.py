@@ -25,7 +25,7 @@ from draftlane_runtime.model import ModelOptions
 
 _PULSE_SECONDS = 0.5
 _POLL_SECONDS = 0.05
-_LOADING_SECONDS = 120.0  # of silence, since a compiler may hold the GIL for long
+_LOADING_SECONDS = 120.0  # the silence allowed while loading, since a compiler may hold the GIL for long
 _MEETING = timedelta(minutes=30)  # another machine may still be pulling its image
 _GRACE_SECONDS = 2.0  # for the others to end by themselves once one has, and as long again before they are killed
 _UNHEALTHY_SECONDS = 1.0  # before a rank that has lost another exits
@@ -33,7 +33,10 @@ _UNHEALTHY_SECONDS = 1.0  # before a rank that has lost another exits
 
 @contextmanager
 def started(run_rank: Callable[..., object], arguments: tuple[object, ...], size: int) -> Iterator[Any]:
-    """On this machine. Each gets its rank, the arguments, and the file that they meet through."""
+    """Starts the ranks on this machine.
+
+    Each gets its rank, the arguments, and the file through which they find each other.
+    """
     # A TCPStore would listen on every interface, as gloo and NCCL would on some.
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0"}
     os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
@@ -42,7 +45,7 @@ def started(run_rank: Callable[..., object], arguments: tuple[object, ...], size
 
 
 def exit_code(processes: Any) -> int:
-    """Once all have ended. If one fails, torch ends the others."""
+    """Waits for all the ranks to end, and returns the exit code. If one fails, torch ends the others."""
     try:
         while not processes.join(timeout=0.25, grace_period=_GRACE_SECONDS):
             pass
@@ -54,7 +57,7 @@ def exit_code(processes: Any) -> int:
 
 
 def join(size: int, rank: int = 0, store_file: str | None = None) -> Ranks:
-    """With no file, it is where torchrun says."""
+    """Joins the other ranks, through the file or, with no file, at the address that torchrun gives."""
     # Otherwise gloo's thread preempts one that holds its lock, and spins on that for a time slice: 1.5 ms a
     # collective in place of 0.1.
     with suppress(AttributeError, OSError):
@@ -90,7 +93,7 @@ class Pulse:
         self._thread.start()
 
     def end(self) -> None:
-        """For rank 0, once it has made its last call: the others exit."""
+        """Tells the other ranks to exit. Rank 0 calls this once it has made its last call."""
         self._is_over = True
         self._thread.join()
 
@@ -101,7 +104,7 @@ class Pulse:
         os._exit(1)
 
     def _await(self, work: Any) -> None:
-        """Time in which this process did not run is not held against the others."""
+        """Waits for the other ranks. Time in which this process itself did not run is not held against them."""
         waited = 0.0
         while not work.is_completed():
             if waited > max(self._timeout, _LOADING_SECONDS * self.is_loading):
@@ -131,8 +134,12 @@ class Pulse:
 def follow(
     name: str, fields: Mapping[str, Any], on_ready: Callable[[], object], on_error: Callable[[Exception], object]
 ) -> None:
-    """As any rank but 0. A pass is queued as soon as it comes, so that a target can run ahead."""
-    model = load_model(name, options := ModelOptions(**fields))
+    """Replays rank 0's calls, as any other rank.
+
+    A pass is queued as soon as it comes, so that the target can run ahead.
+    """
+    options = ModelOptions(**fields)
+    model = load_model(name, options)
     waiting = ThreadPoolExecutor(1)
     assert isinstance(options.group, Ranks)
 

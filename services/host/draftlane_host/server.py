@@ -22,7 +22,10 @@ _CALL_THREADS = 128  # a waiting call or an open stream holds one, and health ch
 
 
 class Server:
-    """Starts serving at once. It is unhealthy while one call has held the model for over `stall_seconds`."""
+    """A gRPC server, which starts serving at once.
+
+    It is unhealthy while one call has held the model for over `stall_seconds`.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class Server:
         self.service.close()
 
     def fail(self) -> None:
-        """It will serve no more."""
+        """Marks the service as failed for good."""
         self.service.device_lost = True
         self.service.stalled = True
         self._report_health()

@@ -27,7 +27,7 @@ Draft = tuple[int, float, int]
 
 
 def chance_of(margin: float) -> float:
-    """As Program.advance works it out."""
+    """A draft's raw chance from its margin, as Program.advance works it out."""
     return 1 - _DOUBT * math.exp(-_DECAY * margin)
 
 

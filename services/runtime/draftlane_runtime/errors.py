@@ -10,5 +10,8 @@ class DeviceLostError(DraftlaneError):
 
 
 def cause_of(error: Exception) -> str:
-    """In one line. The libraries that read a model's files raise errors of every type for a damaged one."""
+    """Describes an error in one line.
+
+    The libraries that read a model's files raise errors of every type for a damaged one.
+    """
     return " ".join((str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}").split())

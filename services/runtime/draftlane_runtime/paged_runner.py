@@ -38,7 +38,7 @@ class PagedRunner:
         self._copy_pages.seal()
 
     def _copy_page(self, source: int, destination: int) -> None:
-        """It is done at the start of the next pass. Not to be called between `stage` and the call."""
+        """Has a page copied at the start of the next pass. It must not be called between `stage` and the call."""
         self._tables.check((source, destination))
         if len(self._page_copies) == 2 * self.max_rows:
             self._begin_call()

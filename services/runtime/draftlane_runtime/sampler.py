@@ -83,7 +83,7 @@ class Sampler:
         return self._program, len(positions)
 
     def choice(self, results: NDArray[Any], row: int, sampling: Sampling) -> Choice | None:
-        """From the `results` that a call has fetched. A row that is not finite gives None."""
+        """Reads a row's choice from the `results` that a call has fetched. A row that is not finite gives None."""
         token, kept, margin, logprob, top_tokens, top_logprobs, runner_up = results[row].view(RESULT).item()
         count = max(0, self._top_count(sampling))
         top = tuple(zip(top_tokens[:count].tolist(), top_logprobs[:count].tolist(), strict=True))

@@ -37,10 +37,11 @@ class Scores:
 def score_tree(
     model: Model, trunk: Sequence[int], position: int, pages: PageTable, branches: Sequence[Branch]
 ) -> Scores | None:
-    """`pages` hold all before `position`, and have room for the trunk, which they get. None if the branches do not fit.
+    """Scores the branches in one pass, or returns None if they do not fit.
 
-    Each path has a page table of its own, so it sees only the lane and itself, and its rows are bit for bit those of a
-    lane that had come that way alone.
+    `pages` hold all before `position`, and have room for the trunk, which is written to them. Each path has a page
+    table of its own, so it sees only the lane and itself, and its rows are bit for bit those of a lane that had come
+    that way alone.
     """
     borrowed = PageTable()
     try:
@@ -102,7 +103,7 @@ def _run(
     logits = [row.cpu().numpy() for row in model.runner.logits[: len(order)]]
 
     def logprob(row: int, token: int) -> float:
-        """In the sampler's own fp32 steps."""
+        """Works out a token's log-probability in the sampler's own fp32 steps."""
         top = tops[row]
         return float(logits[row][token] - logits[row][top.token] + np.float32(top.logprob)) if top else np.nan
 

@@ -22,12 +22,12 @@ class PlacedFusion:
 
 
 def slot_bytes(width: int, max_rows: int) -> int:
-    """At most: its matrix, and its inputs."""
+    """The most memory that a slot takes, for its matrix and its inputs."""
     return width * (2 * width + 4 * max_rows)
 
 
 def tap_tables(num_slots: int, max_rows: int) -> dict[str, int]:
-    """For the InputBatch."""
+    """The sizes of the tables that taps need in the InputBatch."""
     return {"tap_count": 1, "row_fusions": max_rows, "tap_slots": num_slots * TAP_SLOT.size // 4} if num_slots else {}
 
 
@@ -77,9 +77,9 @@ class Taps:
         self._inputs.fill("row_fusions", row_fusions)
 
     def fusing(self) -> Call:
-        """To follow the pass that was staged last, if that has a fusion. It fetches a feature for each of its rows.
+        """The call that makes a feature for each row of the pass that was staged last, if that has a fusion.
 
-        It is a call of its own so that it is timed apart: that time belongs in a hold's price.
+        It is a call of its own so that it is timed apart, since that time belongs in a hold's price.
         """
         rows = self._rows
         programs = [*(self._products[slot] for slot in self._used_slots), self._narrow]

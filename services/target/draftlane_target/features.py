@@ -20,15 +20,19 @@ class Tapping:
     first_row: int = 0  # of the pass, once it is staged: those that are recomputed come first
 
     def spans(self, lane: CachedLane) -> list[Span]:
-        """A row has the same bits whenever it is computed, so these leave even shared pages as they were.
+        """The spans that compute missing features again.
 
-        They go through a copy of the page table, since the rows that share one must be consecutive.
+        A row has the same bits whenever it is computed, so these leave even shared pages as they were. They go through
+        a copy of the page table, since the rows that share one table must be consecutive.
         """
         tokens = lane.history.tokens[self.recompute.start : self.recompute.stop]
         return [Span(tokens, self.recompute.start, Fork.whole(lane.pages), 0, fusion=self.fusion)] if tokens else []
 
     def take(self, fused: NDArray[Any], position: int, rows: Sequence[int], room: int) -> list[Features]:
-        """`rows` are those of its window that the lane commits, from `position` on. The latest `room` are kept."""
+        """Takes the lane's features from a pass, but only the latest `room` of them.
+
+        `rows` are those of its window that the lane commits, from `position` on.
+        """
         own_start = self.first_row + len(self.recompute)
         found = []
         earlier = range(self.first_row, own_start)

@@ -10,7 +10,7 @@ from draftlane_runtime.runner import Span
 
 
 class Leaves:
-    """Of one window. Its rows start at `first_row` in the lane, and its drafts at `first_draft`."""
+    """One window's leaves. The window's rows start at `first_row` in the lane, and its drafts at `first_draft`."""
 
     def __init__(self, pool: PagePool, pages: PageTable, first_row: int, first_draft: int, leaves: Sequence[Leaf]):
         self._pool = pool
@@ -21,7 +21,8 @@ class Leaves:
         self.extra_pages: defaultdict[int, list[int]] = defaultdict(list)  # for the window's own span
         pool.resize(self._own, len(self.leaves) * PAGE_TOKENS)
         for leaf, page in zip(self.leaves, self._own, strict=True):
-            index = (position := first_draft + leaf.accepted) // PAGE_TOKENS
+            position = first_draft + leaf.accepted
+            index = position // PAGE_TOKENS
             for earlier in fork_page(pool, Fork.whole(pages), page, position=position, num_cached=first_row):
                 self.extra_pages[earlier].append(page)
             self.spans.append(Span([leaf.token], position, Fork(pages, index, [page]), 1))

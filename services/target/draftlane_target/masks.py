@@ -12,7 +12,7 @@ _MOST_DRAFT_SECONDS = 0.01  # after which a window's other drafts count as rejec
 
 
 class Masks:
-    """A row that no accepted token can lead to gets an empty mask, and so yields no token."""
+    """One window's masks. A row that no accepted token can lead to gets an empty mask, and so yields no token."""
 
     def __init__(self, matcher: Matcher, drafts: Sequence[int], leaves: Sequence[Leaf], min_tokens_left: int) -> None:
         """`matcher` stands before the first row's token."""

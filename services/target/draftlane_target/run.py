@@ -1,4 +1,4 @@
-"""A run: passes that follow each other with no word from the coordinator. See StepStream in target.proto."""
+"""A run: passes that follow each other without a request for each. See StepStream in target.proto."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from draftlane_target.staging import Wait, launch
 from draftlane_target.verifier import PassTiming, Verifier
 from draftlane_target.work import Work
 
-_SHARING_PASSES = 16  # after another caller's pass, in which only one of ours is queued at a time
+_SHARING_PASSES = 16  # for this many passes after another caller's, only one of ours is queued at a time
 
 
 @dataclass(slots=True)
@@ -28,8 +28,10 @@ class Pass:
 
 
 class Run:
-    """Every method is for the model's turn. A pass is queued while the one before it runs, and the device hands each
-    lane's token from one to the other."""
+    """The passes of one run. Every method must be called in the model's turn.
+
+    A pass is queued while the one before it runs, and the device hands each lane's token from one to the other.
+    """
 
     def __init__(self, model: Model, lanes: LaneTable, verifier: Verifier) -> None:
         self._model = model
@@ -41,14 +43,17 @@ class Run:
 
     @property
     def can_queue_early(self) -> bool:
-        """Before the last pass is committed. Another caller's would have taken the place of its tokens on the device,
-        and would wait for both of ours. A mask needs the token before it on the host."""
+        """Whether the next pass can be queued before the last is committed.
+
+        It cannot after another caller's pass, which would have replaced the last one's tokens on the device, and would
+        wait for both of ours. Nor can it under a grammar, since a mask needs the token before it on the host.
+        """
         if self._last and any(work.matcher for work in self._last.batch):
             return False
         return self._model.runner.inputs.num_calls == self._num_calls and not self._sharing_passes
 
     def queue(self, windows: Sequence[Window | Status], *, rows: int, leaving: Container[str]) -> Pass | None:
-        """A pass over the windows, and up to `rows` of the run's lanes. None if there are neither."""
+        """Queues a pass over the windows and up to `rows` of the run's lanes. Returns None if there are neither."""
         verdicts, batch = self._verifier.open(windows)
         if last := self._last:
             for work in last.batch:
@@ -67,7 +72,10 @@ class Run:
         return self._last
 
     def commit(self, done: Pass, fetched: Sequence[Fetched]) -> PassTiming:
-        """A lane that has ended may have a row in the next pass already, and that then counts for nothing."""
+        """Gives the lanes a pass's tokens.
+
+        A lane that has ended may have a row in the next pass already, which is then ignored.
+        """
         timing = self._verifier.commit(done.batch, *fetched)
         done.is_committed = True
         for work in done.batch:

@@ -12,7 +12,10 @@ from draftlane_runtime.scoring import Scores, score_tree
 
 
 def score(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Branch]) -> tuple[Scores, int]:
-    """Also returns how many tokens the lane has taken from the prefix cache. Raises a refusal."""
+    """Returns the branches' scores, and how many tokens the lane has taken from the prefix cache.
+
+    It may raise a refusal.
+    """
     for branch in branches:
         if not 0 < branch.scored <= len(branch.tokens):
             raise InvalidRequestError("a branch must score at least one of its tokens, and no more than it has")

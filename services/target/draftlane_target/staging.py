@@ -15,8 +15,10 @@ Wait = Callable[[], Fetched]
 
 
 def launch(model: Model, batch: Sequence[Work], submit: Callable[[Call], Wait]) -> list[Wait]:
-    """Starts the pass, and then any that makes features. With a grammar, the sampler follows in a call of its own, so
-    that masks are made while the pass runs."""
+    """Starts the pass, and then any call that makes features.
+
+    With a grammar, the sampler follows in a call of its own, so that masks are made while the pass runs.
+    """
     runner = model.runner
     sampler = model.sampler
     spans, num_rows, digested = _spans(batch)
@@ -48,7 +50,10 @@ def _both(first: Wait, second: Wait) -> Wait:
 
 
 def _spans(batch: Sequence[Work]) -> tuple[list[Span], int, list[int]]:
-    """Also numbers each work's rows. Returns how many rows of logits there are, and which need digests."""
+    """Makes the batch's spans, and numbers each work's rows.
+
+    It also returns how many rows of logits there are, and which of them need digests.
+    """
     spans: list[Span] = []
     row = 0
     pass_rows = 0

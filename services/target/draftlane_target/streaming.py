@@ -19,7 +19,9 @@ _MOST_READ_AHEAD = 16
 
 
 class Requests:
-    """A stream's. gRPC can only wait for one, so during a run another thread does."""
+    """A stream's requests. gRPC cannot say whether one has come without waiting for it, so during a run another thread
+    waits.
+    """
 
     def __init__(self, stream: Iterator[StepRequest]) -> None:
         self._stream = stream
@@ -34,7 +36,7 @@ class Requests:
             self._reader.shutdown(wait=False, cancel_futures=True)
 
     def take_if(self, fits: Callable[[StepRequest], bool]) -> StepRequest | None:
-        """The next, if it has come."""
+        """Takes the next request, if it has come and it fits."""
         while len(self._reads) < _MOST_READ_AHEAD:
             self._reads.append(self._reader.submit(next, self._stream, None))
         if (read := self._reads[0]).done() and not read.exception() and (request := read.result()) and fits(request):
@@ -52,7 +54,7 @@ class _Queued:
 
 
 class RunServer:
-    """Of one run."""
+    """Serves one run on a stream."""
 
     def __init__(
         self,
@@ -73,7 +75,7 @@ class RunServer:
         self._device_free_at = 0.0
 
     def responses(self, first: StepRequest) -> Iterator[tuple[StepResponse, list[StepRequest]]]:
-        """Each with the requests that it answers."""
+        """Yields a response for each pass, with the requests that it answers."""
         lock = self._service.lock
         run = self._run
         arrived = time.monotonic()
@@ -119,7 +121,10 @@ class RunServer:
         return _Queued(taken, work, started, (time.monotonic() - started) * 1000)
 
     def _response(self, done: _Queued, report: CallReport, *, running: bool) -> StepResponse:
-        """A pass's queue is the time that it could have had the device, and another caller did."""
+        """Makes a pass's response.
+
+        Its queue time is the time in which it was ready, and another caller had the device.
+        """
         now = time.monotonic()
         verdicts = done.work.verdicts if done.work else []
         report.compute_ms = report.device_ms + report.features_ms + done.host_ms

@@ -55,7 +55,10 @@ class Verifier:
         return verdicts, timing
 
     def open(self, windows: Sequence[Window | Status]) -> tuple[list[Verdict], list[Work]]:
-        """A verdict for each, and the work that will fill in those that are not refusals."""
+        """Opens each window's lane.
+
+        Returns a verdict for each window, and the work that will fill in those that are not refusals.
+        """
         verdicts = []
         batch = []
         for window in windows:
@@ -63,7 +66,8 @@ class Verifier:
                 verdicts.append(Verdict(window))
                 continue
             try:
-                batch.append(work := self._open(window))
+                work = self._open(window)
+                batch.append(work)
                 verdicts.append(work.verdict)
             except REFUSALS as refusal:
                 verdicts.append(Verdict(status_of(refusal)))
@@ -148,7 +152,10 @@ class Verifier:
 
 
 def _give_features(tapped: Sequence[tuple[Work, list[int]]], fused: Fetched) -> float:
-    """Each work comes with its accepted rows of logits. Returns the milliseconds that features have taken."""
+    """Adds features to the verdicts, and returns the milliseconds that features have taken.
+
+    Each work comes with its accepted rows.
+    """
     started = time.monotonic()
     (vectors,) = fused.arrays
     room = MAX_FEATURE_BYTES // vectors[0].nbytes

@@ -16,12 +16,13 @@ class Work:
     window: Window
     verdict: Verdict
     lane: CachedLane
-    version: int  # the lane's. If that has changed when the pass ends, the lane keeps nothing of it.
+    version: int  # the lane's version. If that has changed when the pass ends, the lane keeps nothing of it.
     position: int
     tokens: list[int]  # those that are not yet cached
     drafts: Sequence[int] = ()
     leaves: Leaves | None = None
-    rows: range = range(0)  # of logits, once it is staged: its own, and then its leaves'. Any scored ones come before.
+    # Its rows of logits, once it is staged: its own, and then its leaves'. Any scored rows come before these.
+    rows: range = range(0)
     successor: "Work | None" = None  # in the next pass, if that is queued already
     tapping: Tapping | None = None
     matcher: Matcher | None = None  # if it samples under a grammar

@@ -103,7 +103,10 @@ def test_a_failed_gate_exits_1_an_undecided_one_3_and_a_mismatch_fails_regardles
     assert [cell["verdict"] for cell in report(tmp_path)["cells"]] == [None, "fail", "fail"] * 2
     (undecided := run(*flags, "--gate=0.99", "--max-seconds=0.001")).assert_clean_failure("too short", "--max-seconds")
     assert (failed.code, undecided.code) == (1, 3)
-    assert '<p class="answer">Drafting needs a longer run at 1 stream' in (tmp_path / "report.html").read_text()
+    assert (
+        '<p class="answer">The test was too short to decide on drafting at 1 stream'
+        in (tmp_path / "report.html").read_text()
+    )
     before = report(tmp_path)["cells"]
     resumed = run(*flags, "--gate=0.01", "--gate-margin=0.001", "--resume")
     assert (resumed.code, "with a margin of 0.001" in resumed.stdout) == (0, True), resumed.stderr

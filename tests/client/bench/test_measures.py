@@ -15,7 +15,7 @@ from draftlane.bench.alternation import Stopping, balanced_orders
 from draftlane.bench.estimate import Estimate, Evidence, Work
 from draftlane.bench.latency import Slo
 from draftlane.bench.matrix import Matrix, Services
-from draftlane.bench.run import Load, Run
+from draftlane.bench.run import ArmRecord, Load
 from draftlane.bench.table import table_of
 from draftlane.bench.verdict import Gate, answer, assurance, complaints, is_settled, judged
 from draftlane.bench.workloads import Workload
@@ -40,7 +40,7 @@ def round_record(time, tokens, lanes=2, prompt_rows=0, hold_ms=0, decisions=()):
 
 
 def test_a_round_with_a_prompt_is_timed_only_for_what_drafting_did_in_it():
-    run = Run(Load(Workload("w", []), 0.0, 10, streams=2))
+    run = ArmRecord(Load(Workload("w", []), 0.0, 10, streams=2))
     run.add_round(round_record(5.0, 3, prompt_rows=14, hold_ms=300, decisions=[(2, 2), (0, 0)]))
     assert [run.totals[name] for name in ("tokens", "untimed", "ms")] == [3, 2, 300 + 50 * 4 / 20]
     run.add_round(round_record(5.1, 5, hold_ms=20, decisions=[(1, 0), (3, 1)]))

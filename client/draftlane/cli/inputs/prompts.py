@@ -26,7 +26,7 @@ _Row = tuple[int, list[Message]]
 
 
 def read_workloads(paths: list[Path]) -> list[Workload]:
-    """A workload is named after its file, by the whole path if two files share a name."""
+    """Reads a workload from each file. It is named after the file, or by the whole path if two files share a name."""
     stems = [path.stem for path in set(paths)]
     return [
         replace(read_workload(path), name=path.stem if stems.count(path.stem) == 1 else str(path))
@@ -61,7 +61,7 @@ def _said_by_user(text: str) -> list[Message]:
 
 
 def _csv_header(text: str) -> tuple[int, str, list[str]]:
-    """Its line, delimiter and names. Spreadsheets may put a title or a `sep=` line above it."""
+    """Finds a CSV's header: its line, delimiter and names. Spreadsheets may put a title or a `sep=` line above it."""
     for line, words in enumerate(text.split("\n", 20)[:20], 1):
         for delimiter in ",;\t|":
             names = [
@@ -95,7 +95,10 @@ def _csv_rows(text: str) -> Iterator[_Row]:
 
 
 def _messages(line: int, value: Any) -> list[Message]:
-    """A prompt ends with a user's message: the last of `messages`, or the first of a recorded conversation."""
+    """Reads one prompt.
+
+    It ends with a user's message: the last of `messages`, or the first of a recorded conversation.
+    """
     row = {name: field for name, field in value.items() if field is not None} if isinstance(value, dict) else value
     match row:
         case str(text) | {"prompt": str(text)} | {"turns": [str(text), *_]}:

@@ -20,7 +20,7 @@ def has_only(schema: Any, *keywords: str) -> bool:
 
 
 class ArgumentRules:
-    """Each method that returns a string gives an expression in Lark."""
+    """Writes the grammar for a call's arguments. Each method that returns a string gives an expression in Lark."""
 
     def __init__(self, lark: LarkWriter, root: Schema) -> None:
         self.lark = lark
@@ -37,7 +37,7 @@ class ArgumentRules:
         return self._types.kinds(schema)
 
     def fits(self, value: object, schema: Any) -> bool:
-        """For a constant that a format spells in its own way."""
+        """Whether a constant, which a format spells in its own way, is valid under the schema."""
         try:
             return SchemaTypes(self.root, most_steps=200).fits(value, schema)
         except ValueError:
@@ -52,7 +52,9 @@ class ArgumentRules:
         return [resolve(self.root, x["$ref"]) if does else x for x, does in zip(options, is_reference, strict=True)]
 
     def properties(self, schema: Any, name_pattern: str) -> dict[str, Any] | None:
-        """Those of an object that has no others and no rule over several, if the format can write their names."""
+        """Returns an object's properties, if it has no others, no rule over several, and only names that the format can
+        write.
+        """
         if not (self._can_be_split and has_only(schema, "type", "properties", "required", "additionalProperties")):
             return None
         listed = schema.get("properties")
@@ -82,7 +84,7 @@ class ArgumentRules:
         return f"{first}{'?' * required.isdisjoint(items)}" if first else ""
 
     def repeated(self, item: str, separator: str, schema: Schema | None = None) -> str:
-        """As many of the item as an array's schema allows."""
+        """An expression that repeats the item as often as an array's schema allows."""
         least = schema.get("minItems", 0) if schema else 0
         most = schema.get("maxItems") if schema else None
         if most == 0:
@@ -153,7 +155,10 @@ class ArgumentRules:
         return self._by_text[text]
 
     def _definitions_for(self, part: Schema) -> dict[str, dict[str, Any]]:
-        """Only those that it leads to, so that the parts of many arguments stay small."""
+        """The definitions that this part leads to.
+
+        The others are left out, so that the parts of many arguments stay small.
+        """
         needed: dict[str, dict[str, Any]] = {}
         unseen = [part]
         while unseen:

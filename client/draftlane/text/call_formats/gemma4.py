@@ -76,7 +76,7 @@ def _is_json(text: str) -> bool:
 
 
 class _Reader:
-    """Of an object, from just after its first brace. Its methods give JSON, or raise ValueError."""
+    """Reads an object, from just after its first brace. Its methods return JSON, or raise ValueError."""
 
     def __init__(self, text: str) -> None:
         self.position = 1

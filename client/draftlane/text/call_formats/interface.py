@@ -40,7 +40,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def calls_rule(self, lark: LarkWriter, call: str, more: Repeat) -> str:
-        """In Lark, all that follows the first opener. `call` is the rule for one call."""
+        """The Lark expression for all that follows the first opener. `call` is the rule for one call."""
 
     def call_rule(self, lark: LarkWriter, name: str, arguments: str) -> str:
         return f'{literal(self._json_start(name))} {arguments} "}}"'
@@ -82,7 +82,10 @@ def _values_in(container: str) -> Iterator[str]:
 
 
 def _read_call(text: str, *, needs_arguments: bool) -> Call:
-    """Without an opener, an object that has only a name is more likely an answer than a call."""
+    """Reads one call in JSON.
+
+    Without an opener, an object that has only a name is more likely an answer than a call.
+    """
     values = _values_in(text if text.startswith("{") else "{}")
     fields = [(json.loads(key), next(values)) for key in values]
     names = [json.loads(value) for key, value in fields if key == "name"]

@@ -76,7 +76,7 @@ def _as_python(call: Call) -> str:
 
 
 class _Reader:
-    """Of a list of calls, without its brackets. Its methods raise ValueError for what is not one."""
+    """Reads a list of calls, without its brackets. Its methods raise ValueError for any other text."""
 
     def __init__(self, text: str, schemas: Mapping[str, Schema]) -> None:
         self._text = text
@@ -115,7 +115,10 @@ class _Reader:
         return self._unescaped_string(types)
 
     def _unescaped_string(self, types: SchemaTypes) -> str:
-        """It ends at the first quote that another of the tool's arguments follows, or another call, or nothing."""
+        """Reads a string whose quotes may be unescaped.
+
+        It ends at the first quote that is followed by another of the tool's arguments, another call, or nothing.
+        """
         start = end = self._position + 1
         while end := self._text.find("'", end) + 1:
             if not (after := _AFTER_VALUE.match(self._text, end)):

@@ -19,7 +19,7 @@ class Llama3(CallFormat):
         return "<|start_header_id|>ipython" in template_text and '"parameters"' in template_text
 
     def calls_rule(self, lark: LarkWriter, call: str, more: Repeat) -> str:
-        """Its templates know only one call a turn."""
+        """Allows only one call, since Llama's templates can show no more in a turn."""
         return call
 
     def write(self, calls: Sequence[Call]) -> list[str]:

@@ -10,7 +10,10 @@ from draftlane.text.own_text import Own
 
 
 class MistralList(CallFormat):
-    """Both kinds are read from either model, and only the grammar and the prompt keep to one."""
+    """Mistral's format with a list of calls.
+
+    Both of its formats are read from either kind of model, and only the grammar and the prompt keep to one.
+    """
 
     name = "mistral"
     opener = "[TOOL_CALLS]"
@@ -31,7 +34,7 @@ class MistralList(CallFormat):
         return digest[:9]
 
     def id_for_template(self, call_id: str) -> str:
-        """Its templates refuse any other kind."""
+        """Makes an id of nine letters and digits, since Mistral's templates refuse any other kind."""
         is_valid = re.fullmatch("[0-9A-Za-z]{9}", call_id)
         return call_id if is_valid else hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
 

@@ -83,7 +83,10 @@ def _parameters(inside: str, types: SchemaTypes) -> Iterator[tuple[str, str]]:
 
 
 def _end_of_value(inside: str, start: int, types: SchemaTypes, *, has_own_lines: bool) -> tuple[int, int]:
-    """Where the value ends, and where its closer does. Tags that are laid out on their own lines count only there."""
+    """Returns where the value ends, and where its closer ends.
+
+    If tags are laid out on their own lines, they count only there.
+    """
     holds_a_call = False
     for tag in _TAG.finditer(inside, start):
         is_in_place = not has_own_lines or inside[tag.start() - 1] == "\n"

@@ -23,7 +23,10 @@ def all_formats() -> list[CallFormat]:
 
 
 def choose_call_format(name: str, template_text: str) -> CallFormat | None:
-    """None if the name is auto, and the template writes no format of ours."""
+    """Returns the named call format, or for `auto` the template's.
+
+    Returns None if the template writes none that we know.
+    """
     if not (named := [each for each in all_formats() if name in ("auto", each.name)]):
         names = ", ".join(sorted({each.name for each in all_formats()}))
         raise InvalidRequestError(f"the tool call parser must be auto or one of {names}, not {name!r}")

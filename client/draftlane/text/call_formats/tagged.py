@@ -26,7 +26,7 @@ class TaggedFormat(CallFormat):
         return True
 
     def quote_opened_by(self, ending: str) -> str:
-        """If this starts text in which the last tag means nothing, what ends that text."""
+        """If this ending opens a quote, in which the last tag means nothing, returns the text that closes it."""
         return ""
 
     @abstractmethod
@@ -35,11 +35,11 @@ class TaggedFormat(CallFormat):
 
     @abstractmethod
     def tagged_rule(self, rules: ArgumentRules, name: str) -> str:
-        """In Lark, one call whose arguments are valid."""
+        """The Lark expression for one call whose arguments are valid."""
 
     @abstractmethod
     def any_call_rule(self, lark: LarkWriter, name: str) -> str:
-        """In Lark, one call with any arguments, in any order."""
+        """The Lark expression for one call with any arguments, in any order."""
 
 
 def types_of(name: str, schemas: Mapping[str, Schema]) -> SchemaTypes:

@@ -21,7 +21,7 @@ _NOT_A_VALUE = object()
 
 
 def from_python(text: str) -> str:
-    """Any Python literal that JSON has a form for, or JSON itself. Raises ValueError for anything else."""
+    """Converts a Python literal to JSON, and passes JSON through. Raises ValueError for anything else."""
     text = text.strip()
     if _parsed(text) is not _NOT_A_VALUE:
         return text

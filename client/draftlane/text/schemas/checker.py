@@ -15,7 +15,10 @@ _PROGRAM = Path(__file__).with_name("check_process.py")
 
 
 class SchemaChecker:
-    """It blocks, so it is for one worker thread. Its process starts at the first check."""
+    """Checks replies against schemas, in a process that starts at the first check.
+
+    It blocks, so it is for one worker thread.
+    """
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None

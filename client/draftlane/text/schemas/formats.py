@@ -21,7 +21,7 @@ _IPV4_PREFIX = f"{_IPV4}/(?:3[0-2]|[12]?[0-9])"
 
 
 def _groups(count: int) -> str:
-    """From one to so many groups of an IPv6 address, or none."""
+    """A pattern for up to `count` groups of an IPv6 address."""
     return f"(?:{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{0,{count - 1}}})?" if count else ""
 
 

@@ -181,7 +181,10 @@ def _drop_what_is_always_true(part: dict[str, Any]) -> None:
 
 
 def _can_count_properties(part: Schema) -> bool:
-    """llguidance can if all that are listed are required, or if a closed object needs or allows one more."""
+    """Whether llguidance can enforce a limit on the number of properties.
+
+    It can if all that are listed are required, or if a closed object needs or allows one more.
+    """
     required = set(map(str, list_in(part, "required")))
     if map_in(part, "properties").keys() <= required:
         return True
@@ -213,7 +216,7 @@ def _combines(schema: Schema) -> bool:
 
 
 def _lists_its_properties(schema: Schema) -> bool:
-    """Such an object gets no others, unless it says that it may."""
+    """Whether an object lists its properties. Such an object gets no others, unless it says that it may."""
     listed = schema.get("properties")
     required = schema.get("required", [])
     if schema.keys() & {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}:

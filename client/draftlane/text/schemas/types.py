@@ -69,7 +69,7 @@ class SchemaTypes:
         return self._property(self._root, name) or True
 
     def _property(self, schema: Any, name: str) -> Any:
-        """None if the schema says nothing of it."""
+        """The schema of one property, or None if the schema says nothing of it."""
         if not isinstance(schema, dict):
             return None
         self._step()

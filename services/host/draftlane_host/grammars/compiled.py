@@ -19,10 +19,10 @@ from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.grammar import Grammar
 
 # All are in a worker's processor time, for a vocabulary of up to _USUAL_VOCABULARY tokens. A larger one gets more.
-_MAX_SECONDS = 0.5  # for one request, outside the passes
-_PASS_SECONDS = 0.025  # that a pass waits for one query
-_AVERAGE_SECONDS = 0.002  # that a grammar's queries may average in passes. Most take under a tenth of this.
-_MOST_CREDIT_SECONDS = 0.2  # by which they may exceed that average for a while
+_MAX_SECONDS = 0.5  # the limit for one request outside the passes
+_PASS_SECONDS = 0.025  # how long a pass waits for one query
+_AVERAGE_SECONDS = 0.002  # the limit on a grammar's average query in passes. Most take under a tenth of this.
+_MOST_CREDIT_SECONDS = 0.2  # how far queries may exceed that average for a while
 _USUAL_VOCABULARY = 65_536
 _SECONDS_A_TOKEN = 1e-4  # allowed besides, for the tokens of a reply that a new worker has to read
 
@@ -49,9 +49,9 @@ class CompiledGrammar:
     def __init__(
         self, grammar: Grammar, fork: Callable[[], Connection], vocabulary_size: int, on_growth: Callable[[], None]
     ) -> None:
-        """It has no worker until the first `catch_up`."""
+        """The grammar has no worker until the first `catch_up`."""
         self.is_closed = False
-        self.seconds_spent = 0.0  # by its workers, on queries
+        self.seconds_spent = 0.0  # the time that its workers have spent on queries
         self._grammar = grammar
         self._fork = fork
         self._on_growth = on_growth
@@ -65,7 +65,7 @@ class CompiledGrammar:
         self._worker: WorkerProcess | None = None
         self._tokens_sent: weakref.WeakKeyDictionary[Reply, int] = weakref.WeakKeyDictionary()
         self._is_paused = False  # the worker is in the middle of a query
-        self._paused_reply: Reply | None = None  # that this query is for, unless it is about drafts
+        self._paused_reply: Reply | None = None  # the reply that this query is for, unless it is about drafts
         self._waiting: deque[Reply] = deque()
 
     @property
@@ -89,7 +89,10 @@ class CompiledGrammar:
         return reply
 
     def look_up(self, reply: Reply, drafts: Sequence[int], *, wants_mask: bool) -> State:
-        """For a pass: the state after the reply and these drafts. Raises GrammarMissingError if that must wait."""
+        """Returns the state after the reply and these drafts, for a pass.
+
+        Raises GrammarMissingError if that must wait.
+        """
         if reply.failure:
             raise unenforceable(reply.failure)
         if not drafts and reply.prepared and reply.prepared[0] == len(reply.tokens):
@@ -153,7 +156,11 @@ class CompiledGrammar:
             self._waiting.appendleft(reply)
 
     def _prepare(self, reply: Reply) -> None:
-        """Other replies may have filled the worker's memory or cache of states, so a new worker has the last word."""
+        """Works out a reply's next state.
+
+        Other replies may have filled the worker's memory or its cache of states, so a reply fails only if it fails in a
+        new worker.
+        """
         length = len(reply.tokens)
         if self._worker and not reply.failure:
             with suppress(WorkerFailedError):

@@ -19,7 +19,7 @@ from draftlane_host.grammars.tokenizer import grammar_tokenizer
 
 
 class Launcher:
-    """The service's end of it. One thread may use it at a time."""
+    """The service's end of the launcher. One thread may use it at a time."""
 
     def __init__(self, setup: Setup) -> None:
         self._socket, theirs = socket.socketpair()

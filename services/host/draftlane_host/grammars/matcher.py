@@ -16,7 +16,10 @@ class MaskLayout:
 
 @dataclass
 class Matcher:
-    """Stands after a lane's reply and any drafts. The matchers that `after` makes from it share that reply."""
+    """A grammar's place after a lane's reply and any drafts.
+
+    The matchers that `after` makes from it share that reply.
+    """
 
     grammar: CompiledGrammar
     layout: MaskLayout

@@ -27,10 +27,10 @@ class Query(NamedTuple):
     """Asks what may follow one reply."""
 
     reply_id: int
-    new_tokens: Sequence[int]  # that the reply has gained since the worker last heard of it
-    drafts: Sequence[int]  # that follow those, and that the worker does not keep
+    new_tokens: Sequence[int]  # the tokens that the reply has gained since the worker last heard of it
+    drafts: Sequence[int]  # drafts that follow those, which the worker does not keep
     wants_mask: bool
-    ended_reply_ids: Sequence[int]  # that the worker can forget
+    ended_reply_ids: Sequence[int]  # replies that the worker can forget
 
 
 class State(NamedTuple):
@@ -45,8 +45,8 @@ class State(NamedTuple):
 class Answer(NamedTuple):
     state: State
     error: str  # after one, the worker is of no more use
-    processor_seconds: float  # that the worker has used in all
-    size_bytes: int  # of the memory that the worker shares with no other
+    processor_seconds: float  # the processor time that the worker has used in all
+    size_bytes: int  # the memory that the worker shares with no other
 
 
 Request = Compile | TryOut | Query

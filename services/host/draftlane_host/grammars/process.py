@@ -46,7 +46,7 @@ class WorkerProcess:
         return self._wait(seconds)
 
     def kill(self) -> None:
-        """Any thread may call this."""
+        """Ends the worker. Any thread may call this."""
         with suppress(psutil.NoSuchProcess):
             self._process.kill()
 

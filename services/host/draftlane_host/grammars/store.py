@@ -21,8 +21,8 @@ from draftlane_runtime.sampler import mask_bytes
 ENGINE = f"{get_version()} rules 2"  # the number rises with any change of ours to a mask
 MAX_CACHED = 512
 MAX_CACHED_BYTES = 2**29
-MAX_IDLE = 32  # of those, the ones that no lane is following
-_NEW_SECONDS = 30.0  # for which a grammar that has been put is expected to get its lanes
+MAX_IDLE = 32  # the most cached grammars that no lane is following
+_NEW_SECONDS = 30.0  # a grammar that has been put is expected to get its lanes within this time
 
 _Key = tuple[bytes, str]  # a tenant's salt, and a grammar's digest
 

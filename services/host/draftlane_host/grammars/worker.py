@@ -63,7 +63,7 @@ def _lower_limit(limit: int, most: int) -> None:
 
 
 class _Worker:
-    """Its methods raise ValueError for whatever llguidance refuses."""
+    """Answers the requests for one grammar. Its methods raise ValueError for whatever llguidance refuses."""
 
     _start: LLMatcher  # only ever copied. All its copies share one cache of the lexer's states.
 
@@ -136,7 +136,10 @@ class _Worker:
 
 
 def _consume(matcher: LLMatcher, tokens: Sequence[int]) -> None:
-    """A matcher that has reached its end goes on allowing the end-of-text token, however many of those follow."""
+    """Gives the matcher the tokens.
+
+    One that has reached its end goes on allowing the end-of-text token, however many follow.
+    """
     for token in tokens:
         if not matcher.is_stopped():
             matcher.consume_token(token)

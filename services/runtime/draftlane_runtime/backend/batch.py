@@ -113,7 +113,7 @@ class InputBatch:
         self.copy(start, destination, len(self._upload) - start)
 
     def fill(self, table: str, words: list[int] | bytes) -> None:
-        """At most once in a call."""
+        """Writes a table from its start. Each table may be filled only once in a call."""
         self.write(self.starts[table], words)
 
     def finish(self, launches: Sequence[Launch], fetch: Sequence[Tensor] = ()) -> Call:

@@ -21,7 +21,7 @@ Gather = Callable[[Callable[[], object]], None]
 
 @dataclass(frozen=True)
 class Group:
-    """This one is a model on one device."""
+    """The ranks that share a model. This base class is the group of one, for a model on one device."""
 
     rank: int = 0
     size: int = 1
@@ -29,14 +29,17 @@ class Group:
     local_size: int = 1
 
     def bounds(self, count: int) -> tuple[int, ...]:
-        """Where each rank's share of that many starts, and then the count. Empty if nothing is shared out."""
+        """Returns where each rank's share of `count` items starts, and then the count.
+
+        It is empty if nothing is shared out.
+        """
         return ()
 
     def own(self, count: int) -> range:
         return range(*self.bounds(count)[self.rank : self.rank + 2] or [count])
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every rank's, as JSON."""
+        """Returns every rank's value. The values travel as JSON."""
         return [value]
 
     def least(self, value: int) -> int:
@@ -64,7 +67,10 @@ def talking() -> Iterator[None]:
 
 
 class Ranks(Shares):
-    """Once torch.distributed has been started on gloo. Each kind of traffic has connections of its own."""
+    """A group of processes, for which torch.distributed has been started on gloo.
+
+    Each kind of traffic has connections of its own.
+    """
 
     def __init__(self, local_rank: int, local_size: int) -> None:
         super().__init__(dist.get_rank(), dist.get_world_size(), local_rank, local_size)
@@ -74,7 +80,7 @@ class Ranks(Shares):
         self._nccl: Any = None
 
     def exchange(self, value: Any) -> list[Any]:
-        """Not torch's own, which would unpickle what the network brings."""
+        """Returns every rank's value. torch's own function for that would unpickle what the network brings."""
         own = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         self.all_gather(lengths := torch.zeros(self.size, 1, dtype=torch.int64), torch.tensor([len(own)]))
         texts = torch.zeros(self.size, int(lengths.max()), dtype=torch.uint8)
@@ -93,7 +99,10 @@ class Ranks(Shares):
             self.gathering(out, own)(lambda: None)
 
     def gathering(self, out: Tensor, own: Tensor) -> Gather:
-        """It takes half as long as gloo's own all-gather, which goes through another thread and round a ring."""
+        """Prepares an all-gather of sends and receives.
+
+        It takes half as long as gloo's own, which goes through another thread and round a ring.
+        """
         places = [([out[peer]], peer, 0) for peer in self.peers]
         sent = [([own], peer, 0) for peer in self.peers]
         own_place, values = (each.view(torch.uint8).numpy() for each in (out[self.rank], own))

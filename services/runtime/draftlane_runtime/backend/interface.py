@@ -24,7 +24,7 @@ def round_up(count: int, unit: int) -> int:
 
 
 def share_widths(width: int, bounds: Sequence[int], rank: int) -> tuple[int, int]:
-    """Of a rank's columns, and of the widest rank's: see own_columns."""
+    """The number of this rank's columns, and of the widest rank's. See own_columns."""
     widths = [(end - start) * (width // bounds[-1]) for start, end in pairwise(bounds)]
     return widths[rank], max(widths)
 
@@ -111,7 +111,7 @@ class CacheView:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchTensors:
-    """On the device, the int32 tables that say what a call is to do. InputBatch says what each holds."""
+    """The int32 tables on the device that say what a call is to do. InputBatch says what each holds."""
 
     row_count: Tensor
     logit_count: Tensor
@@ -143,16 +143,24 @@ class TapTensors:
 
 
 class Program(ABC):
-    """Each method records an operation on the first rows of its tensors: as many as the program's count cell holds
-    when it runs. The values in index tensors are the caller's to keep in range."""
+    """A list of operations that is recorded once, and replayed for each pass.
+
+    Each method records an operation on the first rows of its tensors: as many as the program's count cell holds when it
+    runs. The caller must keep the values in index tensors in range.
+    """
 
     @abstractmethod
     def copy_words(self, words: Tensor) -> None:
-        """Its rows are (source, destination, length), in a list that starts at words[1]. None depends on another."""
+        """Copies runs of words.
+
+        Each row is (source, destination, length), in a list that starts at words[1]. No copy depends on another.
+        """
 
     @abstractmethod
     def copy_pages(self, pages: Tensor, pairs: Tensor) -> None:
-        """In every layer of [layers, pages, ...]. Its rows are (source, destination), and take effect in order."""
+        """Copies pages in every layer of [layers, pages, ...]. Each row is (source, destination), and they take effect
+        in order.
+        """
 
     @abstractmethod
     def store_tokens(self, inputs: BatchTensors, token_pages: Tensor) -> None:
@@ -175,16 +183,18 @@ class Program(ABC):
 
     @abstractmethod
     def soft_cap(self, x: Tensor, cap: float) -> None:
-        """To cap * tanh(x / cap)."""
+        """Replaces x with cap * tanh(x / cap)."""
 
     @abstractmethod
     def gate(self, x: Tensor, gates: Tensor, activation: Activation, out: Tensor) -> None:
-        """x * activation(gates). `out` may be `x`."""
+        """Computes x * activation(gates). `out` may be `x`."""
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, epsilon: float, out: Tensor, *, add: bool = False) -> None:
-        """Each run of a row that is as long as the weight is normalised alone. `out` may be `x`. Only an RMS norm
-        can be added to `out`."""
+        """Normalises each part of a row that is as long as the weight by itself.
+
+        `out` may be `x`. Only an RMS norm can be added to `out`.
+        """
 
     @abstractmethod
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -217,27 +227,33 @@ class Program(ABC):
         out: Tensor,
         last_keys: Tensor | None = None,
     ) -> None:
-        """`last_keys` gives each row, in place of its own position, the one that it sees up to, and that the window
-        counts back from. It is the same for all of a lane's rows."""
+        """Attends to the cached keys.
+
+        `last_keys` gives each row, in place of its own position, the one that it sees up to, and that the window counts
+        back from. It is the same for all of a lane's rows.
+        """
 
     @abstractmethod
     def store_rows(self, x: Tensor, cache: CacheView) -> None: ...
 
     @abstractmethod
     def convolve(self, cache: CacheView, taps: Tensor, bias: Tensor | None, out: Tensor, *, silu: bool = False) -> None:
-        """Each channel alone, over the stored rows. The last of `taps` is for the row itself."""
+        """Convolves each channel by itself over the stored rows. The last of `taps` is for the row itself."""
 
     @abstractmethod
     def delta_gates(self, x: Tensor, rates: Tensor, biases: Tensor, out: Tensor) -> None:
-        """From each head's b and then each one's a: the strengths, sigmoid(b), and the decays,
-        exp(-rate * softplus(a + bias))."""
+        """Computes the strengths, sigmoid(b), and the decays, exp(-rate * softplus(a + bias)).
+
+        `x` has each head's b, and then each head's a.
+        """
 
     @abstractmethod
     def delta_rule(self, queries: Tensor, cache: CacheView, spec: DeltaSpec, out: Tensor) -> None:
-        """Once the rows' updates are stored. Each decays a head's state, and moves what that gives for its key towards
-        its value, by its strength. `out` gets what the state then gives for the row's query.
+        """Applies the delta rule, once the rows' updates are stored.
 
-        A span starts from the state of the page before, and replays the updates up to its first row.
+        Each update decays a head's state, and moves what that gives for its key towards its value, by its strength.
+        `out` gets what the state then gives for the row's query. A span starts from the state of the page before, and
+        replays the updates up to its first row.
         """
 
     @abstractmethod
@@ -257,20 +273,28 @@ class Program(ABC):
 
     @abstractmethod
     def own_columns(self, out: Tensor, bounds: tuple[int, ...]) -> Tensor:
-        """Where this rank puts its part of `out`, for all_gather. If `out` is several runs of the width that the bounds
-        end with, it has its part of each."""
+        """Returns where this rank puts its part of `out`, for all_gather.
+
+        If `out` is several runs of the width that the bounds end with, the rank has its part of each.
+        """
 
     @abstractmethod
     def all_gather(self, out: Tensor, bounds: tuple[int, ...], *, add: bool = False) -> None: ...
 
     @abstractmethod
     def embed_shared(self, table: Matrix, tokens: Tensor, out: Tensor) -> None:
-        """Each row is from the rank whose part of the table has its token."""
+        """Looks up embeddings in a table that the ranks share.
+
+        Each row comes from the rank whose part has its token.
+        """
 
     @abstractmethod
     def tap(self, x: Tensor, layer: int, taps: TapTensors) -> None:
-        """Only in `with_taps`. Copies `x` to the inputs of this layer's slots, with zeros for rows of other fusions,
-        so that every slot's product can go into the same sums. Layer 0 clears those."""
+        """Copies `x` to the inputs of this layer's slots. It runs only in `with_taps`.
+
+        Rows of other fusions get zeros, so that every slot's product can go into the same sums. Layer 0 clears those
+        sums.
+        """
 
     @abstractmethod
     def narrow(self, taps: TapTensors, out: Tensor) -> None:
@@ -278,11 +302,11 @@ class Program(ABC):
 
     @abstractmethod
     def widen(self, words: Tensor, start: Tensor, out: Tensor) -> None:
-        """From rows of bf16 that lie end to end, from words[start[0]] on."""
+        """Widens rows of bf16 that lie end to end, from words[start[0]] on."""
 
     @abstractmethod
     def expand(self, x: Tensor, columns: Tensor, out: Tensor) -> None:
-        """out[row, i] is x[row, columns[i]], or minus infinity where that column is -1."""
+        """Sets out[row, i] to x[row, columns[i]], or to minus infinity where that column is -1."""
 
     @abstractmethod
     def sample(
@@ -317,7 +341,7 @@ class Program(ABC):
 
     @abstractmethod
     def with_taps(self) -> "Program":
-        """Once it is sealed: what to run in its place while the taps' count is not 0."""
+        """The program to run in place of this one while the taps' count is not 0. This one must be sealed."""
 
 
 Launch = tuple[Program, int]
@@ -371,22 +395,26 @@ class Backend(ABC):
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
     ) -> Matrix:
-        """`weight` is [outputs, inputs]. If gated, the gate's outputs come first, then as many for up.
+        """Packs a weight of [outputs, inputs] for the kernels.
 
-        `int8` quantizes a weight that is not quantized already.
+        If it is gated, the gate's outputs come first, and then as many for up. `int8` quantizes a weight that is not
+        quantized already.
         """
 
     def stack(self, matrices: Sequence[Matrix]) -> Sequence[Matrix]:
-        """One for each expert."""
+        """Stacks the matrices of a layer's experts, and returns one for each."""
         return matrices
 
     @abstractmethod
     def blank_matrix(self, outputs: int, inputs: int) -> Matrix:
-        """Of bf16 zeros, for `write_outputs`."""
+        """A matrix of bf16 zeros, for `write_outputs` to fill."""
 
     @abstractmethod
     def write_outputs(self, matrix: Matrix, first: int, weights: NDArray[Any]) -> None:
-        """`weights` is the bits of bf16 [outputs, inputs]. It allocates nothing on the device. For any thread."""
+        """Writes some outputs' weights, given as the bits of bf16 [outputs, inputs].
+
+        It allocates nothing on the device, and any thread may call it.
+        """
 
     @abstractmethod
     def activations(self, rows: int, width: int, feeding: Matrix | None = None) -> Tensor:
@@ -408,7 +436,7 @@ class Backend(ABC):
 
     @abstractmethod
     def wait(self) -> None:
-        """Until every call is done."""
+        """Waits until every call is done."""
 
     def run(self, call: Call) -> Fetched:
         return self.submit(call)()
@@ -417,7 +445,7 @@ class Backend(ABC):
         return self.zeros(*values.shape, dtype=values.dtype).copy_(values)
 
     def scratch(self, *shape: int, dtype: torch.dtype = torch.float32, name: str = "") -> Tensor:
-        """It holds nothing from one use to the next of that name and shape, so every layer shares it."""
+        """A buffer that every layer shares. It keeps nothing from one use of that name and shape to the next."""
         if (key := (name, dtype, *shape)) not in self._scratch:
             self._scratch[key] = self.zeros(*shape, dtype=dtype)
         return self._scratch[key]

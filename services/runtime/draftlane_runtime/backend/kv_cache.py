@@ -19,7 +19,7 @@ _ROW_ALIGNMENT = 16
 
 
 class _Part(NamedTuple):
-    """Of one layer's page."""
+    """One part of a layer's page."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float32

@@ -10,7 +10,10 @@ from draftlane_runtime.cache.windowed import NO_PLACE, WindowedPool
 
 
 class DevicePageTables:
-    """There is a slot for each row of a pass. A lane that has lost its slot to others sends its whole table again."""
+    """The lanes' page tables on the device, in a slot for each row of a pass.
+
+    A lane that has lost its slot to others sends its whole table again.
+    """
 
     def __init__(self, inputs: InputBatch, num_pages: int, windows: WindowedPool | None = None) -> None:
         self._inputs = inputs
@@ -53,7 +56,7 @@ class DevicePageTables:
             raise ValueError("a page is outside the runner's limits")
 
     def places(self, pages: Sequence[int]) -> list[int]:
-        """Among the window pages, for pages that are to be written or copied."""
+        """The places of these pages among the window pages. They must be pages that are to be written or copied."""
         assert self._windows
         if NO_PLACE in (places := [self._windows.places[page] for page in pages]):
             raise ValueError("a page has no place among the window pages")

@@ -18,7 +18,7 @@ class PageTable(list[int]):
     first_held = 0  # the pages before this one are behind its window: see WindowedPool
 
     def put(self, index: int, page: int) -> None:
-        """In place of the one at `index`, or at the end."""
+        """Puts a page in place of the one at `index`, or at the end."""
         self[index : index + 1] = [page]
         self.num_sent = min(self.num_sent, index)
 
@@ -84,7 +84,7 @@ class PagePool:
         return length
 
     def resume(self, table: PageTable, position: int) -> None:
-        """From a position that is resumable."""
+        """Lets a lane go on from a position that is resumable."""
 
     def slide(self, table: PageTable, position: int) -> None:
         """Lets go of what no row from here on reads."""

@@ -20,7 +20,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ConvolutionSpec:
-    """Each token's input."""
+    """The cache of a convolution, which keeps each token's input."""
 
     width: int
     taps: int
@@ -49,7 +49,10 @@ class DeltaSpec:
 
     @property
     def widths(self) -> list[int]:
-        """Of a row's queries, keys, values and gates. The first three are convolved. The last three are its update."""
+        """The widths of a row's queries, keys, values and gates.
+
+        The first three are convolved, and the last three are its update.
+        """
         return [*[self.key_heads * self.key_dim] * 2, self.value_heads * self.value_dim, 2 * self.value_heads]
 
 
@@ -58,7 +61,10 @@ CacheSpec = AttentionSpec | ConvolutionSpec | DeltaSpec
 
 @dataclass(frozen=True)
 class CacheSize:
-    """With any window pages, the layers that read no more than `window` tokens are in those: see windowed.py."""
+    """A cache's size.
+
+    If it has window pages, they hold the layers that read no more than `window` tokens: see windowed.py.
+    """
 
     pages: int
     window_pages: int = 0
@@ -70,11 +76,11 @@ class CacheSize:
 
 
 def pages_in(window: int) -> int:
-    """That a lane holds between passes. It may be asked for its last token again."""
+    """The window pages that a lane holds between passes. It may be asked for its last token again."""
     return pages_for(window + 1) + 1
 
 
 def longest_window(specs: Sequence[CacheSpec], max_context: int) -> int:
-    """Of those that a lane can outgrow, or 0."""
+    """The longest of the windows that a lane can outgrow, or 0."""
     windows = (spec.window for spec in specs if spec.window)
     return max((window for window in windows if pages_in(window) < pages_for(max_context)), default=0)

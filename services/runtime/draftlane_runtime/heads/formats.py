@@ -88,14 +88,14 @@ def _family(settings: Settings, model_type: str, kind: type[LlamaLike] | None = 
 
 
 def _after(layers: Sequence[int]) -> tuple[int, ...]:
-    """From the numbering by outputs."""
+    """Converts taps that are numbered by layers' outputs to our numbering, by their inputs."""
     return tuple(layer + 1 for layer in layers)
 
 
 def _block(
     settings: Settings, taps: Sequence[int], *, first_slot: int, is_causal: bool | None, model_type: str = "qwen3"
 ) -> HeadConfig:
-    """With no word on `is_causal`, sliding layers are, and the others are not."""
+    """The config of a head that drafts a block. If `is_causal` is None, only its sliding layers are causal."""
     family = _family(settings, model_type, Qwen3)
     size = settings["block_size"]
     if not first_slot < size <= 64 or not 0 <= settings["mask_token_id"] < family.config.vocabulary_size:

@@ -40,8 +40,11 @@ class Piece:
 
 @dataclass(slots=True, kw_only=True)
 class HeadStem(DraftInput):
-    """Its one token is the lane's last. Keys are cached already rotated, so attention can simply be given a page table
-    that leaves out the pages with no features: a row's place in that is its position, less those pages."""
+    """The start of a head's chain. Its one token is the lane's last.
+
+    Keys are cached already rotated, so attention can simply be given a page table that leaves out the pages with no
+    features. A row's place in that table is its position, less those pages.
+    """
 
     feature: memoryview  # of the position before
     visible: PageTable | Fork
@@ -126,11 +129,14 @@ class HeadRunner(PagedRunner):
         self._chains = Chains(inputs, sampler, confidences=confidences, carried=table("carried"))
 
     def rows_needed(self, depth: int) -> int:
-        """In a lane's pages, from its last token on."""
+        """The rows that drafting needs in a lane's pages, from its last token on."""
         return self._block.size if self._block else depth
 
     def run(self, tokens: Sequence[Piece], features: Sequence[Piece], stems: Sequence[HeadStem]) -> list[list[Draft]]:
-        """For at most `max_rows` lanes. It makes more calls only if their rows do not fit one."""
+        """Caches the tokens and features, and drafts for at most `max_rows` lanes.
+
+        It makes several calls only if their rows do not fit one.
+        """
         nothing: list[Piece] = []
         *early, last = list(zip_longest(self._fit(tokens), self._fit(features), fillvalue=nothing)) or [(nothing,) * 2]
         for pieces in early:

@@ -91,7 +91,7 @@ class Checkpoint:
         return [self.folder / shard for shard in shards]
 
     def fetch(self, file: str, progress: Progress = lambda *_: None) -> Path | None:
-        """None if the model has no such file."""
+        """Returns the path of one of the model's files, or None if it has no such file."""
         if Path(file).is_absolute() or os.pardir in Path(file).parts:
             raise ModelError(f"it names a file outside its folder: {file}")
         if self.downloads:
@@ -100,7 +100,7 @@ class Checkpoint:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """One of a model's files. It is empty if there is no such file."""
+    """Reads one of a model's JSON files. The result is empty if there is no such file."""
     if not isinstance(content := _parse(path), dict):
         raise ModelError(f"its {path.name} is not a JSON object")
     return content
@@ -149,7 +149,10 @@ def _locate(name: str, revision: str | None, fetch: Callable[[Checkpoint], objec
 
 
 def _find_cached(name: str, revision: str | None, fetch: Callable[[Checkpoint], object]) -> Checkpoint | None:
-    """If all its weights are there. Those are fetched last, so a small file that is missing does not exist."""
+    """Finds a cached checkpoint that has all its weights.
+
+    Those are fetched last, so a small file that is missing does not exist.
+    """
     if not (config := hub.cached(name, revision, _CONFIG_FILE)):
         return None
     checkpoint = Checkpoint(name, config.parent, config.parent.name)
@@ -173,7 +176,9 @@ def _find_on_hub(name: str, revision: str | None) -> Checkpoint:
 
 
 def _in_background(name: str, revision: str | None) -> Future[Checkpoint]:
-    """On a thread that can be abandoned: the hub's library has calls with no time-out, and retries for minutes."""
+    """Looks on the hub from a thread that can be abandoned, since its library has calls with no time-out, and retries
+    for minutes.
+    """
     future: Future[Checkpoint] = Future()
 
     def find() -> None:

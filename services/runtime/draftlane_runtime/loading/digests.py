@@ -25,7 +25,10 @@ def _hash(pieces: Iterable[Tensor]) -> str:
 
 
 def _pieces(read: Callable[[], Tensor], rows: Iterable[Sequence[int]]) -> Iterator[Tensor]:
-    """Of the rows from each start to each stop. A piece has its own mapping, so that little is resident at once."""
+    """Yields the rows from each start to each stop, in pieces.
+
+    Each has its own mapping, so that little is resident at once.
+    """
     *stack, _, width = read().shape
     step = max(1, _PIECE_VALUES // width)
     for (start, stop), matrix in product(rows, product(*map(range, stack))):

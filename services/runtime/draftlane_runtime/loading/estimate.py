@@ -67,7 +67,7 @@ def weight_bytes(family: Family, raw_config: Mapping[str, Any], *, int8: bool) -
 
 
 def cache_bytes(config: ModelConfig, max_context: int, cache_dtype: str, *, gpu: bool) -> tuple[int, int]:
-    """For each token of a lane, and the most that its window pages add to that."""
+    """The cache's bytes for each token of a lane, and the most that the lane's window pages add to that."""
 
     def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
         """A head is padded to a multiple of 16, and on a GPU to a power of two."""

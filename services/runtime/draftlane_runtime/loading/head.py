@@ -97,7 +97,7 @@ def _fetch_head(checkpoint: Checkpoint, progress: Progress = lambda *_: None) ->
 
 
 def _list_head(files: list[Path]) -> tuple[Tensors, int]:
-    """Under one set of names. Also returns their bytes."""
+    """Lists a head's tensors under one set of names, and returns their total bytes too."""
     if files[0].name == _PICKLED_FILE:
         stored = torch.load(files[0], "cpu", weights_only=True, mmap=True)
         listed: Tensors = {name: tensor.contiguous for name, tensor in stored.items()}
@@ -108,7 +108,7 @@ def _list_head(files: list[Path]) -> tuple[Tensors, int]:
 
 
 def _read_token_ids(head: HeadConfig, tensors: Tensors) -> Tensor | None:
-    """`d2t` holds offsets, not ids."""
+    """Reads the target's id for each token of a reduced vocabulary. `d2t` holds offsets, not ids."""
     read = tensors.pop("d2t", None)
     size = head.draft_vocabulary
     whole = head.family.config.vocabulary_size

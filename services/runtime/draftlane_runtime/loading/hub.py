@@ -19,7 +19,7 @@ Progress = Callable[[str, int, int], None]
 
 
 def resolve(name: str, revision: str | None) -> str:
-    """One commit for every file, even if the branch moves meanwhile."""
+    """Resolves a revision to a commit, so that all files come from the same one, even if the branch moves."""
     with _explained(revision):
         return HfApi().resolve_revision(name, revision=revision).resolved
 

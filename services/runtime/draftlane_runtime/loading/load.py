@@ -35,7 +35,7 @@ from draftlane_runtime.taps import Taps, slot_bytes, tap_tables
 
 
 def load_model(name: str, options: ModelOptions, progress: Progress = lambda *_: None) -> Model:
-    """`name` is a folder or a hub name."""
+    """Loads a model from a folder, or by its name on the hub."""
     with _loading(name, options) as backend:
         if is_head((checkpoint := find_checkpoint(name, options.revision)).raw_config):
             raise ModelError("it is a head, which only a drafter can serve")
@@ -124,7 +124,7 @@ def _load(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progr
 
 
 def _require_same_start(checkpoint: Checkpoint, options: ModelOptions, backend: Backend) -> None:
-    """Or the ranks would record different programs."""
+    """Raises unless all ranks have the same config and options, without which they would record different programs."""
     names = "max_rows", "max_context", "cache_bytes", "cache_fraction", "cache_dtype", "quantize", "head_bytes"
     config = hashlib.sha256((checkpoint.folder / "config.json").read_bytes()).hexdigest()[:16]
     backend.group.require_same(

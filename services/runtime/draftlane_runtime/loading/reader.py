@@ -98,7 +98,10 @@ class CheckpointReader:
     def take(
         self, name: str, shape: Sequence[int] | None, dtypes: Collection[torch.dtype], rows: Sequence[range] = ()
     ) -> Tensor:
-        """`rows` are in order. The file is mapped, so its other rows are not read."""
+        """Takes a tensor, or only its `rows`, which must be in order.
+
+        The file is mapped, so other rows are not read.
+        """
         if name not in self.unread:
             raise ModelError(f"its weights have no tensor {name}")
         tensor = (read := self.unread.pop(name))()
@@ -230,7 +233,7 @@ class _Layer:
 
 
 def _chosen(by_output: Tensor, rows: Sequence[range]) -> Tensor:
-    """With no copy, if they follow each other."""
+    """The chosen rows of a tensor. They are not copied if they follow each other."""
     if all(one.stop == other.start for one, other in pairwise(rows)):
         return by_output[rows[0].start : rows[-1].stop]
     return torch.cat([by_output[each.start : each.stop] for each in rows])

@@ -24,7 +24,7 @@ _MOST_TAPS = 64
 
 
 def _spare_bytes(backend: Backend) -> int:
-    """Every rank must come to the same sizes."""
+    """The least spare memory of any rank, since all must choose the same sizes."""
     return backend.group.least(backend.spare_bytes())
 
 
@@ -42,7 +42,10 @@ def choose_context(options: ModelOptions, config: ModelConfig) -> int:
 
 
 def count_rows(options: ModelOptions, backend: Backend, config: ModelConfig, max_context: int) -> int:
-    """By default, fewer than the device would like, if their buffers would take much of what the cache does not."""
+    """The most rows in a pass.
+
+    By default that is fewer than the device would like, if their buffers would take much of what the cache does not.
+    """
     # Logits and the sampler's two copies, the activations with their partial sums, and three page tables.
     row_bytes = 4 * (
         3 * config.vocabulary_size + 24 * config.hidden_size + config.mlp_size + 3 * pages_for(max_context)
@@ -68,7 +71,7 @@ def count_taps(options: ModelOptions, backend: Backend, width: int, max_rows: in
 
 
 def bytes_a_page(config: ModelConfig, window: int, page_shape: PageShape, cache_dtype: str) -> tuple[int, int]:
-    """In the layers that keep every page, and in those that read no more than this window."""
+    """A page's bytes in the layers that keep every page, and in those that read no more than this window."""
     specs = config.cache_specs
     dtype = CACHE_DTYPES[cache_dtype]
     windowed = page_bytes(filter(CacheSize(0, window=window).is_windowed, specs), page_shape, dtype)

@@ -59,10 +59,10 @@ class WeightReader(Protocol):
         """Tensors that transformers ignores too."""
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """As it is stored."""
+        """Reads a tensor as it is stored."""
 
     def place(self, values: Tensor) -> Tensor:
-        """On the device, in fp32."""
+        """Puts the values on the device, in fp32."""
 
     def linear(
         self,
@@ -84,7 +84,10 @@ class WeightReader(Protocol):
     def experts(
         self, name: str, parts: Sequence[str], count: int, *, hidden: int, width: int
     ) -> tuple[Sequence[Matrix], Sequence[Matrix]]:
-        """Their gated matrices and their down ones. `parts` names an expert's gate, up and down, if it has its own."""
+        """Reads the experts' gated matrices and their down matrices.
+
+        `parts` names an expert's gate, up and down, if it has its own.
+        """
 
     def transposed(self, name: str, outputs: int, inputs: int, rows: Sequence[range] = ()) -> Matrix: ...
 
@@ -110,7 +113,7 @@ class Network(Protocol):
 
 
 class Family(ABC):
-    """Each subclass in a module of this package is found by the registry."""
+    """A family of models. The registry finds each subclass in a module of this package."""
 
     model_type: ClassVar[str]  # as in config.json
     architecture: ClassVar[str]
@@ -122,7 +125,10 @@ class Family(ABC):
 
     @abstractmethod
     def __init__(self, source: Any, max_context: int | None = None) -> None:
-        """From a transformers config, for a service with that context. Raises ModelError for what it lacks."""
+        """Reads a transformers config, for a service with that context.
+
+        Raises ModelError for any setting that the family lacks.
+        """
 
     @abstractmethod
     def load(self, reader: WeightReader) -> Network: ...

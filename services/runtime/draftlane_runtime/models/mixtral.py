@@ -21,7 +21,7 @@ class Mixtral(LlamaLike):
         self.config = self._experts.added_to(self.config)
 
     def mlp(self, reader: WeightReader, prefix: str, index: int) -> FeedForward:
-        """It is published under one name, and transformers holds it under another."""
+        """Reads a layer's experts, which are published under one name and held by transformers under another."""
         name = f"{prefix}.mlp" if reader.has(f"{prefix}.mlp.gate.weight") else f"{prefix}.block_sparse_moe"
         norm = self.norm(reader, f"{prefix}.{self.mlp_norm_name}")
         return self._experts.read(reader, norm, router=f"{name}.gate", experts=f"{name}.experts", parts=self.mlp_names)

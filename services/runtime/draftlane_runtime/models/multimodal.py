@@ -19,7 +19,7 @@ Value = TypeVar("Value")
 
 
 def text_tensors(tensors: Mapping[str, Value]) -> dict[str, Value]:
-    """Under the names that the text model has alone."""
+    """The text model's tensors, under the names that they would have in a checkpoint of its own."""
     return {
         _TEXT_ROOT.sub("" if "lm_head." in name else "model.", name): tensor
         for name, tensor in tensors.items()

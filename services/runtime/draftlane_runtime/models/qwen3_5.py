@@ -32,7 +32,7 @@ class Qwen35(Qwen3):
     norms_less_one = True
 
     def rope_parameters(self, layer_type: str) -> dict[str, Any]:
-        """Its rope has three axes for images. In text, all three are the position."""
+        """Leaves out the rope's three axes for images. In text, all three are the position."""
         parameters = super().rope_parameters(layer_type)
         return {key: value for key, value in parameters.items() if key not in ("mrope_section", "mrope_interleaved")}
 
@@ -51,7 +51,7 @@ class Qwen35(Qwen3):
         )
 
     def attention(self, reader: WeightReader, name: str, index: int, inputs: int) -> Attention:
-        """In q_proj, each head's query is followed by its gate."""
+        """Reads a layer's gated attention. In q_proj, each head's query is followed by its gate."""
         share = self.head_share(reader, index)
         dim = self.config.attention_spec(index).head_dim
         parts = share.queries(2 * dim), share.keys(dim), share.keys(dim)

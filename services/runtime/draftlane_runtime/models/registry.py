@@ -41,7 +41,7 @@ def families() -> dict[str, type[Family]]:
 
 
 def read_family(folder: Path, max_context: int | None = None) -> Family:
-    """Of a multimodal checkpoint, its text model's."""
+    """Reads a checkpoint's family, which for a multimodal one is its text model's."""
     raw = PreTrainedConfig.get_config_dict(folder)[0] | {"quantization_config": None}
     known = families()
     model_type = str(raw.get("model_type"))

@@ -36,7 +36,7 @@ class Rope:
 
 
 def context_lengths(parameters: Mapping[str, Any], length: int) -> tuple[int, int]:
-    """From the config's length: the default context, and a longer one that may be asked for, or 0."""
+    """Returns the default context for the config's length, and a longer one that may be asked for, or 0."""
     kind = parameters.get("rope_type")
     if kind == "yarn":  # model cards say to add it and leave the length as it is
         return max(length, int(parameters["original_max_position_embeddings"] * _factor(parameters, length))), 0

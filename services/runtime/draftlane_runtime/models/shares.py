@@ -15,7 +15,10 @@ Part = tuple[range, int]
 
 @dataclass(frozen=True)
 class HeadShare:
-    """Each key head serves a run of heads. With more ranks than key heads, several have the same one."""
+    """One rank's share of a layer's heads.
+
+    Each key head serves a run of heads. With more ranks than key heads, several ranks have the same one.
+    """
 
     group: Group
     heads: int
@@ -37,7 +40,7 @@ class HeadShare:
         return range(self.own_keys.start * dim, self.own_keys.stop * dim), self.key_heads * dim
 
     def bounds(self, dim: int) -> tuple[int, ...]:
-        """Of the heads' outputs, as Group.bounds."""
+        """The bounds of the heads' outputs, as Group.bounds gives them."""
         starts = [self._of(rank).start * dim for rank in range(self.group.size)]
         return (*starts, self.heads * dim) if self.group.bounds(1) else ()
 
@@ -54,7 +57,7 @@ class HeadShare:
 
 
 def rows_of(parts: Sequence[Part]) -> list[range]:
-    """For parts that follow each other."""
+    """This rank's rows of a matrix whose parts follow each other."""
     starts = accumulate((whole for _, whole in parts), initial=0)
     return [range(start + own.start, start + own.stop) for (own, _), start in zip(parts, starts, strict=False)]
 
@@ -73,7 +76,7 @@ def most_ranks(config: ModelConfig) -> int:
 
 
 def own_config(config: ModelConfig, group: Group) -> ModelConfig:
-    """With this rank's part of the cache."""
+    """The config with only this rank's part of the cache."""
     if group.size > (most := most_ranks(config)):
         raise ModelError(f"each rank needs a head, so its tensor-parallel size is 1 to {most}, and not {group.size}")
     return replace(config, cache_specs=tuple(own_spec(spec, config.heads, group) for spec in config.cache_specs))

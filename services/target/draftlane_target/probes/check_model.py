@@ -52,20 +52,23 @@ def _from_config(checkpoint: Checkpoint, options: ModelOptions, device_bytes: in
         for device in ("cpu", "gpu")
     }
     quantization = format_.name if format_ else options.quantize
-    facts = {"model": checkpoint.name, "revision": checkpoint.revision or None, "family": family.model_type}
     devices = estimate.devices_needed(family.config, weights, context, options.cache_dtype, device_bytes)
-    facts_of_size = {"device_bytes": device_bytes, "devices_needed": devices, "most_ranks": most_ranks(family.config)}
     needed = f"{devices} GPU{'s' * (devices != 1)}" if devices else "more GPUs than it can use"
     return Finding(
         failure=None,
-        facts=facts
-        | facts_of_size
-        | {"quantization": quantization, "max_context": context}
-        | {
+        facts={
+            "model": checkpoint.name,
+            "revision": checkpoint.revision or None,
+            "family": family.model_type,
+            "device_bytes": device_bytes,
+            "devices_needed": devices,
+            "most_ranks": most_ranks(family.config),
+            "quantization": quantization,
+            "max_context": context,
             "estimated_weight_bytes": weights,
             "cache_bytes_per_token": {device: size for device, (size, _) in by_device.items()},
-        }
-        | {"window_bytes_per_lane": {device: size for device, (_, size) in by_device.items()}},
+            "window_bytes_per_lane": {device: size for device, (_, size) in by_device.items()},
+        },
         headings=("", "weights, estimated", "cache for a token", "for a lane's window", f"for {context:,} tokens"),
         rows=[
             [
@@ -86,7 +89,10 @@ def _from_config(checkpoint: Checkpoint, options: ModelOptions, device_bytes: in
 
 
 def _add_checks(finding: Finding, checkpoint: Checkpoint, options: ModelOptions) -> None:
-    """Our copy is let go before transformers loads its own."""
+    """Runs the start-up check, and compares logits with transformers.
+
+    Our copy of the model is freed before it loads its own.
+    """
     model = load_model(checkpoint.name, replace(options, check_invariance=True, cache_fraction=0.1))
     folder = model.checkpoint.folder
     context = model.runner.max_context

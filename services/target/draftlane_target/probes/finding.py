@@ -20,5 +20,8 @@ class Finding:
 
 
 def largest_change(first: Tensor, second: Tensor) -> float:
-    """A NaN counts as the largest that there can be, which unlike a NaN is not lost in a maximum or in JSON."""
+    """The largest difference between two tensors.
+
+    A NaN counts as a huge number, which is not lost in a maximum or in JSON.
+    """
     return (first.double() - second.double()).abs().nan_to_num(1e308, 1e308).max().item()

@@ -33,7 +33,7 @@ def _ours(model: Model, batch: Batch) -> Tensor:
 
 
 def _stock(reference: Any, batch: Batch) -> Tensor:
-    """Padded on the left, as `generate` does."""
+    """transformers' logits after the last prompt of a batch, which is padded on the left as `generate` does."""
     width = max(map(len, batch))
     device = reference.device
     ids = torch.tensor([[0] * (width - len(tokens)) + list(tokens) for tokens in batch], device=device)
@@ -48,8 +48,11 @@ def _compare(alone: Tensor, batched: Tensor, texts: Texts) -> dict[str, Any]:
     (first, second), tokens = (each.tolist() for each in alone.nan_to_num().topk(2))
     epsilon = largest_change(alone, batched)
     return {
-        **{"top_tokens": list(map(texts.spell, tokens)), "margin": first - second, "epsilon": epsilon},
-        **{"two_epsilon": min(2 * epsilon, 1e308), "stable": bool(alone.argmax() == batched.argmax())},
+        "top_tokens": list(map(texts.spell, tokens)),
+        "margin": first - second,
+        "epsilon": epsilon,
+        "two_epsilon": min(2 * epsilon, 1e308),
+        "stable": bool(alone.argmax() == batched.argmax()),
         "guaranteed": first - second > 2 * epsilon,
     }
 

@@ -26,7 +26,7 @@ def run(model: Model, repeats: int | None) -> Finding:
     rows: dict[str, int] = {}
 
     def ask_all(arm: str) -> None:
-        """Both arms start cold, so the shared one pays for the context once."""
+        """Asks every question. Both arms start cold, so the shared one pays for the context once."""
         salt = b""
         started = time.perf_counter()
         answers[arm] = []

@@ -21,7 +21,7 @@ _COMPARED_ROWS = 32  # at a time, since they are held in float64
 
 
 def read_logits(model: Model, tokens: Sequence[int]) -> Tensor:
-    """After each token, with no context but these."""
+    """The logits after each of these tokens, with no other context."""
     pages = PageTable()
     logits = []
     for start in range(0, len(tokens), model.runner.max_rows):

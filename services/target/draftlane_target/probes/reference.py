@@ -12,7 +12,10 @@ from draftlane_runtime.models.rope import long_rope_factors
 
 
 def load_reference(folder: Path | str, max_context: int, dtype: torch.dtype | str = "auto") -> Any:
-    """As it is, unless a service of that context uses long rope's long factors. Then it keeps to those too."""
+    """Loads a checkpoint in transformers.
+
+    If a service with this context would use long rope's long factors, so does this.
+    """
     disable_progress_bar()
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}

@@ -55,10 +55,15 @@ class _Bench:
         unchanged = np.array_equal(self._logits.cpu().numpy(), logits)
         return {
             "case": f"{forced[1]:.3g} on {forced[0]}" if forced else f"seed {seed}",
-            **{"forced": bool(forced), "vocabulary": vocabulary, "rows": rows},
-            **{"kept": int(kept.sum()), "reference_kept": sum(counts)},
+            "forced": bool(forced),
+            "vocabulary": vocabulary,
+            "rows": rows,
+            "kept": int(kept.sum()),
+            "reference_kept": sum(counts),
             "rows_with_another_count": int((kept.sum(1) != counts).sum()),
-            **{"least_mass": min(masses), "holes": sum(holes), "input_unchanged": unchanged},
+            "least_mass": min(masses),
+            "holes": sum(holes),
+            "input_unchanged": unchanged,
             "passed": all(right) and all(cuts_right) and unchanged and not any(holes),
         }
 

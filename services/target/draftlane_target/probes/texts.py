@@ -82,7 +82,7 @@ class Texts:
         return tokens
 
     def questions(self) -> list[tuple[tuple[int, ...], list[tuple[int, ...]]]]:
-        """The tokens of each, and of its candidates."""
+        """The tokens of each question, and of its candidates."""
         return [
             (self.encode(f"\n\nQuestion: {question}\nAnswer:"), [self.encode(f" {each}") for each in candidates])
             for question, candidates in QUESTIONS

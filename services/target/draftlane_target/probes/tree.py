@@ -35,7 +35,10 @@ def _packed(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Bra
 
 
 def _padded(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Branch]) -> Pass:
-    """A lane for each path, as long as the longest. It shares the prefix too, and has no needless logits."""
+    """Scores the branches as a padded batch, with a lane for each path.
+
+    It shares the prefix too, and has no needless logits.
+    """
     lane, first = lanes.open(entry)
     paths = [path for path, _ in paths_of(branches)]
     index = entry.position // PAGE_TOKENS
@@ -77,7 +80,8 @@ def run(model: Model, repeats: int | None) -> Finding:
     context = texts.context()
     fields = texts.questions()[:_FIELDS]
     branches = [Branch(question + tokens, len(tokens)) for question, candidates in fields for tokens in candidates]
-    decode, whole = ({arm: list[float]() for arm in arms} for _ in range(2))
+    decode = {arm: list[float]() for arm in arms}
+    whole = {arm: list[float]() for arm in arms}
     answers = dict[str, list[Answer]]()
     rows = dict[str, int]()
     runs = []
@@ -101,7 +105,11 @@ def run(model: Model, repeats: int | None) -> Finding:
         facts={
             **dict(zip(("speedup", "speedup_interval"), speedups["end_to_end"], strict=True)),
             **dict(zip(("decode_speedup", "decode_speedup_interval"), speedups["decode"], strict=True)),
-            **{**found, "prefix_tokens": len(context), "repeats": len(runs), "median_ms": medians, "rows": rows},
+            **found,
+            "prefix_tokens": len(context),
+            "repeats": len(runs),
+            "median_ms": medians,
+            "rows": rows,
         },
         headings=("arm", "branch rows", "decode ms", "end to end ms"),
         rows=[(arm, str(rows[arm]), *(f"{each[arm]:.1f}" for each in medians.values())) for arm in arms],

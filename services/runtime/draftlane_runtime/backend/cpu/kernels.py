@@ -23,7 +23,7 @@ from draftlane_runtime.machine import crowded_cores_id, processor_name, spare_me
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor has, fastest first."""
+    """The instruction sets that this processor has, fastest first."""
     return _kernels.instruction_sets()
 
 
@@ -113,7 +113,7 @@ class CpuBackend(Backend):
             self._last_submitted = None
 
     def run(self, call: Call) -> Fetched:
-        """On the caller's thread, which saves waking another."""
+        """Runs the call on the caller's thread, which saves waking another."""
         self.wait()
         return self._bind(call)()
 

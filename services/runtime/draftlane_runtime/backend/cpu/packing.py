@@ -136,14 +136,20 @@ class Packer:
 
 
 def blank_matrix(arena: Arena, outputs: int, inputs: int) -> Packed:
-    """In fp32 arithmetic's layout whatever the model's is, since a compressed one has no fixed size."""
+    """A matrix of zeros.
+
+    It has fp32 arithmetic's layout whatever the model's is, since a compressed one has no fixed size.
+    """
     panels = round_up(outputs, _kernels.PANEL) // _kernels.PANEL
     data = arena.zeros(panels, inputs, _kernels.PANEL, dtype=torch.bfloat16)
     return Packed(data, data.dtype, layout=_kernels.BF16, panels=panels, inputs=inputs)
 
 
 def write_outputs(matrix: Matrix, first: int, weights: NDArray[Any]) -> None:
-    """Not on the kernels' threads, which may be in a pass. See panel_slot in csrc/ops.h."""
+    """Writes some outputs' weights, without the kernels' threads, which may be in a pass.
+
+    See panel_slot in csrc/ops.h.
+    """
     panels, columns = np.divmod(first + np.arange(len(weights)), _kernels.PANEL)
     slots = columns % _kernels.GROUP * 2 + columns // _kernels.GROUP
     matrix.data.view(torch.int16).numpy()[panels, :, slots] = weights

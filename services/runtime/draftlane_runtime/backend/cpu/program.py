@@ -197,7 +197,7 @@ class CpuProgram(Program):
     def expert_matmul(
         self, x: Tensor, choices: Choices, stack: Sequence[Matrix], out: Tensor, *, by_slot: bool, gelu: bool = False
     ) -> None:
-        """Each expert is a section of the program, whose rows are those that chose it."""
+        """Records a section of the program for each expert, whose rows are those that chose it."""
         per_row = choices.experts.shape[1]
         inputs = x.shape[1] // (per_row if by_slot else 1)
         outputs = out.shape[1] // per_row

@@ -48,7 +48,7 @@ class Attention:
     scratch: Callable[..., Tensor]
 
     def plan(self) -> Op:
-        """It serves every layer of a pass."""
+        """The launch that plans attention's tiles. One plan serves every layer of a pass."""
         rows = power_of_two(max(128, len(self.qkv)))
         constants = {"TILE_ROWS": self._tile[1], "SPREAD_ROWS": self.spread_rows, "ROWS": rows}
         tensors = self.count, self.cache.lanes, self.cache.positions, self.last_keys, *self._plan
@@ -93,7 +93,7 @@ class Attention:
 
     @property
     def _warps(self) -> int:
-        """With 4, Blackwell's assembler spills registers."""
+        """The warps for attention. With 4, Blackwell's assembler spills registers."""
         return 8 if self.device.architecture >= 100 else 4
 
     @property

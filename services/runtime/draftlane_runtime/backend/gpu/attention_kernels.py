@@ -57,7 +57,7 @@ def plan_kernel(
 
 @jit
 def _blocks_before(block: tl.tensor, split: tl.tensor) -> Any:
-    """Of those that are this split's."""
+    """Counts this split's blocks that come before `block`."""
     in_last_round = tl.minimum(tl.maximum(block % (SPLITS * CHUNK_BLOCKS) - split * CHUNK_BLOCKS, 0), CHUNK_BLOCKS)
     return block // (SPLITS * CHUNK_BLOCKS) * CHUNK_BLOCKS + in_last_round
 

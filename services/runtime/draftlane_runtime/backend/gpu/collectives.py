@@ -16,7 +16,10 @@ _COLUMNS = 1024
 
 @dataclass(frozen=True)
 class AllGather(Op):
-    """In place of a kernel it has the ranks, and its tensors are what it receives and what it sends."""
+    """An all-gather among the launches.
+
+    It has the ranks in place of a kernel, and its tensors are what it receives and what it sends.
+    """
 
     def launch(self, bucket: int) -> None:
         received, sent = self.tensors

@@ -29,4 +29,7 @@ class Device(ABC):
 
     @abstractmethod
     def queue(self, work: Work) -> Callable[[], float]:
-        """`work` makes launches and copies. Returns what waits for them, and gives the milliseconds that they took."""
+        """Queues `work`, which makes launches and copies.
+
+        Returns a function that waits for them, and gives their milliseconds.
+        """

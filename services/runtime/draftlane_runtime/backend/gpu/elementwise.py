@@ -15,7 +15,7 @@ _SILU = tl.constexpr(int(Activation.SILU))
 
 
 def over_elements(kernel: Any, width: int, tensors: tuple[Tensor | None, ...], constants: dict[str, object]) -> Op:
-    """For a kernel that finds its own with `elements`."""
+    """The launch of a kernel that finds its own elements with `elements`."""
     constants = constants | {"WIDTH": width}
     return Op(kernel, lambda rows: (tiles(rows, _ROWS), tiles(width, _COLUMNS)), tensors, constants)
 

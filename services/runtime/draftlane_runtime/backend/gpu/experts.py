@@ -116,7 +116,7 @@ def list_pairs(count: Tensor, choices: Choices) -> Op:
 
 
 def multiply(x: Tensor, choices: Choices, first: Tiled, out: Tensor, *, by_slot: bool, gelu: bool) -> Op:
-    """`first` is that of a stack."""
+    """The launch that multiplies rows by their experts' matrices. `first` is the first matrix of their stack."""
     (max_rows, per_row) = choices.experts.shape
     experts = len(choices.counts)
     tiling = small_tiling(first, x)

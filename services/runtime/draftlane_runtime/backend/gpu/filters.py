@@ -119,7 +119,10 @@ def list_kernel(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """With top-k, it lists all that may be kept, since top-p must then weigh those."""
+    """Lists the tokens that the cut must search.
+
+    With top-k, that is all that may be kept, since top-p must then weigh those.
+    """
     settings, notes, live = open_row(count, draw_lanes, all_settings, all_notes, BLOCKS)
     if not (live & is_filtered(settings, SIZE)):
         return
@@ -136,7 +139,10 @@ def list_kernel(
 
 @jit
 def _survey(row: tl.tuple, bound: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr, BLOCKS: tl.constexpr) -> Any:
-    """Of the listed tokens: the mass of the ranks up to `bound`, the last of them, and the first after."""
+    """Surveys the listed tokens.
+
+    Returns the mass of the ranks up to `bound`, the last of those ranks, and the first after it.
+    """
     logits, listed, counts, top = row
     WIDTH: tl.constexpr = (BLOCK + BLOCKS - 1) // BLOCKS
     mass = tl.full((), 0, tl.int64)

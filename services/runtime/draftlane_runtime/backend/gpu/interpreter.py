@@ -74,8 +74,10 @@ def _cast(builder: object, tensor: Any, to: Any) -> Any:
 
 
 def _dot(builder: object, left: Any, right: Any, total: Any, *precision: object) -> Any:
-    """As tensor cores do it: 16 products at a time, and alike for every row. The interpreter's own is a BLAS call,
-    whose sums depend on the tile."""
+    """Multiplies as tensor cores do: 16 products at a time, and alike for every row.
+
+    The interpreter's own product is a BLAS call, whose sums depend on the tile.
+    """
     rows, columns = (np.ascontiguousarray(_values(each), total.data.dtype) for each in (left, right))
     sums = total.data.copy()
     for start in range(0, len(columns), _INSTRUCTION_DEPTH):

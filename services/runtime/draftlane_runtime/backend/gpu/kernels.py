@@ -82,7 +82,11 @@ class GpuBackend(Backend):
         return GpuProgram(self.device, self.tilings, self.scratch, group=self.group, max_rows=max_rows, count=count)
 
     def submit(self, call: Call) -> Callable[[], Fetched]:
-        """Only pinned memory is copied without waiting. torch keeps a pool of it, and knows when each piece is free."""
+        """Queues a call.
+
+        Only pinned memory is copied without waiting, so this uses torch's pool of it, which knows when each piece is
+        free.
+        """
         self.announce(call)
         upload = torch.frombuffer(call.upload, dtype=torch.int32)
         is_pinned = self.device.place.type == "cuda"

@@ -39,12 +39,15 @@ class Tiling(NamedTuple):
 
 
 def multiplied_bytes(weight: Tiled, x: Tensor) -> int:
-    """Of an element, since quantized weights are widened first."""
+    """The size of an element as it is multiplied. Quantized weights are widened first."""
     return (weight.data if weight.scales is None else x).itemsize
 
 
 def small_tiling(weight: Tiled, x: Tensor) -> Tiling:
-    """Up to 64 rows, reading the weights takes longer than multiplying a whole tile, so one tile serves them."""
+    """The tiling for up to 64 rows.
+
+    Reading the weights takes longer than multiplying a whole tile, so one tile serves them all.
+    """
     itemsize = multiplied_bytes(weight, x)
     return Tiling(64, _COLUMNS, DEPTH_BY_ITEM_SIZE[itemsize], warps=4 if itemsize == 2 else 8, stages=3)
 
@@ -206,7 +209,7 @@ class Product:
 
     @property
     def parts(self) -> Parts | None:
-        """If there are any, `out` is written only by whatever adds them."""
+        """The splits' partial sums, if there are several. `out` is then written only by whatever adds them."""
         if self.splits == 1:
             return None
         sums = self.scratch(self.splits, len(self.x), len(self.weight.data))

@@ -36,7 +36,7 @@ def add_parts(
     PART_ROWS: tl.constexpr,
     PART_WIDTH: tl.constexpr,
 ) -> Any:
-    """In order, and from zero, as a tiling that takes the splits in turn does."""
+    """Adds the partial sums in order, and from zero, as a tiling that takes the splits in turn does."""
     places = parts + row * PART_WIDTH + column
     count = tl.load(num_parts)
     total = tl.full(mask.shape, 0.0, tl.float32)

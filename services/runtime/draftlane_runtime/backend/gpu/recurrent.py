@@ -179,7 +179,7 @@ def delta_rule_kernel(
 
 
 def plan_spans(count: Tensor, cache: CacheView, scratch: Callable[..., Tensor]) -> tuple[Op, Tensor]:
-    """As attention's plan, with tiles that no lane fills."""
+    """Plans the lanes' spans as attention plans its tiles, with tiles so large that no lane fills one."""
     rows = power_of_two(max(128, len(cache.lanes)))
     spans = scratch(len(cache.lanes) + 3, dtype=torch.int32)
     constants = {"TILE_ROWS": 2**30, "SPREAD_ROWS": 0, "ROWS": rows, "num_warps": min(32, max(4, rows // 128))}

@@ -49,7 +49,7 @@ def draw_kernel(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """Each block's two best scores, and its part in the log-probabilities."""
+    """Finds each block's two best scores, and its part in the log-probabilities."""
     settings, notes, live = open_row(count, draw_lanes, all_settings, all_notes, BLOCKS)
     if not live:
         return

@@ -41,13 +41,16 @@ def logit_of(rank: tl.tensor) -> Any:
 
 @jit
 def mass_of(logit: tl.tensor, top: tl.tensor, scale: tl.tensor) -> Any:
-    """At scale 0 all weigh the same."""
+    """A token's unnormalised probability, as an integer. At scale 0 all tokens weigh the same."""
     return (tl.exp(tl.maximum(logit - top, -3e38) * scale) * UNIT_MASS).to(tl.int64)
 
 
 @jit
 def read_notes(notes: tl.tensor, field: tl.constexpr, BLOCKS: tl.constexpr) -> Any:
-    """Of every block in the row. BLOCKS is a power of two, and the blocks past the vocabulary have notes too."""
+    """Reads one note of every block in the row.
+
+    BLOCKS is a power of two, and the blocks past the vocabulary have notes too.
+    """
     return tl.load(notes + tl.arange(0, BLOCKS) * NOTES + field)
 
 

@@ -25,7 +25,7 @@ _COMPARED_ROWS = 130  # more than a tile
 
 
 def fastest(product: Product, rows: int, device: Device) -> Tiling:
-    """By reckoning, not by timing: the largest tile that still leaves a program for about each processor."""
+    """Chooses a tiling without timing any: the largest tile that still leaves a program for about each processor."""
     small = product.small_tiling
     width = len(product.weight.data)
     if rows <= small.rows or width < _LARGE.columns or product.itemsize > 2:
@@ -69,14 +69,19 @@ class Tilings:
         return attention.plan(), [*attention.spread(set(buckets) - many), *attention.in_turn(many)]
 
     def compare(self, product: Product, tiling: Tiling) -> bool:
-        """With the small tiling, on the real weights and random rows. The output is fp32, which hides no difference."""
+        """Compares a tiling with the small one, on the real weights and random rows.
+
+        The output is fp32, which hides no difference.
+        """
         x = self._random_like(product.x)
         out = x.new_empty(len(x), product.out.stride(0), dtype=torch.float32)[:, : product.out.shape[1]]
         trial = replace(product, count=self._vector([len(x)]), x=x, out=out, add=False)
         return self._same(out, *([trial.multiply(each), *trial.join()] for each in (trial.small_tiling, tiling)))
 
     def _compare_attention(self, attention: Attention) -> bool:
-        """Where the splits come round again, if the context reaches so far."""
+        """Compares attention's two tilings at the length where the splits come round again, if the context reaches so
+        far.
+        """
         cache = attention.cache
         length = min(attention.cache.max_context, ROUND_KEYS + CHUNK_KEYS + PAGE_TOKENS)
         qkv = self._random_like(attention.qkv)

@@ -33,7 +33,7 @@ class Tiled(Matrix):
 
 
 def quantize(weight: Tensor) -> Quantized:
-    """To int8. The scales are fp32, which fp16 weights need, since theirs could be too small for fp16."""
+    """Quantizes a weight to int8. The scales are fp32, since an fp16 weight's could be too small for fp16."""
     codes = torch.empty(len(weight), round_up(weight.shape[1], _INT8_GROUP), dtype=torch.uint8, device=weight.device)
     scales = codes.new_empty(len(codes), codes.shape[1] // _INT8_GROUP, dtype=torch.float32)
     for part, its_codes, its_scales in zip(*(torch.split(each, 4096) for each in (weight, codes, scales)), strict=True):
@@ -44,7 +44,7 @@ def quantize(weight: Tensor) -> Quantized:
 
 
 def tile(weight: Tensor | Quantized, bias: Tensor | None, place: torch.device, *, gated: bool) -> Tiled:
-    """If gated, each gate output is followed by its up output."""
+    """Lays a weight out for the kernels. If it is gated, each gate output is followed by its up output."""
 
     def placed(by_output: Tensor, width: int) -> Tensor:
         by_output = torch.stack(by_output.chunk(2), 1).flatten(0, 1) if gated else by_output

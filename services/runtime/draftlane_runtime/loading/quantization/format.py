@@ -19,19 +19,25 @@ class Stored(Protocol):
     def has(self, part: str) -> bool: ...
 
     def take(self, part: str, shape: Sequence[int] | None = None, dtypes: Collection[torch.dtype] = ...) -> Tensor:
-        """In any shape if none is given, and by default in any of the dtypes that a model's weights may have."""
+        """Takes one of the layer's tensors.
+
+        By default it may have any shape, and any dtype that a model's weights may have.
+        """
 
     def take_rows(self, part: str, shape: Sequence[int] | None, dtypes: Collection[torch.dtype]) -> Tensor:
-        """For codes that have a row for each output: only this rank's."""
+        """Takes this rank's rows of a tensor that has a row for each output."""
 
     def count_rows(self) -> int:
-        """That this rank takes."""
+        """The number of rows that this rank takes."""
 
     def refuse(self, cause: str) -> ModelError: ...
 
 
 class Format(ABC):
-    """Which layers are quantized is read from the tensors, so no list of ignored layers is needed."""
+    """A published quantized format.
+
+    The tensors show which layers are quantized, so no list of ignored layers is needed.
+    """
 
     method: ClassVar[str]  # as in quantization_config
     name: str  # for people
@@ -43,10 +49,13 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, layer: Stored, outputs: int, inputs: int) -> Quantized | None:
-        """None if this layer is not quantized."""
+        """Reads a layer's quantized weight, or returns None if the layer is not quantized."""
 
     def setting(self, settings: Mapping[str, Any], name: str, *served: object) -> Any:
-        """If it is left out, it has the first value."""
+        """Returns a setting, and refuses any value that is not served.
+
+        If the setting is left out, it has the first value.
+        """
         value = served[0] if settings.get(name) is None else settings[name]
         if (value := value.lower() if isinstance(value, str) else value) not in served:
             shown = "" if isinstance(value, dict) else f" = {value!r}"
@@ -76,7 +85,9 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
 def spread_scales(
     layer: Stored, scales: Tensor, shape: Sequence[int], blocks: Collection[Sequence[int]]
 ) -> tuple[Tensor, int]:
-    """From a scale for the tensor, each output, or each block. Returns [outputs, groups], and the group."""
+    """Spreads a scale for the tensor, for each output or for each block to [outputs, groups]. Also returns the group's
+    size.
+    """
     outputs, inputs = shape
     for height, group in blocks:
         if scales.shape == (math.ceil(outputs / height), count_groups(inputs, group)):
@@ -93,7 +104,7 @@ def fp8_codes(layer: Stored, weight: Tensor) -> Tensor:
 
 
 def in_groups(layer: Stored, weight: Quantized, group_of_input: Tensor) -> Quantized:
-    """With act-order, a group's inputs are scattered. This puts them together."""
+    """Puts each group's inputs together, since act-order scatters them."""
     groups, order = group_of_input.sort(stable=True)
     in_order = torch.arange(inputs := len(order))
     if not torch.equal(groups.long(), in_order // (weight.group or inputs)):

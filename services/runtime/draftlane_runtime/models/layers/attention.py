@@ -59,7 +59,7 @@ class Attention:
             recorder.program.gate(attended, qkv[:, -self.width :], Activation.SIGMOID, out=out)
 
     def store_keys(self, recorder: Recorder, x: Tensor, cache: CacheView) -> Tensor:
-        """And values. Returns what starts with the queries."""
+        """Caches the rows' keys and values. Returns a tensor that starts with their queries."""
         program = recorder.program
         rotation = recorder.rotation(self.rope)
         stores = self.spec.shares_with is None

@@ -17,7 +17,7 @@ from draftlane_runtime.models.layers.transformer import Layer
 
 @dataclass(frozen=True, kw_only=True)
 class PerLayerEmbedding:
-    """Each layer's input is a part of a second embedding, and of a projection of the first."""
+    """Gemma 4's input for each layer, which is a part of a second embedding, and of a projection of the first."""
 
     layers: int
     table: Matrix

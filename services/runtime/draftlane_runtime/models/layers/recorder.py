@@ -28,24 +28,27 @@ class Recorder:
     _rotations: dict[Rope, Rotation] = field(default_factory=dict, init=False)
 
     def then(self, program: Program, positions: Tensor | None = None) -> "Recorder":
-        """For other rows, with the same buffers."""
+        """A recorder for other rows, with the same buffers."""
         return replace(self, program=program, positions=positions)
 
     def buffer(self, name: str, width: int, feeding: Matrix | None = None) -> Tensor:
-        """Every layer that asks for it gets the same one."""
+        """A buffer of activations. Every layer that asks for the same name and width gets the same one."""
         if (key := (name, width, feeding and feeding.dtype)) not in self.buffers:
             self.buffers[key] = self.backend.activations(self.max_rows, width, feeding)
         return self.buffers[key]
 
     @contextmanager
     def own_part(self, out: Tensor, bounds: tuple[int, ...], *, add: bool = False) -> Iterator[Tensor]:
-        """Where this rank writes its columns. With no bounds that is `out`, and any adding is left to the writer."""
+        """Yields where this rank writes its columns.
+
+        With no bounds that is `out`, and any adding is left to the writer.
+        """
         yield self.program.own_columns(out, bounds) if bounds else out
         if bounds:
             self.program.all_gather(out, bounds, add=add)
 
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor, *, add: bool = False, gelu: bool = False) -> None:
-        """With every rank's part."""
+        """Records a matmul, and gathers every rank's part of its output."""
         with self.own_part(out, weight.bounds, add=add) as own:
             self.program.matmul(x, weight, own, add=add and own is out, gelu=gelu)
 
@@ -67,7 +70,7 @@ class Recorder:
         return kept
 
     def narrowed(self, x: Tensor, feeding: Matrix) -> Tensor:
-        """For a matrix whose input has no norm to do that."""
+        """Converts `x` to the dtype that a matrix takes, where no norm comes before the matrix to do that."""
         if self.buffer("normed", x.shape[1], feeding).dtype == x.dtype:
             return x
         return self.gathered("normed", x, self.backend.vector(torch.arange(self.max_rows, dtype=torch.int32)), feeding)

@@ -20,11 +20,11 @@ class Mixer(Protocol):
 
     @property
     def width(self) -> int:
-        """Of this rank's part of its output."""
+        """The width of this rank's part of the mixer's output."""
 
     @property
     def bounds(self) -> tuple[int, ...]:
-        """Of every rank's."""
+        """The bounds of every rank's part of the mixer's output."""
 
     def record(self, recorder: Recorder, x: Tensor, cache: CacheView, out: Tensor) -> None: ...
 
@@ -50,7 +50,7 @@ class Layer(Generic[AnyMixer]):
         return recorder.buffer("mixed", max(self.mixer.bounds, default=self.mixer.width), self.output)
 
     def finish(self, recorder: Recorder, mixed: Tensor, hidden: Tensor, own_input: Tensor | None = None) -> None:
-        """All that follows the mixer."""
+        """Records all of the layer that follows the mixer."""
         out = recorder.buffer("branch", hidden.shape[1]) if self.output_norm else hidden
         recorder.matmul(mixed, self.output, out=out, add=out is hidden)
         if self.output_norm:
@@ -110,7 +110,11 @@ class Transformer:
 def read_embedding_and_head(
     reader: WeightReader, config: ModelConfig, name: str, *, tied: bool
 ) -> tuple[Matrix, Matrix]:
-    """As in transformers, a stored head overrules the config's word that it is tied, and either may stand for both."""
+    """Reads the embedding and the output matrix.
+
+    As in transformers, a stored output matrix is used even if the config says that it is tied, and either may stand for
+    both.
+    """
 
     def read(stored_as: str) -> Matrix:
         return reader.linear({stored_as: config.vocabulary_size}, config.hidden_size)
