@@ -1,4 +1,4 @@
-"""Measures one table of docs/performance.md again, and writes it there with the name of this machine's processor."""
+"""Runs one part of the benchmarks, and writes its table in docs/performance.md if the page has one for it."""
 
 import shlex
 import subprocess
@@ -14,7 +14,7 @@ _PROBED = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
 PARTS = {
     "comparison": ["benchmarks.compare"],
     "gate": ["benchmarks.gate"],
-    "never-slower": ["benchmarks.never_slower --gate-margin 0 --max-seconds 420"],
+    "never-slower": ["benchmarks.never_slower --temperature 0 --gate-margin 0 --max-seconds 240"],
     "verdicts": ["benchmarks.simulated_verdicts"],
     "canary": ["benchmarks.canary"],
     "hard-cases": ["benchmarks.hard_cases --temperature 1 --top-p 0.95 --tokens 64"],
@@ -23,7 +23,7 @@ PARTS = {
     "fairness": ["benchmarks.fairness"],
     "passes": ["benchmarks.pass_cost --rounds 5"],
     "arithmetics": ["benchmarks.arithmetics", "benchmarks.arithmetics --instruction-set avx2"],
-    "experts": ["benchmarks.experts --streams 1,8,16 --gate-margin 0 --max-seconds 300"],
+    "experts": ["benchmarks.experts --streams 1,8,16 --temperature 0 --gate-margin 0 --max-seconds 150"],
     "ranks": ["benchmarks.ranks", "benchmarks.estimated_ranks"],
     "memory": ["benchmarks.peak_memory", "benchmarks.peak_memory --quantize int8"],
     "coordinator": ["benchmarks.round_overhead"],
@@ -42,6 +42,8 @@ PARTS = {
 
 def with_table(page: str, part: str, table: str) -> str:
     before, start, rest = page.partition(f"<!-- {part} -->\n")
+    if not start:
+        return page
     return before + start + table + rest[rest.index("<!-- end -->") :]
 
 

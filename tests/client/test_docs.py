@@ -33,7 +33,10 @@ def test_every_link_leads_somewhere():
 
 def test_each_part_of_the_figures_replaces_its_own_table_and_nothing_else():
     page = figures.PAGE.read_text()
-    for part in figures.PARTS:
+    published = set(re.findall("<!-- (.*) -->", page)) - {"end"}
+    assert {"gate", "comparison"} < published < set(figures.PARTS)
+    assert all(figures.with_table(page, part, "new") == page for part in set(figures.PARTS) - published)
+    for part in published:
         before, _, after = figures.with_table(page, part, "\\1 new\n").partition("\\1 new\n")
         assert (page.startswith(before), page.endswith(after)) == (True, True)
         assert page[len(before) : -len(after)].startswith("On ")

@@ -23,6 +23,7 @@ def build(stage, root, folder):
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     env = os.environ | dockerfile.variables(stage, "ARG") | ARGUMENTS.get(stage, {})
     env |= {"PATH": f"{folder}/bin:{env['PATH']}", "TORCH_INDEX": ""}  # pip's own index, as this machine has it
+    env["PIP_COMPILE"] = "false"  # compiling all of torch's Python takes longer than the one command that follows
     for instruction, rest in dockerfile.steps(stage):
         rest = re.sub(r" /(src|wheels)", rf" {root}/\1", re.sub(r"^--mount=\S+ ", "", rest))
         if instruction == "COPY":

@@ -3,6 +3,16 @@ import json
 import pytest
 
 from tests.support.command import Command
+from tests.support.models import SMOL
+
+
+@pytest.mark.slow
+def test_real_weights_pass_a_small_oracle(tmp_path):
+    """The drafter is the target itself in int8, so it is right often, and not always."""
+    flags = f"--target-model={SMOL}", f"--drafter-model={SMOL}", "--workload=chat", "--tokens=16", "--streams=1,4"
+    assert Command("oracle", *flags, cwd=tmp_path).finish(timeout=280).code == 0
+    summary = json.loads((tmp_path / "oracle.json").read_text())["summary"]
+    assert (summary["cells"], summary["exactness_failures"], summary["any_draft_rejected"]) == (4, 0, True)
 
 
 @pytest.mark.release

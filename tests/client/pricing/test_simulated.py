@@ -43,6 +43,15 @@ def test_priced_is_near_the_best_fixed_depth_and_never_much_below_plain(setting)
     assert ratios.to_best_fixed >= 0.97
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", [("gpu", 0.95, 50, 4), ("gpu", 0.95, 5, 64)])
+def test_the_sweeps_worst_settings_are_no_slower_than_plain(setting):
+    """Drafts are nearly perfect here, but costly to try, so pricing forgoes much of what a fixed depth gains."""
+    ratios = compare(*setting)
+    assert ratios.to_plain >= 0.99
+    assert ratios.to_best_fixed >= 0.83
+
+
 def test_the_control_a_fixed_depth_loses_under_load():
     plain, fixed = (rate(World(MACHINES["cpu"], 0.6), policy, 16) for policy in (PLAIN, Policy("fixed")))
     assert fixed < 0.6 * plain
