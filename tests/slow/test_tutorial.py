@@ -16,13 +16,13 @@ def test_the_tutorials_commands_run_on_tiny_models(tmp_path, tiny, similar):
     ports = {port: unused_address().partition(":")[2] for port in ("50051", "50052", "50053", "8000")}
     script = re.sub("|".join(ports), lambda port: ports[port[0]], script)
     script = script.replace("make run", "make --assume-old=.venv/.installed run")  # which has been installed already
+    script = script.replace("draftlane drafter --listen", f"draftlane drafter --model {similar} --listen")
     for name in ("Makefile", ".venv", "k8s"):
         (tmp_path / name).symlink_to(ROOT / name)
     variables = {
         "DRAFTLANE_GENERATE_TARGET_MODEL": str(tiny),
         "DRAFTLANE_GENERATE_DRAFTER_MODEL": str(similar),
         "DRAFTLANE_TARGET_MODEL": str(tiny),
-        "DRAFTLANE_DRAFTER_MODEL": str(similar),
         "no_proxy": "127.0.0.1",
     }
     shell = Command("-ec", script, program="bash", env=variables, cwd=tmp_path)
