@@ -17,13 +17,6 @@ PARALLEL := --numprocesses=3 --dist=worksteal
 REPORT := gpu-check.json
 PROMPT := Write a Python function that merges two sorted lists.
 
-# Makes an environment that falls back on .venv, so that torch is installed, and the kernels are built, only once.
-define layer
-	test -x $(1)/pip || $(PYTHON) -m venv $(dir $(1))
-	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
-		> "$$($(1)/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
-endef
-
 .PHONY: install run test test-lowest test-slow test-references test-clients chaos test-triton gpu-kit gpu-kit-check gpu-check
 .PHONY: test-release gpu-check-reduced k8s-check docs lint format stubs compare figures proto-check proto-baseline clean
 
@@ -48,15 +41,14 @@ test: install
 
 # Every lower bound in pyproject.toml, as an exact version. torch is the exception: see TORCH.
 .venv-lowest/.installed: pyproject.toml .venv/.installed
-	$(call layer,$(LOWEST_BIN))
-	$(LOWEST_BIN)/pip install --quiet $$(sed -nE '/"torch>=/d; s/^ +"([a-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
-	sed '1s|$(BIN)|$(LOWEST_BIN)|' $(BIN)/draftlane > $(LOWEST_BIN)/draftlane
-	chmod +x $(LOWEST_BIN)/draftlane
+	test -x $(LOWEST_BIN)/pip || $(PYTHON) -m venv .venv-lowest
+	$(LOWEST_BIN)/pip install --quiet $(TORCH) --editable '.[services,dev]' \
+		$$(sed -nE '/"torch>=/d; s/^ +"([a-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 	touch $@
 
 # The tests that lean on those libraries.
 test-lowest: .venv-lowest/.installed
-	$(LOWEST_BIN)/python -m pytest $(PARALLEL) tests/client/gateway tests/client/rpc tests/client/text tests/host tests/proto \
+	$(LOWEST_BIN)/pytest $(PARALLEL) tests/client/gateway tests/client/rpc tests/client/text tests/host tests/proto \
 		tests/runtime/loading tests/runtime/models
 
 test-slow: install
@@ -81,7 +73,9 @@ test-references: .references/.installed
 
 # The clients have needs of their own, so they get an environment that falls back on .venv.
 .venv-clients/.installed: tests/clients/requirements.txt .venv/.installed
-	$(call layer,$(CLIENTS_BIN))
+	test -x $(CLIENTS_BIN)/pip || $(PYTHON) -m venv .venv-clients
+	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
+		> "$$($(CLIENTS_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
 	$(CLIENTS_BIN)/pip install --quiet -r $<
 	ln -sf ../../$(BIN)/draftlane $(CLIENTS_BIN)/draftlane
 	touch $@
