@@ -20,6 +20,7 @@ class Site:
         self.namespace = f"test-{secrets.token_hex(4)}"
         self.env = server.env
         shutil.copytree(ROOT / "k8s", folder / "k8s")
+        (folder / "proto").symlink_to(ROOT / "proto")  # the swap judges a canary by the same rule as a gateway
         shutil.copy(ROOT / "Makefile", folder)
         self.overlay = folder / "k8s/overlays" / overlay
         self.edit("kustomization.yaml", "namespace: draftlane", f"namespace: {self.namespace}")
