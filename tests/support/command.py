@@ -27,7 +27,15 @@ class Command:
         )
 
     def processes(self):
-        return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("TEST_MARK") == self.mark]
+        everything = psutil.process_iter(["environ", "cmdline"])
+        return [each for each in everything if (each.info["environ"] or {}).get("TEST_MARK") == self.mark]
+
+    def services(self):
+        """The processes that it has started, apart from those that hold grammars."""
+        started = [process for process in self.processes() if process.pid != self.process.pid]
+        return [
+            process for process in started if "draftlane_host.grammars.launcher" not in (process.info["cmdline"] or ())
+        ]
 
     def finish(self, timeout=200):
         try:

@@ -120,7 +120,7 @@ def test_bad_arguments_are_one_line(arguments, cause):
 @pytest.mark.parametrize("when", ["starting", "streaming"])
 async def test_ctrl_c_is_one_line(long_winded, when):
     command = Command("generate", *ENDLESS, "--target-model", long_winded, "--drafter-model", long_winded)
-    await eventually(lambda: len(command.processes()) == 3)
+    await eventually(lambda: len(command.services()) == 2)
     if when == "streaming":
         command.process.stdout.buffer.read(1)
     command.process.send_signal(signal.SIGINT)
@@ -132,7 +132,7 @@ async def test_ctrl_c_is_one_line(long_winded, when):
 async def test_children_do_not_outlive_a_killed_command(long_winded):
     command = Command("generate", *ENDLESS, "--target-model", long_winded, "--no-drafter")
     command.process.stdout.read(1)
-    assert len(command.processes()) == 2
+    assert len(command.services()) == 1
     command.process.kill()
     command.finish()
     await eventually(lambda: not command.processes())
@@ -152,7 +152,7 @@ async def test_a_drafter_process_killed_mid_reply_changes_no_token(cluster, long
     )
     command = Command(*flags, "--drafter-model", long_winded)
     await eventually(lambda: sum(bool(call.windows[0].drafts) for call in target.requests[-20:]) > 5, seconds=100)
-    (drafter,) = [process for process in command.processes() if process.pid != command.process.pid]
+    (drafter,) = command.services()
     drafter.kill()
     reply = json.loads((await asyncio.to_thread(command.finish)).stdout)
     assert 0 < reply["accepted"] < 1000
