@@ -1,5 +1,6 @@
 """How far each engine's logits are from those of the model in fp32, on one prompt."""
 
+import gc
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,10 @@ class Quality:
 
     def own_logits(self, prompt: Prompt, **options: Any) -> Tensor:
         model = load_model(str(self.model), ModelOptions(device="cpu", cache_fraction=0.25, **options))
-        return read_logits(model, prompt.tokens)
+        logits = read_logits(model, prompt.tokens)
+        del model
+        gc.collect()  # a model has cycles, and the engines leave no memory for two
+        return logits
 
     def divergence(self, prompt: Prompt, logits: Tensor) -> float:
         if (key := tuple(prompt.tokens)) not in self._references:
