@@ -70,7 +70,7 @@ test-release: gpu-kit-check test-clients cluster-test .references/.installed
 	$(BIN)/pip install --quiet --target .references transformers==5.19.0 datasets==5.1.0 loguru pydantic-settings
 	$(BIN)/pip install --quiet --target .references --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	$(BIN)/pip install --quiet --target .references --no-deps --only-binary :all: --python-version 3.11 \
-		accelerate==1.16.0 auto-gptq==0.7.1 autoawq==0.2.7.post3 compressed-tensors==0.21.0 tiktoken==0.14.0
+		accelerate==1.16.0 auto-gptq==0.7.1 autoawq==0.2.7.post3 compressed-tensors==0.21.0 peft==0.22.0 tiktoken==0.14.0
 	$(BIN)/pip install --quiet --target .references --no-deps \
 		nvidia-modelopt==0.49.0 nvidia-ml-py omegaconf==2.4.0 antlr4-python3-runtime==4.9.3 pulp==3.3.2
 	touch $@

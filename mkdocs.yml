@@ -31,6 +31,8 @@ nav:
       - gpu.md
       - tensor-parallel.md
       - quantization.md
+      - adapters.md
+      - training.md
       - agents.md
       - tools.md
       - prefixes.md

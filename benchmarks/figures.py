@@ -28,6 +28,7 @@ PARTS = {
     "ranks": ["benchmarks.ranks", "benchmarks.estimated_ranks"],
     "memory": ["benchmarks.peak_memory", "benchmarks.peak_memory --quantize int8"],
     "tiers": ["benchmarks.cache_tiers"],
+    "adapters": [f"benchmarks.adapters {part}" for part in ("passes", "many", "update")],
     "coordinator": ["benchmarks.round_overhead"],
     "critical-path": ["benchmarks.critical_path"],
     "host": ["benchmarks.host_time"],

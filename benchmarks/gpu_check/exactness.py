@@ -27,6 +27,7 @@ _LARGEST_INT8_ERROR = 0.1
 _TESTS = "runtime/backend/gpu/test_kernels runtime/backend/gpu/test_model runtime/test_sampler runtime/test_drafting"
 _TESTS += " runtime/test_increments target/test_score target/test_run target/test_features drafter/test_head"
 _TESTS += " runtime/backend/gpu/test_rounded runtime/test_records runtime/test_fp8_cache"
+_TESTS += " runtime/test_adapters runtime/loading/test_update"
 _TESTS += " runtime/backend/test_routing runtime/models/test_families target/test_family_state"
 _SAMPLING = Sampling(temperature=1, top_p=0.9, top_k=40, seed=1, frequency_penalty=0.5, logit_bias={1: 2}, logprobs=2)
 

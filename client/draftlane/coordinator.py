@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 
 from draftlane.decisions import MIN_MASS, THRESHOLD, Decision, Question
@@ -104,6 +104,23 @@ class Coordinator:
         It is for `model`, or else for every model that it fits. With several models, None must name one.
         """
         await self._engine.swap_drafters(_names(drafter), model)
+
+    async def load_adapter(self, name: str, path: str | PathLike[str]) -> str:
+        """Serves a LoRA adapter, from peft's folder or the hub, to the requests whose `model` is this name.
+
+        It replaces any other of that name, though running streams keep theirs. Returns its replies' fingerprint.
+        """
+        return await self._engine.updates.load_adapter(name, fspath(path), None)
+
+    def unload_adapter(self, name: str) -> None:
+        self._engine.updates.unload_adapter(name)
+
+    async def update_weights(self, folder: str | PathLike[str], *, model: str | None = None) -> str:
+        """Gives the targets a checkpoint from within their `--weights-dir`, and returns the new fingerprint.
+
+        It waits for the running streams, and new ones wait for it.
+        """
+        return await self._engine.updates.update_weights(str(Path(folder).absolute()), model)
 
     @asynccontextmanager
     async def _running(self, request: Request) -> AsyncIterator[Job]:

@@ -20,6 +20,14 @@ class ModelRequiredError(InvalidRequestError):
     """The targets serve several models, and the request names none."""
 
 
+class FingerprintUnavailableError(InvalidRequestError):
+    """The request has pinned a fingerprint that no target serves now."""
+
+
+class NoSuchFileError(InvalidRequestError):
+    """A file that the request names is not there, or not yet."""
+
+
 class ServiceUnavailableError(DraftlaneError):
     """A service could not be reached, or did not come back in time."""
 

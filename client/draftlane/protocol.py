@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from draftlane_proto.fusion import Fusion
-from draftlane_proto.messages import Share, Verdict
+from draftlane_proto.messages import Share, Verdict, WeightsVersion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,10 @@ class ServiceInfo:
     max_pass_rows: int = 0
     has_states: bool = False
     tier_pages: int = 0
+    adapter_bytes: int = 0
+    processes_logprobs: bool = False
+    weights: WeightsVersion = field(default_factory=WeightsVersion)
+    first_numerics_id: str = ""
     # These two change all the time. They hold for the moment of the call, and take no part in comparisons.
     free_pages: int = field(default=0, compare=False)
     fusion_digests: Sequence[str] = field(default=(), compare=False)

@@ -75,7 +75,9 @@ class Request:
     cache_salt: str = field(default="", kw_only=True, repr=False)
     """Requests share cached prefixes, and what a drafter has learnt, only with those that have the same salt."""
     model: str | None = field(default=None, kw_only=True)
-    """Needed only if the targets serve several."""
+    """A model or an adapter. It is needed only for an adapter, or if the targets serve several models."""
+    system_fingerprint: str = field(default="", kw_only=True)
+    """If given, the reply has this fingerprint, or else the request is refused."""
     request_id: str = field(default="", kw_only=True)
     """For the logs of the coordinator and the services."""
 
@@ -86,6 +88,7 @@ class Request:
             check_range("timeout", self.timeout, 0, above=True)
         salt_of(self.cache_salt)
         require_text("prediction", self.prediction)
+        require_text("system_fingerprint", self.system_fingerprint)
         if self.request_id != "" and not is_request_id(self.request_id):
             raise InvalidRequestError("request_id must be up to 128 ASCII characters, with no spaces")
         check_integer("choice", self.choice, 0)
@@ -146,6 +149,8 @@ class Reply:
     reasoning_tokens: int = 0
     tool_calls: tuple[ToolCall, ...] = ()
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()
+    system_fingerprint: str = ""
+    """The numerics id, with the digest of any adapter."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,6 +35,13 @@ models:
     # candidate:
     #   model: Qwen/Qwen3-1.7B
     #   share: 0.25          of the lanes, until the verdict
+    # adapters:
+    #   modules: {sql: team/sql-lora}   by name, each from the hub or from a folder under mountPath
+    #   volume: {}           the source of a volume, from which the admin key may load more
+    #   mountPath: /adapters
+    # newWeights:
+    #   volume: {}           the source of a volume, from which the admin key may update the weights
+    #   mountPath: /outputs  as the trainer has it
 
 # What a target or a drafter gets on each device, unless its own settings say otherwise.
 defaults:

@@ -23,6 +23,7 @@ class Entry:
     request_id: str = ""
     traceparent: str = ""
     grammar_digest: str = ""
+    adapter_digest: str = ""
 
     @property
     def end(self) -> int:
@@ -72,6 +73,7 @@ class Outcome(Enum):
     INVALID = auto()
     DRAINING = auto()
     GRAMMAR_MISSING = auto()
+    ADAPTER_MISSING = auto()
 
 
 @dataclass(slots=True)
@@ -84,7 +86,7 @@ class Status:
 
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """A token's log-probability in the model's own distribution, before any bias, penalty, temperature or filter."""
+    """A token's log-probability. See `Sampling.processed_logprobs` for the distribution."""
 
     logprob: float
     top: tuple[tuple[int, float], ...]
@@ -153,3 +155,16 @@ class Share:
     pages_set_aside: int = 0
     is_exceeded: bool = False
     other_decoding_lanes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class WeightsVersion:
+    """The default stands for the weights that a target started with."""
+
+    serial: int = 0
+    folder: str = ""
+    digest: str = ""
+
+    def is_behind(self, other: "WeightsVersion") -> bool:
+        """Replicas that read one folder at different moments may have one serial, and other digests."""
+        return self.serial < other.serial or (self.serial == other.serial and self.digest < other.digest)

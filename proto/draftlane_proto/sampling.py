@@ -47,6 +47,9 @@ class Sampling:
     """No end-of-text token is chosen, and no stop string matched, within this many output tokens."""
     logprobs: int | None = None
     """If set, each token comes with its log-probability and those of this many likeliest tokens."""
+    processed_logprobs: bool = False
+    """Whether those are of the distribution that the token was drawn from, after every setting and any grammar.
+    Otherwise they are the model's own."""
 
     def __post_init__(self) -> None:
         check_range("temperature", self.temperature, 0)

@@ -20,6 +20,7 @@ from draftlane_proto.messages import (
     Status,
     TokenLogprobs,
     Verdict,
+    WeightsVersion,
     Window,
 )
 from draftlane_proto.sampling import Sampling
@@ -43,6 +44,7 @@ def sampling_to_wire(sampling: Sampling) -> model_pb2.Sampling:
         frequency_penalty=sampling.frequency_penalty,
         min_tokens=sampling.min_tokens,
         logprobs=sampling.logprobs,
+        processed_logprobs=sampling.processed_logprobs,
     )
 
 
@@ -70,6 +72,7 @@ def _parse_sampling(encoded: bytes) -> Sampling:
         frequency_penalty=message.frequency_penalty,
         min_tokens=message.min_tokens,
         logprobs=message.logprobs if message.HasField("logprobs") else None,
+        processed_logprobs=message.processed_logprobs,
     )
 
 
@@ -91,6 +94,7 @@ def entry_to_wire(entry: Entry, sampling: model_pb2.Sampling) -> model_pb2.LaneE
         request_id=entry.request_id,
         traceparent=entry.traceparent,
         grammar_digest=entry.grammar_digest,
+        adapter_digest=entry.adapter_digest,
     )
 
 
@@ -108,6 +112,7 @@ def entry_from_wire(lane: model_pb2.LaneEntry) -> Entry:
         request_id=lane.request_id,
         traceparent=lane.traceparent,
         grammar_digest=lane.grammar_digest,
+        adapter_digest=lane.adapter_digest,
     )
 
 
@@ -369,3 +374,11 @@ def share_from_wire(share: model_pb2.Share) -> Share:
         is_exceeded=share.is_exceeded,
         other_decoding_lanes=share.other_decoding_lanes,
     )
+
+
+def weights_to_wire(version: WeightsVersion) -> model_pb2.WeightsVersion:
+    return model_pb2.WeightsVersion(serial=version.serial, folder=version.folder, digest=version.digest)
+
+
+def weights_from_wire(version: model_pb2.WeightsVersion) -> WeightsVersion:
+    return WeightsVersion(version.serial, version.folder, version.digest)

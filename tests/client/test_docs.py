@@ -6,9 +6,11 @@ import sys
 import openai
 
 from benchmarks import figures
+from draftlane.gateway.options import ApiOptions
 from draftlane.pricing.holds import Prospect, cap, pay, reserve
 from draftlane.pricing.prices import Prices
 from tests.support.gateway import serving
+from tests.support.models import load, save_tokenizer
 from tests.support.paths import ROOT
 
 
@@ -28,10 +30,23 @@ async def test_the_example_of_decisions_runs(cluster, tiny):
     assert [answer.type for answer in names["answers"]] == ["predicate", "choice"]
 
 
+async def test_the_training_loop_runs_for_three_steps(cluster, tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)[1], names := {})
+    api = ApiOptions(weights_folders=[str(tmp_path)], processed_logprobs=True)
+    target = cluster.target(tiny, weights_folders=api.weights_folders)
+    async with serving([target], [cluster.drafter(tiny)], api=api) as gateway:
+        await asyncio.to_thread(names["train"], str(tiny), str(tmp_path), gateway.url)
+        assert await gateway.metric("vllm:spec_decode_num_accepted_tokens_total")
+    fingerprints = re.findall(r"now serving (\S+)", capsys.readouterr().out)
+    save_tokenizer(tmp_path / "step-2")
+    assert (len(set(fingerprints)), fingerprints[-1]) == (3, load(tmp_path / "step-2").numerics_id)
+
+
 def test_every_python_example_has_a_test_that_runs_it():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     examples = {page.name: count for page in pages if (count := page.read_text().count("```python"))}
-    tested = "python-api.md", "decide.md", "drafters.md", "architecture.md"  # see who else names these pages
+    tested = "python-api.md", "decide.md", "training.md", "drafters.md", "architecture.md"  # see who else names them
     assert examples == dict.fromkeys(tested, 1)
 
 

@@ -14,9 +14,10 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from draftlane import Coordinator, Policy, StructuredOutput
+from draftlane import Coordinator, InvalidRequestError, Policy, StructuredOutput
 from draftlane.request import salt_of
 from draftlane_proto.v1 import target_pb2, target_pb2_grpc
+from tests.support.adapters import POOL, save_adapter, save_next_version
 from tests.support.cluster import connect, content, eventually, requests_for, together, undisturbed
 from tests.support.command import DRAFTLANE, run, unused_address
 from tests.support.families import family_settings
@@ -200,3 +201,30 @@ async def test_its_files_are_those_of_one_rank_and_it_reads_them(daemon, cluster
             await eventually(lambda: restore(target_pb2.RestoreRequest(**text)).held_length == 144, 120)
         reply = await coordinator.generate(unseen)
     assert (reply.cached_tokens, content(reply)) == (144, content(expected[1]))
+
+
+@pytest.mark.slow
+async def test_adapters_and_new_weights_have_the_same_bits_as_on_one_rank(daemon, cluster, similar, tmp_path):
+    first = save_family(tmp_path, "qwen3_5_text")
+    later = save_next_version(tmp_path / "later", first)
+    damaged = save_next_version(tmp_path / "damaged", first)
+    edit_weights(damaged, lambda tensors: tensors["lm_head.weight"][-1].fill_(float("nan")))  # in rank 1's rows
+    adapters = [save_adapter(tmp_path / str(seed), first, seed) for seed in range(2)]
+    requests = [replace(each, model=["0", "1", None][index % 3]) for index, each in enumerate(REQUESTS)]
+
+    async def served_by(coordinator):
+        for folder in adapters:
+            await coordinator.load_adapter(folder.name, folder)
+        return [(content(each), each.system_fingerprint) for each in await together(coordinator, requests)]
+
+    async def on_one_rank(folder):
+        async with connect(cluster.target(folder, **POOL), depth=0) as coordinator:
+            return await served_by(coordinator)
+
+    address = (await start(daemon, first, f"--weights-dir={tmp_path}").ready())["address"]
+    async with Coordinator.connect(address, cluster.drafter(similar).address, policy=Policy("fixed")) as coordinator:
+        with pytest.raises(InvalidRequestError, match="not finite"):
+            await coordinator.update_weights(damaged)
+        assert await served_by(coordinator) == await on_one_rank(first)
+        await coordinator.update_weights(later)
+        assert await served_by(coordinator) == await on_one_rank(later)

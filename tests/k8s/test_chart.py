@@ -41,6 +41,8 @@ POOLED = {**on("inferencePool"), "models": [each | {"endpointPicker": {"name": "
 HEAD = {"model": "team/head", "head": True}
 SHARED_PAGES = {"size": "1TiB", "ttlSeconds": 2_592_000, "volume": {"persistentVolumeClaim": {"claimName": "pages"}}}
 OWN_PAGES = {"diskCache": {"size": "20GiB"}}
+OUTPUTS = {"volume": {"persistentVolumeClaim": {"claimName": "outputs"}}, "mountPath": "/outputs"}
+TRAINED = model("a", adapters={"modules": {"sql": "team/sql", "own": "/outputs/own"}, **OUTPUTS}, newWeights=OUTPUTS)
 SETTINGS = {
     "defaults": {},
     **{switch: on(switch) for switch in (*manifests.SWITCHES.values(), "dashboard")},
@@ -53,6 +55,8 @@ SETTINGS = {
         "models": [model("a", {"weights": {"volume": {"persistentVolumeClaim": {"claimName": "w"}}}}, drafter=HEAD)]
     },
     "tiers": {"models": [model("a", {"hostCache": "8GiB", "diskCache": SHARED_PAGES}), model("b", OWN_PAGES)]},
+    "adapters": {"models": [TRAINED, model("b")], "hubSecret": "hub"},
+    "pooled adapters": on("inferencePool") | {"models": [TRAINED | {"endpointPicker": {"name": "picker"}}]},
     "nodes": {"models": [model("a", {"gpus": 8, "nodes": 2})], **on("modelCache", "autoscaling")},
     "placement": {
         "imagePullSecrets": [{"name": "registry"}],
@@ -121,6 +125,7 @@ def test_each_switch_passes_the_lint_and_strict_validation_and_names_only_real_f
         ({"models": [model("a", drafter={"kind": "mtp", "revision": "b"})]}, "revision"),
         ({"models": [model("a", {"diskCache": {"ttlSeconds": 5}})]}, "size"),
         ({"models": [model("a", drafter={"kind": "suffix", **OWN_PAGES})]}, "diskCache"),
+        ({"models": [model("a", adapters={"mountPath": "/outputs"})]}, "volume"),
         ({"monitor": {"enabled": True}}, "monitor"),
     ],
 )
@@ -156,6 +161,21 @@ def test_a_disk_cache_is_on_its_volume_or_else_on_the_pods_own():
         pod = deployments[f"one-draftlane-{name}-target"]["spec"]["template"]["spec"]
         assert {"name": "pages", **source} in pod["volumes"]
         assert {"name": "pages", "mountPath": "/pages"} in pod["containers"][0]["volumeMounts"]
+
+
+def test_the_gateway_reads_adapters_and_the_target_reads_new_weights():
+    gateway, target, other = (
+        variables(SETTINGS["adapters"], f"one-draftlane-{name}") for name in ("gateway", "a-target", "b-target")
+    )
+    flags = [gateway[f"DRAFTLANE_SERVE_{name}"] for name in ("LORA_MODULES", "LORA_DIR", "WEIGHTS_DIR")]
+    assert (flags, "HF_TOKEN" in gateway) == (["own=/outputs/own sql=team/sql", "/outputs", "/outputs"], True)
+    own = {"DRAFTLANE_TARGET_ENABLE_LORA": "true", "DRAFTLANE_TARGET_WEIGHTS_DIR": "/outputs"}
+    assert {name: value for name, value in target.items() if name not in other} == own
+    deployments = of_kind(render(SETTINGS["adapters"]), "Deployment")
+    for name, volume in (("gateway", "adapters-0"), ("a-target", "new-weights")):
+        pod = deployments[f"one-draftlane-{name}"]["spec"]["template"]["spec"]
+        assert {"name": volume, **OUTPUTS["volume"]} in pod["volumes"]
+        assert {"name": volume, "mountPath": "/outputs", "readOnly": True} in pod["containers"][0]["volumeMounts"]
 
 
 def test_values_reach_the_flags_as_they_were_written():

@@ -129,6 +129,20 @@ def test_log_probabilities_are_the_models_own(device):
     assert [logprob for _, logprob in choice.top] == pytest.approx(expected.topk(20).values.tolist(), abs=1e-5)
 
 
+@pytest.mark.parametrize("settings", [{"temperature": 0.7, "top_k": 3}, {"temperature": 1.5}, {"temperature": 0}])
+def test_processed_log_probabilities_are_of_the_distribution_that_was_drawn_from(device, settings):
+    logits = torch.from_numpy(np.random.RandomState(1).normal(0, 3, 5000).astype(np.float32))
+    settings = {"logit_bias": {7: 12}, "seed": 2, "logprobs": 5, **settings}
+    biased = logits.double().index_add(0, torch.tensor([7]), torch.tensor([12.0]).double())
+    biased[biased < biased.topk(settings.get("top_k", 5000)).values[-1]] = -math.inf
+    expected = (biased / (settings["temperature"] or 1)).log_softmax(0)
+    choice = one(device, logits, processed_logprobs=True, **settings)
+    assert choice.token == one(device, logits, **settings).token
+    assert choice.logprob == pytest.approx(expected[choice.token].item(), abs=1e-5)
+    assert [token for token, _ in choice.top[:3]] == expected.topk(3).indices.tolist()
+    assert [logprob for _, logprob in choice.top] == pytest.approx(expected.topk(5).values.tolist(), abs=1e-5)
+
+
 def test_a_long_history_and_many_biases_over_a_vocabulary_of_several_blocks(device):
     random = np.random.RandomState(2)
     logits = random.normal(0, 2, 9000).astype(np.float32)

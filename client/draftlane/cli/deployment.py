@@ -1,7 +1,7 @@
 """The services behind a command: the user's running ones, or children that live as long as it does."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -210,7 +210,9 @@ class Deployment:
 
 @asynccontextmanager
 async def deploy(
-    options: DeploymentOptions, relay: Callable[[dict[str, Any]], None] = lambda record: None
+    options: DeploymentOptions,
+    relay: Callable[[dict[str, Any]], None] = lambda record: None,
+    more_target_flags: Sequence[str] = (),
 ) -> AsyncIterator[Deployment]:
     """Starts the services that the options ask for, and stops them afterwards.
 
@@ -238,7 +240,8 @@ async def deploy(
             # A target that is started here sizes its cache after the drafters, which may share its GPU.
             order = [] if options.target else [f"--start-up-folder={folder.name}"]
             for name, arguments in options.children().items():
-                children[name] = Child(name, [*arguments, *order], on_event)
+                more = more_target_flags if name == "target" else ()
+                children[name] = Child(name, [*arguments, *more, *order], on_event)
                 on_event(name, {"event": "starting"})
                 starting.append(asyncio.create_task(children[name].start()))
             starting.append(asyncio.create_task(start_drafters()))

@@ -38,6 +38,10 @@ class ServedModelOptions:
     generation_config: Annotated[
         Literal["auto", "none"], Option(help="Whether the model's generation_config.json gives sampling defaults.")
     ] = "auto"
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"],
+        Option(help="Whether a reply's log-probabilities are the model's own, or from after the sampling settings."),
+    ] = "raw_logprobs"
     patience: Annotated[float, Option(help="Seconds that a request waits for a target.")] = 30
 
     def __post_init__(self) -> None:
@@ -50,6 +54,7 @@ class ServedModelOptions:
             tool_call_parser=self.tool_call_parser,
             reasoning_parser=self.reasoning_parser,
             uses_generation_config=self.generation_config == "auto",
+            processed_logprobs=self.logprobs_mode == "processed_logprobs",
         )
 
     def for_engine(self, drafting: DraftingOptions, trace: Trace | None) -> EngineOptions:

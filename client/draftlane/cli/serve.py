@@ -18,6 +18,7 @@ from draftlane.cli.keys import GatewayKeyOptions
 from draftlane.cli.model_options import ServedModelOptions
 from draftlane.cli.options import LogLevel, parse_size
 from draftlane.cli.policy_options import DraftingOptions
+from draftlane.cli.update_options import UpdateOptions
 from draftlane.engine.engine import Engine
 from draftlane.engine.router import EngineOptions
 from draftlane.errors import ServiceUnavailableError
@@ -66,6 +67,7 @@ def serve(
     model: ServedModelOptions,
     keys: GatewayKeyOptions,
     services: DeploymentOptions,
+    updates: UpdateOptions,
     declared: DeclaredOptions,
     drafting: DraftingOptions,
 ) -> None:
@@ -77,8 +79,9 @@ def serve(
     sys.setswitchinterval(_SWITCH_SECONDS)  # a round takes the GIL back from a worker thread a dozen times
     with closing(Telemetry.from_environment("gateway")) as telemetry, drafting.tracing() as trace:
         engine_options = model.for_engine(drafting, trace)
-        engine_options = replace(engine_options, declared=declared.read(engine_options.served_names))
-        asyncio.run(_serve(options, model, keys, services, engine_options, telemetry))
+        declarations = declared.read(engine_options.served_names)
+        engine_options = replace(engine_options, declared=declarations, adapters=updates.read_adapters())
+        asyncio.run(_serve(options, model, keys, services, updates, engine_options, telemetry))
 
 
 def _allow_open_files(count: int) -> None:
@@ -91,6 +94,7 @@ async def _serve(
     model: ServedModelOptions,
     keys: GatewayKeyOptions,
     services: DeploymentOptions,
+    updates: UpdateOptions,
     engine_options: EngineOptions,
     telemetry: Telemetry,
 ) -> None:
@@ -109,7 +113,13 @@ async def _serve(
         max_connections=options.max_connections,
         client_timeout_seconds=options.client_timeout,
     )
-    api = replace(model.for_api(), allowed_origins=options.allowed_origins.replace(",", " ").split())
+    api = replace(
+        model.for_api(),
+        allowed_origins=options.allowed_origins.replace(",", " ").split(),
+        adapter_folders=updates.adapter_folders,
+        weights_folders=updates.weights_folders,
+    )
+    target_flags = updates.target_flags(starts_target=not services.target)
     listen(options.host, options.port).close()  # a taken port is better found before the models load
 
     def terminate() -> None:
@@ -122,7 +132,7 @@ async def _serve(
     try:
         async with asyncio.timeout(None) as until_terminated:
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminate)
-            async with deploy(services, relay=_relay) as at:
+            async with deploy(services, _relay, target_flags) as at:
                 engine = Engine(Transport(at.tls), engine_options)
                 following_keys = asyncio.create_task(keys.follow(key_versions, lambda new: auth.replace_keys(*new)))
                 try:

@@ -123,9 +123,50 @@ class TierOptions:
         return {"host_cache_bytes": self.host_cache_size} | {name: value for name, value in given.items() if value}
 
 
+@dataclass(frozen=True)
+class WeightsOptions:
+    """What lets a target take adapters and new weights."""
+
+    enable_lora: Annotated[
+        bool, Option("--enable-lora", help="Have a target set memory aside for adapters. On a CPU it needs none.")
+    ] = False
+    lora_memory: Annotated[
+        int | None,
+        Option(
+            parser=parse_size,
+            metavar="SIZE",
+            help="A target's memory for adapters. [default: a tenth of what its weights leave, and at most 4GiB]",
+        ),
+    ] = None
+    max_lora_rank: Annotated[
+        int | None, Option(min=1, max=512, help="The highest rank of a target's adapters. [default: 64]")
+    ] = None
+    weights_dir: Annotated[
+        list[str] | None, Option(metavar="DIR", help="Allow new weights from within this folder. May be repeated.")
+    ] = None
+
+    @property
+    def weights_folders(self) -> list[str]:
+        return absolute_folders(self.weights_dir)
+
+    def as_model_options(self) -> dict[str, Any]:
+        options = {
+            "adapter_bytes": self.lora_memory,
+            "expects_adapters": self.enable_lora,
+            "weights_folders": self.weights_folders,
+        }
+        return options | ({"max_adapter_rank": self.max_lora_rank} if self.max_lora_rank else {})
+
+
+def absolute_folders(given: list[str] | None) -> list[str]:
+    """An empty one is left out, since it would stand for the working directory."""
+    return [str(Path(each).expanduser().absolute()) for each in given or () if each]
+
+
 def target(
     options: ServiceOptions,
     tiers: TierOptions,
+    weights: WeightsOptions,
     model: _Model = DEFAULT_TARGET,
     listen: _Listen = "127.0.0.1:50051",
     allow_inexact: Annotated[bool, Option("--allow-inexact", help="Serve even if the device is not exact.")] = False,
@@ -165,7 +206,7 @@ def target(
     own: dict[str, Any] = {"check_invariance": True, "allow_inexact": allow_inexact, "cpu_arithmetic": cpu_arithmetic}
     own |= {"quantize": None if quantize == "none" else quantize, "head_bytes": head_memory}
     own["max_logit_rows"] = max_logit_rows
-    own |= tiers.as_model_options()
+    own |= tiers.as_model_options() | weights.as_model_options()
     serve(
         "target",
         loader,

@@ -42,6 +42,7 @@ class DecisionTerms:
 class Decided:
     decisions: list[Decision]
     model: str
+    served_name: str  # the adapter's, if there was one
     num_tokens: int  # in the tree of prompts and candidates, so what they share counts once
     cached_tokens: int
 
@@ -52,14 +53,25 @@ async def decide(
     check_integer("the number of questions", len(questions), 1, MAX_QUESTIONS)
     check_range("threshold", terms.threshold, 0, 1)
     check_range("min_mass", terms.min_mass, 0, 1)
+    async with router.passage():
+        return await _decide(router, context, questions, terms)
+
+
+async def _decide(
+    router: Router, context: str | Sequence[Message], questions: Sequence[Question], terms: DecisionTerms
+) -> Decided:
     tries = 0
+    adapter = None
     while True:
         loop = await router.choose_loop(terms.model)
         assert loop
+        adapter = adapter or router.adapters.find(terms.model)
         terms = replace(terms, model=loop.target.model)
+        loop = router.loop_for(loop.target.model, adapter)
         scoring = Scoring(
             loop.target,
             loop.scheduler,
+            adapter=adapter,
             cache_salt=terms.cache_salt,
             owner=terms.owner,
             is_batch=terms.is_batch,
@@ -79,7 +91,11 @@ async def decide(
         logprobs = [math.fsum(next(scores)) for _ in own]
         decisions.append(weigh(question, [text.tokens for text in own], logprobs, terms.threshold, terms.min_mass))
     return Decided(
-        decisions=decisions, model=loop.target.model, num_tokens=num_tokens, cached_tokens=scoring.cached_tokens or 0
+        decisions=decisions,
+        model=loop.target.model,
+        served_name=adapter.name if adapter else loop.target.model,
+        num_tokens=num_tokens,
+        cached_tokens=scoring.cached_tokens or 0,
     )
 
 

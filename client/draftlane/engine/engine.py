@@ -11,6 +11,7 @@ from draftlane.engine.job import Job, JobObserver
 from draftlane.engine.router import EngineOptions, Router
 from draftlane.engine.stats import Totals
 from draftlane.engine.status import describe
+from draftlane.engine.updates import Updates
 from draftlane.errors import ModelNotFoundError
 from draftlane.lanes.factory import LaneFactory
 from draftlane.request import Request
@@ -22,7 +23,7 @@ from draftlane.turns import USUAL_STANDING, Owner, Standing
 class Usage:
     """Load, summed over the healthy targets."""
 
-    is_ready: bool  # at least one target takes new lanes
+    is_ready: bool  # at least one target takes new lanes, or will once this engine has updated it
     num_running: int
     total_pages: int
     free_pages: int
@@ -30,10 +31,18 @@ class Usage:
     max_model_len: int | None
 
 
+@dataclass(frozen=True, kw_only=True)
+class AdapterLoad:
+    running: Sequence[str]  # the names of those with lanes in passes
+    waiting: Sequence[str]
+    room: int  # how many as large as the largest fit a target at once
+
+
 class Engine:
     def __init__(self, transport: Transport, options: EngineOptions) -> None:
         self._router = Router(transport, options)
         self.workers = self._router.workers
+        self.updates = Updates(self._router)
 
     async def start(self, targets: Sequence[str], drafters: Sequence[str], *, strict: bool) -> None:
         """Tries each replica once. Those that fail, or that appear later, are taken up in the background.
@@ -41,6 +50,9 @@ class Engine:
         If `strict`, each target name must have a replica that answers, and no drafter may be incompatible.
         """
         await self._router.start(targets, drafters, strict=strict)
+        if self._router.open_loops:  # otherwise each is checked by its first request
+            for adapter in self._router.adapters:
+                await self.updates.add_adapter(adapter)
 
     async def close(self) -> None:
         await self._router.close()
@@ -112,6 +124,34 @@ class Engine:
     def models(self) -> list[str]:
         return self._router.models
 
+    @property
+    def adapter_names(self) -> list[str]:
+        return [adapter.name for adapter in self._router.adapters]
+
+    def is_adapter(self, name: str | None) -> bool:
+        return bool(self._router.adapters.find(name))
+
+    @property
+    def is_paused(self) -> bool:
+        return self._router.gate.is_paused
+
+    def adapter_load(self, model: str) -> AdapterLoad | None:
+        """How the model's adapters are being used, if it has any."""
+        adapters = self._router.adapters
+        sizes = [adapter.size_bytes for adapter in adapters if adapters.parent_of(adapter) == model]
+        loops = [loop for loop in self._router.loops.values() if loop.target.model == model]
+        if not (sizes and loops):
+            return None
+        running = set[str]()
+        waiting = set[str]()
+        for loop in loops:
+            for lane in loop.scheduler.lanes:
+                if lane.adapter:
+                    is_running = lane in loop.scheduler.running and not lane.awaits_adapter
+                    (running if is_running else waiting).add(lane.adapter.name)
+        room = min(loop.target.info.adapter_bytes for loop in loops) // max(1, *sizes)
+        return AdapterLoad(running=sorted(running), waiting=sorted(waiting), room=room)
+
     def names_of(self, model: str) -> Sequence[str]:
         """All the names of the model that has this one, its own first."""
         return self._router.names_of(model)
@@ -132,7 +172,7 @@ class Engine:
         loops = [loop for loop in self._router.loops.values() if not loop.fault and model in (None, loop.target.model)]
         open_loops = [loop for loop in self._router.open_loops if loop in loops]
         return Usage(
-            is_ready=bool(open_loops),
+            is_ready=bool(open_loops) or (bool(loops) and self._router.gate.is_updating),
             num_running=sum(loop.scheduler.num_active for loop in loops),
             total_pages=sum(loop.target.info.total_pages for loop in loops),
             free_pages=sum(loop.target.state.free_pages for loop in loops),

@@ -107,6 +107,8 @@ class InFlight:
         if verdict.status.outcome is Outcome.GRAMMAR_MISSING:
             lane.awaits_grammar = True
             self._target.grammars.put_later(lane, lane.end_wait_for_grammar)
+        elif verdict.status.outcome is Outcome.ADAPTER_MISSING:
+            self._target.adapters.supply_again(lane)
         accepted_before = lane.output.accepted
         count = _take_tokens(lane, window, verdict, outputs)
         if count:

@@ -3,10 +3,12 @@
 import asyncio
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from draftlane.engine.router import Router
 from draftlane.errors import IncompatibleServiceError, InvalidReplyError, ModelNotFoundError
+from draftlane.lanes.adapter import Adapter
 from draftlane.lanes.lane import Blame, Lane, Listener
 from draftlane.request import Request
 from draftlane.turns import Owner, Standing
@@ -52,7 +54,8 @@ class Job(Listener):
     ) -> None:
         """The job's lanes pause while more than `max_backlog` tokens wait to be taken."""
         self.lanes: list[Lane] = []
-        self.model = model
+        self.model = model  # once it has started, an adapter's parent
+        self.adapter: Adapter | None = None  # the version that it started with
         self.unanswered = len(requests)
         self.owner = (sender.key, sender.tenant, secrets.token_hex(8))
         self.traceparent = current_traceparent()
@@ -75,6 +78,11 @@ class Job(Listener):
     def unfinished(self) -> int:
         return 0 if self._error else self.unanswered
 
+    @property
+    def served_name(self) -> str | None:
+        """What its reply calls the model."""
+        return self.adapter.name if self.adapter else self.model
+
     async def start(self) -> None:
         """Checks the requests, makes their lanes, and gives each lane a target."""
         failed_passes = [lane.blame.failed_passes for lane in self.lanes] or [0] * len(self._requests)
@@ -87,11 +95,18 @@ class Job(Listener):
         self._unchecked = []
         self._starts_left -= 1
         self._observer.on_start()
-        loop = await self._router.choose_loop(self.model, wanted=lambda: not self._error)
-        if not loop:
-            return
-        self.model = loop.target.model  # even if none was named, it begins again on no other
-        factory = loop.target.lane_factory
+        async with self._router.passage(self._is_wanted):
+            if loop := await self._router.choose_loop(self.model, self._is_wanted):
+                await self._make_lanes(loop.target.model, failed_passes)
+
+    def _is_wanted(self) -> bool:
+        return not self._error
+
+    async def _make_lanes(self, model: str, failed_passes: Sequence[int]) -> None:
+        self.adapter = self.adapter or self._router.adapters.find(self.model)
+        self.model = model  # even if none was named, it begins again on no other
+        loop = self._router.loop_for(model, self.adapter, self._requests[0].system_fingerprint)
+        factory = replace(loop.target.lane_factory, adapter=self.adapter)
         lanes = await factory.open(self._requests, self._router.workers, self.sender, self._observer.on_prompt)
         if self._error:  # its time ran out meanwhile
             return

@@ -53,9 +53,12 @@ class EngineLoop:
         if self.target.state.draining or not self.listed:
             state = "is draining" if self.target.state.draining else "has left DNS"
             return f"the target at {self.target.address} {state}"
+        if self.target.is_behind:
+            return f"the target at {self.target.address} has older weights than another replica"
         return None
 
     def add(self, lane: Lane) -> None:
+        self.target.adapters.supply(lane)
         self.scheduler.add(lane)
         lane.wake = self._woken.set
         self._woken.set()

@@ -56,7 +56,7 @@ class Restores:
         guessed = target.prefixes.held_for(lane)
         try:
             async with target.loss.scope(), self._turns.take(lane.owner):
-                held = await target.client.restore(target.info.numerics_id, lane.salt, tokens)
+                held = await target.client.restore(target.info.numerics_id, lane.salt, lane.adapter_digest, tokens)
             target.prefixes.correct(lane, guessed=guessed, held=held)
         except DraftlaneError as error:
             log.debug("pages not restored", request_id=lane.request.request_id, cause=str(error))

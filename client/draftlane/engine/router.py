@@ -3,19 +3,25 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import partial
 
+from draftlane.engine.adapters import Adapters, Base, choose_parent
+from draftlane.engine.gate import Gate
 from draftlane.engine.loop import EngineLoop
 from draftlane.engine.stats import Totals
 from draftlane.engine.trace import Trace
 from draftlane.errors import (
     DraftlaneError,
+    FingerprintUnavailableError,
     IncompatibleServiceError,
+    InvalidRequestError,
     ModelNotFoundError,
     ModelRequiredError,
     ServiceUnavailableError,
 )
+from draftlane.lanes.adapter import Adapter, fingerprint_of
 from draftlane.lanes.checks import ReplyChecker
 from draftlane.lanes.lane import Lane
 from draftlane.lanes.workers import Workers
@@ -25,6 +31,7 @@ from draftlane.replicas.calibration import Calibration, CostTables
 from draftlane.replicas.candidate import Declarations
 from draftlane.replicas.drafter_pool import DrafterPool, TargetDrafters
 from draftlane.replicas.target import Encoders, TargetReplica
+from draftlane.replicas.versions import Versions
 from draftlane.rpc.transport import Transport
 from draftlane.speculation.speculator import Speculator
 from draftlane.tasks import POLL_SECONDS, RETRY_SECONDS, cancel
@@ -32,6 +39,7 @@ from draftlane.tasks import POLL_SECONDS, RETRY_SECONDS, cancel
 # A replica that holds a lane's prefix gets it though it has more lanes: one more for every 64 tokens, and 4 at most.
 _TOKENS_PER_LANE = 64
 _MAX_EXTRA_LANES = 4.5
+_LANES_FOR_AN_UPLOAD = 1.5  # likewise for one that has its adapter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +52,7 @@ class EngineOptions:
     hold_timeout: float | None = None
     served_names: Sequence[str] = ()  # if there are any, all targets count as one model, whose own name is the first
     declared: Declarations = field(default_factory=Declarations)
+    adapters: Sequence[Adapter] = ()
 
 
 class Router:
@@ -55,6 +64,9 @@ class Router:
         self.names = transport.resolver(())
         self.workers = Workers()
         self.checker = ReplyChecker()
+        self.adapters = Adapters(options.adapters)
+        self.versions = Versions()
+        self.gate = Gate()
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)  # by model
         self.loops: dict[str, EngineLoop] = {}  # by address
         self.unattached: dict[str, DraftlaneError] = {}  # by address, why each is not in use
@@ -94,16 +106,53 @@ class Router:
         return self._served_names if model in self._served_names else [model]
 
     def resolve(self, model: str | None) -> str | None:
-        """The model that a request means, or None while no target has answered."""
+        """The model that a request means, or None while no target has answered. An adapter means its parent."""
         models = self.models
         if not models:
             return None
+        if adapter := self.adapters.find(model):
+            if not self.adapters.parent_of(adapter) and self.loops:
+                self.adapters.add(adapter, self.choose_parent(adapter))
+            if not (model := self.adapters.parent_of(adapter)):
+                return None
         model = model and self.names_of(model)[0]
         if model and model not in models:
             raise ModelNotFoundError(f"this gateway serves {', '.join(models)}, not {model!r}")
         if not model and len(models) > 1:
             raise ModelRequiredError(f"the request must name a model, since several are served: {', '.join(models)}")
         return model or models[0]
+
+    def choose_parent(self, adapter: Adapter) -> str:
+        """The model that the adapter is for, among those of the targets that have answered."""
+        bases = {}
+        for target in self._targets():
+            names = [target.info.model, *self.names_of(target.model)]
+            bases[target.model] = Base(names, is_from_hub=bool(target.info.revision))
+        return choose_parent(adapter, bases)
+
+    async def await_model(self) -> None:
+        """Waits for a target to answer, as long as patience allows."""
+        deadline = asyncio.get_running_loop().time() + self.patience
+        while not self.loops:
+            if self._closed or asyncio.get_running_loop().time() > deadline:
+                raise ServiceUnavailableError(self.why_unready())
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def passage(self, wanted: Callable[[], bool] = lambda: True) -> AbstractAsyncContextManager[None]:
+        return self.gate.passage(lambda: wanted() and not self._closed)
+
+    def loop_for(self, model: str, adapter: Adapter | None, fingerprint: str = "") -> EngineLoop:
+        """The least loaded replica that serves the adapter and any pinned fingerprint. The model must have one open."""
+        loops = self.open_loops_of(model)
+        if adapter and not (loops := [loop for loop in loops if loop.target.info.adapter_bytes]):
+            raise InvalidRequestError(f"no target of {model} has memory for adapters: give them --enable-lora")
+        served = {loop: fingerprint_of(loop.target.info.numerics_id, adapter) for loop in loops}
+        if fingerprint and not (loops := [loop for loop in loops if served[loop] == fingerprint]):
+            now = ", ".join(sorted(set(served.values())))
+            raise FingerprintUnavailableError(
+                f"the fingerprint {fingerprint!r} is not served; the present one is {now}"
+            )
+        return min(loops, key=_load)
 
     def open_loops_of(self, model: str | None) -> list[EngineLoop]:
         return [loop for loop in self.open_loops if loop.target.model == model]
@@ -164,10 +213,12 @@ class Router:
         return ServiceUnavailableError(f"the target at {name} is unreachable, since DNS gives no address for it")
 
     def _best_for(self, lane: Lane) -> EngineLoop | None:
-        """The replica with the least load, allowing for the part of the lane's prefix that each holds."""
+        """The replica with the least load, allowing for the lane's adapter and what each holds of its prefix."""
 
         def cost(loop: EngineLoop) -> float:
-            return _load(loop) - min(_MAX_EXTRA_LANES, loop.target.prefixes.held_for(lane) / _TOKENS_PER_LANE)
+            target = loop.target
+            load = _load(loop) + _LANES_FOR_AN_UPLOAD * target.adapters.lacks_adapter_of(lane)
+            return load - min(_MAX_EXTRA_LANES, target.prefixes.held_for(lane) / _TOKENS_PER_LANE)
 
         return min((loop for loop in self.open_loops if loop.target.can_continue(lane)), key=cost, default=None)
 
@@ -193,9 +244,8 @@ class Router:
         return False
 
     async def _attach(self, address: str, name: str) -> None:
-        target = TargetReplica(
-            partial(self._transport.target, address, name), self._tables, self._encoders, self._served_name
-        )
+        open_client = partial(self._transport.target, address, name)
+        target = TargetReplica(open_client, self._tables, self._encoders, self.versions, self._served_name)
         self.unattached.setdefault(address, DraftlaneError(f"the target at {address} is being checked and timed"))
         try:
             await target.refresh()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from draftlane.engine.scheduler import Scheduler
 from draftlane.errors import GenerationError, InvalidRequestError, PromptTooLongError, ServiceUnavailableError
+from draftlane.lanes.adapter import Adapter
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.replicas.target import TargetReplica
 from draftlane.request import salt_of
@@ -31,6 +32,7 @@ class Scoring:
         target: TargetReplica,
         scheduler: Scheduler,
         *,
+        adapter: Adapter | None,
         cache_salt: str,
         owner: Owner,
         is_batch: bool,
@@ -41,6 +43,8 @@ class Scoring:
         self._client = target.client
         self._info = target.info
         self._loss = target.loss
+        self._adapters = target.adapters
+        self._adapter = adapter
         self._salt = salt_of(cache_salt)
         self._owner = owner
         self._is_batch = is_batch
@@ -153,12 +157,16 @@ class Scoring:
             cursor.acknowledge(entry, status)
             if status.outcome is Outcome.INVALID:
                 raise GenerationError(f"the target cannot score this: {status.detail}")
+            if status.outcome is Outcome.ADAPTER_MISSING and self._adapter:
+                await self._adapters.put(self._adapter)
             if status.outcome is Outcome.DRAINING:
                 raise ServiceUnavailableError(f"the target at {self._client.address} is draining")
             if scores or status.outcome is Outcome.NO_ROOM:
                 return scores
 
     def _entry(self, count: int) -> Entry:
-        return self._cursor.entry(
+        entry = self._cursor.entry(
             self._history, count, sampling=Sampling(), prompt_length=len(self._history), salt=self._salt
         )
+        entry.adapter_digest = self._adapter.digest if self._adapter else ""
+        return entry

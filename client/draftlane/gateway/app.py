@@ -34,7 +34,10 @@ from draftlane.gateway.requests import CompletionBody, SwapBody
 from draftlane.gateway.responses_formatter import ResponsesFormatter
 from draftlane.gateway.responses_requests import ResponsesBody
 from draftlane.gateway.tenants import Tenants
+from draftlane.gateway.token_ids import TokenIdsBody, TokenIdsFormatter
 from draftlane.gateway.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
+from draftlane.gateway.updating import Updating
+from draftlane.gateway.visit import Visit
 from draftlane.version import VERSION
 
 
@@ -50,6 +53,7 @@ class _Routes:
         visit = self._reception.user(request)
         models = [model for model in self._engine.models if self._reception.may_use(visit, model)]
         names = [name for model in models for name in self._engine.names_of(model)]
+        names += filter(partial(self._is_listed, visit), self._engine.adapter_names)
         cards = [self._card(request, name) for name in names]
         if dialect_of(request.scope) is ANTHROPIC:
             ends = {"first_id": next(iter(names), None), "last_id": next(reversed(names), None)}
@@ -63,8 +67,15 @@ class _Routes:
             raise ModelNotFoundError("this gateway serves no model yet")
         return JSONResponse(self._card(request, name or model))
 
+    def _is_listed(self, visit: Visit, adapter: str) -> bool:
+        try:
+            return self._reception.may_use(visit, adapter) and bool(self._engine.resolve(adapter))
+        except InvalidRequestError:  # no model that is served is its parent
+            return False
+
     def _card(self, request: HttpRequest, name: str) -> Json:
-        length = self._engine.load(self._engine.resolve(name)).max_model_len
+        model = self._engine.resolve(name)
+        length = self._engine.load(model).max_model_len
         if dialect_of(request.scope) is ANTHROPIC:
             created = datetime.fromtimestamp(self._started, UTC).isoformat()
             return {
@@ -80,6 +91,7 @@ class _Routes:
             "object": "model",
             "created": self._started,
             "owned_by": "draftlane",
+            "parent": model if self._engine.is_adapter(name) else None,
             "max_model_len": length,
         }
 
@@ -129,6 +141,7 @@ def create_app(admission: Admission, auth: Auth, tenants: Tenants, api: ApiOptio
         Route("/v1/completions", generating(CompletionBody, CompletionFormatter), methods=["POST"]),
         Route("/v1/responses", generating(ResponsesBody, ResponsesFormatter), methods=["POST"]),
         Route("/v1/messages", generating(MessagesBody, MessagesFormatter), methods=["POST"]),
+        Route("/inference/v1/generate", generating(TokenIdsBody, TokenIdsFormatter), methods=["POST"]),
         Route("/v1/messages/count_tokens", tokenizing(CountTokensBody), methods=["POST"]),
         Route("/v1/decisions", Deciding(admission, reception), methods=["POST"]),
         Route("/tokenize", tokenizing(TokenizeBody), methods=["POST"]),
@@ -141,6 +154,7 @@ def create_app(admission: Admission, auth: Auth, tenants: Tenants, api: ApiOptio
         Route("/metrics", routes.metrics),
         Route("/admin/status", routes.status),
         Route("/admin/drafters", routes.swap, methods=["PUT"]),
+        *Updating(admission, reception, api).routes,
     ]
     app = AccessMiddleware(Router(table), auth, admission.quotas, admission.metrics, tracer)
     return _open_to_pages(app, api.allowed_origins) if api.allowed_origins else app

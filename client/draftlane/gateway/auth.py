@@ -66,7 +66,7 @@ class Auth:
 
     def require_admin(self, request: Request) -> Caller:
         if any(name in request.headers for name in _FROM_A_BROWSER):
-            raise ApiError(403, "a swap is never taken from a web page")
+            raise ApiError(403, "an operator's command is never taken from a web page")
         if self._admin:
             if self._admin.key_digest not in map(_digest, OPENAI.keys_in(request.headers)):
                 raise ApiError(401, "the admin key is missing or wrong", code="invalid_api_key")
@@ -74,7 +74,7 @@ class Auth:
         # The host too, or a name that was made to resolve to loopback would pass.
         local = request.client and _is_loopback(request.client.host) and _is_loopback(request.url.hostname)
         if not local or any(name in request.headers for name in _FROM_A_PROXY):
-            raise ApiError(403, "this gateway has no admin key, so it takes swaps from loopback only")
+            raise ApiError(403, "this gateway has no admin key, so it takes operators' commands from loopback only")
         return self.require_user(request)
 
 

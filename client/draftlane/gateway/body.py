@@ -44,6 +44,7 @@ class Body(BaseModel):
             raise ApiError(400, f"the body is not JSON: {error}") from None
         if not isinstance(fields, dict):
             raise ApiError(400, "the body must be a JSON object")
+        fields = cls._flattened(fields)
         cls._check_sizes(fields)
         unknown_names: dict[str, None] = {}
         try:
@@ -52,6 +53,11 @@ class Body(BaseModel):
             raise _explain(error) from None
         body._unknown_names = unknown_names
         return body
+
+    @classmethod
+    def _flattened(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Lifts up any fields that this API nests, and that the others have at the top."""
+        return fields
 
     @classmethod
     def _check_sizes(cls, fields: dict[str, Any]) -> None:

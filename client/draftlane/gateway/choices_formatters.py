@@ -22,7 +22,7 @@ _PROMPT_TOKENS_AN_EVENT = 32
 _DONE = b"data: [DONE]\n\n"
 
 
-class _ChoicesFormatter(Formatter):
+class ChoicesFormatter(Formatter):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -42,8 +42,8 @@ class _ChoicesFormatter(Formatter):
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if self.options.stream else self.whole_object,
             "created": int(time.time()),
-            "model": self._job.model,
-            "system_fingerprint": self._job.lanes[0].numerics_id,
+            "model": self._job.served_name,
+            "system_fingerprint": self._job.lanes[0].fingerprint,
         }
 
     def whole(self) -> Json:
@@ -84,7 +84,7 @@ class _ChoicesFormatter(Formatter):
         return fields | {"token_ids": lane.tokens(start, end)} if self.options.return_token_ids else fields
 
 
-class ChatFormatter(_ChoicesFormatter):
+class ChatFormatter(ChoicesFormatter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -131,7 +131,7 @@ class ChatFormatter(_ChoicesFormatter):
         return deltas
 
 
-class CompletionFormatter(_ChoicesFormatter):
+class CompletionFormatter(ChoicesFormatter):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"

@@ -164,4 +164,4 @@ def _reply(body: DecisionsBody, decided: Decided) -> Json:
         "total_tokens": decided.num_tokens,
     }
     answers = map(AskedQuestion.answer, body.questions, decided.decisions)
-    return {"model": decided.model, "answers": answers, "usage": usage}
+    return {"model": decided.served_name, "answers": answers, "usage": usage}

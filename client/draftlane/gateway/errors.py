@@ -6,11 +6,13 @@ from starlette.exceptions import HTTPException
 
 from draftlane.errors import (
     DraftlaneError,
+    FingerprintUnavailableError,
     IncompatibleServiceError,
     InvalidReplyError,
     InvalidRequestError,
     ModelNotFoundError,
     ModelRequiredError,
+    NoSuchFileError,
     PromptTooLongError,
     ServiceUnavailableError,
 )
@@ -20,6 +22,8 @@ _PLACE = re.compile(r"(the (?:target|drafter|service)) at (?:\S+, )*\S+([^:]*).*
 _KINDS: dict[type[Exception], tuple[int, str | None]] = {
     ModelNotFoundError: (404, "model_not_found"),
     ModelRequiredError: (400, "model_required"),
+    FingerprintUnavailableError: (412, "fingerprint_unavailable"),
+    NoSuchFileError: (404, "file_not_found"),
     InvalidRequestError: (400, None),
     ServiceUnavailableError: (503, "target_unavailable"),
     IncompatibleServiceError: (503, "target_replaced"),

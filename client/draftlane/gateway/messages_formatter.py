@@ -58,7 +58,7 @@ class MessagesFormatter(Formatter):
             "id": self._id,
             "type": "message",
             "role": "assistant",
-            "model": self._job.model,
+            "model": self._job.served_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

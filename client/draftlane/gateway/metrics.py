@@ -1,5 +1,6 @@
 """`/metrics`: the state of the engine at the scrape, beside the request metrics, all labelled with the model's name."""
 
+import time
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -7,6 +8,7 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from draftlane.engine.engine import AdapterLoad
 from draftlane.gateway.admission import Admission
 from draftlane.replicas.candidate import Verdict
 
@@ -46,6 +48,14 @@ def _of_candidate(candidate: dict[str, Any]) -> Metric:
     )
     for verdict in get_args(Verdict):
         family.add_metric([verdict], verdict == candidate["verdict"])
+    return family
+
+
+def _of_adapters(load: AdapterLoad) -> Metric:
+    """Its value is the time, as in vLLM, by which routers find the latest of its series."""
+    labels = "max_lora", "running_lora_adapters", "waiting_lora_adapters"
+    family = GaugeMetricFamily("vllm:lora_requests_info", "The adapters that have requests.", labels=labels)
+    family.add_metric([str(load.room), ",".join(load.running), ",".join(load.waiting)], time.time())
     return family
 
 
@@ -113,6 +123,8 @@ class GatewayCollector(Collector):
             cache = GaugeMetricFamily("vllm:cache_config_info", "The size and number of all pages.", labels=labels)
             cache.add_metric([str(load.page_tokens), str(pages)], 1)
             yield cache
+        if adapters := engine.adapter_load(model):
+            yield _of_adapters(adapters)
         network = CounterMetricFamily(
             "draftlane_network_seconds", "Time that calls spent outside the service.", labels=["role"]
         )

@@ -15,6 +15,10 @@ class ApiOptions:
     reasoning_parser: str = "auto"
     uses_generation_config: bool = True
     allowed_origins: Sequence[str] = ()
+    processed_logprobs: bool = False
+    # With none of these, the routes that would read them are off.
+    adapter_folders: Sequence[str] = ()
+    weights_folders: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         choose_call_format(self.tool_call_parser, "")

@@ -39,7 +39,7 @@ class Reception:
         return allowed is None or any(name in allowed for name in self._engine.names_of(model))
 
     def choose_model(self, visit: Visit, wanted: str | None) -> str | None:
-        """The model that a request is for, or None if it names none and no target has answered yet."""
+        """The model or adapter that a request is for, or None if it names none and no target has answered yet."""
         if allowed := visit.caller.policy.models:
             if not wanted:
                 own = [model for model in self._engine.models or allowed if self.may_use(visit, model)] or allowed
@@ -51,7 +51,7 @@ class Reception:
                 raise ApiError(403, cause, param="model", code="model_not_allowed")
         record = record_of(visit.request.scope)
         record.model = self._engine.resolve(wanted)
-        return record.model or wanted
+        return wanted if self._engine.is_adapter(wanted) else record.model or wanted
 
     def choose_tenant(self, visit: Visit, identifiers: Sequence[object], cache_salt: str) -> str:
         """Gives the visit its tenant, from its headers and its body's `identifiers`. Returns its prefixes' salt."""

@@ -113,6 +113,7 @@ class Generation(Body):
         **dict.fromkeys(("bad_words", "allowed_token_ids"), "use logit_bias or structured_outputs"),
     }
     model: str | None = Field(None, max_length=4096)
+    system_fingerprint: str = Field("", max_length=256)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: int | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -194,7 +195,7 @@ class Generation(Body):
             raise ApiError(400, "best_of is not supported, unless it equals n", param="best_of")
         if len(task.prompts) * self.n > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts must be at most {MAX_CHOICES}", param="n")
-        sampling = self._sampling(task.alternatives)
+        sampling = self._sampling(task.alternatives, api)
         stop = list(filter(None, self._stop_strings()))
         structured_output = self._structured_output()
         model_defaults = frozenset[str]()
@@ -206,6 +207,7 @@ class Generation(Body):
             Request(
                 prompt,
                 model=self.model,
+                system_fingerprint=self.system_fingerprint,
                 choice=choice,
                 max_tokens=task.max_tokens,
                 sampling=sampling,
@@ -230,7 +232,7 @@ class Generation(Body):
             for choice in range(self.n)
         ]
 
-    def _sampling(self, alternatives: int | None) -> Sampling:
+    def _sampling(self, alternatives: int | None, api: ApiOptions) -> Sampling:
         return Sampling(
             temperature=self.temperature,
             top_k=max(0, self.top_k),
@@ -243,6 +245,7 @@ class Generation(Body):
             min_tokens=self.min_tokens,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             logprobs=alternatives,
+            processed_logprobs=api.processed_logprobs and alternatives is not None,
         )
 
 

@@ -117,6 +117,11 @@ class ResponsesFormatter(Formatter):
         yield status, {"response": self._response(status) | {"usage": counts, "incomplete_details": details}}
 
     def _response(self, status: str) -> Json:
-        head = {"id": f"resp_{self._id}", "object": "response", "created_at": self._created, "model": self._job.model}
+        head = {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": self._created,
+            "model": self._job.served_name,
+        }
         rest = {"status": status, "output": self._closed[:], "error": None, "store": False}
         return {**head, **self.options.echoed, **rest}

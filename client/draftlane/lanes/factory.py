@@ -10,6 +10,7 @@ from typing import Any
 
 from draftlane.chat.messages import Message
 from draftlane.errors import InvalidRequestError, PromptTooLongError
+from draftlane.lanes.adapter import Adapter
 from draftlane.lanes.lane import Lane
 from draftlane.lanes.output import Output
 from draftlane.lanes.workers import Workers
@@ -36,6 +37,7 @@ class LaneFactory:
     model: str
     info: ServiceInfo
     encoder: PromptEncoder
+    adapter: Adapter | None = None
 
     async def open(
         self, requests: Sequence[Request], workers: Workers, owner: Owner, reserve: Callable[[int], None]
@@ -141,6 +143,8 @@ class LaneFactory:
             reply_format = ReplyFormat.of(request, tokens, self.encoder)
         if reply_format.constraint.grammar and not info.grammar_engine:
             raise InvalidRequestError("this target serves no schemas or forced tools, and its log says why")
+        if request.sampling.processed_logprobs and not info.processes_logprobs:
+            raise InvalidRequestError("this target gives no processed log-probabilities: upgrade it")
         return self.encoder.compact(tokens), reply_format
 
     def _lanes(self, choices: Sequence[Request], prompt: list[int], reply_format: ReplyFormat) -> list[Lane]:
@@ -176,6 +180,7 @@ class LaneFactory:
                 info=info,
                 grammar=grammar,
                 prediction=prediction,
+                adapter=self.adapter,
             )
 
         return list(map(lane, choices))

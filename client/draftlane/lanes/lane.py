@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from draftlane.errors import GenerationError
+from draftlane.lanes.adapter import Adapter, fingerprint_of
 from draftlane.lanes.cursor import CacheCursor
 from draftlane.lanes.output import Output
 from draftlane.protocol import ServiceInfo
 from draftlane.request import Chunk, Reply, Request, salt_of
 from draftlane.turns import USUAL_STANDING, Owner
+from draftlane_proto.adapter import cache_identity
 from draftlane_proto.grammar import Grammar
 from draftlane_proto.history import History
 from draftlane_proto.messages import Entry, Verdict, Window
@@ -80,20 +82,26 @@ class Lane:
         info: ServiceInfo,
         grammar: Grammar | None = None,
         prediction: Sequence[int] = (),
+        adapter: Adapter | None = None,
     ) -> None:
         """`info` describes the target that the lane is made for."""
         self.request = request
         self.numerics_id = info.numerics_id
         self.model = model
+        self.adapter = adapter
+        self.adapter_digest = adapter.digest if adapter else ""
+        self.fingerprint = fingerprint_of(info.numerics_id, adapter)
         self.grammar = grammar
         self.prediction = prediction  # the tokens of what the caller expects the reply to be
         self.grammar_engine = info.grammar_engine
         self.forced: Sequence[int] = ()  # the next tokens, as far as its grammar leaves no choice
         self.awaits_grammar = False  # its target is compiling the grammar
+        self.awaits_adapter = False  # its target is being sent the adapter
         self.awaits_pages = False  # its target is bringing its first pages in from a tier
         self.history = prompt
         self.output = output
         self.salt = salt_of(request.cache_salt)
+        self.cache_identity = cache_identity(self.salt, self.adapter_digest)
         self.prompt_length = len(prompt)
         self.max_length = max_length
         # 53 bits, so that a drawn seed survives a JSON reader that holds numbers as doubles.
@@ -118,7 +126,7 @@ class Lane:
     @property
     def is_idle(self) -> bool:
         """Whether it is paused, and has no use for its pages meanwhile."""
-        return self.listener.paused or self.awaits_grammar
+        return self.listener.paused or self.awaits_grammar or self.awaits_adapter
 
     @property
     def is_scoring(self) -> bool:
@@ -131,6 +139,12 @@ class Lane:
 
     def end_wait_for_grammar(self, refusal: BaseException | None) -> None:
         self.awaits_grammar = False
+        if refusal:
+            self.fail(refusal)
+        self.wake()
+
+    def end_wait_for_adapter(self, refusal: BaseException | None) -> None:
+        self.awaits_adapter = False
         if refusal:
             self.fail(refusal)
         self.wake()
@@ -153,6 +167,7 @@ class Lane:
         )
         entry.request_id = self.request.request_id
         entry.traceparent = self.listener.traceparent
+        entry.adapter_digest = self.adapter_digest
         if self.grammar:
             entry.grammar_digest = self.grammar.digest
         return entry
@@ -235,6 +250,7 @@ class Lane:
             cached_tokens=output.cached_tokens,
             seed=self._seed,
             numerics_id=self.numerics_id,
+            system_fingerprint=self.fingerprint,
             rounds=output.rounds,
             drafted=output.drafted,
             accepted=output.accepted,

@@ -19,7 +19,7 @@ class PrefixIndex:
         self._known: OrderedDict[Key, None] = OrderedDict()  # least recently used first
 
     def _key(self, lane: Lane, page: int) -> Key:
-        return lane.salt, lane.history.hash_before((page + 1) * self._page_tokens)
+        return lane.cache_identity, lane.history.hash_before((page + 1) * self._page_tokens)
 
     def _pages(self, lane: Lane) -> int:
         """The most pages that the lane could share with others. Its last token always needs a row of its own."""

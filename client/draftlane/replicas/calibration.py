@@ -29,7 +29,9 @@ class ServiceKey:
 
     @classmethod
     def of(cls, info: ServiceInfo) -> "ServiceKey":
-        return cls(info.model, info.revision, info.numerics_id, info.hardware, info.quantization)
+        """New weights change a target's numerics id, and none of its costs."""
+        numerics_id = info.first_numerics_id or info.numerics_id
+        return cls(info.model, info.revision, numerics_id, info.hardware, info.quantization)
 
 
 @dataclass(frozen=True)

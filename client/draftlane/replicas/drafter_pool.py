@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from draftlane.errors import InvalidRequestError, ModelRequiredError, ServiceUnavailableError
@@ -299,6 +299,6 @@ class TargetDrafters:
     def canary(self) -> Canary | None:
         return self._pool.canary_of(self._target.model)
 
-    def chances_of(self, drafter: DrafterReplica) -> Collection[DrafterChances]:
+    def chances_of(self, drafter: DrafterReplica) -> Iterable[DrafterChances]:
         """All of a drafter's records of acceptance with this target's model."""
         return drafter.record_with(self._target.model).chances

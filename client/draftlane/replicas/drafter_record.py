@@ -1,11 +1,14 @@
 """What is known of one drafter replica with one model. The same replica may be good for one and poor for another."""
 
-from collections.abc import Collection
-from itertools import product
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import chain, product
 from typing import NamedTuple
 
 from draftlane.lanes.lane import Lane
 from draftlane.pricing.acceptance import DrafterChances
+
+_MOST_ADAPTER_RECORDS = 256  # every round looks at each
 
 
 class LaneClass(NamedTuple):
@@ -21,13 +24,24 @@ class DrafterRecord:
         either = False, True
         classes = product(either, either, either if may_have_gaps else [False])
         self._chances = {LaneClass(*traits): DrafterChances() for traits in classes}
+        # By name, since an adapter's next version is much like its last. The longest unused is first.
+        self._of_adapters: OrderedDict[tuple[str, LaneClass], DrafterChances] = OrderedDict()
         self.drafts_made = 0
         self.drafts_accepted = 0
         self.too_slow = False  # compared with the model's other drafter replicas
 
     @property
-    def chances(self) -> Collection[DrafterChances]:
-        return self._chances.values()
+    def chances(self) -> Iterable[DrafterChances]:
+        return chain(self._chances.values(), self._of_adapters.values())
 
     def chances_for(self, lane: Lane, *, has_gaps: bool) -> DrafterChances:
-        return self._chances[LaneClass(lane.is_sampled, has_grammar=bool(lane.grammar), has_gaps=has_gaps)]
+        lane_class = LaneClass(lane.is_sampled, has_grammar=bool(lane.grammar), has_gaps=has_gaps)
+        if not lane.adapter:
+            return self._chances[lane_class]
+        key = lane.adapter.name, lane_class
+        if key not in self._of_adapters:
+            self._of_adapters[key] = DrafterChances()
+            if len(self._of_adapters) > _MOST_ADAPTER_RECORDS:
+                self._of_adapters.popitem(last=False)
+        self._of_adapters.move_to_end(key)
+        return self._of_adapters[key]

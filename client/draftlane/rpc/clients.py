@@ -28,6 +28,7 @@ from draftlane_proto.wire import (
     grammar_to_wire,
     sampling_to_wire,
     share_from_wire,
+    weights_from_wire,
 )
 
 NO_DEMAND = Demand()  # of a caller that schedules no lanes
@@ -126,6 +127,17 @@ class ServiceClient:
         except DecodeError as error:
             raise CallFailedError(f"the {self.role} at {self.address} sent a reply that cannot be read") from error
 
+    @contextlib.contextmanager
+    def refusals(self) -> Iterator[None]:
+        """Is `errors` for a call that carries a user's content, which an invalid argument is then the fault of."""
+        with self.errors():
+            try:
+                yield
+            except grpc.aio.AioRpcError as error:
+                if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
+                    raise InvalidRequestError(error.details()) from None
+                raise
+
     @retry_lost_connection
     async def info(self, demand: Demand = NO_DEMAND) -> ServiceInfo:
         """Asks who the service is. A target also notes the caller's `demand` for its cache."""
@@ -145,18 +157,14 @@ class ServiceClient:
         fields = {field.name: getattr(reply, field.name) for field in dataclasses.fields(ServiceInfo)}
         fields["fusion"] = fusion_from_wire(reply.fusion) if reply.HasField("fusion") else None
         fields["fusion_digests"] = tuple(reply.fusion_digests)
+        fields["weights"] = weights_from_wire(reply.weights)
         return ServiceInfo(**fields)
 
     async def put_grammar(self, grammar: Grammar, salt: bytes) -> float:
         """Has the service compile a grammar, and returns the seconds that it spent on that."""
         request = model_pb2.PutGrammarRequest(grammar=grammar_to_wire(grammar), cache_salt=salt)
-        with self.errors():
-            try:
-                reply = await self._model.PutGrammar(request, timeout=_GRAMMAR_TIMEOUT)
-            except grpc.aio.AioRpcError as error:
-                if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
-                    raise InvalidRequestError(error.details()) from None
-                raise
+        with self.refusals():
+            reply = await self._model.PutGrammar(request, timeout=_GRAMMAR_TIMEOUT)
         return float(reply.compute_ms) / 1000
 
     def release(self, keys: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from draftlane.protocol import RunReply, Timing, TokenizerFiles
 from draftlane.rpc.clients import NO_DEMAND, ConnectionLostError, ServiceClient, retry_lost_connection
 from draftlane.rpc.streams import CallStreams, deadline, try_write
 from draftlane_proto.fusion import Features, Fusion
-from draftlane_proto.messages import Demand, Entry, Outcome, Status, Verdict, Window
+from draftlane_proto.messages import Demand, Entry, Outcome, Status, Verdict, WeightsVersion, Window
 from draftlane_proto.splicing import taken_features
 from draftlane_proto.trees import Branch
 from draftlane_proto.v1 import model_pb2, target_pb2, target_pb2_grpc
@@ -22,11 +22,14 @@ from draftlane_proto.wire import (
     status_from_wire,
     undrafted_window_to_wire,
     verdict_from_wire,
+    weights_to_wire,
     window_to_wire,
 )
 
 STEP_TIMEOUT = 120.0
 _TOKENIZER_TIMEOUT = 60.0
+_ADAPTER_TIMEOUT = 600.0  # like the next, it covers a wait for other lanes to end
+_UPDATE_TIMEOUT = 3600.0
 
 StepSender = Callable[[float], Awaitable[tuple[list[Verdict], Timing]]]
 """Sends a Step, with a timeout."""
@@ -60,26 +63,34 @@ class TargetClient(ServiceClient):
 
     async def put_fusion(self, fusion: Fusion, weights: AsyncIterator[bytes], timeout: float) -> None:
         """Uploads a head's fusion. The target may answer before it has all the weights."""
-        call = self._target.PutFusion(timeout=timeout)
-        try:
-            with self.errors():
-                is_open = await try_write(call, target_pb2.PutFusionRequest(fusion=fusion_to_wire(fusion)))
-                while is_open and (piece := await anext(weights, None)) is not None:
-                    is_open = await try_write(call, target_pb2.PutFusionRequest(weights=piece))
-                if is_open:
-                    await call.done_writing()
-                await call
-        finally:
-            call.cancel()
+        with self.errors():
+            first = target_pb2.PutFusionRequest(fusion=fusion_to_wire(fusion))
+            await _upload(self._target.PutFusion(timeout=timeout), first, weights)
+
+    async def put_adapter(self, digest: str, config: bytes, weights: AsyncIterator[bytes], *, only_check: bool) -> None:
+        with self.refusals():
+            first = target_pb2.PutAdapterRequest(digest=digest, config=config, only_check=only_check)
+            await _upload(self._target.PutAdapter(timeout=_ADAPTER_TIMEOUT), first, weights)
+
+    async def update_weights(self, version: WeightsVersion) -> None:
+        request = target_pb2.UpdateWeightsRequest(version=weights_to_wire(version))
+        with self.refusals():
+            await self._target.UpdateWeights(request, timeout=_UPDATE_TIMEOUT)
+
+    async def reset_prefix_cache(self) -> None:
+        with self.errors():
+            await self._target.ResetPrefixCache(target_pb2.ResetPrefixCacheRequest(), timeout=STEP_TIMEOUT)
 
     async def take_features(self, ticket: int, timeout: float) -> list[Features]:
         with self.errors():
             request = target_pb2.TakeFeaturesRequest(ticket=ticket).SerializeToString()
             return taken_features(await self._take_features(request, timeout=timeout))
 
-    async def restore(self, numerics_id: str, salt: bytes, tokens: Sequence[int]) -> int:
+    async def restore(self, numerics_id: str, salt: bytes, adapter_digest: str, tokens: Sequence[int]) -> int:
         """Has the target bring these tokens' pages in from its tiers. Returns how many of the tokens it then has."""
-        request = target_pb2.RestoreRequest(numerics_id=numerics_id, cache_salt=salt, tokens=tokens)
+        request = target_pb2.RestoreRequest(
+            numerics_id=numerics_id, cache_salt=salt, adapter_digest=adapter_digest, tokens=tokens
+        )
         with self.errors():
             reply = await self._target.Restore(request, timeout=STEP_TIMEOUT)
         return min(int(reply.held_length), len(tokens))
@@ -145,6 +156,19 @@ class TargetClient(ServiceClient):
         self._require_all_answered(asked, len(reply.scores))
         timing = self.take_report(reply.report, started)
         return status, [list(each.logprobs) for each in reply.scores], timing
+
+
+async def _upload(call: Any, first: Any, weights: AsyncIterator[bytes]) -> None:
+    """Sends the first message, and then the weights in more of its type, until the target answers."""
+    try:
+        is_open = await try_write(call, first)
+        while is_open and (piece := await anext(weights, None)) is not None:
+            is_open = await try_write(call, type(first)(weights=piece))
+        if is_open:
+            await call.done_writing()
+        await call
+    finally:
+        call.cancel()
 
 
 class RunStream:

@@ -20,6 +20,9 @@
 {{- $drafters := list -}}
 {{- $candidates := list -}}
 {{- $shares := list -}}
+{{- $modules := list -}}
+{{- $adapterFolders := list -}}
+{{- $weightsFolders := list -}}
 {{- range $model := .models -}}
 {{- $of := dict "root" $.root "model" $model -}}
 {{- $for := eq (len $.models) 1 | ternary "" (print (include "draftlane.servedName" $model) "=") -}}
@@ -34,6 +37,15 @@
 {{- with ($model.candidate).share -}}
 {{- $shares = toJson . | print $for | append $shares -}}
 {{- end -}}
+{{- range $name, $path := ($model.adapters).modules -}}
+{{- $modules = print $name "=" $path | append $modules -}}
+{{- end -}}
+{{- with ($model.adapters).mountPath -}}
+{{- $adapterFolders = append $adapterFolders . -}}
+{{- end -}}
+{{- with $model.newWeights -}}
+{{- $weightsFolders = append $weightsFolders .mountPath -}}
+{{- end -}}
 {{- end -}}
 host: 0.0.0.0
 port: 8000
@@ -44,6 +56,9 @@ target: {{ $isPooled | ternary "localhost:50051" (join " " $targets) | toJson }}
 {{ eq (len .models) 1 | ternary "drafter" "model-drafter" }}: {{ join " " $drafters | toJson }}
 candidate: {{ join " " $candidates | toJson }}
 candidate-share: {{ join " " $shares | toJson }}
+lora-modules: {{ join " " $modules | toJson }}
+lora-dir: {{ join " " $adapterFolders | toJson }}
+weights-dir: {{ join " " $weightsFolders | toJson }}
 {{- include "draftlane.keyFiles" .root }}
 {{- if .root.Values.mtls.enabled }}
 {{ include "draftlane.tlsFlags" "/gateway-tls" }}
@@ -70,6 +85,9 @@ env:
     valueFrom:
       secretKeyRef: {name: {{ quote $keys.secret }}, key: {{ quote $entry }}, optional: true}
   {{- end }}
+  {{- end }}
+  {{- if get $flags "lora-modules" }}
+  {{- include "draftlane.hubToken" .root | nindent 2 }}
   {{- end }}
   {{- range $settings.env }}
   - {{ toJson . }}
@@ -103,17 +121,28 @@ volumeMounts:
   {{- if .root.Values.mtls.enabled }}
   - {name: gateway-tls, mountPath: /gateway-tls, readOnly: true}
   {{- end }}
+  {{- range $index, $model := .models }}
+  {{- with ($model.adapters).mountPath }}
+  - {name: adapters-{{ $index }}, mountPath: {{ toJson . }}, readOnly: true}
+  {{- end }}
+  {{- end }}
 {{ include "draftlane.container" .root }}
 {{- end -}}
 
-{{/* Takes the root. */}}
+{{/* Takes `root`, and the `models` that it serves. */}}
 {{- define "draftlane.gatewayVolumes" -}}
-{{- if include "draftlane.keyFiles" . }}
+{{- if include "draftlane.keyFiles" .root }}
 - name: keys
-  secret: {secretName: {{ quote .Values.keys.secret }}, defaultMode: 288} # 0440
+  secret: {secretName: {{ quote .root.Values.keys.secret }}, defaultMode: 288} # 0440
 {{- end }}
-{{- if .Values.mtls.enabled }}
+{{- if .root.Values.mtls.enabled }}
 - name: gateway-tls
-  {{- include "draftlane.tlsSecret" (dict "root" . "role" "gateway") | nindent 2 }}
+  {{- include "draftlane.tlsSecret" (dict "root" .root "role" "gateway") | nindent 2 }}
+{{- end }}
+{{- range $index, $model := .models }}
+{{- with ($model.adapters).volume }}
+- name: adapters-{{ $index }}
+  {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- end }}
 {{- end -}}

@@ -52,6 +52,12 @@ disk-cache: /pages
 disk-cache-size: {{ toJson .size }}
 disk-cache-ttl: {{ toJson .ttlSeconds }}
 {{- end }}
+{{- if .model.adapters }}
+enable-lora: true
+{{- end }}
+{{- with .model.newWeights }}
+weights-dir: {{ toJson .mountPath }}
+{{- end }}
 {{- if gt $ranks 1 }}
 tensor-parallel-size: {{ $ranks }}
 {{- end }}
@@ -65,7 +71,7 @@ target-revision: {{ toJson .model.target.revision }}
 {{- end }}
 {{- end -}}
 
-{{/* Its volumes, by name. Each is mounted at its name, apart from shm. */}}
+{{/* Its volumes, by name. Each is mounted at its name, apart from shm and new-weights. */}}
 {{- define "draftlane.serviceVolumes" -}}
 {{- $settings := include "draftlane.settings" . | fromYaml -}}
 {{- $cache := .root.Values.modelCache -}}
@@ -88,6 +94,9 @@ target-weights:
 {{- with $settings.diskCache }}
 pages: {{ .volume | default (dict "emptyDir" dict) | toJson }}
 {{- end }}
+{{- with and (eq .component "target") .model.newWeights }}
+new-weights: {{ toJson .volume }}
+{{- end }}
 {{- if gt (mul $settings.gpus $settings.nodes) 1 }}
 {{- /* For NCCL. A container's own is 64 MiB. */}}
 shm: {emptyDir: {medium: Memory, sizeLimit: 8Gi}}
@@ -102,6 +111,7 @@ tls:
 {{- $settings := include "draftlane.settings" . | fromYaml -}}
 {{- $flags := mergeOverwrite (include "draftlane.serviceFlags" . | fromYaml) ($settings.flags | default dict) -}}
 {{- $isGroup := gt (int $settings.nodes) 1 -}}
+{{- $paths := dict "shm" "/dev/shm" "new-weights" (.model.newWeights).mountPath -}}
 image: {{ include "draftlane.image" (dict "root" .root "kind" $settings.device) }}
 {{- if $isGroup }}
 command:
@@ -148,8 +158,8 @@ resources: {{ toJson $settings.resources }}
 volumeMounts:
   {{- range $name, $_ := include "draftlane.serviceVolumes" . | fromYaml }}
   - name: {{ $name }}
-    mountPath: {{ eq $name "shm" | ternary "/dev/shm" (print "/" $name) }}
-    {{- if has $name (list "tls" "weights" "target-weights") }}
+    mountPath: {{ get $paths $name | default (print "/" $name) }}
+    {{- if has $name (list "tls" "weights" "target-weights" "new-weights") }}
     readOnly: true
     {{- end }}
   {{- end }}
@@ -210,7 +220,7 @@ spec:
       {{- toYaml $source | nindent 6 }}
     {{- end }}
     {{- if $hasGateway }}
-    {{- include "draftlane.gatewayVolumes" .root | indent 4 }}
+    {{- include "draftlane.gatewayVolumes" (dict "root" .root "models" (list .model)) | indent 4 }}
     {{- end }}
 {{- end -}}
 

@@ -32,7 +32,7 @@ spec:
           {{- include "draftlane.gatewayContainer" (dict "root" . "models" .Values.models) | nindent 10 }}
       volumes:
         - {name: tmp, emptyDir: {}}
-        {{- include "draftlane.gatewayVolumes" . | indent 8 }}
+        {{- include "draftlane.gatewayVolumes" (dict "root" . "models" .Values.models) | indent 8 }}
 ---
 apiVersion: v1
 kind: Service

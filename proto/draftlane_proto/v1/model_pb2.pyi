@@ -109,6 +109,8 @@ class _OutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     """The service is draining, and does not hold this lane. Take it to another."""
     OUTCOME_GRAMMAR_MISSING: _Outcome.ValueType  # 6
     """Only from a target. Put the lane's grammar, and send the entry again."""
+    OUTCOME_ADAPTER_MISSING: _Outcome.ValueType  # 7
+    """Only from a target. Put the lane's adapter, and send the entry again. The lane keeps what it held."""
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper): ...
 
@@ -124,6 +126,8 @@ OUTCOME_DRAINING: Outcome.ValueType  # 5
 """The service is draining, and does not hold this lane. Take it to another."""
 OUTCOME_GRAMMAR_MISSING: Outcome.ValueType  # 6
 """Only from a target. Put the lane's grammar, and send the entry again."""
+OUTCOME_ADAPTER_MISSING: Outcome.ValueType  # 7
+"""Only from a target. Put the lane's adapter, and send the entry again. The lane keeps what it held."""
 global___Outcome = Outcome
 
 @typing.final
@@ -256,6 +260,10 @@ class InfoResponse(google.protobuf.message.Message):
     MAX_PASS_ROWS_FIELD_NUMBER: builtins.int
     HAS_STATES_FIELD_NUMBER: builtins.int
     TIER_PAGES_FIELD_NUMBER: builtins.int
+    ADAPTER_BYTES_FIELD_NUMBER: builtins.int
+    PROCESSES_LOGPROBS_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    FIRST_NUMERICS_ID_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     instance_id: builtins.str
     """Changes at every restart."""
@@ -280,13 +288,15 @@ class InfoResponse(google.protobuf.message.Message):
     free_pages: builtins.int
     """Those that no lane holds, though they may still have a prefix in them."""
     numerics_id: builtins.str
-    """Targets only. Names all that decides a reply: weights, dtypes, kernels, noise, tokenizer and chat template."""
+    """Targets only. Names all that decides a reply: weights, dtypes, kernels, noise, tokenizer and chat template.
+    It is empty after an update that failed half-way, and the target then serves no lane until another succeeds.
+    """
     hardware: builtins.str
     """For people: the GPU, or the processor, instruction set and threads."""
     inexact: builtins.bool
     """Targets only. It failed its check of row invariance, so drafting and batching may change tokens."""
     draining: builtins.bool
-    """It is about to exit: it takes no new lane, and still serves those that it holds."""
+    """It is about to exit, or to take new weights: it takes no new lane, and still serves those that it holds."""
     stalled: builtins.bool
     """A call has held the model for too long, or the device has failed."""
     shares_prefixes: builtins.bool
@@ -344,6 +354,12 @@ class InfoResponse(google.protobuf.message.Message):
     """
     tier_pages: builtins.int
     """Targets only. How many more pages it can keep in host memory and on disk. With any, it implements Restore."""
+    adapter_bytes: builtins.int
+    """Targets only. The memory that it has for adapters. With any, it implements PutAdapter."""
+    processes_logprobs: builtins.bool
+    """Targets only. It understands `processed_logprobs` in Sampling."""
+    first_numerics_id: builtins.str
+    """Targets only. The numerics id that it started with. Its costs stay as they were under that."""
     @property
     def share(self) -> global___Share:
         """If the request had a demand."""
@@ -355,6 +371,10 @@ class InfoResponse(google.protobuf.message.Message):
     @property
     def fusion_digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Targets only. The fusions that it has now."""
+
+    @property
+    def weights(self) -> global___WeightsVersion:
+        """Targets only. The update that gave it its weights, unless it has those that it started with."""
 
     def __init__(
         self,
@@ -401,11 +421,41 @@ class InfoResponse(google.protobuf.message.Message):
         max_pass_rows: builtins.int = ...,
         has_states: builtins.bool = ...,
         tier_pages: builtins.int = ...,
+        adapter_bytes: builtins.int = ...,
+        processes_logprobs: builtins.bool = ...,
+        weights: global___WeightsVersion | None = ...,
+        first_numerics_id: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["fusion", b"fusion", "share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "free_pages", b"free_pages", "fusion", b"fusion", "fusion_digests", b"fusion_digests", "grammar_engine", b"grammar_engine", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "has_states", b"has_states", "hidden_size", b"hidden_size", "inexact", b"inexact", "instance_id", b"instance_id", "lane_window_pages", b"lane_window_pages", "learns", b"learns", "max_context", b"max_context", "max_depth", b"max_depth", "max_pass_rows", b"max_pass_rows", "max_rows", b"max_rows", "max_taps", b"max_taps", "model", b"model", "num_layers", b"num_layers", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "quantization", b"quantization", "revision", b"revision", "role", b"role", "runs_ahead", b"runs_ahead", "scores_prompts", b"scores_prompts", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tier_pages", b"tier_pages", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size", "window_pages", b"window_pages"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["fusion", b"fusion", "share", b"share", "weights", b"weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter_bytes", b"adapter_bytes", "any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "first_numerics_id", b"first_numerics_id", "free_pages", b"free_pages", "fusion", b"fusion", "fusion_digests", b"fusion_digests", "grammar_engine", b"grammar_engine", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "has_states", b"has_states", "hidden_size", b"hidden_size", "inexact", b"inexact", "instance_id", b"instance_id", "lane_window_pages", b"lane_window_pages", "learns", b"learns", "max_context", b"max_context", "max_depth", b"max_depth", "max_pass_rows", b"max_pass_rows", "max_rows", b"max_rows", "max_taps", b"max_taps", "model", b"model", "num_layers", b"num_layers", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "processes_logprobs", b"processes_logprobs", "quantization", b"quantization", "revision", b"revision", "role", b"role", "runs_ahead", b"runs_ahead", "scores_prompts", b"scores_prompts", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tier_pages", b"tier_pages", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size", "weights", b"weights", "window_pages", b"window_pages"]) -> None: ...
 
 global___InfoResponse = InfoResponse
+
+@typing.final
+class WeightsVersion(google.protobuf.message.Message):
+    """One update of a model's weights."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SERIAL_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    serial: builtins.int
+    """Later updates have higher ones."""
+    folder: builtins.str
+    """Of the checkpoint, as the target sees it."""
+    digest: builtins.str
+    """Names the checkpoint's tensors by their bytes."""
+    def __init__(
+        self,
+        *,
+        serial: builtins.int = ...,
+        folder: builtins.str = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "folder", b"folder", "serial", b"serial"]) -> None: ...
+
+global___WeightsVersion = WeightsVersion
 
 @typing.final
 class Grammar(google.protobuf.message.Message):
@@ -726,6 +776,7 @@ class Sampling(google.protobuf.message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
     MIN_TOKENS_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     top_k: builtins.int
     """0 keeps every token."""
@@ -740,6 +791,8 @@ class Sampling(google.protobuf.message.Message):
     min_tokens: builtins.int
     logprobs: builtins.int
     """If present, the target returns log-probabilities, with this many alternatives."""
+    processed_logprobs: builtins.bool
+    """Those are then of the distribution that the token was drawn from, after every setting above."""
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]: ...
     def __init__(
@@ -756,9 +809,10 @@ class Sampling(google.protobuf.message.Message):
         frequency_penalty: builtins.float = ...,
         min_tokens: builtins.int = ...,
         logprobs: builtins.int | None = ...,
+        processed_logprobs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "logprobs", b"logprobs", "repetition_penalty", b"repetition_penalty", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "processed_logprobs", b"processed_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
@@ -786,6 +840,7 @@ class LaneEntry(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
     GRAMMAR_DIGEST_FIELD_NUMBER: builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: builtins.int
     key: builtins.str
     """At most 128 characters, and never used again once released."""
     sequence: builtins.int
@@ -805,6 +860,10 @@ class LaneEntry(google.protobuf.message.Message):
     """Optional, for spans: that request's W3C trace context."""
     grammar_digest: builtins.str
     """Of the grammar that the tokens from `prompt_length` on must match, if any. A drafter may ignore it."""
+    adapter_digest: builtins.str
+    """Of the adapter that the target computes the lane with, if any. Only for a target with `adapter_bytes`, which shares
+    no page between two adapters. A drafter may ignore it.
+    """
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """At least one."""
@@ -832,9 +891,10 @@ class LaneEntry(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         traceparent: builtins.str = ...,
         grammar_digest: builtins.str = ...,
+        adapter_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "earlier_tokens", b"earlier_tokens", "grammar_digest", b"grammar_digest", "history_hash", b"history_hash", "key", b"key", "position", b"position", "prompt_length", b"prompt_length", "request_id", b"request_id", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_digest", b"adapter_digest", "cache_salt", b"cache_salt", "earlier_tokens", b"earlier_tokens", "grammar_digest", b"grammar_digest", "history_hash", b"history_hash", "key", b"key", "position", b"position", "prompt_length", b"prompt_length", "request_id", b"request_id", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens", "traceparent", b"traceparent"]) -> None: ...
 
 global___LaneEntry = LaneEntry
 

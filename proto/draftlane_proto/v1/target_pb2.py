@@ -25,45 +25,57 @@ _sym_db = _symbol_database.Default()
 from draftlane_proto.v1 import model_pb2 as draftlane__proto_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64raftlane_proto/v1/target.proto\x12\x0c\x64raftlane.v1\x1a\x1e\x64raftlane_proto/v1/model.proto\"I\n\x0eRestoreRequest\x12\x13\n\x0bnumerics_id\x18\x01 \x01(\t\x12\x12\n\ncache_salt\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x03(\r\"&\n\x0fRestoreResponse\x12\x13\n\x0bheld_length\x18\x01 \x01(\r\"%\n\x13TakeFeaturesRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x06\"@\n\x14TakeFeaturesResponse\x12(\n\x08\x66\x65\x61tures\x18\x01 \x03(\x0b\x32\x16.draftlane.v1.Features\"I\n\x10PutFusionRequest\x12$\n\x06\x66usion\x18\x01 \x01(\x0b\x32\x14.draftlane.v1.Fusion\x12\x0f\n\x07weights\x18\x02 \x01(\x0c\"\x13\n\x11PutFusionResponse\"\x93\x01\n\x0bStepRequest\x12\x13\n\x0bnumerics_id\x18\x01 \x01(\t\x12%\n\x07windows\x18\x02 \x03(\x0b\x32\x14.draftlane.v1.Window\x12$\n\x06\x64\x65mand\x18\x03 \x01(\x0b\x32\x14.draftlane.v1.Demand\x12\x11\n\trun_ahead\x18\x04 \x01(\r\x12\x0f\n\x07leaving\x18\x05 \x03(\t\"\xc3\x02\n\x06Window\x12%\n\x04lane\x18\x01 \x01(\x0b\x32\x17.draftlane.v1.LaneEntry\x12\x0e\n\x06sample\x18\x02 \x01(\x08\x12\x0e\n\x06\x64rafts\x18\x03 \x03(\r\x12\x1b\n\x13want_logits_digests\x18\x04 \x01(\x08\x12\"\n\x06leaves\x18\x05 \x03(\x0b\x32\x12.draftlane.v1.Leaf\x12\x12\n\nmax_length\x18\x06 \x01(\r\x12\x14\n\x0cstops_at_eos\x18\x07 \x01(\x08\x12\x15\n\rfusion_digest\x18\x08 \x01(\t\x12*\n\trecompute\x18\t \x01(\x0b\x32\x17.draftlane.v1.Positions\x12\x0e\n\x06scored\x18\n \x03(\r\x12\x1b\n\x13scored_alternatives\x18\x0b \x01(\r\x12\x17\n\x0f\x64\x65\x66\x65rs_features\x18\x0c \x01(\x08\"\'\n\x04Leaf\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\r\"\xce\x01\n\x0cStepResponse\x12\'\n\x08verdicts\x18\x01 \x03(\x0b\x32\x15.draftlane.v1.Verdict\x12(\n\x06report\x18\x02 \x01(\x0b\x32\x18.draftlane.v1.CallReport\x12\"\n\x05share\x18\x03 \x01(\x0b\x32\x13.draftlane.v1.Share\x12\x10\n\x08\x61nswered\x18\x04 \x01(\r\x12$\n\x05\x61head\x18\x05 \x03(\x0b\x32\x15.draftlane.v1.Verdict\x12\x0f\n\x07running\x18\x06 \x01(\x08\"\xba\x02\n\x07Verdict\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.draftlane.v1.LaneStatus\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.draftlane.v1.Logprobs\x12\x16\n\x0elogits_digests\x18\x04 \x03(\x0c\x12\x10\n\x08lane_key\x18\x05 \x01(\t\x12\x10\n\x08position\x18\x06 \x01(\r\x12(\n\x08\x66\x65\x61tures\x18\x07 \x03(\x0b\x32\x16.draftlane.v1.Features\x12\x14\n\x0clacks_fusion\x18\x08 \x01(\x08\x12\x0e\n\x06\x66orced\x18\t \x03(\r\x12&\n\x06scores\x18\n \x03(\x0b\x32\x16.draftlane.v1.Logprobs\x12\x17\n\x0f\x66\x65\x61tures_ticket\x18\x0b \x01(\x06\"E\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"r\n\x0cScoreRequest\x12\x13\n\x0bnumerics_id\x18\x01 \x01(\t\x12%\n\x04lane\x18\x02 \x01(\x0b\x32\x17.draftlane.v1.LaneEntry\x12&\n\x08\x62ranches\x18\x03 \x03(\x0b\x32\x14.draftlane.v1.Branch\"(\n\x06\x42ranch\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0e\n\x06scored\x18\x02 \x01(\r\"\x8e\x01\n\rScoreResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.draftlane.v1.LaneStatus\x12)\n\x06scores\x18\x02 \x03(\x0b\x32\x19.draftlane.v1.BranchScore\x12(\n\x06report\x18\x03 \x01(\x0b\x32\x18.draftlane.v1.CallReport\"\x1f\n\x0b\x42ranchScore\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x32\xc8\x03\n\rTargetService\x12=\n\x04Step\x12\x19.draftlane.v1.StepRequest\x1a\x1a.draftlane.v1.StepResponse\x12G\n\nStepStream\x12\x19.draftlane.v1.StepRequest\x1a\x1a.draftlane.v1.StepResponse(\x01\x30\x01\x12@\n\x05Score\x12\x1a.draftlane.v1.ScoreRequest\x1a\x1b.draftlane.v1.ScoreResponse\x12N\n\tPutFusion\x12\x1e.draftlane.v1.PutFusionRequest\x1a\x1f.draftlane.v1.PutFusionResponse(\x01\x12U\n\x0cTakeFeatures\x12!.draftlane.v1.TakeFeaturesRequest\x1a\".draftlane.v1.TakeFeaturesResponse\x12\x46\n\x07Restore\x12\x1c.draftlane.v1.RestoreRequest\x1a\x1d.draftlane.v1.RestoreResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64raftlane_proto/v1/target.proto\x12\x0c\x64raftlane.v1\x1a\x1e\x64raftlane_proto/v1/model.proto\"X\n\x11PutAdapterRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\x0c\x12\x12\n\nonly_check\x18\x03 \x01(\x08\x12\x0f\n\x07weights\x18\x04 \x01(\x0c\"\x14\n\x12PutAdapterResponse\"E\n\x14UpdateWeightsRequest\x12-\n\x07version\x18\x01 \x01(\x0b\x32\x1c.draftlane.v1.WeightsVersion\"\x17\n\x15UpdateWeightsResponse\"\x19\n\x17ResetPrefixCacheRequest\"\x1a\n\x18ResetPrefixCacheResponse\"a\n\x0eRestoreRequest\x12\x13\n\x0bnumerics_id\x18\x01 \x01(\t\x12\x12\n\ncache_salt\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x04 \x01(\t\"&\n\x0fRestoreResponse\x12\x13\n\x0bheld_length\x18\x01 \x01(\r\"%\n\x13TakeFeaturesRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x06\"@\n\x14TakeFeaturesResponse\x12(\n\x08\x66\x65\x61tures\x18\x01 \x03(\x0b\x32\x16.draftlane.v1.Features\"I\n\x10PutFusionRequest\x12$\n\x06\x66usion\x18\x01 \x01(\x0b\x32\x14.draftlane.v1.Fusion\x12\x0f\n\x07weights\x18\x02 \x01(\x0c\"\x13\n\x11PutFusionResponse\"\x93\x01\n\x0bStepRequest\x12\x13\n\x0bnumerics_id\x18\x01 \x01(\t\x12%\n\x07windows\x18\x02 \x03(\x0b\x32\x14.draftlane.v1.Window\x12$\n\x06\x64\x65mand\x18\x03 \x01(\x0b\x32\x14.draftlane.v1.Demand\x12\x11\n\trun_ahead\x18\x04 \x01(\r\x12\x0f\n\x07leaving\x18\x05 \x03(\t\"\xc3\x02\n\x06Window\x12%\n\x04lane\x18\x01 \x01(\x0b\x32\x17.draftlane.v1.LaneEntry\x12\x0e\n\x06sample\x18\x02 \x01(\x08\x12\x0e\n\x06\x64rafts\x18\x03 \x03(\r\x12\x1b\n\x13want_logits_digests\x18\x04 \x01(\x08\x12\"\n\x06leaves\x18\x05 \x03(\x0b\x32\x12.draftlane.v1.Leaf\x12\x12\n\nmax_length\x18\x06 \x01(\r\x12\x14\n\x0cstops_at_eos\x18\x07 \x01(\x08\x12\x15\n\rfusion_digest\x18\x08 \x01(\t\x12*\n\trecompute\x18\t \x01(\x0b\x32\x17.draftlane.v1.Positions\x12\x0e\n\x06scored\x18\n \x03(\r\x12\x1b\n\x13scored_alternatives\x18\x0b \x01(\r\x12\x17\n\x0f\x64\x65\x66\x65rs_features\x18\x0c \x01(\x08\"\'\n\x04Leaf\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\r\"\xce\x01\n\x0cStepResponse\x12\'\n\x08verdicts\x18\x01 \x03(\x0b\x32\x15.draftlane.v1.Verdict\x12(\n\x06report\x18\x02 \x01(\x0b\x32\x18.draftlane.v1.CallReport\x12\"\n\x05share\x18\x03 \x01(\x0b\x32\x13.draftlane.v1.Share\x12\x10\n\x08\x61nswered\x18\x04 \x01(\r\x12$\n\x05\x61head\x18\x05 \x03(\x0b\x32\x15.draftlane.v1.Verdict\x12\x0f\n\x07running\x18\x06 \x01(\x08\"\xba\x02\n\x07Verdict\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.draftlane.v1.LaneStatus\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.draftlane.v1.Logprobs\x12\x16\n\x0elogits_digests\x18\x04 \x03(\x0c\x12\x10\n\x08lane_key\x18\x05 \x01(\t\x12\x10\n\x08position\x18\x06 \x01(\r\x12(\n\x08\x66\x65\x61tures\x18\x07 \x03(\x0b\x32\x16.draftlane.v1.Features\x12\x14\n\x0clacks_fusion\x18\x08 \x01(\x08\x12\x0e\n\x06\x66orced\x18\t \x03(\r\x12&\n\x06scores\x18\n \x03(\x0b\x32\x16.draftlane.v1.Logprobs\x12\x17\n\x0f\x66\x65\x61tures_ticket\x18\x0b \x01(\x06\"E\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"r\n\x0cScoreRequest\x12\x13\n\x0bnumerics_id\x18\x01 \x01(\t\x12%\n\x04lane\x18\x02 \x01(\x0b\x32\x17.draftlane.v1.LaneEntry\x12&\n\x08\x62ranches\x18\x03 \x03(\x0b\x32\x14.draftlane.v1.Branch\"(\n\x06\x42ranch\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0e\n\x06scored\x18\x02 \x01(\r\"\x8e\x01\n\rScoreResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.draftlane.v1.LaneStatus\x12)\n\x06scores\x18\x02 \x03(\x0b\x32\x19.draftlane.v1.BranchScore\x12(\n\x06report\x18\x03 \x01(\x0b\x32\x18.draftlane.v1.CallReport\"\x1f\n\x0b\x42ranchScore\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x32\xd8\x05\n\rTargetService\x12=\n\x04Step\x12\x19.draftlane.v1.StepRequest\x1a\x1a.draftlane.v1.StepResponse\x12G\n\nStepStream\x12\x19.draftlane.v1.StepRequest\x1a\x1a.draftlane.v1.StepResponse(\x01\x30\x01\x12@\n\x05Score\x12\x1a.draftlane.v1.ScoreRequest\x1a\x1b.draftlane.v1.ScoreResponse\x12N\n\tPutFusion\x12\x1e.draftlane.v1.PutFusionRequest\x1a\x1f.draftlane.v1.PutFusionResponse(\x01\x12U\n\x0cTakeFeatures\x12!.draftlane.v1.TakeFeaturesRequest\x1a\".draftlane.v1.TakeFeaturesResponse\x12\x46\n\x07Restore\x12\x1c.draftlane.v1.RestoreRequest\x1a\x1d.draftlane.v1.RestoreResponse\x12Q\n\nPutAdapter\x12\x1f.draftlane.v1.PutAdapterRequest\x1a .draftlane.v1.PutAdapterResponse(\x01\x12X\n\rUpdateWeights\x12\".draftlane.v1.UpdateWeightsRequest\x1a#.draftlane.v1.UpdateWeightsResponse\x12\x61\n\x10ResetPrefixCache\x12%.draftlane.v1.ResetPrefixCacheRequest\x1a&.draftlane.v1.ResetPrefixCacheResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftlane_proto.v1.target_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RESTOREREQUEST']._serialized_start=81
-  _globals['_RESTOREREQUEST']._serialized_end=154
-  _globals['_RESTORERESPONSE']._serialized_start=156
-  _globals['_RESTORERESPONSE']._serialized_end=194
-  _globals['_TAKEFEATURESREQUEST']._serialized_start=196
-  _globals['_TAKEFEATURESREQUEST']._serialized_end=233
-  _globals['_TAKEFEATURESRESPONSE']._serialized_start=235
-  _globals['_TAKEFEATURESRESPONSE']._serialized_end=299
-  _globals['_PUTFUSIONREQUEST']._serialized_start=301
-  _globals['_PUTFUSIONREQUEST']._serialized_end=374
-  _globals['_PUTFUSIONRESPONSE']._serialized_start=376
-  _globals['_PUTFUSIONRESPONSE']._serialized_end=395
-  _globals['_STEPREQUEST']._serialized_start=398
-  _globals['_STEPREQUEST']._serialized_end=545
-  _globals['_WINDOW']._serialized_start=548
-  _globals['_WINDOW']._serialized_end=871
-  _globals['_LEAF']._serialized_start=873
-  _globals['_LEAF']._serialized_end=912
-  _globals['_STEPRESPONSE']._serialized_start=915
-  _globals['_STEPRESPONSE']._serialized_end=1121
-  _globals['_VERDICT']._serialized_start=1124
-  _globals['_VERDICT']._serialized_end=1438
-  _globals['_LOGPROBS']._serialized_start=1440
-  _globals['_LOGPROBS']._serialized_end=1509
-  _globals['_SCOREREQUEST']._serialized_start=1511
-  _globals['_SCOREREQUEST']._serialized_end=1625
-  _globals['_BRANCH']._serialized_start=1627
-  _globals['_BRANCH']._serialized_end=1667
-  _globals['_SCORERESPONSE']._serialized_start=1670
-  _globals['_SCORERESPONSE']._serialized_end=1812
-  _globals['_BRANCHSCORE']._serialized_start=1814
-  _globals['_BRANCHSCORE']._serialized_end=1845
-  _globals['_TARGETSERVICE']._serialized_start=1848
-  _globals['_TARGETSERVICE']._serialized_end=2304
+  _globals['_PUTADAPTERREQUEST']._serialized_start=81
+  _globals['_PUTADAPTERREQUEST']._serialized_end=169
+  _globals['_PUTADAPTERRESPONSE']._serialized_start=171
+  _globals['_PUTADAPTERRESPONSE']._serialized_end=191
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=193
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=262
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=264
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=287
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_start=289
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=314
+  _globals['_RESETPREFIXCACHERESPONSE']._serialized_start=316
+  _globals['_RESETPREFIXCACHERESPONSE']._serialized_end=342
+  _globals['_RESTOREREQUEST']._serialized_start=344
+  _globals['_RESTOREREQUEST']._serialized_end=441
+  _globals['_RESTORERESPONSE']._serialized_start=443
+  _globals['_RESTORERESPONSE']._serialized_end=481
+  _globals['_TAKEFEATURESREQUEST']._serialized_start=483
+  _globals['_TAKEFEATURESREQUEST']._serialized_end=520
+  _globals['_TAKEFEATURESRESPONSE']._serialized_start=522
+  _globals['_TAKEFEATURESRESPONSE']._serialized_end=586
+  _globals['_PUTFUSIONREQUEST']._serialized_start=588
+  _globals['_PUTFUSIONREQUEST']._serialized_end=661
+  _globals['_PUTFUSIONRESPONSE']._serialized_start=663
+  _globals['_PUTFUSIONRESPONSE']._serialized_end=682
+  _globals['_STEPREQUEST']._serialized_start=685
+  _globals['_STEPREQUEST']._serialized_end=832
+  _globals['_WINDOW']._serialized_start=835
+  _globals['_WINDOW']._serialized_end=1158
+  _globals['_LEAF']._serialized_start=1160
+  _globals['_LEAF']._serialized_end=1199
+  _globals['_STEPRESPONSE']._serialized_start=1202
+  _globals['_STEPRESPONSE']._serialized_end=1408
+  _globals['_VERDICT']._serialized_start=1411
+  _globals['_VERDICT']._serialized_end=1725
+  _globals['_LOGPROBS']._serialized_start=1727
+  _globals['_LOGPROBS']._serialized_end=1796
+  _globals['_SCOREREQUEST']._serialized_start=1798
+  _globals['_SCOREREQUEST']._serialized_end=1912
+  _globals['_BRANCH']._serialized_start=1914
+  _globals['_BRANCH']._serialized_end=1954
+  _globals['_SCORERESPONSE']._serialized_start=1957
+  _globals['_SCORERESPONSE']._serialized_end=2099
+  _globals['_BRANCHSCORE']._serialized_start=2101
+  _globals['_BRANCHSCORE']._serialized_end=2132
+  _globals['_TARGETSERVICE']._serialized_start=2135
+  _globals['_TARGETSERVICE']._serialized_end=2863
 # @@protoc_insertion_point(module_scope)

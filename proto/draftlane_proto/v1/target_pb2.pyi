@@ -14,14 +14,106 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class PutAdapterRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    CONFIG_FIELD_NUMBER: builtins.int
+    ONLY_CHECK_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    """The first three come in the first message.
+    SHA-256, in hex, of the length of `config` as 8 little-endian bytes, then `config`, and then the weights.
+    """
+    config: builtins.bytes
+    """peft's `adapter_config.json`. At most 1 MiB."""
+    only_check: builtins.bool
+    """The target only says whether it could serve the adapter, and keeps nothing."""
+    weights: builtins.bytes
+    """The next piece of peft's `adapter_model.safetensors`. At most 4 GiB in all."""
+    def __init__(
+        self,
+        *,
+        digest: builtins.str = ...,
+        config: builtins.bytes = ...,
+        only_check: builtins.bool = ...,
+        weights: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "digest", b"digest", "only_check", b"only_check", "weights", b"weights"]) -> None: ...
+
+global___PutAdapterRequest = PutAdapterRequest
+
+@typing.final
+class PutAdapterResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PutAdapterResponse = PutAdapterResponse
+
+@typing.final
+class UpdateWeightsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    @property
+    def version(self) -> draftlane_proto.v1.model_pb2.WeightsVersion:
+        """If it has a digest, the checkpoint must match that."""
+
+    def __init__(
+        self,
+        *,
+        version: draftlane_proto.v1.model_pb2.WeightsVersion | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["version", b"version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+
+global___UpdateWeightsRequest = UpdateWeightsRequest
+
+@typing.final
+class UpdateWeightsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___UpdateWeightsResponse = UpdateWeightsResponse
+
+@typing.final
+class ResetPrefixCacheRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ResetPrefixCacheRequest = ResetPrefixCacheRequest
+
+@typing.final
+class ResetPrefixCacheResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ResetPrefixCacheResponse = ResetPrefixCacheResponse
+
+@typing.final
 class RestoreRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NUMERICS_ID_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: builtins.int
     numerics_id: builtins.str
     cache_salt: builtins.bytes
+    adapter_digest: builtins.str
+    """As in LaneEntry. The target need not have the adapter."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """From the start of the text."""
@@ -32,8 +124,9 @@ class RestoreRequest(google.protobuf.message.Message):
         numerics_id: builtins.str = ...,
         cache_salt: builtins.bytes = ...,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        adapter_digest: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "numerics_id", b"numerics_id", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_digest", b"adapter_digest", "cache_salt", b"cache_salt", "numerics_id", b"numerics_id", "tokens", b"tokens"]) -> None: ...
 
 global___RestoreRequest = RestoreRequest
 
@@ -362,7 +455,9 @@ global___Verdict = Verdict
 
 @typing.final
 class Logprobs(google.protobuf.message.Message):
-    """The model's own distribution, before any bias, penalty, temperature or filter."""
+    """The model's own distribution, before any bias, penalty, temperature or filter, unless the lane has
+    `processed_logprobs`. Scores are always the model's own.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

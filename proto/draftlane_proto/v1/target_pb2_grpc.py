@@ -64,6 +64,21 @@ class TargetServiceStub(object):
                 request_serializer=draftlane__proto_dot_v1_dot_target__pb2.RestoreRequest.SerializeToString,
                 response_deserializer=draftlane__proto_dot_v1_dot_target__pb2.RestoreResponse.FromString,
                 _registered_method=True)
+        self.PutAdapter = channel.stream_unary(
+                '/draftlane.v1.TargetService/PutAdapter',
+                request_serializer=draftlane__proto_dot_v1_dot_target__pb2.PutAdapterRequest.SerializeToString,
+                response_deserializer=draftlane__proto_dot_v1_dot_target__pb2.PutAdapterResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/draftlane.v1.TargetService/UpdateWeights',
+                request_serializer=draftlane__proto_dot_v1_dot_target__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=draftlane__proto_dot_v1_dot_target__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/draftlane.v1.TargetService/ResetPrefixCache',
+                request_serializer=draftlane__proto_dot_v1_dot_target__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=draftlane__proto_dot_v1_dot_target__pb2.ResetPrefixCacheResponse.FromString,
+                _registered_method=True)
 
 
 class TargetServiceServicer(object):
@@ -127,6 +142,31 @@ class TargetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutAdapter(self, request_iterator, context):
+        """Gives the target a LoRA adapter, while its passes go on. If lanes are using all its memory for adapters, the call
+        waits until some have ended. The target may drop any adapter, and may answer before it has all the pieces.
+        INVALID_ARGUMENT: it is damaged, is for another model, is of a kind that is not served, or is too large.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request, context):
+        """Drains the target, writes a checkpoint over its weights, and empties its cache. It then has a new numerics id.
+        It does nothing if the target has that version already, or a later one.
+        INVALID_ARGUMENT: the folder is not allowed, or the checkpoint does not fit the model. Then nothing has changed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetPrefixCache(self, request, context):
+        """Forgets every page that no lane holds, on the device and in host memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TargetServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -159,6 +199,21 @@ def add_TargetServiceServicer_to_server(servicer, server):
                     servicer.Restore,
                     request_deserializer=draftlane__proto_dot_v1_dot_target__pb2.RestoreRequest.FromString,
                     response_serializer=draftlane__proto_dot_v1_dot_target__pb2.RestoreResponse.SerializeToString,
+            ),
+            'PutAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutAdapter,
+                    request_deserializer=draftlane__proto_dot_v1_dot_target__pb2.PutAdapterRequest.FromString,
+                    response_serializer=draftlane__proto_dot_v1_dot_target__pb2.PutAdapterResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=draftlane__proto_dot_v1_dot_target__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=draftlane__proto_dot_v1_dot_target__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=draftlane__proto_dot_v1_dot_target__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=draftlane__proto_dot_v1_dot_target__pb2.ResetPrefixCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -323,6 +378,87 @@ class TargetService(object):
             '/draftlane.v1.TargetService/Restore',
             draftlane__proto_dot_v1_dot_target__pb2.RestoreRequest.SerializeToString,
             draftlane__proto_dot_v1_dot_target__pb2.RestoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/draftlane.v1.TargetService/PutAdapter',
+            draftlane__proto_dot_v1_dot_target__pb2.PutAdapterRequest.SerializeToString,
+            draftlane__proto_dot_v1_dot_target__pb2.PutAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftlane.v1.TargetService/UpdateWeights',
+            draftlane__proto_dot_v1_dot_target__pb2.UpdateWeightsRequest.SerializeToString,
+            draftlane__proto_dot_v1_dot_target__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftlane.v1.TargetService/ResetPrefixCache',
+            draftlane__proto_dot_v1_dot_target__pb2.ResetPrefixCacheRequest.SerializeToString,
+            draftlane__proto_dot_v1_dot_target__pb2.ResetPrefixCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

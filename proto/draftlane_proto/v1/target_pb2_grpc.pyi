@@ -77,6 +77,30 @@ class TargetServiceStub:
     FAILED_PRECONDITION: another numerics id. RESOURCE_EXHAUSTED: too many such calls at once.
     """
 
+    PutAdapter: grpc.StreamUnaryMultiCallable[
+        draftlane_proto.v1.target_pb2.PutAdapterRequest,
+        draftlane_proto.v1.target_pb2.PutAdapterResponse,
+    ]
+    """Gives the target a LoRA adapter, while its passes go on. If lanes are using all its memory for adapters, the call
+    waits until some have ended. The target may drop any adapter, and may answer before it has all the pieces.
+    INVALID_ARGUMENT: it is damaged, is for another model, is of a kind that is not served, or is too large.
+    """
+
+    UpdateWeights: grpc.UnaryUnaryMultiCallable[
+        draftlane_proto.v1.target_pb2.UpdateWeightsRequest,
+        draftlane_proto.v1.target_pb2.UpdateWeightsResponse,
+    ]
+    """Drains the target, writes a checkpoint over its weights, and empties its cache. It then has a new numerics id.
+    It does nothing if the target has that version already, or a later one.
+    INVALID_ARGUMENT: the folder is not allowed, or the checkpoint does not fit the model. Then nothing has changed.
+    """
+
+    ResetPrefixCache: grpc.UnaryUnaryMultiCallable[
+        draftlane_proto.v1.target_pb2.ResetPrefixCacheRequest,
+        draftlane_proto.v1.target_pb2.ResetPrefixCacheResponse,
+    ]
+    """Forgets every page that no lane holds, on the device and in host memory."""
+
 class TargetServiceAsyncStub:
     Step: grpc.aio.UnaryUnaryMultiCallable[
         draftlane_proto.v1.target_pb2.StepRequest,
@@ -135,6 +159,30 @@ class TargetServiceAsyncStub:
     during the call, and are then kept as any shared prefix is. So the caller should have room for the text's lane.
     FAILED_PRECONDITION: another numerics id. RESOURCE_EXHAUSTED: too many such calls at once.
     """
+
+    PutAdapter: grpc.aio.StreamUnaryMultiCallable[
+        draftlane_proto.v1.target_pb2.PutAdapterRequest,
+        draftlane_proto.v1.target_pb2.PutAdapterResponse,
+    ]
+    """Gives the target a LoRA adapter, while its passes go on. If lanes are using all its memory for adapters, the call
+    waits until some have ended. The target may drop any adapter, and may answer before it has all the pieces.
+    INVALID_ARGUMENT: it is damaged, is for another model, is of a kind that is not served, or is too large.
+    """
+
+    UpdateWeights: grpc.aio.UnaryUnaryMultiCallable[
+        draftlane_proto.v1.target_pb2.UpdateWeightsRequest,
+        draftlane_proto.v1.target_pb2.UpdateWeightsResponse,
+    ]
+    """Drains the target, writes a checkpoint over its weights, and empties its cache. It then has a new numerics id.
+    It does nothing if the target has that version already, or a later one.
+    INVALID_ARGUMENT: the folder is not allowed, or the checkpoint does not fit the model. Then nothing has changed.
+    """
+
+    ResetPrefixCache: grpc.aio.UnaryUnaryMultiCallable[
+        draftlane_proto.v1.target_pb2.ResetPrefixCacheRequest,
+        draftlane_proto.v1.target_pb2.ResetPrefixCacheResponse,
+    ]
+    """Forgets every page that no lane holds, on the device and in host memory."""
 
 class TargetServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -206,5 +254,35 @@ class TargetServiceServicer(metaclass=abc.ABCMeta):
         during the call, and are then kept as any shared prefix is. So the caller should have room for the text's lane.
         FAILED_PRECONDITION: another numerics id. RESOURCE_EXHAUSTED: too many such calls at once.
         """
+
+    @abc.abstractmethod
+    def PutAdapter(
+        self,
+        request_iterator: _MaybeAsyncIterator[draftlane_proto.v1.target_pb2.PutAdapterRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[draftlane_proto.v1.target_pb2.PutAdapterResponse, collections.abc.Awaitable[draftlane_proto.v1.target_pb2.PutAdapterResponse]]:
+        """Gives the target a LoRA adapter, while its passes go on. If lanes are using all its memory for adapters, the call
+        waits until some have ended. The target may drop any adapter, and may answer before it has all the pieces.
+        INVALID_ARGUMENT: it is damaged, is for another model, is of a kind that is not served, or is too large.
+        """
+
+    @abc.abstractmethod
+    def UpdateWeights(
+        self,
+        request: draftlane_proto.v1.target_pb2.UpdateWeightsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[draftlane_proto.v1.target_pb2.UpdateWeightsResponse, collections.abc.Awaitable[draftlane_proto.v1.target_pb2.UpdateWeightsResponse]]:
+        """Drains the target, writes a checkpoint over its weights, and empties its cache. It then has a new numerics id.
+        It does nothing if the target has that version already, or a later one.
+        INVALID_ARGUMENT: the folder is not allowed, or the checkpoint does not fit the model. Then nothing has changed.
+        """
+
+    @abc.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: draftlane_proto.v1.target_pb2.ResetPrefixCacheRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[draftlane_proto.v1.target_pb2.ResetPrefixCacheResponse, collections.abc.Awaitable[draftlane_proto.v1.target_pb2.ResetPrefixCacheResponse]]:
+        """Forgets every page that no lane holds, on the device and in host memory."""
 
 def add_TargetServiceServicer_to_server(servicer: TargetServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

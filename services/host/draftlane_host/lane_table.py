@@ -10,6 +10,7 @@ from opentelemetry.trace import NoOpTracer, Tracer
 from draftlane_host.grammars.compiled import GrammarMissingError
 from draftlane_host.grammars.matcher import Matcher
 from draftlane_host.lane_log import LaneLog
+from draftlane_proto.adapter import DIGEST_LENGTH, cache_identity
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.history import History, common_length
 from draftlane_proto.messages import Entry, Outcome, Status
@@ -35,16 +36,24 @@ class DrainingError(Exception):
     pass
 
 
-Refusal = HistoryMissingError | NoRoomError | DrainingError | GrammarMissingError | InvalidRequestError
-REFUSALS = HistoryMissingError, NoRoomError, DrainingError, GrammarMissingError, InvalidRequestError
+class AdapterMissingError(Exception):
+    pass
 
 
-def check_salt(salt: bytes) -> None:
+_MISSING = HistoryMissingError, GrammarMissingError, AdapterMissingError
+REFUSALS = *_MISSING, NoRoomError, DrainingError, InvalidRequestError
+
+
+def identity_of(salt: bytes, adapter_digest: str) -> bytes:
+    """Checks a caller's salt and adapter, and returns the identity of its cached pages."""
     if len(salt) > MAX_SALT_BYTES:
         raise InvalidRequestError(f"a cache salt must have at most {MAX_SALT_BYTES} bytes")
+    if len(adapter_digest) not in (0, DIGEST_LENGTH):
+        raise InvalidRequestError(f"an adapter's digest must have {DIGEST_LENGTH} characters")
+    return cache_identity(salt, adapter_digest)
 
 
-def status_of(refusal: Refusal) -> Status:
+def status_of(refusal: Exception) -> Status:
     match refusal:
         case HistoryMissingError():
             return Status(Outcome.HISTORY_MISSING, held_length=refusal.held_length)
@@ -54,6 +63,8 @@ def status_of(refusal: Refusal) -> Status:
             return Status(Outcome.DRAINING)
         case GrammarMissingError():
             return Status(Outcome.GRAMMAR_MISSING)
+        case AdapterMissingError():
+            return Status(Outcome.ADAPTER_MISSING)
         case _:
             return Status(Outcome.INVALID, detail=str(refusal))
 
@@ -66,7 +77,8 @@ class CachedLane:
     committed: int = 0  # how much of the history is known to be the lane's own; the rest is drafts
     sequence: int = 0
     used_at: float = 0.0
-    salt: bytes = b""
+    salt: bytes = b""  # its caller's, with the digest of any adapter: see cache_identity
+    adapter_digest: str = ""
     published: int = 0  # how many of its first pages are in the prefix cache
     cached_tokens: int = 0
     prompt_length: int = 0
@@ -94,7 +106,8 @@ class LaneTable:
         self._clock = clock
         self.prefixes = PrefixCache(pages) if share_prefixes else None
         self._on_end = on_end
-        self.draining = False
+        self.draining = False  # for good, since the service is about to exit
+        self.is_updating = False
         self.id_limit = vocabulary_size  # every token must be below this
         self.tracer: Tracer = NoOpTracer()
         self._lanes: dict[str, CachedLane] = {}
@@ -103,6 +116,18 @@ class LaneTable:
     def __len__(self) -> int:
         return len(self._lanes)
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._lanes
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it takes no new lane."""
+        return self.draining or self.is_updating
+
+    @property
+    def adapter_digests(self) -> set[str]:
+        return {lane.adapter_digest for lane in self._lanes.values()}
+
     def open(self, entry: Entry, *, logit_rows: int = 1) -> tuple[CachedLane, list[int]]:
         """Rolls the lane back and makes room for the entry, or raises a refusal.
 
@@ -110,7 +135,8 @@ class LaneTable:
         already, as a drafter's accepted drafts are, or another lane's pages.
         """
         self._check(entry)
-        if self.draining and entry.key not in self._lanes:
+        salt = identity_of(entry.salt, entry.adapter_digest)
+        if self.is_closed and entry.key not in self._lanes:
             raise DrainingError
         if not (lane := self._lanes.get(entry.key)):
             lane = self._lanes[entry.key] = CachedLane(LaneLog(self.tracer, entry.request_id, entry.traceparent))
@@ -121,9 +147,10 @@ class LaneTable:
         lane.used_at = self._clock()
         lane.sequence = entry.sequence
         lane.prompt_length = entry.prompt_length
-        if entry.salt != lane.salt:
+        if salt != lane.salt:
             self._roll_back(lane, 0)
-            lane.salt = entry.salt
+            lane.salt = salt
+            lane.adapter_digest = entry.adapter_digest
             lane.matcher = None
         reusable = entry.tokens[: len(entry.tokens) - logit_rows]
         if entry.earlier:
@@ -251,7 +278,6 @@ class LaneTable:
             raise InvalidRequestError("this lane has been released")
         if not entry.tokens:
             raise InvalidRequestError("an entry needs at least one token")
-        check_salt(entry.salt)
         if len(entry.earlier) not in (0, entry.position):
             raise InvalidRequestError("earlier_tokens must be empty, or all the tokens before the position")
         if entry.end > self.max_context:

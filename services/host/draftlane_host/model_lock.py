@@ -28,6 +28,10 @@ class ModelLock:
         now = time.monotonic()
         return now - min(self._busy_since.copy().values(), default=now)
 
+    def note_progress(self) -> None:
+        """Says that the caller's turn, though long, has not stalled."""
+        self._busy_since[threading.get_ident()] = time.monotonic()
+
     @contextmanager
     def busy(self) -> Iterator[None]:
         self._busy_since[threading.get_ident()] = time.monotonic()

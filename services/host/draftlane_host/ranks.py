@@ -19,8 +19,9 @@ from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from draftlane_proto.errors import DraftlaneError
 from draftlane_runtime.backend.group import Ranks, talking
-from draftlane_runtime.backend.mirror import announced_calls
+from draftlane_runtime.backend.mirror import Notice, announced_calls
 from draftlane_runtime.loading.load import load_model
+from draftlane_runtime.loading.update import follow_update
 from draftlane_runtime.model import ModelOptions
 
 _PULSE_SECONDS = 0.5
@@ -150,9 +151,15 @@ def follow(
         except Exception as error:
             on_error(error)
 
-    def copy_pages(notice: Sequence[int]) -> None:
-        copying.submit(wait_for, model.copier.follow(notice))
+    def on_notice(notice: Sequence[int]) -> None:
+        if notice[0] == Notice.UPDATE_WEIGHTS:
+            follow_update(model, notice)
+        elif notice[0] == Notice.WRITE_ADAPTER:
+            assert model.runner.adapters
+            copying.submit(wait_for, model.runner.adapters.follow(notice))
+        else:
+            copying.submit(wait_for, model.copier.follow(notice))
 
     on_ready()
-    for call in announced_calls(model.backend, options.group, model.runner.inputs.on_device.words, copy_pages):
+    for call in announced_calls(model.backend, options.group, model.runner.inputs.on_device.words, on_notice):
         waiting.submit(wait_for, model.backend.submit(call))

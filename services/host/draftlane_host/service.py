@@ -130,7 +130,7 @@ class Service(model_pb2_grpc.ModelServiceServicer):
     def describe(self, report: model_pb2.CallReport) -> None:
         report.instance_id = self.instance_id
         report.free_pages = self.lanes.pages.spare
-        report.draining = self.lanes.draining
+        report.draining = self.lanes.is_closed
 
     @contextmanager
     def reporting_errors(self, context: grpc.ServicerContext, lanes: Sequence[model_pb2.LaneEntry]) -> Iterator[None]:
@@ -164,7 +164,7 @@ class Service(model_pb2_grpc.ModelServiceServicer):
             window_pages=self.lanes.pages.window_pages,
             lane_window_pages=self.lanes.pages.lane_window_pages,
             shares_prefixes=self.lanes.prefixes is not None,
-            draining=self.lanes.draining,
+            draining=self.lanes.is_closed,
             stalled=self.stalled or self.device_lost,
             takes_streams=True,
             **self.identity,

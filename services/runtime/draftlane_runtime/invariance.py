@@ -7,6 +7,7 @@ from itertools import cycle
 import xxhash
 
 from draftlane_proto.sampling import Sampling
+from draftlane_runtime.backend.adapters import NO_ADAPTER
 from draftlane_runtime.cache.fork import Fork
 from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool, PageTable
 from draftlane_runtime.runner import ModelRunner, Span
@@ -19,7 +20,9 @@ _RAGGED = (1, 0), (4, 1), (8, 1), (2, 1), (15, 1), (32, 1), (64, 1), (128, 1), (
 _WIDE = (1100, 1), (2100, 1)
 
 
-def find_variance(runner: ModelRunner, sampler: Sampler, pool: PagePool, most_tokens: int) -> str | None:
+def find_variance(
+    runner: ModelRunner, sampler: Sampler, pool: PagePool, most_tokens: int, neighbours_adapter: int = NO_ADAPTER
+) -> str | None:
     """Says what differed, if anything did. Every page must be free.
 
     In a pass with more rows than can have logits, the last rows are compared, and they read all the others.
@@ -32,7 +35,7 @@ def find_variance(runner: ModelRunner, sampler: Sampler, pool: PagePool, most_to
         """What each row with logits gave, by position. Its neighbours take pages in between the lane's."""
         pages = PageTable()
         other_pages = PageTable()
-        neighbour = Span(tokens[-1:], 0, Fork(other_pages, 1, ()), 0)
+        neighbour = Span(tokens[-1:], 0, Fork(other_pages, 1, ()), 0, adapter=neighbours_adapter)
         found: dict[int, object] = {}
         position = 0
         for size, num_others in cycle(passes):

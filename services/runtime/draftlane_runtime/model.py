@@ -1,5 +1,6 @@
 """A loaded model or head, with all that runs it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from draftlane_proto.fusion import Fusion
@@ -10,8 +11,9 @@ from draftlane_runtime.cache.spec import CacheSize
 from draftlane_runtime.drafting import DraftLoop
 from draftlane_runtime.heads.runner import HeadRunner
 from draftlane_runtime.loading.checkpoint import Checkpoint
+from draftlane_runtime.loading.placements import Placements
 from draftlane_runtime.loading.tokenizer import Vocabulary
-from draftlane_runtime.models.interface import Network
+from draftlane_runtime.models.interface import Family, Network
 from draftlane_runtime.paged_runner import PagedRunner
 from draftlane_runtime.records.copier import PageCopier
 from draftlane_runtime.runner import ModelRunner
@@ -41,6 +43,10 @@ class ModelOptions:
     check_invariance: bool = False
     allow_inexact: bool = False
     head_bytes: int | None = 0  # that a target reserves for fusions; by the model if None
+    adapter_bytes: int | None = 0  # that a target keeps adapters in; by the device if None
+    expects_adapters: bool = False  # then a GPU has some memory for them by default, as a CPU always has
+    max_adapter_rank: int = 64
+    weights_folders: Sequence[str] = ()  # within which a target may be told to read new weights
     target_model: str | None = None  # that a head was made for, like the next
     target_revision: str | None = None
     group: Group = field(default_factory=Group)  # the ranks that it is spread over
@@ -55,6 +61,7 @@ class MemoryPlan:
     max_logit_rows: int
     num_taps: int
     cache: CacheSize
+    adapter_bytes: int = 0
     working_bytes: int = 0  # all that is neither weights nor cache
     cache_bytes: int = 0
     spare_bytes: int = 0
@@ -83,6 +90,8 @@ class Loaded:
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Loaded):
+    family: Family
+    placements: Placements
     network: Network
     runner: ModelRunner
     sampler: Sampler

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from draftlane_runtime.adapters import AdapterPool
+from draftlane_runtime.backend.adapters import NO_ADAPTER
 from draftlane_runtime.backend.batch import InputBatch
-from draftlane_runtime.backend.interface import Launch
+from draftlane_runtime.backend.interface import Launch, Program
 from draftlane_runtime.cache.fork import Fork, count_pages, lane_of
 from draftlane_runtime.cache.pages import NO_PLACE, PAGE_TOKENS, PageTable, pages_for
 from draftlane_runtime.cache.spec import CacheSize
@@ -33,6 +35,7 @@ class Span:
     wanted: Sequence[int] = ()  # earlier rows that need logits too, in order
     extra_pages: Mapping[int, Sequence[int]] | None = None  # more pages to write a row to
     fusion: PlacedFusion | None = None  # that its rows want features from
+    adapter: int = NO_ADAPTER  # the line of the AdapterPool at which its adapter starts
 
 
 class ModelRunner(PagedRunner):
@@ -46,41 +49,55 @@ class ModelRunner(PagedRunner):
         size: CacheSize,
         cache_dtype: torch.dtype,
         taps: Taps | None = None,
+        adapters: AdapterPool | None = None,
     ) -> None:
         super().__init__(config, inputs, size, cache_dtype)
         self.taps = taps
-        backend = inputs.backend
-        tensors = inputs.on_device
-        self.logits = backend.activations(self.max_logit_rows, config.vocabulary_size)  # on the device
-        self._all_rows = backend.program(self.max_rows, tensors.row_count)
-        self._all_rows.store_tokens(tensors, self.cache.tokens)
-        self._logit_rows = backend.program(self.max_logit_rows, tensors.logit_count)
+        self.adapters = adapters
+        self.logits = inputs.backend.activations(self.max_logit_rows, config.vocabulary_size)  # on the device
         self._first_late_tap = network.first_late_tap
-        self._tapping = None
-        if taps:
-            self._tapping = TapRecording(
-                tensors=taps.tensors,
-                late_rows=backend.program(self.max_rows, tensors.row_count),
-                late_logit_rows=backend.program(self.max_logit_rows, tensors.logit_count),
-            )
+        buffers: dict[object, Tensor] = {}
+        self._plain = self._record(network, buffers, None)
+        # A pass with no adapter runs none of these programs, so it pays nothing for them.
+        self._adapted = self._record(network, buffers, adapters) if adapters else None
+
+    def _record(self, network: Network, buffers: dict[object, Tensor], adapters: AdapterPool | None) -> Recording:
+        backend = self.inputs.backend
+        tensors = self.inputs.on_device
+        programs = list[Program]()
+
+        def new_programs() -> tuple[Program, Program]:
+            all_rows = backend.program(self.max_rows, tensors.row_count)
+            logit_rows = backend.program(self.max_logit_rows, tensors.logit_count)
+            if adapters:
+                all_rows.adapters = adapters.for_all_rows
+                logit_rows.adapters = adapters.for_logit_rows
+            programs.extend((all_rows, logit_rows))
+            return all_rows, logit_rows
+
+        all_rows, logit_rows = new_programs()
+        all_rows.store_tokens(tensors, self.cache.tokens)
+        tapping = None
+        if self.taps:
+            late_rows, late_logit_rows = new_programs()
+            tapping = TapRecording(tensors=self.taps.tensors, late_rows=late_rows, late_logit_rows=late_logit_rows)
         recording = Recording(
             backend=backend,
             max_rows=self.max_rows,
-            all_rows=self._all_rows,
-            logit_rows=self._logit_rows,
+            all_rows=all_rows,
+            logit_rows=logit_rows,
             tokens=tensors.tokens,
             positions=tensors.positions,
             wanted=tensors.wanted,
             caches=self._views(tensors.lanes, tensors.positions, tensors.extra_pages),
             logits=self.logits,
-            taps=self._tapping,
+            taps=tapping,
+            buffers=buffers,
         )
-        network.record(config, recording)
-        self._all_rows.seal()
-        self._logit_rows.seal()
-        if self._tapping:
-            self._tapping.late_rows.seal()
-            self._tapping.late_logit_rows.seal()
+        network.record(self.config, recording)
+        for program in programs:
+            program.seal()
+        return recording
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """Writes the spans to the cache. Returns a view of their logit rows, in order, good until the next pass."""
@@ -142,18 +159,28 @@ class ModelRunner(PagedRunner):
         last_tap = max([max(span.fusion.fusion.taps) for span in spans if span.fusion], default=None)
         if self.taps:
             self.taps.stage(() if last_tap is None else [(span.fusion, len(span.tokens)) for span in spans])
-        return [self._stage_copies(), *self._tapped_launches(len(tokens), len(wanted), last_tap)]
-
-    def _tapped_launches(self, rows: int, logit_rows: int, last_tap: int | None) -> list[Launch]:
-        if last_tap is None or not (tapping := self._tapping):
-            return self.launches(rows, logit_rows)
-        first = self._all_rows.with_taps(), rows
-        if last_tap < self._first_late_tap:
-            return [first, (self._logit_rows, logit_rows)]
-        return [first, (tapping.late_rows.with_taps(), rows), (tapping.late_logit_rows, logit_rows)]
+        recording = self._plain
+        if any(span.adapter != NO_ADAPTER for span in spans):
+            recording = self._stage_adapters(spans, wanted)
+        return [self._stage_copies(), *self._launches(recording, len(tokens), len(wanted), last_tap)]
 
     def launches(self, rows: int, logit_rows: int) -> list[Launch]:
-        return [(self._all_rows, rows), (self._logit_rows, logit_rows)]
+        """The launches of a pass with no adapter and no fusion."""
+        return self._launches(self._plain, rows, logit_rows, None)
+
+    def _stage_adapters(self, spans: Sequence[Span], wanted: Sequence[int]) -> Recording:
+        if not (self.adapters and self._adapted):
+            raise ValueError("an adapter is outside the runner's limits")
+        self.adapters.stage([span.adapter for span in spans for _ in span.tokens], wanted)
+        return self._adapted
+
+    def _launches(self, recording: Recording, rows: int, logit_rows: int, last_tap: int | None) -> list[Launch]:
+        if last_tap is None or not (tapping := recording.taps):
+            return [(recording.all_rows, rows), (recording.logit_rows, logit_rows)]
+        first = recording.all_rows.with_taps(), rows
+        if last_tap < self._first_late_tap:
+            return [first, (recording.logit_rows, logit_rows)]
+        return [first, (tapping.late_rows.with_taps(), rows), (tapping.late_logit_rows, logit_rows)]
 
     def _can_start(self, pages: PageTable | Fork, position: int) -> bool:
         """Whether the window pages that a span's first row reads are held, and have their places."""

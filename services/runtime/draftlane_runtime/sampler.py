@@ -118,6 +118,7 @@ class Sampler:
             mask_start,
             first,
             first + len(lane.masks),
+            sampling.processed_logprobs,
         )
 
     def _top_count(self, sampling: Sampling) -> int:

@@ -35,7 +35,7 @@ class Scores:
 
 
 def score_tree(
-    model: Model, trunk: Sequence[int], position: int, pages: PageTable, branches: Sequence[Branch]
+    model: Model, trunk: Sequence[int], position: int, pages: PageTable, branches: Sequence[Branch], adapter: int
 ) -> Scores | None:
     """Scores the branches in one pass, or returns None if they do not fit.
 
@@ -63,7 +63,8 @@ def score_tree(
             else:
                 segments.append(_Segment([*trunk, *path], position, Fork(pages, len(pages), own), 0))
             along = owners[path] = along[: segments[-1].position - position] + [segments[-1]] * len(segments[-1].tokens)
-        return _run(model, segments, [_places(branch, owners, position, start) for branch in branches], branches)
+        places = [_places(branch, owners, position, start) for branch in branches]
+        return _run(model, segments, places, branches, adapter)
     finally:
         model.pages.resize(borrowed, 0)
 
@@ -90,11 +91,15 @@ def _places(
 
 
 def _run(
-    model: Model, segments: list[_Segment], places: list[list[tuple[_Segment, int]]], branches: Sequence[Branch]
+    model: Model,
+    segments: list[_Segment],
+    places: list[list[tuple[_Segment, int]]],
+    branches: Sequence[Branch],
+    adapter: int,
 ) -> Scores:
     spans = [
-        Span(segment.tokens, segment.position, segment.pages, 0, sorted(segment.wanted), segment.extra_pages)
-        for segment in segments
+        Span(each.tokens, each.position, each.pages, 0, sorted(each.wanted), each.extra_pages, adapter=adapter)
+        for each in segments
     ]
     order = [(segment.first_row, position) for segment in segments for position in sorted(segment.wanted)]
     row_of = {place: row for row, place in enumerate(order)}

@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
-from draftlane_host.lane_table import LaneTable
+from draftlane_host.lane_table import AdapterMissingError, LaneTable
 from draftlane_proto.messages import Status, Verdict, Window
 from draftlane_runtime.backend.interface import Fetched
 from draftlane_runtime.model import Model
@@ -97,9 +97,13 @@ class Run:
         position = work.position + len(work.tokens)
         if not window.sample or work.version != lane.version or (is_committed and self._has_ended(work)):
             return None
+        try:
+            adapter = self._verifier.adapters.place_for(window.entry)
+        except AdapterMissingError:
+            return None
         if 0 < window.max_length <= position + 1 or not self._lanes.make_room(lane, position + 1):
             return None
         token = work.verdict.tokens[0] if is_committed else sampled_in(work.rows.start)
         verdict = Verdict(Status(), lane_key=window.entry.key, position=position + 1)
         window = replace(window, scored=()) if window.scored else window
-        return Work(window, verdict, lane, work.version, position, [token], matcher=work.matcher)
+        return Work(window, verdict, lane, work.version, position, [token], adapter, matcher=work.matcher)

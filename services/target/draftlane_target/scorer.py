@@ -7,11 +7,14 @@ from draftlane_host.lane_table import LaneTable, NoRoomError
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.messages import Entry
 from draftlane_proto.trees import Branch
+from draftlane_runtime.backend.adapters import NO_ADAPTER
 from draftlane_runtime.model import Model
 from draftlane_runtime.scoring import Scores, score_tree
 
 
-def score(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Branch]) -> tuple[Scores, int]:
+def score(
+    model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Branch], adapter: int = NO_ADAPTER
+) -> tuple[Scores, int]:
     """Returns the branches' scores, and how many tokens the lane has taken from the prefix cache.
 
     It may raise a refusal.
@@ -24,7 +27,7 @@ def score(model: Model, lanes: LaneTable, entry: Entry, branches: Sequence[Branc
         if (token := max(branch.tokens)) >= lanes.vocabulary_size:
             raise InvalidRequestError(f"token {token} is outside the vocabulary of {lanes.vocabulary_size}")
     lane, tokens = lanes.open(entry)
-    if not (scores := score_tree(model, tokens, len(lane.history), lane.pages, branches)):
+    if not (scores := score_tree(model, tokens, len(lane.history), lane.pages, branches, adapter)):
         raise NoRoomError
     lanes.commit(lane, tokens)
     if any(math.isnan(logprob) for logprobs in scores.logprobs for logprob in logprobs):

@@ -8,11 +8,11 @@ from typing import Any, Self
 import grpc
 
 from draftlane_host.calls import check_call, log_invalid, parse_each
-from draftlane_host.lane_table import REFUSALS, check_salt, status_of
+from draftlane_host.lane_table import REFUSALS, identity_of, status_of
 from draftlane_host.model_service import ModelService
 from draftlane_host.service import Measure, WrongNumericsError
 from draftlane_proto.errors import InvalidRequestError
-from draftlane_proto.messages import Status
+from draftlane_proto.messages import Status, WeightsVersion
 from draftlane_proto.trees import MAX_BRANCHES, Branch, count_rows
 from draftlane_proto.v1 import model_pb2, target_pb2, target_pb2_grpc
 from draftlane_proto.wire import (
@@ -22,12 +22,15 @@ from draftlane_proto.wire import (
     share_to_wire,
     status_to_wire,
     step_response,
+    weights_from_wire,
+    weights_to_wire,
     window_from_wire,
 )
 from draftlane_runtime.cache.pages import PAGE_TOKENS
 from draftlane_runtime.loading.hub import Progress
 from draftlane_runtime.loading.load import load_model
 from draftlane_runtime.model import Model, ModelOptions
+from draftlane_target.adapters import Adapters
 from draftlane_target.arbiter import Arbiter
 from draftlane_target.rows import Rows
 from draftlane_target.run import Run
@@ -36,9 +39,11 @@ from draftlane_target.streaming import Requests, RunServer
 from draftlane_target.tiers.files import prepare_folder
 from draftlane_target.tiers.host import host_tier_bytes
 from draftlane_target.tiers.keeper import Keeper
+from draftlane_target.tiers.keys import Namer
 from draftlane_target.tiers.pacing import Pacing
 from draftlane_target.tiers.reading import Readers
 from draftlane_target.tiers.restoring import Restoration
+from draftlane_target.updates import Updates
 from draftlane_target.verifier import Verifier
 
 _TOKENIZER_PIECE_BYTES = 2**20
@@ -49,7 +54,9 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self.verifier = Verifier(model, self.lanes, self.grammars)
+        self.adapters = Adapters(model.runner.adapters, self.lanes, self.lock, time.monotonic)
+        self.verifier = Verifier(model, self.lanes, self.grammars, self.adapters)
+        self._updates = Updates(model, self.lanes, self.lock, empty_cache=self._empty_cache, on_change=self._take_model)
         self._arbiter = Arbiter(time.monotonic)
         self.identity.update(
             numerics_id=model.numerics_id,
@@ -61,6 +68,8 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
             hidden_size=model.runner.config.hidden_size,
             num_layers=model.network.num_blocks,
             max_taps=self.verifier.fusions.max_taps,
+            adapter_bytes=self.adapters.total_bytes,
+            processes_logprobs=True,
         )
         self.keeper: Keeper | None = None
         if self.lanes.prefixes and ((host_bytes := host_tier_bytes(model)) or model.options.disk_cache):
@@ -82,7 +91,10 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
             self.keeper.close()
 
     def own_measures(self) -> Iterator[Measure]:
-        return self.keeper.measures() if self.keeper else iter(())
+        if self.adapters.total_bytes:
+            yield Measure("adapter_bytes", "The size of the adapters on the device.", self.adapters.used_bytes)
+        if self.keeper:
+            yield from self.keeper.measures()
 
     def add_own_calls(self, server: grpc.Server) -> str:
         target_pb2_grpc.add_TargetServiceServicer_to_server(self, server)
@@ -111,14 +123,57 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
             response.features.add(position=position, vectors=bytes(vectors))
         return response
 
+    def PutAdapter(
+        self, request_iterator: Iterator[target_pb2.PutAdapterRequest], context: grpc.ServicerContext
+    ) -> target_pb2.PutAdapterResponse:
+        first = next(request_iterator, target_pb2.PutAdapterRequest())
+        pieces = (request.weights for request in chain([first], request_iterator))
+        with self.reporting_errors(context, ()):
+            self.adapters.put(
+                first.digest, first.config, pieces, only_check=first.only_check, is_wanted=context.is_active
+            )
+        return target_pb2.PutAdapterResponse()
+
+    def UpdateWeights(
+        self, request: target_pb2.UpdateWeightsRequest, context: grpc.ServicerContext
+    ) -> target_pb2.UpdateWeightsResponse:
+        with self.reporting_errors(context, ()):
+            self._updates.update(weights_from_wire(request.version), context.is_active)
+        return target_pb2.UpdateWeightsResponse()
+
+    def ResetPrefixCache(
+        self, request: target_pb2.ResetPrefixCacheRequest, context: grpc.ServicerContext
+    ) -> target_pb2.ResetPrefixCacheResponse:
+        with self.call(context):
+            self._empty_cache()
+        return target_pb2.ResetPrefixCacheResponse()
+
+    def _empty_cache(self) -> None:
+        self.model.pages.evict_idle()
+        if self.keeper:
+            self.keeper.clear()
+
+    def _take_model(self, model: Model, version: WeightsVersion) -> None:
+        """Takes on the numerics id of weights that have been written over the last."""
+        first = self.identity.get("first_numerics_id") or self.model.numerics_id
+        self.model = model
+        if self.keeper:
+            self.keeper.namer = Namer(model)
+        self.identity.update(
+            numerics_id=model.numerics_id,
+            inexact=model.inexact,
+            weights=weights_to_wire(version),
+            first_numerics_id=first,
+        )
+
     def Restore(self, request: target_pb2.RestoreRequest, context: grpc.ServicerContext) -> target_pb2.RestoreResponse:
         if not (self.keeper and self.lanes.prefixes):
             context.abort(grpc.StatusCode.UNIMPLEMENTED, "this target has no cache tiers")
-        with self.reporting_errors(context, ()):
+        with self.reporting_errors(context, ()), self._updates.visit():
             self._require_numerics(request.numerics_id)
             if len(request.tokens) > self.lanes.max_context:
                 raise InvalidRequestError(f"the tokens do not fit the context of {self.lanes.max_context}")
-            check_salt(request.cache_salt)
+            salt = identity_of(request.cache_salt, request.adapter_digest)
             with self._readers.reading(len(request.tokens) // PAGE_TOKENS) as reading:
                 restoration = Restoration(
                     self.model,
@@ -126,7 +181,7 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
                     self.keeper,
                     reading,
                     Pacing(self.verifier.latest_pass if self.model.backend.kind == "cpu" else None),
-                    salt=request.cache_salt,
+                    salt=salt,
                     tokens=request.tokens[:],
                     turn=lambda: self.lock.turn(lambda: True),
                     is_wanted=context.is_active,
@@ -154,6 +209,8 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
             yield model_pb2.GetTokenizerResponse(tokenizer_json=piece)
 
     def _require_numerics(self, numerics_id: str) -> None:
+        if not self.model.numerics_id:
+            raise WrongNumericsError("this target's last update failed half-way")
         if numerics_id != self.model.numerics_id:
             raise WrongNumericsError(f"this target's numerics id is {self.model.numerics_id}")
 
@@ -166,7 +223,8 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
             branches = [Branch(tuple(branch.tokens), branch.scored) for branch in request.branches]
             check_call([request.lane], len(request.lane.tokens) + count_rows(branches), self.max_rows)
             try:
-                found, cached_tokens = score(self.model, self.lanes, entry_from_wire(request.lane), branches)
+                entry = entry_from_wire(request.lane)
+                found, cached_tokens = score(self.model, self.lanes, entry, branches, self.adapters.place_for(entry))
                 status = Status(cached_tokens=cached_tokens)
                 scores = [target_pb2.BranchScore(logprobs=logprobs) for logprobs in found.logprobs]
             except REFUSALS as refusal:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from draftlane_proto.sampling import Sampling
+from draftlane_runtime.backend.adapters import NO_ADAPTER
 from draftlane_runtime.backend.interface import Call, Fetched
 from draftlane_runtime.model import Model
 from draftlane_runtime.runner import Span
@@ -78,6 +79,9 @@ def _spans(batch: Sequence[Work]) -> tuple[list[Span], int, list[int]]:
             tapping.first_row = pass_rows
             for span in spans[first_span:]:
                 span.fusion = tapping.fusion
+        if work.adapter != NO_ADAPTER:
+            for span in spans[first_span:]:
+                span.adapter = work.adapter
         pass_rows += len(tokens) + len(leaf_spans) + (len(tapping.recompute) if tapping else 0)
         if window.want_digests:
             digested += work.rows

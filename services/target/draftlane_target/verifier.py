@@ -17,6 +17,7 @@ from draftlane_proto.messages import Outcome, Status, TokenLogprobs, Verdict, Wi
 from draftlane_proto.sampling import Sampling
 from draftlane_runtime.backend.interface import Call, Fetched
 from draftlane_runtime.model import Model
+from draftlane_target.adapters import Adapters
 from draftlane_target.deferred import DeferredFeatures
 from draftlane_target.features import Tapping
 from draftlane_target.fusions import Fusions
@@ -35,7 +36,8 @@ class PassTiming(NamedTuple):
 
 
 class Verifier:
-    def __init__(self, model: Model, lanes: LaneTable, grammars: Grammars) -> None:
+    def __init__(self, model: Model, lanes: LaneTable, grammars: Grammars, adapters: Adapters) -> None:
+        self.adapters = adapters
         self._model = model
         self._lanes = lanes
         self._grammars = grammars
@@ -121,8 +123,9 @@ class Verifier:
             scoring(window.scored_alternatives)
             if logit_rows > len(entry.tokens) or max(window.scored) >= self._lanes.vocabulary_size:
                 raise InvalidRequestError("each scored token needs a row of its own, and must be in the vocabulary")
+        adapter = self.adapters.place_for(entry)
         lane, tokens = self._lanes.open(entry, logit_rows=logit_rows)
-        work = Work(window, Verdict(Status()), lane, lane.version, lane.committed, tokens)
+        work = Work(window, Verdict(Status()), lane, lane.version, lane.committed, tokens, adapter)
         if entry.grammar_digest:
             lane.matcher = self._grammars.follow(lane.matcher, entry, lane.history.tokens, tokens)
             if not lane.matcher:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from draftlane_host.grammars.matcher import Matcher
 from draftlane_host.lane_table import CachedLane
 from draftlane_proto.messages import Leaf, Verdict, Window
+from draftlane_runtime.backend.adapters import NO_ADAPTER
 from draftlane_target.features import Tapping
 from draftlane_target.leaves import Leaves
 from draftlane_target.masks import Masks
@@ -19,6 +20,7 @@ class Work:
     version: int  # the lane's version. If that has changed when the pass ends, the lane keeps nothing of it.
     position: int
     tokens: list[int]  # those that are not yet cached
+    adapter: int = NO_ADAPTER  # as in Span
     drafts: Sequence[int] = ()
     leaves: Leaves | None = None
     # Its rows of logits, once it is staged: its own, and then its leaves'. Any scored rows come before these.

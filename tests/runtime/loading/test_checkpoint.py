@@ -2,11 +2,14 @@ import hashlib
 import http.server
 import json
 import os
+import re
 import threading
 
 import pytest
 from huggingface_hub import constants
 
+from draftlane.errors import NoSuchFileError
+from draftlane.lanes.adapter import Adapter
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.loading.checkpoint import find_checkpoint
 
@@ -18,7 +21,7 @@ class Mirror(http.server.BaseHTTPRequestHandler):
     """Serves files by name, and lists nothing. A number in place of a file's bytes is the status to answer with."""
 
     def do_HEAD(self):
-        body = self.server.files.get(self.path.removeprefix(f"/{NAME}/resolve/{COMMIT}/"), 404)
+        body = self.server.files.get(re.sub(f"/{NAME}/resolve/({COMMIT}|main)/", "", self.path), 404)
         if self.path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/main"):
             body = json.dumps({"id": NAME, "sha": COMMIT}).encode()
         if self.server.trouble == "silence":
@@ -149,3 +152,12 @@ def test_a_cache_that_cannot_be_written_is_named_with_the_cure(files, tmp_path):
             fetch()
     finally:
         os.seteuid(user)
+
+
+def test_an_adapter_on_the_hub_is_the_same_as_in_a_folder(files, tmp_path):
+    with pytest.raises(NoSuchFileError, match="the hub did not supply it as an adapter"):
+        Adapter("a", "team/another")
+    files |= {"adapter_config.json": b'{"r": 1}', "adapter_model.safetensors": b"weights"}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    assert Adapter("a", NAME).digest == Adapter("a", str(tmp_path)).digest

@@ -14,7 +14,7 @@ from draftlane_runtime.backend.interface import Backend, BatchTensors, Call, Lau
 from draftlane_runtime.cache.pages import PAGE_TOKENS, pages_for
 
 # These four are mirrored, field for field, in csrc/ops.h and gpu/layout.py.
-SETTINGS = Struct("6dQ10q")
+SETTINGS = Struct("6dQ11q")
 CHAIN = Struct("2i2f")
 TAP_SLOT = Struct("3ifi")
 RESULT = np.dtype(f"i4, i4, f4, f4, ({MAX_TOP_LOGPROBS},)i4, ({MAX_TOP_LOGPROBS},)f4, i4")

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from draftlane_runtime.backend.adapters import AdapterTensors, Source
 from draftlane_runtime.backend.group import Group
 from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.cache.spec import DeltaSpec
@@ -39,6 +40,7 @@ class Matrix:
     dtype: torch.dtype  # the checkpoint's
     bias: Tensor | None = None  # fp32
     gated: bool = False
+    source: Source | None = None  # if adapters may change it
     # If it is a rank's part:
     whole_outputs: int = 0  # the rows of the whole weight
     bounds: tuple[int, ...] = ()  # as in Group, if its result is gathered at once
@@ -176,6 +178,12 @@ class Program(ABC):
 
     Each method records an operation on the first rows of its tensors: as many as the program's count cell holds when it
     runs. The caller must keep the values in index tensors in range.
+    """
+
+    adapters: AdapterTensors | None = None
+    """If this is set before recording, a matmul of a matrix with a source adds each row's own adapter's product.
+
+    That comes after the bias and before the curve. A row with no adapter has the bits that it has in any program.
     """
 
     @abstractmethod
@@ -479,6 +487,7 @@ class Backend(ABC):
         self.group = group
         self.programs = list[Program]()
         self.announce: Callable[[Call], None] = lambda call: None  # to the other ranks: see mirror.py
+        self.notify: Callable[[Sequence[int]], None] = lambda words: None  # likewise, of what is no call
         self._scratch: dict[tuple[object, ...], Tensor] = {}
 
     @property
@@ -512,6 +521,13 @@ class Backend(ABC):
 
         If it is gated, the gate's outputs come first, and then as many for up. `int8` quantizes a weight that is not
         quantized already.
+        """
+
+    @abstractmethod
+    def overwrite(self, matrix: Matrix, weight: Tensor | Quantized, bias: Tensor | None, *, int8: bool) -> None:
+        """Packs other values of the same form into a matrix, so that every recorded program computes with those.
+
+        No call may be running. The device never holds both versions.
         """
 
     def stack(self, matrices: Sequence[Matrix]) -> Sequence[Matrix]:

@@ -3,9 +3,11 @@
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from enum import IntEnum
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftlane_runtime.backend.group import Ranks, talking
@@ -14,6 +16,28 @@ from draftlane_runtime.backend.interface import Backend, Call, Program
 _HEAD_WORDS = 2048  # most calls fit this first message
 _CALLS_AHEAD = 4  # that may be on their way
 _NOTICE = -1  # in place of the count of launches
+
+
+class Notice(IntEnum):
+    """The first word of a notice. It is also the tag of any bytes that go with it."""
+
+    READ_PAGES = 0
+    WRITE_PAGES = 1
+    WRITE_ADAPTER = 2
+    UPDATE_WEIGHTS = 3
+
+
+def transfer(start: Callable[..., Any], arrays: Sequence[NDArray[Any]], peer: int, tag: int) -> Callable[[], object]:
+    """Starts sending or receiving the arrays that go with a notice. Returns what waits for that."""
+    with talking():
+        works = [start([torch.from_numpy(each)], peer, tag) for each in arrays]
+
+    def wait() -> None:
+        with talking():
+            for work in works:
+                work.wait()
+
+    return wait
 
 
 def _programs(backend: Backend) -> list[Program]:

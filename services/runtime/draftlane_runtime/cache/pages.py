@@ -142,13 +142,19 @@ class PagePool:
             self._leave(page, is_held=True)
         return True
 
+    def evict_idle(self) -> None:
+        """Empties every frozen page that no table holds."""
+        while self._idle:
+            self._empty.append(self._evict())
+
     def _take(self) -> int:
-        if self._empty:
-            page = self._empty.pop()
-        else:
-            page, _ = self._idle.popitem(last=False)
-            self._on_eviction.pop(page)()
+        page = self._empty.pop() if self._empty else self._evict()
         self._users[page] = 1
+        return page
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        self._on_eviction.pop(page)()
         return page
 
     def _leave(self, page: int, *, is_held: bool) -> None:

@@ -149,9 +149,13 @@ class WindowedPool(PagePool):
         self._give_place(page)
         return page
 
+    def _evict(self) -> int:
+        page = super()._evict()
+        self._free_place(page)
+        return page
+
     def _take_without_place(self) -> int:
         page = super()._take()
-        self._free_place(page)
         self._holders[page] = 1
         return page
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from draftlane_runtime.adapters import AdapterPool, adapter_tables
 from draftlane_runtime.backend.batch import InputBatch
 from draftlane_runtime.backend.interface import Backend
 from draftlane_runtime.cache.spec import CacheSize
@@ -48,12 +49,17 @@ class Assembly:
             backend,
             plan.max_rows,
             self.max_context,
-            tap_tables(plan.num_taps, plan.max_rows),
+            tap_tables(plan.num_taps, plan.max_rows)
+            | adapter_tables(plan.adapter_bytes, plan.max_rows, plan.max_logit_rows),
             plan.max_logit_rows * mask_bytes(config.vocabulary_size) // 4,
             max_logit_rows=plan.max_logit_rows,
             has_windows=bool(plan.cache.window),
         )
         taps = Taps(inputs, config.hidden_size, plan.num_taps) if plan.num_taps else None
-        runner = ModelRunner(config, self.network, inputs, plan.cache, CACHE_DTYPES[self.options.cache_dtype], taps)
+        adapters = None
+        if plan.adapter_bytes:
+            adapters = AdapterPool(inputs, plan.adapter_bytes, self.options.max_adapter_rank)
+        cache_dtype = CACHE_DTYPES[self.options.cache_dtype]
+        runner = ModelRunner(config, self.network, inputs, plan.cache, cache_dtype, taps, adapters)
         sampler = Sampler(inputs, runner.logits, token_pages=runner.cache.tokens, eos_token_ids=self.eos_token_ids)
         return Assembled(runner, sampler, DraftLoop(inputs, runner, sampler))

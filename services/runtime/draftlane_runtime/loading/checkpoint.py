@@ -13,6 +13,7 @@ import structlog
 from safetensors import safe_open
 from transformers import PreTrainedConfig
 
+from draftlane_proto.adapter import ADAPTER_CONFIG_FILE
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.loading import hub
 from draftlane_runtime.loading.hub import Progress
@@ -22,7 +23,6 @@ HUB_SECONDS = 10.0  # how long a model that is already cached waits for the hub 
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "tiktoken.model"
 _CONFIG_FILE = "config.json"
 _HEADERS_AT_ONCE = 8
-_ADAPTER_FILE = "adapter_config.json"
 _SINGLE_FILE = "model.safetensors"
 _INDEX_SUFFIX = ".index.json"
 # Some tools say how they quantized a model only in a file of their own.
@@ -163,7 +163,7 @@ def _locate(name: str, revision: str | None, fetch: Callable[[Checkpoint], objec
         if revision:
             raise ModelError("it is a folder, and a revision applies only to a hub model")
         if not (folder / _CONFIG_FILE).exists():
-            raise _no_config(has_adapter=(folder / _ADAPTER_FILE).exists(), has_gguf=any(folder.glob("*.gguf")))
+            raise _no_config(has_adapter=(folder / ADAPTER_CONFIG_FILE).exists(), has_gguf=any(folder.glob("*.gguf")))
         return Checkpoint(name, folder)
     if folder.suffix == ".gguf":
         raise _no_config(has_adapter=False, has_gguf=True)
@@ -180,7 +180,9 @@ def _locate(name: str, revision: str | None, fetch: Callable[[Checkpoint], objec
 
 def _no_config(*, has_adapter: bool, has_gguf: bool) -> ModelError:
     if has_adapter:
-        return ModelError("it is a LoRA adapter, and not a whole model: merge it into its base model, and serve that")
+        return ModelError(
+            "it is a LoRA adapter, and not a whole model: serve its base model, and name it in --lora-modules"
+        )
     if has_gguf:
         return ModelError("it is in GGUF, and only safetensors are read: serve the model that it was made from")
     return ModelError(f"it has no {_CONFIG_FILE}")
@@ -203,7 +205,7 @@ def _find_cached(name: str, revision: str | None, fetch: Callable[[Checkpoint], 
 
 def _find_on_hub(name: str, revision: str | None) -> Checkpoint:
     if not (config := hub.download(name, commit := hub.resolve(name, revision), _CONFIG_FILE)):
-        has_adapter = bool(hub.download(name, commit, _ADAPTER_FILE))
+        has_adapter = bool(hub.download(name, commit, ADAPTER_CONFIG_FILE))
         raise _no_config(has_adapter=has_adapter, has_gguf="gguf" in name.lower())
     checkpoint = Checkpoint(name, config.parent, commit, downloads=True)
     for file in _SMALL_FILES:

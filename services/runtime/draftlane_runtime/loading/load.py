@@ -4,9 +4,11 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
+from draftlane_runtime.backend.adapters import EMPTY_ADAPTER
 from draftlane_runtime.backend.group import Ranks
 from draftlane_runtime.backend.interface import Backend
 from draftlane_runtime.backend.mirror import Announcer
@@ -58,8 +60,8 @@ def load_model(
         if isinstance(group := options.group, Ranks) and not group.rank:
             announcer = Announcer(backend, group)
             backend.announce = announcer
-            model.copier.notify = announcer.notify
-        return _checked(model, options) if options.check_invariance and not group.rank else model
+            backend.notify = announcer.notify
+        return checked(model)
 
 
 def load_drafter(name: str, options: ModelOptions, progress: Progress = lambda *_: None) -> Model | Head:
@@ -127,6 +129,10 @@ def _load(
     wait_for_turn_to_size(options.start_up_folder, backend, is_drafter=is_drafter)
     plan = assembly.plan(backend, is_drafter=is_drafter)
     runner, sampler, draft_loop = assembly.build(backend, plan)
+    if runner.adapters:
+        if not runner.adapters.room:
+            raise ModelError(f"--lora-memory of {plan.adapter_bytes} bytes has room for no adapter")
+        runner.adapters.share_sources()
     quantization = "int8" if reader.is_int8 else None
     numerics = numerics_id(
         family.config, digests, vocabulary, backend, cache_dtype=options.cache_dtype, quantization=quantization
@@ -141,6 +147,8 @@ def _load(
         checkpoint=checkpoint,
         vocabulary=vocabulary,
         backend=backend,
+        family=family,
+        placements=reader.placements,
         network=network,
         runner=runner,
         sampler=sampler,
@@ -157,15 +165,23 @@ def _load(
 def _require_same_start(checkpoint: Checkpoint, options: ModelOptions, backend: Backend) -> None:
     """Raises unless all ranks have the same config and options, without which they would record different programs."""
     limits = "max_rows", "max_logit_rows", "max_context", "cache_bytes", "cache_fraction", "head_bytes"
-    names = *limits, "cache_dtype", "quantize"
+    names = *limits, "cache_dtype", "quantize", "adapter_bytes", "expects_adapters", "max_adapter_rank"
     config = hashlib.sha256((checkpoint.folder / "config.json").read_bytes()).hexdigest()[:16]
     backend.group.require_same(
         kernels=backend.numerics, config=config, **{name: getattr(options, name) for name in names}
     )
 
 
-def _checked(model: Model, options: ModelOptions) -> Model:
-    if not (variance := find_variance(model.runner, model.sampler, model.pages, model.backend.proof_tokens)):
+def checked(model: Model) -> Model:
+    """Checks row invariance, if the options ask for that. The other ranks only repeat rank 0's passes."""
+    options = model.options
+    if not options.check_invariance or options.group.rank:
+        return model
+    find = partial(find_variance, model.runner, model.sampler, model.pages, model.backend.proof_tokens)
+    variance = find()
+    if not variance and model.runner.adapters and model.backend.kind != "cpu":
+        variance = find(EMPTY_ADAPTER)  # beside an adapter, a GPU's rows go through other kernels
+    if not variance:
         return model
     if not options.allow_inexact:
         raise ModelError(

@@ -10,14 +10,16 @@ from typing import Any, cast
 
 import torch
 import xxhash
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from draftlane_runtime.backend.adapters import Source
 from draftlane_runtime.backend.interface import WEIGHT_DTYPES, Backend, Matrix, Norm
 from draftlane_runtime.backend.quantized import Quantized
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.loading.digests import Digests
 from draftlane_runtime.loading.hub import Progress
+from draftlane_runtime.loading.placements import Placement, Placements, form_of
 from draftlane_runtime.loading.quantization.format import Format
 from draftlane_runtime.loading.quantization.mxfp4 import Mxfp4
 from draftlane_runtime.loading.sizing import require_room
@@ -46,9 +48,17 @@ def list_tensors(files: Sequence[Path]) -> Tensors:
 
     listed: Tensors = {}
     for file in files:
-        with safe_open(file, "pt") as tensors:
-            listed |= {name: partial(read, file, name) for name in tensors.keys()}  # noqa: SIM118
+        try:
+            with safe_open(file, "pt") as tensors:
+                listed |= {name: partial(read, file, name) for name in tensors.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise ModelError(f"{file.name} is not a whole safetensors file: {error}") from None
     return listed
+
+
+def makes_int8(quantize: str | None, backend: Backend) -> bool:
+    """`quantize` is as in ModelOptions."""
+    return quantize == "int8" or (quantize == "auto" and backend.kind == "cpu")
 
 
 class CheckpointReader:
@@ -62,11 +72,11 @@ class CheckpointReader:
         quantize: str | None,
         format_: Format | None = None,
     ) -> None:
-        """`quantize` is as in ModelOptions."""
         self.unread = tensors
         self.digests = Digests()
+        self.placements = Placements()
         self.group = backend.group
-        self.is_int8 = quantize == "int8" or (quantize == "auto" and backend.kind == "cpu")
+        self.is_int8 = makes_int8(quantize, backend)
         self._backend = backend
         self._format = format_
         self._progress = progress
@@ -114,6 +124,7 @@ class CheckpointReader:
             )
         if shape is not None and tensor.shape != shape:
             raise ModelError(f"tensor {name} has shape {tuple(tensor.shape)}, where the config implies {shape}")
+        self.placements.tensor_names.add(name)
         self._read_bytes += tensor.nbytes
         self._progress("loading", self._read_bytes, self._total_bytes)
         if not (rows and self.group.size > 1):
@@ -126,10 +137,22 @@ class CheckpointReader:
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False, exact: bool = False
     ) -> Matrix:
-        return self._backend.pack(weight, bias, gated=gated, int8=self.is_int8 and not exact)
+        matrix = self._backend.pack(weight, bias, gated=gated, int8=self.is_int8 and not exact)
+        self.placements.in_order.append(Placement(form_of(weight), matrix))
+        return matrix
 
     def place(self, values: Tensor) -> Tensor:
-        return self._backend.vector(values.float())
+        placed = self._backend.vector(values.float())
+        self.placements.in_order.append(Placement(form_of(placed), placed))
+        return placed
+
+    def number(self, name: str) -> float:
+        value = float(self.tensor(name, 1))
+        self.placements.in_order.append(Placement(str(value), None))
+        return value
+
+    def tie(self, embedding: str, head: str) -> None:
+        """At a first load, the checkpoint alone decides whether they are one matrix."""
 
     def norm(self, name: str, width: int, *, bias: bool = False) -> Norm:
         parts = ("weight", "bias") if bias else ("weight",)
@@ -142,7 +165,9 @@ class CheckpointReader:
             self.tensor(f"{name}.weight", inputs, outputs).T, own
         )
         matrix = self.pack(weight, _chosen(self.tensor(f"{name}.bias", outputs), own))
-        return replace(matrix, whole_outputs=outputs, bounds=bounds)
+        return replace(
+            matrix, whole_outputs=outputs, bounds=bounds, source=Source((name,), (outputs,), inputs, (*own,))
+        )
 
     def linear(
         self,
@@ -175,20 +200,23 @@ class CheckpointReader:
             _chosen(joined, order) if isinstance(joined, Tensor) else joined.by_output(partial(_chosen, rows=order))
         )
         matrix = self.pack(joined, None if biases is None else _chosen(biases, rows), gated=gated, exact=exact)
-        return replace(matrix, whole_outputs=total, bounds=bounds)
+        source = Source(tuple(outputs), tuple(outputs.values()), inputs, tuple(rows), gated)
+        return replace(matrix, whole_outputs=total, bounds=bounds, source=source)
 
     def experts(self, stored: StoredExperts) -> tuple[Sequence[Matrix], Sequence[Matrix]]:
         gated = stored.is_gated
         first = "gate_up_proj" if gated else "up_proj"
         if self.has(f"{stored.name}.{first}") or self.has(f"{stored.name}.{first}_blocks"):
-            ups = self._stacked(stored, first, stored.width * (1 + gated), stored.inputs, gated=gated)
-            downs = self._stacked(stored, "down_proj", stored.inputs, stored.width, gated=False)
-        else:
-            linear = partial(self.linear, bias=stored.has_biases)
-            names = [[f"{stored.name}.{index}.{part}" for part in stored.parts] for index in range(stored.count)]
-            ups = [linear(dict.fromkeys(each[:-1], stored.width), stored.inputs, gated=gated) for each in names]
-            downs = [linear({each[-1]: stored.inputs}, stored.width) for each in names]
-        return self._backend.stack(ups), self._backend.stack(downs)
+            ups = self._stack(self._stacked(stored, first, stored.width * (1 + gated), stored.inputs, gated=gated))
+            return ups, self._stack(self._stacked(stored, "down_proj", stored.inputs, stored.width, gated=False))
+
+        def linear(layers: Sequence[str], outputs: int, inputs: int, *, gated: bool) -> Matrix:
+            matrix = self.linear(dict.fromkeys(layers, outputs), inputs, bias=stored.has_biases, gated=gated)
+            return replace(matrix, source=None)  # experts take no adapters
+
+        names = [[f"{stored.name}.{index}.{part}" for part in stored.parts] for index in range(stored.count)]
+        ups = self._stack([linear(each[:-1], stored.width, stored.inputs, gated=gated) for each in names])
+        return ups, self._stack([linear(each[-1:], stored.inputs, stored.width, gated=False) for each in names])
 
     def written_out(self, name: str, outputs: int, inputs: int) -> Tensor:
         if weight := self._quantized(name, outputs, inputs, [range(outputs)]):
@@ -196,7 +224,15 @@ class CheckpointReader:
         return self.take(f"{name}.weight", (outputs, inputs), WEIGHT_DTYPES)
 
     def stack(self, weights: Tensor) -> Sequence[Matrix]:
-        return self._backend.stack([self.pack(each, exact=True) for each in weights])
+        return self._stack([self.pack(each, exact=True) for each in weights])
+
+    def _stack(self, matrices: Sequence[Matrix]) -> Sequence[Matrix]:
+        """Stacks the matrices that were packed last, which may move them."""
+        stacked = self._backend.stack(matrices)
+        placed = self.placements.in_order
+        last = zip(placed[-len(stacked) :], stacked, strict=False)
+        placed[-len(stacked) :] = [Placement(each.form, matrix) for each, matrix in last]
+        return stacked
 
     def _stacked(self, stored: StoredExperts, part: str, outputs: int, inputs: int, *, gated: bool) -> list[Matrix]:
         name = f"{stored.name}.{part}"

@@ -26,6 +26,9 @@ _SMALL_WORKING_BYTES = 2 * 2**30
 _TAPS_FRACTION = 0.1
 _DEFAULT_TAPS = 16  # published heads have up to 8, and a canary as many again
 _MOST_TAPS = 64
+_ADAPTERS_FRACTION = 0.1
+_LEAST_ADAPTER_BYTES = 2**20  # this and the next bound only the default
+_MOST_ADAPTER_BYTES = 4 * 2**30
 _PASS_STATES = 2  # a prompt that goes on writes two states before it lets go of the two that it had
 _FEW_STATES = 10  # with fewer, a handful of conversations take each other's checkpoints
 _FEW_PAGES = pages_for(2048)
@@ -86,7 +89,8 @@ class Sizer:
         for candidate in self._candidates(spare):
             plan = replace(candidate, working_bytes=self._working_bytes(candidate, build))
             for_rows = 0 if self.kinds.has_states else pages_for(plan.max_rows) * windowed
-            if plan.working_bytes + for_rows - (self.options.head_bytes or 0) <= budget:
+            asked_for = (self.options.head_bytes or 0) + plan.adapter_bytes * self._reserves_for_adapters
+            if plan.working_bytes + for_rows - asked_for <= budget:
                 break
         cache = self._divide(self._cache_bytes(plan, spare, whole + windowed), whole, windowed, plan)
         in_every_page = whole if cache.window_pages else whole + windowed
@@ -105,7 +109,27 @@ class Sizer:
                 sizes.append((rows, min(rows, most_logit_rows)))
         for rows, logit_rows in dict.fromkeys(sizes):
             taps = self._count_taps(spare, rows, least_rows=sizes[-1][0])
-            yield MemoryPlan(max_rows=rows, max_logit_rows=logit_rows, num_taps=taps, cache=self.kinds)
+            yield MemoryPlan(
+                max_rows=rows,
+                max_logit_rows=logit_rows,
+                num_taps=taps,
+                adapter_bytes=self._adapter_bytes(spare),
+                cache=self.kinds,
+            )
+
+    @property
+    def _reserves_for_adapters(self) -> bool:
+        """A CPU takes their memory only as it is written, so unless adapters are expected, the cache gives up none."""
+        return self.options.expects_adapters or self.options.adapter_bytes is not None
+
+    def _adapter_bytes(self, spare: int) -> int:
+        if (size := self.options.adapter_bytes) is not None:
+            if size > spare:
+                raise NoMemoryError(f"--lora-memory does not fit the {spare / 2**30:.1f} GiB free")
+            return size
+        if not (self.options.expects_adapters or self.backend.kind == "cpu"):
+            return 0
+        return max(_LEAST_ADAPTER_BYTES, min(_MOST_ADAPTER_BYTES, int(_ADAPTERS_FRACTION * spare)))
 
     def _count_taps(self, spare: int, rows: int, *, least_rows: int) -> int:
         """By default the count does not depend on the pass, so that a large pass never shuts a head out."""
@@ -120,7 +144,8 @@ class Sizer:
     def _working_bytes(self, plan: MemoryPlan, build: Build) -> int:
         counted = self.backend.rehearse(lambda dry: build(dry, plan))
         taps = plan.num_taps * slot_bytes(self.config.hidden_size, plan.max_rows)
-        return int(max(self.backend.group.exchange(counted or taps)))
+        adapters = plan.adapter_bytes * self._reserves_for_adapters
+        return int(max(self.backend.group.exchange(counted or taps + adapters)))
 
     def _cache_bytes(self, plan: MemoryPlan, spare: int, page: int) -> int:
         left = spare - plan.working_bytes

@@ -86,7 +86,7 @@ class Gemma4(GemmaLike):
                 reader.linear({f"{prefix}.per_layer_projection": hidden}, width, whole=True),
                 self.norm(reader, f"{prefix}.post_per_layer_input_norm"),
             )
-        scale = reader.tensor(f"{prefix}.layer_scalar", 1).item()
+        scale = reader.number(f"{prefix}.layer_scalar")
         return Gemma4Layer(**vars(self.attention_layer(reader, prefix, index)), input_gate=input_gate, scale=scale)
 
     def attention(self, reader: WeightReader, name: str, index: int, inputs: int) -> Attention:

@@ -79,6 +79,12 @@ class WeightReader(Protocol):
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Reads a tensor as it is stored."""
 
+    def number(self, name: str) -> float:
+        """Reads a tensor of one value, which programs take as a constant."""
+
+    def tie(self, embedding: str, head: str) -> None:
+        """Is told that the config ties these two tensors, before either is read."""
+
     def place(self, values: Tensor) -> Tensor:
         """Puts the values on the device, in fp32."""
 
@@ -134,6 +140,7 @@ class Recording:
     caches: Sequence[CacheView]  # by layer
     logits: Tensor
     taps: TapRecording | None
+    buffers: dict[object, Tensor]  # of activations, which the recordings of one network share
 
 
 class Network(Protocol):

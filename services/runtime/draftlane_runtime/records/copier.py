@@ -5,20 +5,18 @@ written while an earlier pass that used it is still queued. Rank 0 holds every r
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from draftlane_runtime.backend.group import Ranks, talking
+from draftlane_runtime.backend.group import Ranks
 from draftlane_runtime.backend.interface import Backend, Copy
 from draftlane_runtime.backend.kv_cache import KVCache
+from draftlane_runtime.backend.mirror import Notice, transfer
 from draftlane_runtime.records.layout import Kind, Record, RecordLayout
 
 Wait = Callable[[], object]
-
-_READ = 0
-_WRITE = 1
 
 
 class Slot(NamedTuple):
@@ -29,7 +27,6 @@ class Slot(NamedTuple):
 class PageCopier:
     def __init__(self, backend: Backend, cache: KVCache, layouts: Mapping[Kind, RecordLayout]) -> None:
         self.layouts = layouts
-        self.notify: Callable[[Sequence[int]], None] = lambda words: None  # the other ranks, which then `follow`
         self._backend = backend
         self._ranks = backend.group if isinstance(backend.group, Ranks) else None
         self._tensors = {
@@ -40,11 +37,11 @@ class PageCopier:
     def read(self, slots: Sequence[Slot]) -> tuple[list[Record], Wait]:
         """Returns the slots' records, and what waits until they are filled in. That must be called once."""
         records = [self._new_record(slot) for slot in slots]
-        return records, self._begin(_READ, slots, records)
+        return records, self._begin(Notice.READ_PAGES, slots, records)
 
     def write(self, slots: Sequence[Slot], records: Sequence[Record]) -> Wait:
         """Returns what waits until the slots hold the records. That must be called once."""
-        return self._begin(_WRITE, slots, records)
+        return self._begin(Notice.WRITE_PAGES, slots, records)
 
     def follow(self, notice: Sequence[int]) -> Wait:
         """Does this rank's part of a copy that rank 0 has begun.
@@ -56,24 +53,24 @@ class PageCopier:
         slots = [Slot(Kind(kind), number) for kind, number in zip(notice[1::2], notice[2::2], strict=True)]
         shares = self._shares_of(self._ranks.rank, slots, [self._new_record(slot) for slot in slots])
         copies = list(self._copies(slots, shares))
-        if notice[0] == _WRITE:
-            _transfer(link.recv, shares, 0, _WRITE)()
+        if notice[0] == Notice.WRITE_PAGES:
+            transfer(link.recv, shares, 0, Notice.WRITE_PAGES)()
             return self._backend.copy_in(copies)
         wait = self._backend.copy_out(copies)
 
         def send() -> None:
             wait()
-            _transfer(link.send, shares, 0, _READ)()
+            transfer(link.send, shares, 0, Notice.READ_PAGES)()
 
         return send
 
     def _begin(self, direction: int, slots: Sequence[Slot], records: Sequence[Record]) -> Wait:
-        copy = self._backend.copy_out if direction == _READ else self._backend.copy_in
+        copy = self._backend.copy_out if direction == Notice.READ_PAGES else self._backend.copy_in
         waits = [copy(list(self._copies(slots, self._shares_of(0, slots, records))))]
         if ranks := self._ranks:
-            self.notify([direction, *(word for slot in slots for word in slot)])
-            start = ranks.pages.recv if direction == _READ else ranks.pages.send
-            waits += [_transfer(start, self._shares_of(peer, slots, records), peer, direction) for peer in ranks.peers]
+            self._backend.notify([direction, *(word for slot in slots for word in slot)])
+            start = ranks.pages.recv if direction == Notice.READ_PAGES else ranks.pages.send
+            waits += [transfer(start, self._shares_of(peer, slots, records), peer, direction) for peer in ranks.peers]
         return lambda: [wait() for wait in waits]
 
     def _new_record(self, slot: Slot) -> Record:
@@ -89,16 +86,3 @@ class PageCopier:
                 page = tensor[:, slot.number]
                 yield Copy(page, share[start : start + page.numel()].reshape(page.shape))
                 start += page.numel()
-
-
-def _transfer(start: Callable[..., Any], shares: Sequence[Record], peer: int, tag: int) -> Wait:
-    """Starts sending or receiving the shares."""
-    with talking():
-        works = [start([torch.from_numpy(share)], peer, tag) for share in shares]
-
-    def wait() -> None:
-        with talking():
-            for work in works:
-                work.wait()
-
-    return wait

@@ -59,6 +59,11 @@ class HostTier:
             self.num_read += saved is not None
             return saved
 
+    def clear(self) -> None:
+        with self._lock:
+            self._records.clear()
+            self.used_bytes = 0
+
     def refresh(self, key: Key) -> None:
         """Makes any record with this key the last to be dropped."""
         with self._lock:

@@ -136,6 +136,11 @@ class Keeper(CacheListener):
             if self.disk and not self.disk.is_known(key) and record.nbytes <= self.disk.room_bytes:
                 self.disk.put(key, saved)
 
+    def clear(self) -> None:
+        """Drops all that is in host memory, and all that was to be copied. Files stay, since replicas share them."""
+        self._wanted = {}
+        self.host.clear()
+
     def close(self) -> None:
         if self.disk:
             self.disk.close()

@@ -15,6 +15,8 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks.random_families import FAMILIES
+from draftlane_runtime.adapters import AdapterPool, adapter_tables
+from draftlane_runtime.backend.adapters import Source
 from draftlane_runtime.backend.batch import InputBatch
 from draftlane_runtime.backend.gpu import rowwise
 from draftlane_runtime.backend.gpu.dry import DryDevice
@@ -180,6 +182,24 @@ class Share(Ranks):
         pass
 
 
+def record_adapters():
+    """Each kind of matrix that an 8B has, with 16-bit inputs."""
+    kernels = GpuBackend(Shapes())
+    inputs = InputBatch(kernels, MAX_ROWS, 32_768, adapter_tables(2**20, MAX_ROWS, LOGIT_ROWS))
+    program = kernels.program(MAX_ROWS, inputs.on_device.row_count)
+    program.adapters = AdapterPool(inputs, 2**20, 64).for_all_rows
+    for widths, depth, gated in (
+        ((4096, 1024, 1024), 4096, False),
+        ((14_336,) * 2, 4096, True),
+        ((4096,), 14_336, False),
+    ):
+        source = Source(tuple(map(str, range(len(widths)))), widths, depth, (range(sum(widths)),), gated)
+        weight = replace(kernels.pack(blank_weight(sum(widths), depth, torch.bfloat16), gated=gated), source=source)
+        x = kernels.activations(MAX_ROWS, depth, weight)
+        program.matmul(x, weight, kernels.activations(MAX_ROWS, sum(widths) // (1 + gated)), add=len(widths) == 1)
+    program.seal()
+
+
 def record_family(name, group=None, **config):
     """With 8 experts, which load faster."""
     kernels = GpuBackend(Shapes(), group)
@@ -195,6 +215,8 @@ def record_family(name, group=None, **config):
 def record_model(name):
     if name in MODELS:
         record(*MODELS[name])
+    elif name == "adapters":
+        record_adapters()
     elif name == "qwen3_moe":
         fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ["gate"]}
         record_family(name, quantization_config=fp8)
@@ -248,7 +270,7 @@ if __name__ == "__main__":
     seen = set()
     with tempfile.TemporaryDirectory() as folder:
         driver = StubDriver(folder, Shapes.architecture, Shapes.shared_bytes)
-        for model, op, by_bucket in compile_all(driver, sys.argv[3:] or [*MODELS, *FAMILIES]):
+        for model, op, by_bucket in compile_all(driver, sys.argv[3:] or [*MODELS, "adapters", *FAMILIES]):
             if (hashes := frozenset(each.hash for each in by_bucket)) not in seen:
                 seen.add(hashes)
                 print(json.dumps({"model": model} | describe(op, by_bucket, Shapes.architecture)), flush=True)

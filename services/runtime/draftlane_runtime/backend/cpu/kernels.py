@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from draftlane_runtime import _kernels
 from draftlane_runtime.backend.cpu.arena import Arena
-from draftlane_runtime.backend.cpu.packing import BF16_SETS, Packer, blank_matrix, write_outputs
+from draftlane_runtime.backend.cpu.overwriting import Overwriter
+from draftlane_runtime.backend.cpu.packing import BF16_SETS, Packed, Packer, blank_matrix, write_outputs
 from draftlane_runtime.backend.cpu.program import CpuProgram, row_stride
 from draftlane_runtime.backend.group import Group, Ranks
 from draftlane_runtime.backend.interface import Backend, Call, Copy, Fetched, Matrix, Program, round_up
@@ -58,6 +60,7 @@ class CpuBackend(Backend):
         self.device_id = crowded_cores_id(threads * self.group.local_size)
         self.pool = _kernels.create_pool(threads)
         self._arena = Arena()
+        self._overwriter = Overwriter(self._arena)
         self._queue = ThreadPoolExecutor(1, "passes")
         self._last_submitted: Future[Any] | None = None
 
@@ -70,14 +73,27 @@ class CpuBackend(Backend):
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
     ) -> Matrix:
+        return self._pack(weight, bias, self._arena.zeros, gated=gated, int8=int8)
+
+    def overwrite(self, matrix: Matrix, weight: Tensor | Quantized, bias: Tensor | None, *, int8: bool) -> None:
+        assert isinstance(matrix, Packed)
+        self._overwriter.overwrite(matrix, partial(self._pack, weight, bias, gated=matrix.gated, int8=int8))
+
+    def _pack(
+        self,
+        weight: Tensor | Quantized,
+        bias: Tensor | None,
+        allocate: Callable[..., Tensor],
+        *,
+        gated: bool,
+        int8: bool,
+    ) -> Packed:
         arithmetic = "int8" if int8 else self._arithmetic
         if arithmetic == "auto":
             arithmetic = "bf16" if weight.dtype == torch.bfloat16 else "fp32"
         self._used.add("quantized" if int8 or isinstance(weight, Quantized) else arithmetic)
         self._describe()
-        return Packer(self.pool, self._arena, self.instruction_set).pack(
-            weight, bias, gated=gated, arithmetic=arithmetic
-        )
+        return Packer(self.pool, allocate, self.instruction_set).pack(weight, bias, gated=gated, arithmetic=arithmetic)
 
     @property
     def numerics(self) -> str:

@@ -1,6 +1,7 @@
 """Lays weights out for the CPU kernels: see Matrix in csrc/ops.h."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,7 +48,9 @@ class Packed(Matrix):
 @dataclass(frozen=True)
 class Packer:
     pool: "_kernels._Pool"
-    arena: Arena
+    allocate: Callable[
+        ..., Tensor
+    ]  # as Backend.zeros. It is asked for the data, and then any scales, zeros or factors.
     instruction_set: str
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None, *, gated: bool, arithmetic: str) -> Packed:
@@ -77,16 +80,16 @@ class Packer:
         panels = math.ceil(outputs / _kernels.PANEL)
         layout = _kernels.KBLOCKS if kblocks else DTYPES[dtype]
         shape = panels, round_up(inputs, _kernels.KBLOCK_DEPTH if kblocks else 1), _kernels.PANEL
-        data = torch.empty(shape, dtype=weight.dtype) if compressed else self.arena.zeros(*shape, dtype=weight.dtype)
+        data = torch.empty(shape, dtype=weight.dtype) if compressed else self.allocate(*shape, dtype=weight.dtype)
         dotted = kblocks and self.instruction_set == "avx512bf16"
         matrix = Packed(data, dtype, layout=layout, panels=panels, inputs=inputs, dotted=dotted)
         _kernels.pack(self.pool, matrix.fields, weight.data_ptr(), outputs)
         return self._compress(matrix) if compressed else matrix
 
     def _compress(self, kblocks: Packed) -> Packed:
-        starts = self.arena.zeros(kblocks.panels + 1, dtype=torch.int64)
+        starts = self.allocate(kblocks.panels + 1, dtype=torch.int64)
         _kernels.compress(self.pool, kblocks.fields, starts.data_ptr(), 0)
-        data = self.arena.zeros(int(np.cumsum(starts.numpy(), out=starts.numpy())[-1]), dtype=torch.uint8)
+        data = self.allocate(int(np.cumsum(starts.numpy(), out=starts.numpy())[-1]), dtype=torch.uint8)
         _kernels.compress(self.pool, kblocks.fields, starts.data_ptr(), data.data_ptr())
         return replace(kblocks, data=data, layout=_kernels.COMPRESSED, starts=starts)
 
@@ -150,7 +153,7 @@ class Packer:
 
     def _in_panels(self, by_output: Tensor) -> Tensor:
         panels = torch.unflatten(_pad_to(by_output, _kernels.PANEL, 1), 0, (-1, _kernels.PANEL)).mT
-        return self.arena.zeros(*panels.shape, dtype=panels.dtype).copy_(panels)
+        return self.allocate(*panels.shape, dtype=panels.dtype).copy_(panels)
 
 
 def blank_matrix(arena: Arena, outputs: int, inputs: int) -> Packed:

@@ -116,7 +116,22 @@ class CpuProgram(Program):
         width = weight.panels * (_kernels.GROUP if weight.gated else _kernels.PANEL)
         epilogue = _kernels.ADD if add else (_GATED_EPILOGUES if weight.gated else _EPILOGUES)[curve]
         tensors = self._address(weight.bias), *self._rows(x, weight.inputs), *self._rows(out, width)
-        _kernels.matmul(self.native, weight.fields, *tensors, epilogue)
+        _kernels.matmul(self.native, weight.fields, *tensors, epilogue, *self._adapt(x, weight))
+
+    def _adapt(self, x: Tensor, weight: Packed) -> tuple[int, ...]:
+        """Records the adapters' products, if there are any. Returns where the matmul finds them."""
+        adapters = self.adapters
+        source = weight.source
+        if not (adapters and source):
+            return 0, 0, 0
+        site = adapters.site_of(source)
+        # Only matrices with the same columns share this, so its padding stays zero.
+        name = f"changes to {sum(map(len, source.rows))} outputs, {source.gated}"
+        changes = self._rows(self._scratch(self._max_rows, row_stride(weight.panels * _kernels.PANEL), name=name))
+        tables = map(self._address, (adapters.pool, adapters.row_adapters, *site))
+        sizes = source.inputs, len(source.names), len(site.strips), adapters.max_rank, source.gated
+        _kernels.adapt(self.native, *tables, *self._rows(x, source.inputs), *changes, *sizes)
+        return pointer(adapters.row_adapters), *changes
 
     def scale(self, x: Tensor, factor: float) -> None:
         _kernels.scale(self.native, *self._rows(x), x.shape[1], factor)

@@ -8,11 +8,9 @@ import torch
 from draftlane_runtime.backend.gpu.launch import Op, jit, power_of_two, tiles, tl
 from draftlane_runtime.backend.gpu.matmul import Operands, Tiling
 from draftlane_runtime.backend.gpu.sums import add_apart, finish, sum_products
-from draftlane_runtime.backend.gpu.weights import Tiled
+from draftlane_runtime.backend.gpu.weights import TENSOR_FIELDS, Tiled
 from draftlane_runtime.backend.interface import Choices
 from draftlane_runtime.errors import ModelError
-
-_STACKED = "data", "bias", "scales", "zeros", "factors", "order"
 
 
 def stack(matrices: Sequence[Tiled]) -> list[Tiled]:
@@ -24,7 +22,7 @@ def stack(matrices: Sequence[Tiled]) -> list[Tiled]:
         matrices = [replace(each, order=in_order if each.order is None else each.order) for each in matrices]
     if rounding := matrices[0].rounding:  # a row is rounded once for all its experts, so their fixed scales go unused
         matrices = [replace(each, rounding=rounding._replace(scale=None)) for each in matrices]
-    names = [name for name in _STACKED if getattr(matrices[0], name) is not None]
+    names = [name for name in TENSOR_FIELDS if getattr(matrices[0], name) is not None]
     stacks = {name: torch.stack([getattr(each, name) for each in matrices]) for name in names}
     return [replace(each, **{name: stacks[name][at] for name in names}) for at, each in enumerate(matrices)]  # type: ignore[arg-type]
 

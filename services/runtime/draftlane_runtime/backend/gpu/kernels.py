@@ -16,7 +16,7 @@ from draftlane_runtime.backend.gpu.dry import DryDevice
 from draftlane_runtime.backend.gpu.program import GpuProgram
 from draftlane_runtime.backend.gpu.source import source_digest
 from draftlane_runtime.backend.gpu.tilings import Tilings
-from draftlane_runtime.backend.gpu.weights import Tiled, quantize, tile
+from draftlane_runtime.backend.gpu.weights import TENSOR_FIELDS, Tiled, quantize, tile
 from draftlane_runtime.backend.group import Group
 from draftlane_runtime.backend.interface import Backend, Call, Copy, Fetched, Matrix, round_up
 from draftlane_runtime.backend.quantized import Quantized
@@ -84,6 +84,13 @@ class GpuBackend(Backend):
     ) -> Matrix:
         weight = quantize(weight) if int8 and isinstance(weight, Tensor) else weight
         return tile(weight, bias, self.device.place, gated=gated)
+
+    def overwrite(self, matrix: Matrix, weight: Tensor | Quantized, bias: Tensor | None, *, int8: bool) -> None:
+        weight = quantize(weight) if int8 and isinstance(weight, Tensor) else weight
+        on_host = tile(weight, bias, torch.device("cpu"), gated=matrix.gated)
+        for name in TENSOR_FIELDS:
+            if (values := getattr(on_host, name)) is not None:
+                getattr(matrix, name).copy_(values)
 
     def stack(self, matrices: Sequence[Matrix]) -> Sequence[Matrix]:
         return experts.stack([each for each in matrices if isinstance(each, Tiled)])

@@ -11,7 +11,7 @@ PAGE_TOKENS = tl.constexpr(pages.PAGE_TOKENS)
 # In 64-bit words.
 TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, SEED = map(tl.constexpr, range(7))
 TOP_K, PROMPT_LENGTH, HAS_PENALTIES, BIAS_START, BIAS_COUNT, BAN_UNTIL, TOP_LOGPROBS = map(tl.constexpr, range(7, 14))
-MASK_START, MASKED_FROM, MASKED_UNTIL = map(tl.constexpr, range(14, 17))
+MASK_START, MASKED_FROM, MASKED_UNTIL, PROCESSED_LOGPROBS = map(tl.constexpr, range(14, 18))
 SETTINGS_SIZE = tl.constexpr(SETTINGS.size // 8)
 
 # In 32-bit words.

@@ -240,16 +240,19 @@ class Product(Operands):
         )
 
     def join(self) -> list[Op]:
-        (tensors, shape) = arguments(self.parts)
+        return [self.finish(parts)] if (parts := self.parts) else []
+
+    def finish(self, parts: Parts) -> Op:
+        """Adds up these sums, and ends the product with them."""
+        (tensors, shape) = arguments(parts)
         column_tiles = len(self.weight.data) // _COLUMNS
         constants = self._ending | shape | {"ROWS": _JOINED_ROWS, "COLUMNS": _COLUMNS}
-        op = Op(
+        return Op(
             join_splits_kernel,
             lambda rows: (tiles(rows, _JOINED_ROWS), column_tiles),
             (self.count, *tensors, self.out),
             constants,
         )
-        return [op] if self.splits > 1 else []
 
     @property
     def _ending(self) -> dict[str, object]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from draftlane_runtime.backend.gpu import (
+    adapters,
     advance,
     blocks,
     collectives,
@@ -117,6 +118,15 @@ class GpuProgram(Program):
 
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor, *, add: bool = False, curve: Curve = Curve.PLAIN) -> None:
         assert isinstance(weight, Tiled)
+        if self.adapters and weight.source:
+            # The matrix's own sums are the same in every tiling, so rows with no adapter keep their bits.
+            sums = self._scratch(self._buckets[-1], len(weight.data), name="adapted")
+            self.matmul(x, replace(weight, gated=False, source=None), sums)
+            self._add(*adapters.add_products(self._count, self.adapters, weight.source, x, sums, self._scratch))
+            one = self._scratch(1, dtype=torch.int32, name="one part").fill_(1)
+            whole = Product(count=self._count, x=x, weight=weight, out=out, add=add, curve=curve, scratch=self._scratch)
+            self._add(whole.finish(Parts(sums, 1, len(sums), one, None)))
+            return
         if weight.order is not None:
             ordered = self._scratch(len(x), x.stride(0), dtype=x.dtype)[:, : x.shape[1]]
             self.expand(x, weight.order, ordered)

@@ -1,6 +1,7 @@
 """Keyed sampling, as csrc/sample.c specifies it. No program has more than one row, so no other row can matter."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,13 @@ _WARPS = 16
 _LEAST_BLOCK = 512  # at least an element a thread, or threads would share one
 _MOST_BLOCK = 4096
 _TOP_RANKS = tl.constexpr(32)  # room for the most log-probabilities
+
+
+@jit
+def _shown_terms(settings: tl.tensor, raw_top: tl.tensor, top: tl.tensor) -> Any:
+    """Whether the log-probabilities are processed, and the top logit and the scale of their softmax."""
+    is_processed = tl.load(settings + layout.PROCESSED_LOGPROBS) != 0
+    return is_processed, tl.where(is_processed, top, raw_top), tl.where(is_processed, scale_of(settings), 1.0)
 
 
 @jit
@@ -70,6 +78,7 @@ def draw_kernel(
             tl.store(trace + row * SIZE + token, 1, passes)
         key = position_key(tl.load(settings + layout.SEED), tl.load(draw_positions + row))
         score = tl.where(passes, score + gumbel(token_bits(key, token)), -float("inf"))
+        logit = tl.where(passes, logit, -float("inf"))
     ranks = rank_of(score, token)
     best = tl.min(ranks)
     tl.store(out + sample_rows.BEST, best)
@@ -78,12 +87,14 @@ def draw_kernel(
 
     wanted = tl.load(settings + layout.TOP_LOGPROBS).to(tl.int32)
     if wanted >= 0:
+        is_processed, shown_top, shown_scale = _shown_terms(settings, raw_top, top)
         raw = tl.load(all_raw + row * RAW_STRIDE + token, token < SIZE, -float("inf"))
-        tl.store(out + sample_rows.RAW_MASS, tl.sum(mass_of(raw, raw_top, 1.0)))
-        raw_ranks = rank_of(raw, token)
+        shown = tl.where(is_processed, logit, raw)
+        tl.store(out + sample_rows.SHOWN_MASS, tl.sum(mass_of(shown, shown_top, shown_scale)))
+        shown_ranks = rank_of(shown, token)
         rank = tl.full((), FIRST_RANK, tl.int64)
         for index in range(wanted):
-            rank = tl.min(tl.where(raw_ranks > rank, raw_ranks, LAST_RANK))
+            rank = tl.min(tl.where(shown_ranks > rank, shown_ranks, LAST_RANK))
             tl.store(out + sample_rows.TOP_RANKS + index, rank)
 
 
@@ -93,9 +104,11 @@ def choose_kernel(
     draw_lanes: tl.tensor,
     all_settings: tl.tensor,
     all_notes: tl.tensor,
+    all_logits: tl.tensor,
     all_raw: tl.tensor,
     results: tl.tensor,
     RAW_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
     settings, notes, live = open_row(count, draw_lanes, all_settings, all_notes, BLOCKS)
@@ -103,15 +116,17 @@ def choose_kernel(
         return
     result = results + tl.program_id(0) * layout.RESULT_SIZE
     raw = all_raw + tl.program_id(0).to(tl.int64) * RAW_STRIDE
-    raw_top, _, is_finite = tops_of(notes, BLOCKS)
+    logits = all_logits + tl.program_id(0).to(tl.int64) * (BLOCKS * BLOCK)
+    raw_top, top, is_finite = tops_of(notes, BLOCKS)
     if not is_finite:
         tl.store(result + layout.TOKEN, -1)
         return
 
+    is_processed, shown_top, shown_scale = _shown_terms(settings, raw_top, top)
     log_sum = 0.0
     wanted = tl.load(settings + layout.TOP_LOGPROBS).to(tl.int32)
     if wanted >= 0:
-        log_sum = tl.log(tl.sum(read_notes(notes, sample_rows.RAW_MASS, BLOCKS)).to(tl.float32) / UNIT_MASS)
+        log_sum = tl.log(tl.sum(read_notes(notes, sample_rows.SHOWN_MASS, BLOCKS)).to(tl.float32) / UNIT_MASS)
         place = tl.arange(0, _TOP_RANKS)[None, :]
         rank = tl.full((), FIRST_RANK, tl.int64)
         ranks = tl.load(
@@ -120,9 +135,8 @@ def choose_kernel(
         for index in range(wanted):
             rank = tl.min(tl.where(ranks > rank, ranks, LAST_RANK))
             tl.store(result + layout.TOP_TOKENS + index, token_of(rank))
-            tl.store(
-                result + layout.TOP_VALUES + index, (logit_of(rank) - raw_top - log_sum).to(tl.int32, bitcast=True)
-            )
+            value = (logit_of(rank) - shown_top) * shown_scale - log_sum
+            tl.store(result + layout.TOP_VALUES + index, value.to(tl.int32, bitcast=True))
 
     bests = read_notes(notes, sample_rows.BEST, BLOCKS)
     best = tl.min(bests)
@@ -132,7 +146,8 @@ def choose_kernel(
     tl.store(result + layout.RUNNER_UP, tl.where(logit_of(second) > -float("inf"), token_of(second), token))
     tl.store(result + layout.KEPT, tl.maximum(tl.sum(read_notes(notes, sample_rows.KEPT, BLOCKS)), 1))
     tl.store(result + layout.MARGIN, (logit_of(best) - logit_of(second)).to(tl.int32, bitcast=True))
-    tl.store(result + layout.LOGPROB, (tl.load(raw + token) - raw_top - log_sum).to(tl.int32, bitcast=True))
+    shown = tl.where(is_processed, tl.load(logits + token), tl.load(raw + token))
+    tl.store(result + layout.LOGPROB, ((shown - shown_top) * shown_scale - log_sum).to(tl.int32, bitcast=True))
 
 
 def sample(
@@ -151,7 +166,8 @@ def sample(
     listed = scratch(rows, blocks * block, dtype=torch.int32)
     notes = scratch(rows, blocks, NOTES.value, dtype=torch.int64)
     row = inputs.draw_count, inputs.draw_lanes, inputs.settings.view(torch.int64), notes
-    shape = {"SIZE": size, "BLOCK": block, "BLOCKS": blocks, "num_warps": _WARPS}
+    sizes = {"BLOCK": block, "BLOCKS": blocks}
+    shape = sizes | {"SIZE": size, "num_warps": _WARPS}
     stride = {"RAW_STRIDE": raw.stride(0)}
     history = inputs.draw_positions, inputs.wanted, inputs.lanes, inputs.words, token_pages
 
@@ -166,5 +182,5 @@ def sample(
         Op(list_kernel, each_block, (*row, logits, listed), shape),
         Op(cut_kernel, lambda rows: (rows,), (*row, logits, listed), shape),
         Op(draw_kernel, each_block, (*row, logits, raw, inputs.draw_positions, trace), shape | stride),
-        Op(choose_kernel, lambda rows: (rows,), (*row, raw, inputs.results), stride | {"BLOCKS": blocks}),
+        Op(choose_kernel, lambda rows: (rows,), (*row, logits, raw, inputs.results), stride | sizes),
     ]

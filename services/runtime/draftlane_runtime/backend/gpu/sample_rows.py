@@ -14,7 +14,7 @@ FIRST_RANK = tl.constexpr(-(2**61))
 LAST_RANK = tl.constexpr(2**61)
 
 # A block's notes, in 64-bit words. The first four are ranks, and so is LAST_KEPT, which only the first block has.
-RAW_TOP, TOP, BEST, SECOND, KEPT, RAW_MASS, NUM_LISTED, LAST_KEPT, COARSE_BINS = map(tl.constexpr, range(9))
+RAW_TOP, TOP, BEST, SECOND, KEPT, SHOWN_MASS, NUM_LISTED, LAST_KEPT, COARSE_BINS = map(tl.constexpr, range(9))
 FINE_BINS = tl.constexpr(24)
 TOP_RANKS = tl.constexpr(40)
 NOTES = tl.constexpr(64)

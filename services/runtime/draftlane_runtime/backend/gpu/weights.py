@@ -17,6 +17,7 @@ from draftlane_runtime.backend.quantized import FOUR_BIT_KINDS, FP4_GROUPS, Inpu
 
 COLUMNS = 64  # weights are padded to a multiple of this
 DEPTH_BY_ITEM_SIZE = {1: 128, 2: 128, 4: 16}  # and of this
+TENSOR_FIELDS = "data", "bias", "scales", "zeros", "factors", "order"  # of a matrix
 _INT8_GROUP = 128
 
 

@@ -98,6 +98,7 @@ class Transformer:
             program=program,
             positions=recording.positions,
             taps=NumberedTaps(taps.tensors, count()) if taps else None,
+            buffers=recording.buffers,
         )
         recorder.embed(self.embedding, recording.tokens, out=(hidden := recorder.buffer("hidden", config.hidden_size)))
         if self.embedding_scale != 1:
@@ -139,14 +140,16 @@ class Transformer:
 def read_embedding_and_head(
     reader: WeightReader, config: ModelConfig, name: str, *, tied: bool
 ) -> tuple[Matrix, Matrix]:
-    """Reads the embedding and the output matrix.
+    """Reads the embedding and the output matrix, which take no adapters.
 
     As in transformers, a stored output matrix is used even if the config says that it is tied, and either may stand for
     both.
     """
 
     def read(stored_as: str) -> Matrix:
-        return reader.linear({stored_as: config.vocabulary_size}, config.hidden_size)
+        return replace(reader.linear({stored_as: config.vocabulary_size}, config.hidden_size), source=None)
 
+    if tied:
+        reader.tie(f"{name}.weight", "lm_head.weight")
     embedding = read("lm_head" if tied and reader.has("lm_head.weight") and not reader.has(f"{name}.weight") else name)
     return embedding, read("lm_head") if not tied or reader.has("lm_head.weight") else embedding

@@ -18,6 +18,10 @@ INLINE void finish_panel(const Matmul *op, int rows, int panel, float *sums) {
         float *out = op->out + (size_t)row * op->out_stride + panel * (op->epilogue >= SWIGLU ? GROUP : PANEL);
         if (op->bias)
             for (int c = 0; c < PANEL; c += LANES) store(sums + c, load(sums + c) + load(op->bias + panel * PANEL + c));
+        if (op->changes && op->row_adapters[row] >= 0) {
+            const float *changes = op->changes + (size_t)row * op->changes_stride + panel * PANEL;
+            for (int c = 0; c < PANEL; c += LANES) store(sums + c, load(sums + c) + load(changes + c));
+        }
         if (op->epilogue == SWIGLU)
             for (int c = 0; c < GROUP; c += LANES) store(out + c, silu(load(sums + c)) * load(sums + GROUP + c));
         else if (op->epilogue == GEGLU)

@@ -194,8 +194,9 @@ FUNCTION(store_tokens) {
 }
 
 FUNCTION(matmul) {
-    PARSE_OP(matmul, "O&O&O&iO&ii", matrix, &op->weight, address, &op->bias, address, &op->x, &op->x_stride, address,
-             &op->out, &op->out_stride, &op->epilogue);
+    PARSE_OP(matmul, "O&O&O&iO&iiO&O&i", matrix, &op->weight, address, &op->bias, address, &op->x, &op->x_stride,
+             address, &op->out, &op->out_stride, &op->epilogue, address, &op->row_adapters, address, &op->changes,
+             &op->changes_stride);
     size_t column_bytes = round_up(program->max_rows + GROUP, GROUP) * sizeof(float); /* tiles may pad the rows */
     const Isa *isa = program->isa;
     const int dtype = op->weight.dtype;
@@ -203,6 +204,14 @@ FUNCTION(matmul) {
     if (dtype >= QUADS) kernel = dtype < MXFP4 ? isa->integer_matmul : isa->fp4_matmul;
     return append(program, &step, kernel, stored_depth(&op->weight) * column_bytes,
                   MAX_GROUP_PANELS * PANEL * column_bytes);
+}
+
+FUNCTION(adapt) {
+    PARSE_OP(adapt, "O&O&O&O&O&iO&iiiiii", address, &op->pool, address, &op->row_adapters, address, &op->first_entry,
+             address, &op->strips, address, &op->x, &op->x_stride, address, &op->changes, &op->changes_stride,
+             &op->inputs, &op->layers, &op->strip_count, &op->max_rank, &op->gated);
+    const size_t low_bytes = (size_t)program->max_rows * op->layers * op->max_rank * sizeof(float);
+    return append(program, &step, program->isa->adapt, low_bytes, round_up(op->inputs, GROUP) * sizeof(float));
 }
 
 FUNCTION(embed) {
@@ -422,7 +431,7 @@ static PyMethodDef methods[] = {
     METHOD(convolve),         METHOD(delta_gates), METHOD(delta_rule),     METHOD(route),    METHOD(group_rows),
     METHOD(section),          METHOD(move_pairs),  METHOD(mix),            METHOD(assemble), METHOD(own_tokens),
     METHOD(count_steps),      METHOD(run_steps),   METHOD(rotate),         METHOD(latent_attention),
-    METHOD(convolve_blocks),  METHOD(keep_best),
+    METHOD(convolve_blocks),  METHOD(keep_best),   METHOD(adapt),
     {0},
 };
 

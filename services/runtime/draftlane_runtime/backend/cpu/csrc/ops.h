@@ -30,6 +30,8 @@ enum {
     BLOCK_PAGES = 2,
     STATE_COLUMNS = 64, /* as in cache/spec.py */
     MAX_TOP_LOGPROBS = 20,
+    RANK_UNIT = 4, /* this and the next are as in backend/adapters.py, whose INPUT_UNIT is GROUP */
+    STRIP_COLUMNS = 64,
 };
 
 /* bf16 arithmetic uses KBLOCKS where it is emulated, and otherwise COMPRESSED. The next three are unsigned integers,
@@ -129,7 +131,30 @@ typedef struct {
     float *out;
     int x_stride, out_stride;
     int epilogue; /* if gated, a panel is GROUP gate columns, then GROUP up columns, and gives GROUP outputs */
+    const float *changes; /* what an Adapt has made, or NULL */
+    const int32_t *row_adapters;
+    int changes_stride;
 } Matmul;
+
+/* These two are mirrored in backend/adapters.py. */
+typedef struct {
+    int32_t a_line, b_line, rank, dtype;
+    float scale;
+} AdapterEntry;
+
+typedef struct {
+    int32_t layer, half, first, width, place;
+} Strip;
+
+/* Works out what each row's adapter adds to the sums of a matmul, in the order of that matmul's columns. */
+typedef struct {
+    const char *pool;
+    const int32_t *row_adapters, *first_entry;
+    const Strip *strips;
+    const float *x;
+    float *changes;
+    int x_stride, changes_stride, inputs, layers, strip_count, max_rank, gated;
+} Adapt;
 
 typedef struct {
     Matrix table;
@@ -294,6 +319,7 @@ typedef struct {
     /* Each position from masked_from up to masked_until has a mask: a bit for each token, in whole words. It stands in
      * for any ban. */
     int64_t mask_start, masked_from, masked_until;
+    int64_t processed_logprobs;
 } SampleSettings;
 
 typedef struct {
@@ -433,7 +459,7 @@ struct Isa {
     const char *name;
     Kernel matmul, embed, embed_quantized, norm, rotate_store, attention;
     Kernel gate, soft_cap, store_rows, convolve, delta_gates, delta_rule, route;
-    Kernel rotate_rows, latent_attention, fp4_matmul;
+    Kernel rotate_rows, latent_attention, fp4_matmul, adapt;
     Task quantize; /* of a Quantization */
     /* `count` is a multiple of GROUP in both. */
     float (*maximum)(const float *x, int count); /* NaN if any element is */

@@ -19,6 +19,7 @@ typedef struct {
         CopyPages copy_pages;
         StoreTokens store_tokens;
         Matmul matmul;
+        Adapt adapt;
         Embed embed;
         Gather gather;
         Scale scale;

@@ -98,8 +98,13 @@ static uint64_t last_kept_rank(const Row *row, const SampleSettings *settings, f
     return last;
 }
 
+static double scale_of(const SampleSettings *settings) {
+    return settings->temperature > 0 ? fmax(1e-30, fmin(1 / settings->temperature, 1e30)) : 1;
+}
+
+/* Afterwards the logits that the filters dropped are minus infinity. */
 static void draw(const Row *row, const SampleSettings *settings, float top, SampleResult *result) {
-    const double scale = fmax(1e-30, fmin(1 / settings->temperature, 1e30));
+    const double scale = scale_of(settings);
     const double lowest = settings->min_p > 0 ? logarithm(settings->min_p) : -DBL_MAX;
     const uint64_t last = last_kept_rank(row, settings, top, (float)scale);
     const uint64_t key = position_key(settings->seed, (uint64_t)row->position);
@@ -107,7 +112,10 @@ static void draw(const Row *row, const SampleSettings *settings, float top, Samp
     int kept = 0;
     for (int token = 0; token < row->count; token++) {
         double score = ((double)row->logits[token] - top) * scale;
-        if (score < lowest || (last != UINT64_MAX && rank_of(row->logits[token], token) > last)) continue;
+        if (score < lowest || (last != UINT64_MAX && rank_of(row->logits[token], token) > last)) {
+            row->logits[token] = -INFINITY;
+            continue;
+        }
         kept++;
         if (row->trace) row->trace[token] = 1;
         uint64_t bits = token_bits(key, (uint64_t)token);
@@ -131,6 +139,7 @@ static void take_top(const Row *row, float top, SampleResult *result) {
     result->margin = top - second;
     for (token = second == -INFINITY ? token : 0; row->logits[token] != second;) token++;
     result->runner_up = token;
+    row->logits[result->token] = top;
 }
 
 static inline int token_at(const int32_t *token_pages, const int32_t *table, int position) {
@@ -164,15 +173,18 @@ static void apply_mask(const Row *row, const uint32_t *mask) {
     }
 }
 
-static void list_top_logprobs(const Row *row, int wanted, float top, float log_sum, SampleResult *result) {
+/* Lists the likeliest tokens, by the softmax of the logits times `scale`. Returns the logarithm of its denominator. */
+static float list_top_logprobs(const Row *row, int wanted, float top, float scale, SampleResult *result) {
+    const float log_sum = (float)logarithm(row->isa->exponentiate(row->logits, row->padded, top, scale, row->weights));
     int32_t *tokens = result->top_tokens;
-    for (int token = 0, count = 0; token < row->count; token++) {
+    for (int token = 0, count = 0; wanted && token < row->count; token++) {
         if (count == wanted && row->logits[token] <= row->logits[tokens[count - 1]]) continue;
         int slot = count < wanted ? count++ : count - 1;
         for (; slot && row->logits[tokens[slot - 1]] < row->logits[token]; slot--) tokens[slot] = tokens[slot - 1];
         tokens[slot] = token;
     }
-    for (int i = 0; i < wanted; i++) result->top_logprobs[i] = row->logits[tokens[i]] - top - log_sum;
+    for (int i = 0; i < wanted; i++) result->top_logprobs[i] = (row->logits[tokens[i]] - top) * scale - log_sum;
+    return log_sum;
 }
 
 static void sample_row(const void *job, int index, int thread) {
@@ -195,12 +207,11 @@ static void sample_row(const void *job, int index, int thread) {
     result->token = -1;
     if (!isfinite(raw_top)) return;
 
-    /* Log-probabilities are the model's own, before any bias, penalty, temperature or filter. They are worked out in
-     * fp32, so that trees.py can give any other token's to the same bit. */
-    const bool wants_logprobs = settings->top_logprobs >= 0;
-    const float log_sum =
-        wants_logprobs ? (float)logarithm(row.isa->exponentiate(logits, padded, raw_top, 1, row.weights)) : 0;
-    if (settings->top_logprobs > 0) list_top_logprobs(&row, (int)settings->top_logprobs, raw_top, log_sum, result);
+    /* Unless they are processed, log-probabilities are the model's own, before any bias, penalty, temperature or filter.
+     * They are worked out in fp32, so that trees.py can give any other token's to the same bit. */
+    const int wanted = (int)settings->top_logprobs;
+    const bool is_processed = wanted >= 0 && settings->processed_logprobs;
+    const float log_sum = wanted >= 0 && !is_processed ? list_top_logprobs(&row, wanted, raw_top, 1, result) : 0;
 
     const int32_t *biased = batch->words + settings->bias_start;
     const float *biases = (const float *)(biased + settings->bias_count);
@@ -219,7 +230,12 @@ static void sample_row(const void *job, int index, int thread) {
 
     if (settings->temperature == 0) take_top(&row, top, result);
     else draw(&row, settings, top, result);
-    result->logprob = raw[result->token] - raw_top - log_sum;
+    if (is_processed) {
+        const float scale = (float)scale_of(settings);
+        result->logprob = (logits[result->token] - top) * scale - list_top_logprobs(&row, wanted, top, scale, result);
+    } else {
+        result->logprob = raw[result->token] - raw_top - log_sum;
+    }
 }
 
 void sample(const Run *run) { pool_for(run->pool, run->rows, sample_row, run); }
