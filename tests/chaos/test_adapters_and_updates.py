@@ -68,7 +68,7 @@ async def plain_decoding(cluster, versions, adapters, wanted):
 
 async def test_each_reply_equals_its_own_versions_plain_decoding(daemon, cluster, tiny, similar, tmp_path):
     adapters = [save_adapter(tmp_path / f"adapter-{seed}", tiny, seed, size=0.04) for seed in range(6)]
-    versions = [tiny, *(save_next_version(tmp_path / f"step-{step}", tiny, step) for step in (1, 2))]
+    versions = [tiny, *(save_next_version(tmp_path / f"step-{step}", tiny, step) for step in range(1, 7))]
     small = "--threads=1", "--kv-cache-size=32MiB"
     flags = f"--model={tiny}", *small, f"--weights-dir={tmp_path}", "--lora-memory=200KiB"
     addresses = [unused_address() for _ in range(2)]
@@ -84,6 +84,9 @@ async def test_each_reply_equals_its_own_versions_plain_decoding(daemon, cluster
         reply = await client.post(path, **body)
         await load.every_stream_finishes_two_replies()
         return reply
+
+    def has_logged(event):
+        return any(event in line for line in targets[0].lines)
 
     async def restart(index, numerics_id):
         targets[index] = daemon("target", *flags, f"--listen={addresses[index]}")
@@ -110,12 +113,17 @@ async def test_each_reply_equals_its_own_versions_plain_decoding(daemon, cluster
         await restart(1, updated["system_fingerprint"])
 
         print("kill a target during an update")
-        targets[0].lines.clear()
-        updating = asyncio.create_task(change("/update_weights", weight_dir=str(versions[2])))
-        await eventually(lambda: any("updating weights" in line for line in targets[0].lines), 120)
-        targets[0].kill()
-        assert not any("weights updated" in line for line in targets[0].lines)
-        await restart(0, (await updating)["system_fingerprint"])
+        for folder in versions[2:]:  # a busy machine may let the update end first
+            targets[0].lines.clear()
+            updating = asyncio.create_task(change("/update_weights", weight_dir=str(folder)))
+            await eventually(lambda: has_logged("updating weights"), 120)
+            targets[0].kill()
+            await targets[0].exit_code()
+            has_finished = has_logged("weights updated")
+            await restart(0, (await updating)["system_fingerprint"])
+            if not has_finished:
+                break
+        assert not has_finished
 
         print("leave only the one that was brought up to date")
         targets[1].kill()

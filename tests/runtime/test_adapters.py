@@ -57,20 +57,23 @@ def test_a_quantized_base_takes_one_and_keeps_its_own_bits(tmp_path, device, nam
     assert same_bits(adapted_logits(model, TOKENS, beside=[start]), base)
 
 
-@pytest.mark.parametrize("options", [{}, {"quantize": "int8"}])
-def test_a_lane_has_the_same_bits_alone_and_among_15_other_adapters(tmp_path, device, options):
-    base = save_model(tmp_path / "base", num_hidden_layers=2 if device == "cpu" else 1)
-    options = {"device": device, "threads": 2, "max_rows": 64, **options}
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("cpu", {}), ("cpu", {"quantize": "int8"}), pytest.param("cuda", {}, marks=pytest.mark.triton)],
+)
+def test_a_lane_has_the_same_bits_alone_and_among_15_other_adapters(tmp_path, kind, options):
+    base = save_model(tmp_path / "base", num_hidden_layers=2 if kind == "cpu" else 1)
+    options = {"device": kind, "threads": 2, "max_rows": 64, **options}
     model = load(base, **POOL, **options)
-    kinds = [{"rank": 1 + 3 * seed, "dtype": [torch.bfloat16, torch.float32][seed % 2]} for seed in range(16)]
-    folders = [save_adapter(tmp_path / str(seed), layers_of(model), seed, **kind) for seed, kind in enumerate(kinds)]
+    shapes = [{"rank": 1 + 3 * seed, "dtype": [torch.bfloat16, torch.float32][seed % 2]} for seed in range(16)]
+    folders = [save_adapter(tmp_path / str(seed), layers_of(model), seed, **own) for seed, own in enumerate(shapes)]
     *others, own = place_adapters(model, *folders)
     alone = adapted_logits(model, TOKENS, own)
-    assert same_bits(adapted_logits(model, TOKENS, own, 7, [*others, NO_ADAPTER, own]), alone)
+    assert same_bits(adapted_logits(model, TOKENS, own, 11, [*others, NO_ADAPTER, own]), alone)
     assert same_bits(adapted_logits(model, TOKENS[:2], own, 1), alone[:2])
 
     without = load(base, **options)
     assert (without.runner.adapters, without.numerics_id) == (None, model.numerics_id)
     expected = adapted_logits(without, TOKENS)
-    assert same_bits(adapted_logits(model, TOKENS, NO_ADAPTER, 13, others), expected)
+    assert same_bits(adapted_logits(model, TOKENS, NO_ADAPTER, 20, others), expected)
     assert not same_bits(alone, expected)

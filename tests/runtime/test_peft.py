@@ -52,6 +52,7 @@ def saved(model, folder):
 )
 def test_logits_are_within_a_thousandth_of_pefts(tmp_path, family, settings):
     shape = {"family": family} if family in ("llama", "gpt2") else family_settings(family)
+    shape |= {"moe_intermediate_size": 24} if "moe" in family else {}  # which transformers needs to be aligned
     base = save_model(tmp_path / "base", dtype=torch.float32, **shape)
     expected = saved(with_peft(base, **settings), tmp_path / "adapter")(torch.tensor([TOKENS])).logits[0]
     model = load(base, **EXACT, **POOL)

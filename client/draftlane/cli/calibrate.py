@@ -53,7 +53,8 @@ def calibrate(
         widths = [width for width in widths if width <= max_rows] or [max_rows]
         print("\nProjected from these costs, for a drafter whose drafts are each accepted at the given rate:")
         hold_ms = HoldCosts(drafter.table).current(widths[-1], depth)
-        prices = Prices(pass_ms, hold_ms, calibration.overhead_ms, call_ms=costs.call_ms if runs_ahead else None)
+        call_ms = costs.call_ms if runs_ahead else None
+        prices = Prices(pass_ms, hold_ms, calibration.overhead_ms, call_ms=call_ms, host_ms=costs.host_ms)
         _print_outlook(prices, widths, depth)
 
 

@@ -44,6 +44,10 @@ class PassCosts:
         return self._network.value
 
     @property
+    def host_ms(self) -> float:
+        return self._host.value
+
+    @property
     def call_ms(self) -> float:
         """The part of a pass's price during which the device waits, and which running ahead saves."""
         return self._network.value + self._host.value

@@ -11,6 +11,7 @@ class Prices:
     hold_ms: Sequence[Sequence[float]]  # by lanes, and then by the deepest of them
     overhead_ms: float  # the rest of a round
     call_ms: float | None = None  # the part of pass_ms that a target saves by running ahead; None if it does not
+    host_ms: float = 0.0  # the part of that which a run still does, beside the device
 
     def of_pass(self, rows: int) -> float:
         """A pass's price. Only prompts take one past the row limit, and there it is in proportion to the rows."""
@@ -22,7 +23,7 @@ class Prices:
         """The time of a round with no drafts, made in the fastest way."""
         if self.call_ms is None:
             return self.pass_ms[rows] + self.overhead_ms
-        return max(1e-3, self.pass_ms[rows] - self.call_ms)
+        return max(1e-3, self.host_ms, self.pass_ms[rows] - self.call_ms)
 
     @property
     def row_limit(self) -> int:

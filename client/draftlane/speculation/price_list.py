@@ -62,6 +62,7 @@ class PriceList:
             hold_ms=side_by_side(list(by_drafter.values())),
             overhead_ms=self._overhead.value,
             call_ms=costs.call_ms if runs_ahead else None,
+            host_ms=costs.host_ms,
         )
 
     def with_only(self, drafter: DrafterReplica, num_lanes: int) -> Prices:

@@ -6,7 +6,7 @@ import pytest
 from typer import BadParameter
 
 from draftlane.cli.deployment import DeploymentOptions
-from draftlane.cli.services import ServiceOptions, TierOptions, target
+from draftlane.cli.services import ServiceOptions, TierOptions, WeightsOptions, target
 from draftlane_proto.errors import DraftlaneError
 from draftlane_target.service import TargetService
 from draftlane_target.tiers.host import host_tier_bytes
@@ -25,7 +25,7 @@ def test_those_that_contradict_each_other_are_refused():
     with pytest.raises(BadParameter, match="need --disk-cache"):
         TierOptions(disk_cache_size=1)
     with pytest.raises(BadParameter, match="--no-prefix-cache"):
-        target(ServiceOptions(prefix_cache=False), TierOptions(host_cache_size=1))
+        target(ServiceOptions(prefix_cache=False), TierOptions(host_cache_size=1), WeightsOptions())
 
 
 def test_a_folder_that_cannot_be_used_is_refused_before_the_model_is_looked_for(tmp_path):

@@ -82,7 +82,7 @@ async def test_a_drafter_that_is_not_used_says_why(cluster, tiny, tmp_path):
             re.sub("_(bucket|sum|count)$", "", s.name) for s in await gateway.samples() if "model_name" in s.labels
         }
     manual = (ROOT / "docs/operations.md").read_text()
-    assert names == set(re.findall(r"`((?:vllm:|draftlane_(?!service_|canary_|candidate_))\w+)`", manual))
+    assert names == set(re.findall(r"`((?:vllm:(?!lora_)|draftlane_(?!service_|canary_|candidate_))\w+)`", manual))
 
 
 async def test_a_new_drafter_at_the_same_address_is_taken_up_while_idle(cluster, tiny, similar):

@@ -122,3 +122,8 @@ def test_copies_that_promise_a_little_and_lose_a_little_are_left_alone(monkeypat
     machine = Machine(lambda rows: 16 + rows, lambda rows: 1000)
     priced, plain = (rate(World(machine, 0, 2, runs_ahead=runs_ahead), each, 8, 1024) for each in (Policy(), PLAIN))
     assert priced / plain > 0.995
+
+
+@pytest.mark.parametrize(("host_ms", "expected"), [(2, 14), (15, 15)])
+def test_a_run_is_no_quicker_than_the_device_or_the_targets_host(host_ms, expected):
+    assert Prices([17, 17], [], 0, call_ms=1 + host_ms, host_ms=host_ms).plain_ms(1) == expected

@@ -48,9 +48,8 @@ class Packed(Matrix):
 @dataclass(frozen=True)
 class Packer:
     pool: "_kernels._Pool"
-    allocate: Callable[
-        ..., Tensor
-    ]  # as Backend.zeros. It is asked for the data, and then any scales, zeros or factors.
+    # As Backend.zeros. It is asked for the data, and then for any scales, zeros or factors.
+    allocate: Callable[..., Tensor]
     instruction_set: str
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None, *, gated: bool, arithmetic: str) -> Packed:
