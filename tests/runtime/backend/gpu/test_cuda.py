@@ -16,10 +16,12 @@ from draftlane_runtime.backend.gpu.kernels import GpuBackend
 from draftlane_runtime.backend.interface import Call
 from draftlane_runtime.drafting import DraftInput
 from draftlane_runtime.errors import DeviceLostError
+from draftlane_runtime.loading.update import update_weights
 from draftlane_runtime.runner import Span, sampled_in
 from draftlane_runtime.sampler import SampleRequest
 from tests.runtime.backend.gpu.strict_cuda import POISON, StrictCuda
-from tests.support.models import load, save_model, table
+from tests.support.adapters import adapted_logits, place_adapters, save_adapter, save_next_version
+from tests.support.models import load, same_bits, save_model, table
 from tests.support.tiers import RECORD_OPTIONS, RECORD_SHAPE, logits_after_moving_a_page
 
 pytestmark = [
@@ -76,6 +78,26 @@ def test_a_model_gives_what_it_does_when_every_launch_runs_at_once(tmp_path, mon
     model = load(folder, **options)
     gc.collect()
     assert decode(model) == expected
+
+
+def test_an_adapter_and_new_weights_reach_the_graphs_that_were_captured_at_start(tmp_path, monkeypatch):
+    first = save_model(tmp_path / "first", num_hidden_layers=1, intermediate_size=32, num_attention_heads=2)
+    later = save_next_version(tmp_path / "later", first)
+    adapter = save_adapter(tmp_path / "adapter", first)
+    options = {"device": "cuda", "max_rows": 2, "max_context": 16, "cache_bytes": 2**16}
+    options |= {"adapter_bytes": None, "expects_adapters": True}
+    fresh = load(later, **options)
+    expected = adapted_logits(fresh, [5, 6], *place_adapters(fresh, adapter))
+    device = StrictCuda(monkeypatch).device()
+    monkeypatch.setattr("draftlane_runtime.loading.load.open_backend", lambda *_: GpuBackend(device))
+    model = load(first, **options)
+    monkeypatch.setattr(torch.cuda, "graph", None)
+    gc.collect()
+    with ThreadPoolExecutor(1) as other_thread:
+        (start,) = other_thread.submit(place_adapters, model, adapter).result()
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(update_weights, model, later).result()
+    assert same_bits(adapted_logits(model, [5, 6], start), expected)
 
 
 def test_pages_are_copied_through_pinned_memory_in_order_with_the_passes(tmp_path, monkeypatch, backend):

@@ -88,9 +88,13 @@ class GpuBackend(Backend):
     def overwrite(self, matrix: Matrix, weight: Tensor | Quantized, bias: Tensor | None, *, int8: bool) -> None:
         weight = quantize(weight) if int8 and isinstance(weight, Tensor) else weight
         on_host = tile(weight, bias, torch.device("cpu"), gated=matrix.gated)
-        for name in TENSOR_FIELDS:
-            if (values := getattr(on_host, name)) is not None:
-                getattr(matrix, name).copy_(values)
+
+        def work() -> None:
+            for name in TENSOR_FIELDS:
+                if (values := getattr(on_host, name)) is not None:
+                    getattr(matrix, name).copy_(values)
+
+        self.device.queue(work)()
 
     def stack(self, matrices: Sequence[Matrix]) -> Sequence[Matrix]:
         return experts.stack([each for each in matrices if isinstance(each, Tiled)])
