@@ -35,6 +35,7 @@ def test_logits_are_those_of_the_merged_model(tmp_path, device, adapter):
     require_like_merged(tmp_path, base, device, **adapter)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*FAMILIES, "gpt2"])
 def test_every_family_takes_one(tmp_path, name):
     settings = {"family": name} if name == "gpt2" else family_settings(name)

@@ -106,6 +106,7 @@ def fail_half_way(node, monkeypatch):
     return failing
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["half-way", "restart"])
 async def test_a_replica_that_is_behind_gets_no_lanes_until_it_is_up_to_date(
     cluster, start, later, tmp_path, monkeypatch, fault

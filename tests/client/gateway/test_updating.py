@@ -174,6 +174,7 @@ async def test_processed_log_probabilities_are_those_of_the_draw_whether_drafted
         assert sum(map(math.exp, top)) == pytest.approx(1, abs=1e-5)
 
 
+@pytest.mark.slow
 async def test_the_command_needs_no_flag_but_the_modules(daemon, tiny, tmp_path):
     modules = [f"--lora-modules={name}={save_adapter(tmp_path / name, tiny, ord(name))}" for name in "ab"]
     served = daemon("serve", "--port=0", f"--target-model={tiny}", "--no-drafter", *modules)

@@ -44,6 +44,7 @@ def require_as_if_loaded(first, *later, **options):
     assert model.backend.programs == programs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*TEXT_FAMILIES, "gemma3", "gpt2"])
 def test_every_family(tmp_path, name):
     first = save_model(tmp_path / "0", **({"family": name} if name == "gpt2" else family_settings(name)))
