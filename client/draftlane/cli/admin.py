@@ -83,7 +83,8 @@ def _show(found: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(found))
         return
     load = f"{found['running']} running, {found['waiting']} waiting"
-    lines = [f"{'ready' if found['ready'] else 'not ready'}: {found['policy']} policy, {load}"]
+    state = "paused" if found.get("paused") else "ready" if found["ready"] else "not ready"
+    lines = [f"{state}: {found['policy']} policy, {load}"]
     has_several_models = len({row["served_model_name"] for row in found["targets"] if row["attached"]}) > 1
     for role in ("target", "drafter"):
         for row in found[f"{role}s"]:
@@ -96,6 +97,8 @@ def _show(found: dict[str, Any], as_json: bool) -> None:
                 lines.append(f"  {cause}")
     if not found["drafters"]:
         lines.append("no drafter")
+    for adapter in found.get("adapters", ()):
+        lines.append(f"adapter {adapter['name']} of {adapter['parent'] or 'no model yet'}: {adapter['digest']}")
     for canary in found.get("canaries", ()):
         lines += describe_canary(canary, f"canary for {canary['model']}:" if has_several_models else "canary")
     lines += map(describe_candidate, found.get("candidates", ()))

@@ -44,10 +44,16 @@ def describe(router: Router, model: str | None = None) -> dict[str, Any]:
     canaries = [_canary(canary, each) for each in shown if (canary := pool.canary_of(each))]
     return {
         "ready": bool(router.open_loops),
+        "paused": router.gate.is_shut,
         "policy": router.policy.kind,
         "depth": router.policy.max_depth,
         "targets": targets,
         "drafters": drafters,
+        "adapters": [
+            {"name": each.name, "parent": parent, "digest": each.digest}
+            for each in router.adapters
+            if model in (None, parent := router.adapters.parent_of(each))
+        ],
         "canary": canaries[0] if canaries else None,
         "canaries": canaries,
         "candidates": [_candidate(pool.trials[each], each) for each in shown if each in pool.trials],

@@ -91,6 +91,7 @@ class Lane:
         self.adapter = adapter
         self.adapter_digest = adapter.digest if adapter else ""
         self.fingerprint = fingerprint_of(info.numerics_id, adapter)
+        self.weights_digest = hashlib.sha256(self.fingerprint.encode()).hexdigest()  # with its adapter
         self.grammar = grammar
         self.prediction = prediction  # the tokens of what the caller expects the reply to be
         self.grammar_engine = info.grammar_engine
@@ -101,7 +102,7 @@ class Lane:
         self.history = prompt
         self.output = output
         self.salt = salt_of(request.cache_salt)
-        self.cache_identity = cache_identity(self.salt, self.adapter_digest)
+        self.cache_identity = cache_identity(self.salt, self.weights_digest)
         self.prompt_length = len(prompt)
         self.max_length = max_length
         # 53 bits, so that a drawn seed survives a JSON reader that holds numbers as doubles.

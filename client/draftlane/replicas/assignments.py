@@ -147,6 +147,8 @@ class Assignments:
             each.cursor.rewind(len(lane.history) - 1)  # straight after a hold, the lane's last token goes again
             left_out = max(0, rows[each] - room)
             entry = lane.entry(each.cursor, lane.num_uncached(each.cursor) - left_out)
+            if self._info.fusion:  # a head's pages are made from features, which new weights change too
+                entry.adapter_digest = lane.weights_digest
             depth = 0 if left_out else depths[each]
             guesses = None if left_out else guessing.get(each)
             holds[each] = Hold(entry, depth, min_chance=min_chance(each), ahead=guesses)

@@ -862,7 +862,7 @@ class LaneEntry(google.protobuf.message.Message):
     """Of the grammar that the tokens from `prompt_length` on must match, if any. A drafter may ignore it."""
     adapter_digest: builtins.str
     """Of the adapter that the target computes the lane with, if any. Only for a target with `adapter_bytes`, which shares
-    no page between two adapters. A drafter may ignore it.
+    no page between two adapters. A drafter may ignore it. For a head it stands for all the weights of the target.
     """
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:

@@ -66,7 +66,8 @@ async def test_a_head_and_an_adapter_outlive_an_update(cluster, start, tiny, lat
     async with connect(cluster.target(later, **POOL), depth=0) as coordinator:
         await coordinator.load_adapter("a", adapter)
         expected = await together(coordinator, requests)
-    async with connect(start(**POOL), cluster.head(heads["dflash"], tiny)) as coordinator:
+    head = cluster.head(heads["dflash"], tiny)
+    async with connect(start(**POOL), head) as coordinator:
         await coordinator.load_adapter("a", adapter)
         await together(coordinator, requests)
         await coordinator.update_weights(later)
@@ -74,6 +75,8 @@ async def test_a_head_and_an_adapter_outlive_an_update(cluster, start, tiny, lat
     assert list(map(content, replies)) == list(map(content, expected))
     assert [each.system_fingerprint for each in replies] == [each.system_fingerprint for each in expected]
     assert all(each.drafted for each in replies)
+    identities = {hold.lane.adapter_digest for call in head.requests for hold in call.holds}
+    assert len(identities - {""}) == 4  # so the head shares no page between versions either
 
 
 async def test_a_refused_update_changes_nothing_and_keeps_the_cache(start, tiny, later, tmp_path):

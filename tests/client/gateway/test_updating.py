@@ -10,7 +10,7 @@ from draftlane.gateway.options import ApiOptions
 from tests.support.adapters import POOL, save_adapter, save_next_version
 from tests.support.cluster import eventually
 from tests.support.command import run
-from tests.support.gateway import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, Client, bearing, serving
+from tests.support.gateway import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, Client, bearing, run_beside, serving
 
 GENERATE = "/inference/v1/generate"
 LOAD = "/v1/load_lora_adapter"
@@ -43,6 +43,9 @@ async def test_an_adapter_is_loaded_listed_chosen_replaced_and_unloaded(target, 
         assert (reply.model, reply.system_fingerprint) == ("sql", loaded["system_fingerprint"])
         assert (await gateway.post(MESSAGES, model="sql", messages=HELLO, max_tokens=2))["model"] == "sql"
         assert (await gateway.post(RESPONSES, model="sql", input="Hi", max_output_tokens=16))["model"] == "sql"
+        assert (await gateway.post("/tokenize", model="sql", prompt="ab"))["tokens"] == [97, 98]
+        (row,) = (await gateway.status())["adapters"]
+        assert (row["name"], row["parent"], row["digest"][:20]) == ("sql", "tiny", loaded["system_fingerprint"][-20:])
         base = await gateway.post(COMPLETIONS, **SHORT)
         assert (base["model"], base["system_fingerprint"]) == ("tiny", target.model.numerics_id)
 
@@ -127,7 +130,7 @@ async def test_a_pause_waits_for_streams_and_holds_new_requests_until_the_resume
         await eventually(lambda: gateway.admission.engine.is_paused)
         held = asyncio.create_task(gateway.post(COMPLETIONS, **SHORT))
         assert await gateway.call("GET", "/is_paused") == (200, {"is_paused": True})
-        assert not pausing.done()
+        assert ((await gateway.status())["paused"], pausing.done()) == (True, False)
         resume.set()
         await pausing
         updated = await gateway.post("/update_weights", weight_dir=str(later))
@@ -180,7 +183,8 @@ async def test_the_command_needs_no_flag_but_the_modules(daemon, tiny, tmp_path)
     served = daemon("serve", "--port=0", f"--target-model={tiny}", "--no-drafter", *modules)
     async with Client((await served.ready())["url"]) as gateway:
         replies = [await gateway.post(COMPLETIONS, **SHORT, model=model) for model in ("a", "b", None)]
-    assert len({each["system_fingerprint"] for each in replies}) == 3
+        assert len({each["system_fingerprint"] for each in replies}) == 3
+        assert f"adapter b of {tiny}: " in (await run_beside("status", f"--gateway={gateway.url}")).stdout
     served.process.terminate()
     assert await served.exit_code() == 0
 
