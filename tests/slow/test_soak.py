@@ -41,8 +41,10 @@ async def test_10000_requests_with_a_tenth_cancelled_leave_memory_flat_and_every
         before = await memory_after(iter(range(WARM_UP)))
         after = await memory_after(iter(range(WARM_UP, REQUESTS)))
         await client.status_until(lambda status: status["running"] == status["waiting"] == 0)
-        assert await client.metric("vllm:request_success_total") == 0.9 * REQUESTS
-        assert await client.metric("draftlane_requests_unfinished_total") == 0.1 * REQUESTS
+        unfinished = await client.metric("draftlane_requests_unfinished_total")
+        assert await client.metric("vllm:request_success_total") == REQUESTS - unfinished
+        # A tiny model can finish a reply while this process is held up, before the connection has been closed.
+        assert 0.09 * REQUESTS < unfinished <= 0.1 * REQUESTS
     for service in (target, drafter):
         async with Client(f"http://{service['metrics_address']}") as client, asyncio.timeout(10):
             while await client.metric("draftlane_service_cache_free_pages") < service["cache_pages"]:
