@@ -59,7 +59,7 @@ test-slow: install
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m slow
 
 # What takes too long for every change.
-test-release: gpu-kit-check test-clients cluster-test .references/.installed
+test-release: test-triton-compiled gpu-kit-check test-clients cluster-test .references/.installed
 	$(BIN)/pytest -m 'release and not references'
 	PYTHONPATH=.references $(BIN)/pytest -m 'release and references' tests/runtime --capture=no
 
