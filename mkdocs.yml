@@ -23,6 +23,7 @@ nav:
   - Guides:
       - drafters.md
       - heads.md
+      - learning.md
       - pricing.md
       - load-test.md
       - kubernetes.md

@@ -10,7 +10,7 @@ import typer
 from draftlane_runtime.machine import processor_name, usable_threads
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-_PROBED = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
+_SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PARTS = {
     "comparison": ["benchmarks.compare"],
     "gate": ["benchmarks.gate"],
@@ -37,10 +37,17 @@ PARTS = {
     "hostile-clients": ["benchmarks.bystander"],
     "two-teams": ["benchmarks.two_teams"],
     "drafters": [f"benchmarks.drafter_kinds {kind} --prompts 4 --tokens 32" for kind in ("int8", "suffix")],
-    "head": [f"benchmarks.{name} build/head" for name in ("train_head", "head_acceptance")],
+    "head": [
+        "benchmarks.head_prompts build/prompts.jsonl",
+        f"draftlane train-head --target-model {_SMALL} --prompts build/prompts.jsonl --out build/head "
+        "--max-minutes 120",
+        "benchmarks.head_acceptance build/head",
+    ],
+    "learning": [f"benchmarks.learning {part} build/head" for part in ("gain", "cost")],
+    "promotions": ["benchmarks.simulated_promotions"],
     "remote-heads": ["benchmarks.simulated_heads"],
     "grammars": [f"benchmarks.grammars {part}" for part in ("schemas", "cost", "refusals")],
-    "probes": [f"draftlane probe {probe} {_PROBED}" for probe in ("prefix", "tree")],
+    "probes": [f"draftlane probe {probe} --model {_SMALL}" for probe in ("prefix", "tree")],
 }
 
 

@@ -1,41 +1,55 @@
-"""What the head from `benchmarks.train_head` makes when it is served, to set beside that recipe's own evaluation."""
+"""What a head from `draftlane train-head` makes when it is served under the fixed policy, beside its own report."""
 
 import asyncio
-import shutil
-import tempfile
+import json
 from pathlib import Path
 
 import typer
-from safetensors.torch import load_file, save_file
 
-from benchmarks.train_head.evaluation import Acceptance
-from benchmarks.train_head.model import BLOCK
-from benchmarks.train_head.prompts import EVALUATED_TOKENS, TARGET, unseen_prompts
-from draftlane import Coordinator, Message, Policy, Request
+from draftlane import Coordinator, Policy, Request
+from draftlane.bench.workloads import built_in_workloads
 from draftlane.cli.deployment import DeploymentOptions, deploy
+from draftlane.cli.inputs.prompts import read_workload
+from draftlane.cli.tables import print_table
+from draftlane.request import Reply, fresh_salt
+
+_BUILT_IN_TOKENS = 128
 
 
-async def _report(heads: dict[str, Path]) -> None:
-    async with deploy(DeploymentOptions(target_model=TARGET, drafter_model=list(map(str, heads.values())))) as at:
-        for name, prompts in unseen_prompts().items():
-            requests = [Request([Message("user", prompt)], max_tokens=EVALUATED_TOKENS) for prompt in prompts]
-            for label, address in zip(heads, at.drafters, strict=True):
-                async with Coordinator.connect(at.target, address, policy=Policy("fixed", BLOCK)) as coordinator:
-                    replies = await asyncio.gather(*map(coordinator.generate, requests))
-                found = Acceptance(
-                    rounds=sum(reply.rounds - 1 for reply in replies),
-                    accepted=sum(reply.accepted for reply in replies),
-                    rejected=sum(reply.rejected for reply in replies),
-                )
-                print(f"{name}{label}: {found}", flush=True)
+def _row(name: str, replies: list[Reply]) -> list[str]:
+    """A reply's first token is left out, since no draft can help it."""
+    tokens = sum(len(reply.token_ids) - 1 for reply in replies)
+    rounds = sum(reply.rounds - 1 for reply in replies)
+    accepted = sum(reply.accepted for reply in replies)
+    tested = accepted + sum(reply.rejected for reply in replies)
+    return [name, str(len(replies)), f"{tokens / rounds:.3f}", f"{accepted / tested:.3f}"]
 
 
-def main(folder: Path) -> None:
-    with tempfile.TemporaryDirectory() as zeroed:
-        shutil.copy(folder / "config.json", zeroed)
-        tensors = load_file(folder / "model.safetensors")
-        save_file(tensors | {"fc.weight": tensors["fc.weight"] * 0}, Path(zeroed, "model.safetensors"))
-        asyncio.run(_report({"": folder, ", features zeroed": Path(zeroed)}))
+async def _serve(folder: Path, kept_back_tokens: int) -> None:
+    report = json.loads((folder / "training.json").read_text())
+    workloads = [(each, _BUILT_IN_TOKENS) for each in built_in_workloads()]
+    workloads.append((read_workload(folder / "work/kept-back.jsonl"), kept_back_tokens))
+    served = {}
+    async with (
+        deploy(DeploymentOptions(target_model=report["target_model"], drafter_model=[str(folder)])) as at,
+        Coordinator.connect(at.target, at.drafter, policy=Policy("fixed", report["depth"])) as coordinator,
+    ):
+        for workload, tokens in workloads:
+            requests = [Request(each, max_tokens=tokens, cache_salt=fresh_salt()) for each in workload.conversations]
+            served[workload.name] = list(await asyncio.gather(*map(coordinator.generate, requests)))
+    own = [str(report["kept_back_replies"]), f"{report['tokens_a_round']:.3f}", f"{report['acceptance']:.3f}"]
+    rows = [
+        _row("built-in code", served["code"]),
+        _row("built-in chat", served["chat"]),
+        _row("built-in, both", served["code"] + served["chat"]),
+        _row("kept back", served["kept-back"]),
+        ["kept back, as reported", *own],
+    ]
+    print_table(["prompts", "replies", "tokens a round", "acceptance"], rows)
+
+
+def main(folder: Path, max_tokens: int = typer.Option(256, help="As `train-head` was given it.")) -> None:
+    asyncio.run(_serve(folder, max_tokens))
 
 
 if __name__ == "__main__":

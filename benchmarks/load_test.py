@@ -12,7 +12,7 @@ from typing import Any
 from draftlane.bench.report import FORMAT_VERSION
 from draftlane.bench.verdict import NEVER_SLOWER, Cell, workload_of
 from draftlane.cli.tables import print_table
-from draftlane.stored import read_stored
+from draftlane_proto.stored import read_stored
 
 _CROWDED = 8  # streams
 _UNDECIDED = 3  # the exit code, which the table explains

@@ -8,21 +8,23 @@ import tempfile
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from benchmarks import useless_drafter
 from benchmarks.load_test import run_load_test
-from benchmarks.train_head.model import DRAFT_VOCABULARY, TAPS, Head
-from benchmarks.train_head.prompts import TARGET
+from draftlane_learner.offline.export import write_checkpoint
+from draftlane_learner.offline.new_head import HeadShape, fusion_for, new_head
+from draftlane_runtime.loading.target_tables import TargetTables
+
+TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def write_untrained_head(folder: Path) -> None:
-    """Writes a random head with the shape, and so the costs, of the one that `benchmarks.train_head` trains."""
+    """Writes a random head with the shape, and so the costs, of one that `draftlane train-head` trains."""
     torch.manual_seed(0)
-    target = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
-    kept_tokens = torch.randperm(target.config.vocab_size)[:DRAFT_VOCABULARY].sort().values
-    folder.mkdir()
-    Head(target, kept_tokens, torch.ones(len(TAPS) * target.config.hidden_size)).save(folder, TARGET)
+    target = TargetTables(TARGET, None)
+    tap_scales = torch.ones(len(fusion_for(target).taps) * target.shape.hidden_size)
+    token_mass = torch.rand(target.shape.vocab_size)
+    write_checkpoint(folder, *new_head(target, HeadShape(), token_mass=token_mass, tap_scales=tap_scales))
 
 
 def main(flags: list[str]) -> None:

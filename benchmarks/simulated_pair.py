@@ -19,9 +19,10 @@ from draftlane_drafter.head_service import HeadService
 from draftlane_runtime.backend.batch import CHAIN, InputBatch
 from draftlane_runtime.backend.cpu.kernels import CpuBackend
 from draftlane_runtime.backend.interface import Call, Fetched
+from draftlane_runtime.loading.head_assembly import Head
 from draftlane_runtime.loading.hub import Progress
 from draftlane_runtime.loading.load import load_drafter, load_model
-from draftlane_runtime.model import Head, Loaded, ModelOptions
+from draftlane_runtime.model import Loaded, ModelOptions
 from draftlane_target.service import TargetService
 
 PASS_MS = 6.0

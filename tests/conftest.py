@@ -76,7 +76,7 @@ def daemon():
 
 @pytest.fixture
 def quick_polls(monkeypatch):
-    for module in ("replicas.drafter", "replicas.drafter_pool", "engine.router", "replicas.health"):
+    for module in ("replicas.drafter", "replicas.drafter_pool", "engine.router", "replicas.health", "replicas.learner"):
         monkeypatch.setattr(f"draftlane.{module}.POLL_SECONDS", 0.05)
 
 

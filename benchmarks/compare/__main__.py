@@ -34,8 +34,8 @@ from draftlane.cli.services import DEFAULT_DRAFTER, DEFAULT_TARGET, CpuArithmeti
 from draftlane.cli.tables import printable
 from draftlane.errors import DraftlaneError
 from draftlane.protocol import TokenizerFiles
-from draftlane.stored import move_aside, read_stored, write_stored
 from draftlane.text.tokenizer import PromptEncoder
+from draftlane_proto.stored import move_aside, read_stored, write_stored
 from draftlane_runtime.backend.cpu.kernels import instruction_sets
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.loading.checkpoint import find_checkpoint

@@ -20,7 +20,7 @@ from benchmarks.gpu_check.goals import goals
 from benchmarks.gpu_check.step import STEPS
 from benchmarks.synthetic_drafter import ACCEPTANCE
 from draftlane.errors import DraftlaneError
-from draftlane.stored import move_aside, write_stored
+from draftlane_proto.stored import move_aside, write_stored
 from draftlane_runtime.backend.select import open_backend
 
 FORMAT_VERSION = 1

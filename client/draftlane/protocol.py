@@ -48,9 +48,12 @@ class ServiceInfo:
     processes_logprobs: bool = False
     weights: WeightsVersion = field(default_factory=WeightsVersion)
     first_numerics_id: str = ""
-    # These two change all the time. They hold for the moment of the call, and take no part in comparisons.
+    gives_samples: bool = False
+    head_digest: str = ""
+    # These change all the time. They hold for the moment of the call, and take no part in comparisons.
     free_pages: int = field(default=0, compare=False)
     fusion_digests: Sequence[str] = field(default=(), compare=False)
+    head_versions: Sequence[str] = field(default=(), compare=False)
 
     def suits(self, target: "ServiceInfo") -> bool:
         """Whether this drafter can draft for the target."""

@@ -10,7 +10,7 @@ spec:
     matchExpressions:
       - key: app.kubernetes.io/component
         operator: In
-        values: [target, drafter, candidate, canary]
+        values: [target, drafter, candidate, canary, learner]
   policyTypes: [Ingress]
   ingress:
     - from:

@@ -35,6 +35,10 @@ models:
     # candidate:
     #   model: Qwen/Qwen3-1.7B
     #   share: 0.25          of the lanes, until the verdict
+    # learner:               trains the drafter, if that is a head or an MTP layer, on the traffic that opts in
+    #   enabled: true
+    #   storage: 50Gi        of a new claim for its versions; or give the source of a volume, as `volume`
+    #   It also takes device, cache, flags, env, resources and the settings for placement.
     # adapters:
     #   modules: {sql: team/sql-lora}   by name, each from the hub or from a folder under mountPath
     #   volume: {}           the source of a volume, from which the admin key may load more
@@ -43,7 +47,7 @@ models:
     #   volume: {}           the source of a volume, from which the admin key may update the weights
     #   mountPath: /outputs  as the trainer has it
 
-# What a target or a drafter gets on each device, unless its own settings say otherwise.
+# What each service gets on each device, unless its own settings say otherwise.
 defaults:
   cuda:
     target:
@@ -56,6 +60,11 @@ defaults:
       resources:
         requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 4Gi}
         limits: {memory: 8Gi}
+    learner:
+      cache: 0.1
+      resources:
+        requests: {cpu: "2", memory: 24Gi, ephemeral-storage: 16Gi}
+        limits: {memory: 24Gi}
   # For SmolLM2-1.7B and 135M. The CPU limit sets the number of threads.
   cpu:
     target:
@@ -68,6 +77,11 @@ defaults:
       resources:
         requests: {cpu: "2", memory: 2Gi, ephemeral-storage: 4Gi}
         limits: {cpu: "2", memory: 2Gi}
+    learner:
+      cache: 256MiB
+      resources:
+        requests: {cpu: "2", memory: 6Gi, ephemeral-storage: 8Gi}
+        limits: {cpu: "2", memory: 6Gi}
 
 # It also takes replicas, env and the settings for placement, as a target does.
 gateway:

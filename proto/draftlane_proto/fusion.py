@@ -29,17 +29,25 @@ class Fusion:
     norm: int = TapNorm.NONE
     epsilon: float = 0.0
     taps: tuple[int, ...]
+    is_raw: bool = False
 
     @property
     def vector_bytes(self) -> int:
-        return 2 * self.hidden_size
+        return 2 * self.hidden_size * (len(self.taps) if self.is_raw else 1)
 
     @property
     def weight_bytes(self) -> int:
-        return len(self.taps) * self.hidden_size * self.vector_bytes
+        return 0 if self.is_raw else len(self.taps) * self.hidden_size * self.vector_bytes
+
+    def as_raw(self) -> "Fusion":
+        """The fusion that gives this one's taps as they are."""
+        raw = Fusion(hidden_size=self.hidden_size, num_layers=self.num_layers, taps=self.taps, is_raw=True)
+        return raw.with_digest(hashlib.sha256())
 
     def with_digest(self, of_weights: "hashlib._Hash") -> "Fusion":
-        numbers = (self.hidden_size, self.num_layers, self.norm, self.epsilon, *self.taps)
+        numbers = [self.hidden_size, self.num_layers, self.norm, self.epsilon, *self.taps]
+        if self.is_raw:
+            numbers.append(1)
         whole = of_weights.copy()
         whole.update(struct.pack(f"<{len(numbers)}d", *numbers))
         return replace(self, digest=whole.hexdigest())

@@ -49,6 +49,7 @@ class Window:
     scored: Sequence[int] = ()
     scored_alternatives: int = 0
     defers_features: bool = False
+    choices: int = 0
 
 
 @dataclass(slots=True)
@@ -64,6 +65,7 @@ class Hold:
     min_chance: float = 0.0
     ahead: Ahead | None = None
     features: Sequence[Features] = ()
+    version: str = ""
 
 
 class Outcome(Enum):
@@ -74,6 +76,7 @@ class Outcome(Enum):
     DRAINING = auto()
     GRAMMAR_MISSING = auto()
     ADAPTER_MISSING = auto()
+    VERSION_MISSING = auto()
 
 
 @dataclass(slots=True)
@@ -106,6 +109,7 @@ class Verdict:
     forced: Sequence[int] = ()
     scores: Sequence[TokenLogprobs] = ()
     features_ticket: int = 0
+    choices: bytes = b""
 
 
 @dataclass(slots=True, kw_only=True)

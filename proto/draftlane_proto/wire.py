@@ -136,6 +136,7 @@ def fusion_from_wire(fusion: model_pb2.Fusion) -> Fusion:
         norm=fusion.norm,
         epsilon=fusion.epsilon,
         taps=tuple(fusion.taps),
+        is_raw=fusion.is_raw,
     )
 
 
@@ -170,6 +171,8 @@ def add_drafts(message: target_pb2.Window, window: Window) -> None:
     message.fusion_digest = window.fusion_digest
     if window.defers_features:
         message.defers_features = True
+    if window.choices:
+        message.choices = window.choices
     if window.recompute:
         message.recompute.start = window.recompute.start
         message.recompute.end = window.recompute.stop
@@ -183,6 +186,7 @@ def window_from_wire(message: target_pb2.Window) -> Window:
         want_digests=message.want_logits_digests,
         max_length=message.max_length,
         stops_at_eos=message.stops_at_eos,
+        choices=message.choices,
     )
     if leaves := message.leaves:
         window.leaves = [Leaf(leaf.accepted, leaf.token) for leaf in leaves]
@@ -202,7 +206,9 @@ def encode_propose_request(holds: Iterable[tuple[Hold, model_pb2.Sampling]]) -> 
     for hold, sampling in holds:
         ahead = drafter_pb2.Ahead(drafts=hold.ahead.drafts, guesses=hold.ahead.guesses) if hold.ahead else None
         lane = entry_to_wire(hold.entry, sampling)
-        message = drafter_pb2.Hold(lane=lane, depth=hold.depth, min_chance=hold.min_chance, ahead=ahead)
+        message = drafter_pb2.Hold(
+            lane=lane, depth=hold.depth, min_chance=hold.min_chance, ahead=ahead, version=hold.version
+        )
         messages.append((message, hold.features))
     return join_propose_request(messages)
 
@@ -211,7 +217,9 @@ def hold_from_wire(hold: drafter_pb2.Hold) -> Hold:
     ahead = Ahead(hold.ahead.drafts[:], hold.ahead.guesses[:]) if hold.HasField("ahead") else None
     entry = entry_from_wire(hold.lane)
     features = _features_from_wire(hold.features)
-    return Hold(entry, depth=hold.depth, min_chance=hold.min_chance, ahead=ahead, features=features)
+    return Hold(
+        entry, depth=hold.depth, min_chance=hold.min_chance, ahead=ahead, features=features, version=hold.version
+    )
 
 
 def status_to_wire(status: Status) -> model_pb2.LaneStatus:
@@ -243,6 +251,8 @@ def _fill_verdict(verdict: Verdict, message: target_pb2.Verdict) -> None:
         message.position = verdict.position
     if verdict.features_ticket:
         message.features_ticket = verdict.features_ticket
+    if verdict.choices:
+        message.choices = verdict.choices
     if verdict.lacks_fusion:
         message.lacks_fusion = True
     for position, vectors in verdict.features:
@@ -280,6 +290,7 @@ def verdict_from_wire(message: target_pb2.Verdict) -> Verdict:
     verdict.position = message.position
     verdict.lacks_fusion = message.lacks_fusion
     verdict.features_ticket = message.features_ticket
+    verdict.choices = message.choices
     if features := message.features:
         verdict.features = _features_from_wire(features)
     if rows := message.logprobs:

@@ -4,7 +4,7 @@ import json
 import shutil
 
 from draftlane.replicas.calibration import Calibration
-from draftlane.stored import read_stored
+from draftlane_proto.stored import read_stored
 from tests.support.command import run
 
 

@@ -54,7 +54,7 @@ def test_it_drafts_across_gaps_and_says_what_it_lacks_until_that_has_come_in_any
     for position, ranges in ((0, [(0, 20), (53, 69)]), (69, [(40, 53), (68, 69)]), (69, [(68, 69), (20, 40)])):
         hold = pair.hold(TOKENS, DEPTH, [part(features, *each) for each in ranges], position=position, key="a")
         chains += pair.head.propose([hold])
-        logits.append(pair.head.model.runner.logits[0].clone())
+        logits.append(pair.head.model.runner.own.logits[0].clone())
     assert [(chain.missing, chain.num_missing) for chain in chains] == [
         (range(20, 53), 33),
         (range(20, 40), 20),
@@ -173,7 +173,7 @@ def test_the_gpu_kernels_draft_as_the_cpus_do(tmp_path, architecture, options, l
     features = [part(cpu.features(tokens), *each) for each in ((0, 16), (length - 6, length - 1))]
     for pair in (cpu, gpu):
         holds = [pair.hold(TOKENS[:5], 1), pair.hold(tokens, 3, features), pair.hold(tokens, 3)]
-        found.append((pair.head.propose(holds), pair.head.model.runner.logits[:2].cpu()))
+        found.append((pair.head.propose(holds), pair.head.model.runner.own.logits[:2].cpu()))
     (expected, expected_logits), (chains, logits) = found
     torch.testing.assert_close(logits, expected_logits, atol=1e-3, rtol=0)
     for chain, wanted in zip(chains, expected, strict=True):

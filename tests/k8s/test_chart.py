@@ -43,6 +43,7 @@ SHARED_PAGES = {"size": "1TiB", "ttlSeconds": 2_592_000, "volume": {"persistentV
 OWN_PAGES = {"diskCache": {"size": "20GiB"}}
 OUTPUTS = {"volume": {"persistentVolumeClaim": {"claimName": "outputs"}}, "mountPath": "/outputs"}
 TRAINED = model("a", adapters={"modules": {"sql": "team/sql", "own": "/outputs/own"}, **OUTPUTS}, newWeights=OUTPUTS)
+LEARNING = {"learner": {"enabled": True}}
 SETTINGS = {
     "defaults": {},
     **{switch: on(switch) for switch in (*manifests.SWITCHES.values(), "dashboard")},
@@ -57,6 +58,12 @@ SETTINGS = {
     "tiers": {"models": [model("a", {"hostCache": "8GiB", "diskCache": SHARED_PAGES}), model("b", OWN_PAGES)]},
     "adapters": {"models": [TRAINED, model("b")], "hubSecret": "hub"},
     "pooled adapters": on("inferencePool") | {"models": [TRAINED | {"endpointPicker": {"name": "picker"}}]},
+    "learner": {"models": [model("a", {"weights": S3}, drafter=HEAD, **LEARNING), model("b")], **on("mtls"), **KEYS},
+    "mtp learner": {
+        "models": [
+            model(drafter={"kind": "mtp"}, learner={"enabled": True, "device": "cpu", "volume": OUTPUTS["volume"]})
+        ]
+    },
     "nodes": {"models": [model("a", {"gpus": 8, "nodes": 2})], **on("modelCache", "autoscaling")},
     "placement": {
         "imagePullSecrets": [{"name": "registry"}],
@@ -126,6 +133,9 @@ def test_each_switch_passes_the_lint_and_strict_validation_and_names_only_real_f
         ({"models": [model("a", {"diskCache": {"ttlSeconds": 5}})]}, "size"),
         ({"models": [model("a", drafter={"kind": "suffix", **OWN_PAGES})]}, "diskCache"),
         ({"models": [model("a", adapters={"mountPath": "/outputs"})]}, "volume"),
+        ({"models": [model("a", drafter={"kind": "suffix"}, **LEARNING)]}, "head: true"),
+        ({"models": [model(name, drafter=HEAD, **LEARNING) for name in "ab"]}, "one learner"),
+        ({"models": [model("a", drafter=HEAD, learner={"enabled": True, "replicas": 2})]}, "replicas"),
         ({"monitor": {"enabled": True}}, "monitor"),
     ],
 )
@@ -176,6 +186,20 @@ def test_the_gateway_reads_adapters_and_the_target_reads_new_weights():
         pod = deployments[f"one-draftlane-{name}"]["spec"]["template"]["spec"]
         assert {"name": volume, **OUTPUTS["volume"]} in pod["volumes"]
         assert {"name": volume, "mountPath": "/outputs", "readOnly": True} in pod["containers"][0]["volumeMounts"]
+
+
+@pytest.mark.parametrize(("name", "claim"), [("learner", "one-draftlane-a-learner"), ("mtp learner", "outputs")])
+def test_a_learner_loads_the_drafters_head_and_keeps_its_versions_on_a_claim(name, claim):
+    learner, drafter = (variables(SETTINGS[name], f"one-draftlane-a-{role}") for role in ("learner", "drafter"))
+    for flag in ("MODEL", "TARGET_MODEL"):
+        assert learner.get(f"DRAFTLANE_LEARNER_{flag}") == drafter.get(f"DRAFTLANE_DRAFTER_{flag}")
+    gateway = variables(SETTINGS[name], "one-draftlane-gateway")
+    assert (gateway["DRAFTLANE_SERVE_LEARNER"], learner["DRAFTLANE_LEARNER_STORE"]) == (
+        "one-draftlane-a-learner:50051",
+        "/store",
+    )
+    pod = of_kind(render(SETTINGS[name]), "Deployment")["one-draftlane-a-learner"]["spec"]["template"]["spec"]
+    assert {"name": "store", "persistentVolumeClaim": {"claimName": claim}} in pod["volumes"]
 
 
 def test_values_reach_the_flags_as_they_were_written():

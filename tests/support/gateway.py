@@ -129,11 +129,15 @@ async def serving(
     sharing="tenant",
     api=None,
     listener=None,
+    learner=None,
     **limits,
 ):
     """Services are nodes or addresses. `keys` maps each API key to its name."""
     names = [name, *other_names] if name else []
-    engine = Engine(Transport(), EngineOptions(policy=policy or Policy("fixed"), patience=patience, served_names=names))
+    engine = Engine(
+        Transport(),
+        EngineOptions(policy=policy or Policy("fixed"), patience=patience, served_names=names, learner=learner),
+    )
     await engine.start(
         *([getattr(each, "address", each) for each in role] for role in (targets, drafters)), strict=False
     )

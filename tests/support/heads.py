@@ -129,7 +129,7 @@ class Pair:
         logits = []
         for each in range(1, depth + 1):
             (chain,) = self.head.propose([self.hold(tokens, each, features)])
-            logits.append(self.head.model.runner.logits[0].to("cpu", copy=True))
+            logits.append(self.head.model.runner.own.logits[0].to("cpu", copy=True))
         return chain, torch.stack(logits)
 
 

@@ -8,7 +8,7 @@ from draftlane.bench.run import Load
 from draftlane.bench.verdict import DEFAULT_MARGIN, Cell, Gate, judged
 from draftlane.errors import DraftlaneError
 from draftlane.policy import Policy
-from draftlane.stored import move_aside, read_stored, write_stored
+from draftlane_proto.stored import move_aside, read_stored, write_stored
 
 FORMAT_VERSION = 1
 

@@ -1,4 +1,4 @@
-"""`draftlane status` and `draftlane swap-drafter`."""
+"""`draftlane status`, `draftlane swap-drafter` and `draftlane scope`."""
 
 import asyncio
 import json
@@ -10,8 +10,10 @@ from typer import Argument, BadParameter, Option
 from draftlane.cli.canary import describe_canary, describe_candidate, promote_if_better
 from draftlane.cli.keys import KeyOptions
 from draftlane.cli.options import parse_address, parse_url
+from draftlane.cli.scopes import describe_learning
 from draftlane.cli.tables import printable
 from draftlane_proto.sampling import check_range
+from draftlane_proto.scopes import Action
 
 if TYPE_CHECKING:
     from draftlane.gateway.client import GatewayClient
@@ -23,7 +25,7 @@ _DEFAULT_URL = "http://127.0.0.1:8000"
 
 def status(keys: KeyOptions, gateway: _Gateway = _DEFAULT_URL, as_json: _AsJson = False) -> None:
     """Show what a gateway has attached, and whether drafting pays."""
-    _show(asyncio.run(ask(gateway, keys.api_key or keys.admin_key)), as_json)
+    _show(asyncio.run(ask(gateway, keys.admin_key or keys.api_key)), as_json)
 
 
 def swap_drafter(
@@ -67,6 +69,25 @@ def swap_drafter(
     _show(asyncio.run(swap()), as_json)
 
 
+def scope(
+    action: Annotated[Action, Argument(metavar="ACTION", help="pin, unpin, roll-back or forget.")],
+    name: Annotated[str, Argument(metavar="SCOPE", help="The scope's name.")],
+    keys: KeyOptions,
+    version: Annotated[
+        str | None, Argument(help="To pin: the start of a digest, or `first`. [default: the one that drafts now]")
+    ] = None,
+    gateway: _Gateway = _DEFAULT_URL,
+    as_json: _AsJson = False,
+) -> None:
+    """Pin, unpin or roll back the version of a head that a scope has learnt, or forget all that it has."""
+
+    async def command() -> dict[str, Any]:
+        async with _connect(gateway, keys.admin_key or keys.api_key) as client:
+            return await client.command_scope(name, action, version)
+
+    _show(asyncio.run(command()), as_json)
+
+
 async def ask(url: str, key: str | None) -> dict[str, Any]:
     async with _connect(url, key) as gateway:
         return await gateway.status()
@@ -102,6 +123,8 @@ def _show(found: dict[str, Any], as_json: bool) -> None:
     for canary in found.get("canaries", ()):
         lines += describe_canary(canary, f"canary for {canary['model']}:" if has_several_models else "canary")
     lines += map(describe_candidate, found.get("candidates", ()))
+    if learning := found.get("learning"):
+        lines += describe_learning(learning)
     if promoted := found.get("promoted"):
         lines += describe_canary(promoted, "promoted")
     print(*map(printable, lines), sep="\n")

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from draftlane.cli.inputs.batch import BatchLine
 from draftlane.errors import DraftlaneError
-from draftlane.stored import copy_aside
+from draftlane_proto.stored import copy_aside
 
 
 class Results:

@@ -18,8 +18,8 @@ from draftlane.pricing.prices import Prices
 from draftlane.pricing.run_ahead import is_worthwhile
 from draftlane.protocol import ServiceInfo
 from draftlane.replicas.calibration import Calibration, CostTables
-from draftlane.stored import move_aside
 from draftlane_proto.sampling import MAX_DEPTH
+from draftlane_proto.stored import move_aside
 
 CALIBRATE_SECONDS = 15.0
 _ACCEPTANCES = (0.5, 0.7, 0.9)

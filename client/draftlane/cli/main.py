@@ -9,17 +9,19 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would print its own acco
 
 import typer
 
-from draftlane.cli.admin import status, swap_drafter
+from draftlane.cli.admin import scope, status, swap_drafter
 from draftlane.cli.bench import UndecidedError, bench
 from draftlane.cli.calibrate import calibrate
 from draftlane.cli.decide import decide
 from draftlane.cli.generate import generate
+from draftlane.cli.learning import learner
 from draftlane.cli.options import with_option_groups
 from draftlane.cli.oracle import oracle
 from draftlane.cli.probe import check_model, probe
 from draftlane.cli.run_batch import run_batch
 from draftlane.cli.serve import serve
 from draftlane.cli.services import drafter, target
+from draftlane.cli.train_head import train_head
 from draftlane.cli.variables import check_variables, variable_for
 from draftlane.errors import DraftlaneError
 from draftlane.version import VERSION
@@ -31,7 +33,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _CHECKS = check_model, oracle, probe, calibrate, bench
-for command in (generate, decide, run_batch, serve, status, swap_drafter, *_CHECKS, target, drafter):
+_SERVICES = target, drafter, learner
+for command in (generate, decide, run_batch, serve, status, swap_drafter, scope, train_head, *_CHECKS, *_SERVICES):
     app.command()(with_option_groups(command))
 
 

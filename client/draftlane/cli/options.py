@@ -6,12 +6,13 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from draftlane.errors import InvalidRequestError
+from draftlane.errors import DraftlaneError, InvalidRequestError
 from draftlane_proto.options import split_address
 
 _SIZE_UNITS = {"": 1, "b": 1} | {
@@ -48,6 +49,15 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return flat
+
+
+def import_service_code(module: str) -> Any:
+    """Imports a module that needs torch, which a coordinator may have been installed without."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        fix = "install draftlane[services]"
+        raise DraftlaneError(f"the services are not installed ({error.name} is missing): {fix}") from error
 
 
 def parse_size(text: str) -> int:

@@ -24,8 +24,8 @@ from draftlane.errors import DraftlaneError
 from draftlane.policy import Policy, Switch
 from draftlane.rpc.target import STEP_TIMEOUT
 from draftlane.rpc.transport import Transport
-from draftlane.stored import move_aside, write_stored
 from draftlane_proto.sampling import MAX_DEPTH
+from draftlane_proto.stored import move_aside, write_stored
 
 
 def oracle(

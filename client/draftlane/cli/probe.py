@@ -1,7 +1,6 @@
 """`draftlane probe` and `draftlane check-model`. The probes' own code is imported only when one runs."""
 
 import json
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,7 +8,7 @@ from typer import Argument, BadParameter, Option
 
 from draftlane.chat.options import PLAIN_CHAT
 from draftlane.cli.inputs.text import reading
-from draftlane.cli.options import parse_device, parse_fraction, parse_size
+from draftlane.cli.options import import_service_code, parse_device, parse_fraction, parse_size
 from draftlane.cli.progress import counted_progress
 from draftlane.cli.services import DEFAULT_TARGET, MOST_ROWS, CacheDtype, CpuArithmetic, Quantization
 from draftlane.cli.tables import print_table
@@ -18,6 +17,7 @@ from draftlane.text.chat_template import ChatTemplate
 from draftlane.text.reasoning import name_reasoning_format
 
 _MOST_TEXT_MIB = 256
+_RUNNER = "draftlane_target.probes.runner"
 
 _Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.")]
 _Device = Annotated[str, Option(parser=parse_device, metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
@@ -54,7 +54,7 @@ def probe(
         raise BadParameter("--text and --reference are for probe quality")
     options = {"revision": revision, "device": device, "cache_dtype": kv_cache_dtype, "cpu_arithmetic": cpu_arithmetic}
     with counted_progress(f"probe {name}", None):
-        found = _runner().run_probe(
+        found = import_service_code(_RUNNER).run_probe(
             name, model, options | {"quantize": None if quantize == "none" else quantize}, **own
         )
     _show(found, as_json)
@@ -92,7 +92,7 @@ def check_model(
     options |= {"quantize": None if quantize == "none" else quantize}
     options |= {"cache_fraction": kv_cache_fraction, "max_rows": max_rows}
     with counted_progress("checking", None):
-        found = _runner().run_check(
+        found = import_service_code(_RUNNER).run_check(
             model, options, with_weights=weights, device_bytes=device_memory, ranks=tensor_parallel_size
         )
     if found.chat_template:
@@ -109,14 +109,6 @@ def _add_formats(found: Any) -> None:
         *found.summary,
         f"Its template gets the tool call parser {calls}, and the reasoning parser {reasoning}.",
     ]
-
-
-def _runner() -> Any:
-    try:
-        return import_module("draftlane_target.probes.runner")
-    except ImportError as error:
-        fix = "install draftlane[services]"
-        raise DraftlaneError(f"the services are not installed ({error.name} is missing): {fix}") from error
 
 
 def _show(found: Any, as_json: bool) -> None:

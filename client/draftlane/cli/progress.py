@@ -80,6 +80,23 @@ def logged_progress(description: str, total: int, done: int) -> Iterator[Callabl
 
 
 @contextmanager
+def described_progress() -> Iterator[Callable[[str, float], None]]:
+    """Shows long work by a description and the share that is done. With no terminal, it prints a line now and then."""
+    next_line = 0.0
+
+    def show(description: str, share: float) -> None:
+        nonlocal next_line
+        bars.update(task, description=description, completed=share)
+        if bars.disable and time.monotonic() > next_line:
+            next_line = time.monotonic() + _LINE_SECONDS
+            bars.console.out(f"{description} ({share:.0%})", highlight=False)
+
+    with _shown(_bars()) as bars:
+        task = bars.add_task("", total=1)
+        yield show
+
+
+@contextmanager
 def _shown(bars: Progress) -> Iterator[Progress]:
     if bars.disable:
         yield bars  # stopping even a disabled display prints an empty line

@@ -15,6 +15,7 @@ from typer import Option
 from draftlane.cli.declared_options import DeclaredOptions
 from draftlane.cli.deployment import Deployment, DeploymentOptions, deploy
 from draftlane.cli.keys import GatewayKeyOptions
+from draftlane.cli.learning import LearningOptions
 from draftlane.cli.model_options import ServedModelOptions
 from draftlane.cli.options import LogLevel, parse_size
 from draftlane.cli.policy_options import DraftingOptions
@@ -22,6 +23,7 @@ from draftlane.cli.update_options import UpdateOptions
 from draftlane.engine.engine import Engine
 from draftlane.engine.router import EngineOptions
 from draftlane.errors import ServiceUnavailableError
+from draftlane.gateway.key_policy import KeyPolicy
 from draftlane.log import log
 from draftlane.rpc.transport import Transport
 from draftlane.tasks import cancel
@@ -70,6 +72,7 @@ def serve(
     updates: UpdateOptions,
     declared: DeclaredOptions,
     drafting: DraftingOptions,
+    learning: LearningOptions,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs."""
     from draftlane.gateway.logs import configure_logs
@@ -80,8 +83,10 @@ def serve(
     with closing(Telemetry.from_environment("gateway")) as telemetry, drafting.tracing() as trace:
         engine_options = model.for_engine(drafting, trace)
         declarations = declared.read(engine_options.served_names)
-        engine_options = replace(engine_options, declared=declarations, adapters=updates.read_adapters())
-        asyncio.run(_serve(options, model, keys, services, updates, engine_options, telemetry))
+        engine_options = replace(
+            engine_options, declared=declarations, adapters=updates.read_adapters(), learner=learning.for_engine()
+        )
+        asyncio.run(_serve(options, model, keys, services, updates, learning, engine_options, telemetry))
 
 
 def _allow_open_files(count: int) -> None:
@@ -95,6 +100,7 @@ async def _serve(
     keys: GatewayKeyOptions,
     services: DeploymentOptions,
     updates: UpdateOptions,
+    learning: LearningOptions,
     engine_options: EngineOptions,
     telemetry: Telemetry,
 ) -> None:
@@ -104,7 +110,9 @@ async def _serve(
     from draftlane.gateway.server import HttpServer, listen
 
     key_versions = keys.versions()
-    auth = Auth(*keys.read())
+    first_keys = keys.read()
+    learning.check_keys(has_api_keys=bool(first_keys.names))
+    auth = Auth(*first_keys, keyless_policy=KeyPolicy(learning_scope=learning.learning_scope))
     server = None
     limits = Limits(
         max_queue=options.max_queue,
@@ -118,6 +126,7 @@ async def _serve(
         allowed_origins=options.allowed_origins.replace(",", " ").split(),
         adapter_folders=updates.adapter_folders,
         weights_folders=updates.weights_folders,
+        names_scopes=learning.scope_metrics,
     )
     target_flags = updates.target_flags(starts_target=not services.target)
     listen(options.host, options.port).close()  # a taken port is better found before the models load

@@ -237,6 +237,9 @@ def drafter(
     ] = "auto",
     target_model: Annotated[str | None, Option(help="If --model is a head: the model that it was made for.")] = None,
     target_revision: Annotated[str | None, Option(help="The hub revision of --target-model.")] = None,
+    max_versions: Annotated[
+        int, Option(min=2, help="For a head: how many of a learner's versions it keeps loaded.")
+    ] = 8,
 ) -> None:
     """Serve a drafter, which guesses ahead. A model needs the target's tokenizer, and a head its shape."""
     if kind == "suffix":
@@ -255,6 +258,7 @@ def drafter(
             "cpu_arithmetic": "fastest",
             "target_model": target_model,
             "target_revision": target_revision,
+            "max_versions": max_versions,
         }
         serve("drafter", _DRAFTER_LOADERS[kind], model or DEFAULT_DRAFTER, listen, options, 0, "", **own)
 

@@ -1,6 +1,6 @@
 """The engine as the gateway and the Python API see it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +8,18 @@ from draftlane.chat.messages import Message
 from draftlane.decisions import Question
 from draftlane.engine.decide import Decided, DecisionTerms, decide
 from draftlane.engine.job import Job, JobObserver
+from draftlane.engine.learning_status import describe_learning
 from draftlane.engine.router import EngineOptions, Router
 from draftlane.engine.stats import Totals
 from draftlane.engine.status import describe
 from draftlane.engine.updates import Updates
-from draftlane.errors import ModelNotFoundError
+from draftlane.errors import IncompatibleServiceError, InvalidRequestError, ModelNotFoundError
 from draftlane.lanes.factory import LaneFactory
 from draftlane.request import Request
 from draftlane.rpc.transport import Transport
 from draftlane.turns import USUAL_STANDING, Owner, Standing
+from draftlane_proto.fusion import Fusion
+from draftlane_proto.scopes import Action, check_scope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,7 @@ class Engine:
         key: str = "",
         tenant: str = "",
         standing: Standing = USUAL_STANDING,
+        scope: str = "",
         model: str | None = None,
         observer: JobObserver | None = None,
         max_backlog: int | None = None,
@@ -71,6 +75,7 @@ class Engine:
         """Makes a job, which runs once it is started.
 
         Targets are shared fairly among keys, and among each key's tenants. `model` overrides the requests' own.
+        With a `scope`, any learner is given samples of the replies, and that scope's head drafts them.
         """
         return Job(
             self._router,
@@ -78,6 +83,7 @@ class Engine:
             model=model or requests[0].model,
             sender=Owner(key, tenant),
             standing=standing,
+            scope=scope,
             observer=observer,
             max_backlog=max_backlog,
         )
@@ -99,6 +105,22 @@ class Engine:
     async def try_drafters(self, names: Sequence[str], share: float, seconds: float, model: str | None = None) -> None:
         """Tries a drafter as a canary, with this share of the lanes and for this long. A share of 0 ends the trial."""
         await self._router.drafters.try_out(names, self._served(model), share, seconds)
+
+    async def put_raw_fusion(self, fusion: Fusion) -> None:
+        """Has every target that takes lanes give these taps to the windows that ask for them."""
+        for loop in self._router.open_loops:
+            if not loop.target.info.gives_samples:
+                raise IncompatibleServiceError(f"the target at {loop.target.address} gives no samples: upgrade it")
+            await loop.target.fusions.put_raw(fusion)
+
+    async def command_scope(self, scope: str, action: Action, version: str) -> None:
+        if not self._router.learner:
+            raise InvalidRequestError("this gateway has no --learner")
+        await self._router.learner.command(check_scope(scope), action, version)
+
+    def learning_status(self, may_see: Callable[[str], bool]) -> dict[str, Any] | None:
+        """Describes any learner, and the scopes whose names pass the test."""
+        return describe_learning(self._router.learner, may_see) if self._router.learner else None
 
     def _served(self, model: str | None) -> str | None:
         if not model:

@@ -49,6 +49,7 @@ class Job(Listener):
         model: str | None,
         sender: Owner,
         standing: Standing,
+        scope: str,
         observer: JobObserver | None,
         max_backlog: int | None,
     ) -> None:
@@ -61,6 +62,7 @@ class Job(Listener):
         self.traceparent = current_traceparent()
         self.sender = sender
         self.standing = standing
+        self._scope = scope
         self._router = router
         self._requests = requests
         self._observer = observer or JobObserver()
@@ -116,6 +118,7 @@ class Job(Listener):
         for lane, count in zip(lanes, failed_passes, strict=True):
             lane.blame = Blame(failed_passes=count, suspect_until=lane.prompt_length if count else 0)
             lane.listener = self
+            lane.scope = self._scope
         for lane in {lane.grammar.digest: lane for lane in lanes if lane.grammar}.values():
             await loop.target.grammars.put(lane)
         for lane in lanes:

@@ -123,7 +123,10 @@ class RoundRunner:
         """Sends lane changes to the target, then waits for its next pass or for a new request."""
         run = self._run
         assert run
-        await run.steer(self._passes_ahead())
+        if self._speculator.collects_any(self._scheduler.running):
+            await run.steer(0, takes_lanes=False)
+        else:
+            await run.steer(self._passes_ahead())
         if not run.has_reply:
             await woken.wait()
         while run.has_reply:

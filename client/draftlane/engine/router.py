@@ -30,6 +30,8 @@ from draftlane.policy import Policy
 from draftlane.replicas.calibration import Calibration, CostTables
 from draftlane.replicas.candidate import Declarations
 from draftlane.replicas.drafter_pool import DrafterPool, TargetDrafters
+from draftlane.replicas.learner import LearnerOptions, LearnerReplica
+from draftlane.replicas.sample_sink import SampleSink
 from draftlane.replicas.target import Encoders, TargetReplica
 from draftlane.replicas.versions import Versions
 from draftlane.rpc.transport import Transport
@@ -53,6 +55,8 @@ class EngineOptions:
     served_names: Sequence[str] = ()  # if there are any, all targets count as one model, whose own name is the first
     declared: Declarations = field(default_factory=Declarations)
     adapters: Sequence[Adapter] = ()
+    learner: LearnerOptions | None = None
+    sample_sink: SampleSink | None = None  # takes the samples, if no learner does
 
 
 class Router:
@@ -86,6 +90,11 @@ class Router:
         self.drafters = DrafterPool(
             self._targets, lambda: self.models, self._tables, transport, hold_timeout=options.hold_timeout
         )
+        self.learner: LearnerReplica | None = None
+        if options.learner:
+            client = transport.learner(options.learner.address)
+            self.learner = LearnerReplica(client, options.learner.share, self.drafters)
+        self._sink: SampleSink | None = self.learner or options.sample_sink
 
     @property
     def open_loops(self) -> list[EngineLoop]:
@@ -202,6 +211,8 @@ class Router:
         await cancel(self._watcher, *self._attaching.values())
         await asyncio.gather(*(loop.close() for loop in self.loops.values()))
         await self.drafters.close()
+        if self.learner:
+            await self.learner.close()
         self.checker.close()
         self.loops = {}  # last, or a drafter would find no target, and warn
 
@@ -257,7 +268,8 @@ class Router:
                 log.warning("cannot attach a target", cause=str(error))
             self.unattached[address] = error
             return
-        speculator = Speculator(self.policy, target, TargetDrafters(self.drafters, target), self._overhead_ms)
+        drafters = TargetDrafters(self.drafters, target)
+        speculator = Speculator(self.policy, target, drafters, self._overhead_ms, learner=self.learner, sink=self._sink)
         self.loops[address] = EngineLoop(
             target, speculator, self.totals, patience=self.patience, move=self._move, trace=self._trace
         )

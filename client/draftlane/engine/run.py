@@ -52,7 +52,7 @@ class RunFollower:
         self._is_short = self._scheduler.is_contended
         await self._send(batch, _CONTENDED_PASSES if self._is_short else passes)
 
-    async def steer(self, passes: int) -> None:
+    async def steer(self, passes: int, *, takes_lanes: bool = True) -> None:
         """Sends any lanes that are to join or leave, and renews the run. If `passes` is 0, it ends the run.
 
         A short run is left to end by itself, unless lanes are to join or leave.
@@ -60,7 +60,7 @@ class RunFollower:
         scheduler = self._scheduler
         if self._is_ending or len(self._unanswered) >= _MOST_UNANSWERED:
             return
-        batch = scheduler.schedule()
+        batch = scheduler.schedule() if takes_lanes else Batch()
         paused = scheduler.in_flight.paused_keys
         has_news = bool(batch) or not self._leaving.issuperset(paused)
         can_go_on = passes and not self._stream.is_old and scheduler.is_complete(batch)

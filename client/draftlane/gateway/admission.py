@@ -138,6 +138,7 @@ class Admission:
                 key=owner.key,
                 tenant=owner.tenant,
                 standing=visit.caller.policy.standing,
+                scope=visit.caller.policy.learning_scope or "",
                 model=model,
                 observer=observer,
                 max_backlog=backlog,

@@ -30,7 +30,7 @@ from draftlane.gateway.messages_requests import CountTokensBody, MessagesBody
 from draftlane.gateway.metrics import GatewayCollector
 from draftlane.gateway.options import ApiOptions
 from draftlane.gateway.reception import Reception
-from draftlane.gateway.requests import CompletionBody, SwapBody
+from draftlane.gateway.requests import CompletionBody, ScopeBody, SwapBody
 from draftlane.gateway.responses_formatter import ResponsesFormatter
 from draftlane.gateway.responses_requests import ResponsesBody
 from draftlane.gateway.tenants import Tenants
@@ -42,11 +42,11 @@ from draftlane.version import VERSION
 
 
 class _Routes:
-    def __init__(self, admission: Admission, reception: Reception) -> None:
+    def __init__(self, admission: Admission, reception: Reception, api: ApiOptions) -> None:
         self._admission = admission
         self._reception = reception
         self._engine = admission.engine
-        self._collector = GatewayCollector(admission)
+        self._collector = GatewayCollector(admission, names_scopes=api.names_scopes)
         self._started = int(time.time())
 
     async def models(self, request: HttpRequest) -> Response:
@@ -110,15 +110,26 @@ class _Routes:
         return Response(generate_latest(self._collector), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def status(self, request: HttpRequest) -> Response:
-        self._reception.user(request)
-        return self._status()
+        return self._status(self._reception.user(request))
 
-    def _status(self) -> Response:
+    def _status(self, visit: Visit) -> Response:
         load = {"running": self._admission.running(), "waiting": self._admission.waiting()}
-        return JSONResponse({"version": VERSION, **load, **self._engine.status()})
+        learning = self._engine.learning_status(partial(self._reception.may_see, visit))
+        return JSONResponse({"version": VERSION, **load, **self._engine.status(), "learning": learning})
+
+    async def command_scope(self, request: HttpRequest) -> Response:
+        visit = self._reception.admin(request)
+        body = await self._admission.read(visit, ScopeBody.parse)
+        if body.version and body.action != "pin":
+            raise ApiError(400, "only pin takes a version", param="version")
+        if visit.caller.key_digest and not self._reception.may_see(visit, body.scope):  # there is no admin key
+            raise ApiError(403, "an API key may command only its own scope", param="scope")
+        await self._engine.command_scope(body.scope, body.action, body.version)
+        return self._status(visit)
 
     async def swap(self, request: HttpRequest) -> Response:
-        body = await self._admission.read(self._reception.admin(request), SwapBody.parse)
+        visit = self._reception.admin(request)
+        body = await self._admission.read(visit, SwapBody.parse)
         try:
             if body.share < 1:
                 await self._engine.try_drafters(body.drafters, body.share, body.seconds or math.inf, body.model)
@@ -128,12 +139,12 @@ class _Routes:
             raise
         except DraftlaneError as error:
             raise ApiError(409, f"the swap is refused, and nothing changed: {error}", code="drafter_refused") from None
-        return self._status()
+        return self._status(visit)
 
 
 def create_app(admission: Admission, auth: Auth, tenants: Tenants, api: ApiOptions, tracer: Tracer) -> ASGIApp:
     reception = Reception(admission.engine, auth, tenants)
-    routes = _Routes(admission, reception)
+    routes = _Routes(admission, reception, api)
     generating = partial(Generating, admission, reception, api)
     tokenizing = partial(Tokenizing, admission, reception, api)
     table = [
@@ -154,6 +165,7 @@ def create_app(admission: Admission, auth: Auth, tenants: Tenants, api: ApiOptio
         Route("/metrics", routes.metrics),
         Route("/admin/status", routes.status),
         Route("/admin/drafters", routes.swap, methods=["PUT"]),
+        Route("/admin/scopes", routes.command_scope, methods=["POST"]),
         *Updating(admission, reception, api).routes,
     ]
     app = AccessMiddleware(Router(table), auth, admission.quotas, admission.metrics, tracer)

@@ -32,7 +32,11 @@ class Auth:
         api_keys: Mapping[str, str] | None = None,
         admin_key: str | None = None,
         policies: Mapping[str, KeyPolicy] | None = None,
+        *,
+        keyless_policy: KeyPolicy = NO_LIMITS,
     ) -> None:
+        """`keyless_policy` is for every caller, while there is no API key."""
+        self._keyless = Caller(policy=keyless_policy)
         self.replace_keys(api_keys or {}, admin_key, policies or {})
 
     def replace_keys(
@@ -51,7 +55,7 @@ class Auth:
     def identify(self, headers: Headers, dialect: Dialect) -> Caller | None:
         """Returns who sent these headers, or None if a key is needed and they have no right one."""
         if not self._callers:
-            return Caller()
+            return self._keyless
         for digest in map(_digest, dialect.keys_in(headers)):
             if digest in self._callers:
                 return self._callers[digest]
@@ -63,6 +67,13 @@ class Auth:
         """The name under which a caller gets its share of the gateway. All callers with no key count as one."""
         caller = self.identify(headers, ANTHROPIC)  # which takes a key in either API's header
         return caller.key_name if caller else ""
+
+    def may_see(self, request: Request, scope: str) -> bool:
+        """The admin key sees every scope, and any other caller only its own."""
+        if self._admin and self._admin.key_digest in map(_digest, OPENAI.keys_in(request.headers)):
+            return True
+        caller = self.identify(request.headers, dialect_of(request.scope))
+        return bool(caller and caller.policy.learning_scope == scope)
 
     def require_admin(self, request: Request) -> Caller:
         if any(name in request.headers for name in _FROM_A_BROWSER):

@@ -35,6 +35,9 @@ class GatewayClient:
         canary = {"share": share, "seconds": seconds} if share < 1 else {}
         return await self._status_after("PUT", "/admin/drafters", {"drafters": drafters, "model": model, **canary})
 
+    async def command_scope(self, scope: str, action: str, version: str | None) -> dict[str, Any]:
+        return await self._status_after("POST", "/admin/scopes", {"scope": scope, "action": action, "version": version})
+
     async def events(self, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         async with self._call("POST", path, body | {"stream": True}) as response:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from draftlane.turns import Standing
+from draftlane_proto.scopes import SCOPE_PATTERN
 
 
 class KeyPolicy(BaseModel):
@@ -18,6 +19,7 @@ class KeyPolicy(BaseModel):
     tokens_per_minute: int | None = Field(default=None, ge=1, le=10**15)
     share_prefixes: Literal["none", "tenant", "key"] | None = None  # if None, as the gateway's flag says
     batch: bool = False
+    learning_scope: str | None = Field(default=None, pattern=f"^{SCOPE_PATTERN}$")  # if None, nothing is learnt
 
     @property
     def standing(self) -> Standing:

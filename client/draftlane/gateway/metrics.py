@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from draftlane.engine.engine import AdapterLoad
 from draftlane.gateway.admission import Admission
+from draftlane.gateway.learning_metrics import of_learning
 from draftlane.replicas.candidate import Verdict
 
 # From the rows of the status: the metric's name, the row's key, its divisor, and the meaning.
@@ -60,7 +61,8 @@ def _of_adapters(load: AdapterLoad) -> Metric:
 
 
 class GatewayCollector(Collector):
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, *, names_scopes: bool) -> None:
+        self._names_scopes = names_scopes
         self._admission = admission
         self._process = ProcessCollector(registry=None)
 
@@ -89,6 +91,8 @@ class GatewayCollector(Collector):
         for name, pool in (("bodies", admission.bodies), ("requests", admission.requests)):
             memory.add_metric([name], pool.used_bytes / pool.limit_bytes)
         yield memory
+        if learning := admission.engine.learning_status(lambda scope: True):
+            yield from of_learning(learning, names_scopes=self._names_scopes)
 
     def _of_model(self, model: str) -> Iterator[Metric]:
         admission = self._admission

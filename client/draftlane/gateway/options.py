@@ -16,6 +16,7 @@ class ApiOptions:
     uses_generation_config: bool = True
     allowed_origins: Sequence[str] = ()
     processed_logprobs: bool = False
+    names_scopes: bool = False  # in the metrics
     # With none of these, the routes that would read them are off.
     adapter_folders: Sequence[str] = ()
     weights_folders: Sequence[str] = ()

@@ -34,6 +34,9 @@ class Reception:
     def admin(self, request: HttpRequest) -> Visit:
         return _visit(request, self._auth.require_admin(request))
 
+    def may_see(self, visit: Visit, scope: str) -> bool:
+        return self._auth.may_see(visit.request, scope)
+
     def may_use(self, visit: Visit, model: str) -> bool:
         allowed = visit.caller.policy.models
         return allowed is None or any(name in allowed for name in self._engine.names_of(model))

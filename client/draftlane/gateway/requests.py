@@ -15,6 +15,7 @@ from draftlane.gateway.errors import ApiError
 from draftlane.gateway.options import ApiOptions
 from draftlane.request import MAX_STOP_TOKENS, Request
 from draftlane_proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
+from draftlane_proto.scopes import Action
 
 MAX_CHOICES = 128
 _ANY_OBJECT = {"type": "object"}
@@ -300,3 +301,9 @@ class SwapBody(Body):
     model: str | None = Field(None, max_length=4096)  # if None, every model that the drafters fit
     share: float = Field(1, ge=0, le=1)  # under 1, the drafters are a canary
     seconds: float | None = Field(None, gt=0)  # how long a canary lasts
+
+
+class ScopeBody(Body):
+    scope: str = Field(max_length=4096)
+    action: Action
+    version: str = Field("", max_length=64)  # to pin

@@ -17,6 +17,7 @@ from draftlane_proto.adapter import cache_identity
 from draftlane_proto.grammar import Grammar
 from draftlane_proto.history import History
 from draftlane_proto.messages import Entry, Verdict, Window
+from draftlane_proto.scopes import FIRST_HEAD
 
 _MAX_FAILED_PASSES = 2
 _MAX_FAILED_RESENDS = 8
@@ -92,6 +93,8 @@ class Lane:
         self.adapter_digest = adapter.digest if adapter else ""
         self.fingerprint = fingerprint_of(info.numerics_id, adapter)
         self.weights_digest = hashlib.sha256(self.fingerprint.encode()).hexdigest()  # with its adapter
+        self.scope = ""  # that may learn from it, and whose head may draft for it
+        self.head_version = FIRST_HEAD
         self.grammar = grammar
         self.prediction = prediction  # the tokens of what the caller expects the reply to be
         self.grammar_engine = info.grammar_engine

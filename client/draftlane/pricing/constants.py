@@ -273,3 +273,12 @@ LEAST_PREFILL_ROWS = 16
 
 # Each side needs this many lanes, counting short ones as fractions, before the spread between lanes means anything.
 LEAST_CANARY_LANES = 6
+
+# --- Collecting samples ---
+
+# Collecting may get ahead of its share, or behind it, by what it would earn in this much of the target's time.
+COLLECTING_WINDOW_MS = 30_000.0
+
+# What a row's top choices cost on a CPU, with one part for each of its logits. A GPU takes less.
+CHOICES_MS_A_ROW = 0.02
+CHOICES_MS_A_SCORE = 2e-6

@@ -12,6 +12,7 @@ from draftlane.replicas.features import FeatureStore
 from draftlane_proto.fusion import MAX_FEATURE_BYTES, Features
 from draftlane_proto.messages import Ahead, Chain, Guess, Hold, Outcome
 from draftlane_proto.sampling import MAX_DEPTH
+from draftlane_proto.scopes import FIRST_HEAD
 
 _LEAST_GAP = 8  # a head that lacks fewer features than this drafts as well as ever
 
@@ -151,7 +152,7 @@ class Assignments:
                 entry.adapter_digest = lane.weights_digest
             depth = 0 if left_out else depths[each]
             guesses = None if left_out else guessing.get(each)
-            holds[each] = Hold(entry, depth, min_chance=min_chance(each), ahead=guesses)
+            holds[each] = Hold(entry, depth, min_chance=min_chance(each), ahead=guesses, version=lane.head_version)
             catch_up[lane] = min(room, rows[each] + (len(guesses.drafts) if guesses else 0)) - 1
             room -= catch_up[lane] + 1
         if fusion := self._info.fusion:
@@ -161,6 +162,10 @@ class Assignments:
     def accept(self, assignment: Assignment, hold: Hold, chain: Chain, vocabulary_size: int) -> bool:
         """Takes in the drafter's answer for one lane. Returns whether its chain can be used."""
         if not assignment.cursor:  # it was released meanwhile
+            return False
+        if chain.status.outcome is Outcome.VERSION_MISSING:  # the lane starts again, on the head's own weights
+            assignment.lane.head_version = FIRST_HEAD
+            self.release([assignment])
             return False
         assignment.cursor.acknowledge(hold.entry, chain.status)
         if hold.entry.end > len(assignment.lane.history.tokens):  # it was sent before a stop string was noticed

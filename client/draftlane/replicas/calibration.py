@@ -12,7 +12,7 @@ from draftlane.protocol import ServiceInfo
 from draftlane.replicas.profiler import ATTACH_SECONDS, measure_drafter, measure_target
 from draftlane.rpc.clients import DrafterClient
 from draftlane.rpc.target import TargetClient
-from draftlane.stored import read_stored, write_stored
+from draftlane_proto.stored import read_stored, write_stored
 
 FORMAT_VERSION = 1
 

@@ -26,6 +26,7 @@ from draftlane.replicas.drafter_record import DrafterRecord
 from draftlane.replicas.features import FeatureStore
 from draftlane.replicas.fusions import FusionRelay
 from draftlane.replicas.grammars import GrammarRelay
+from draftlane.replicas.head_versions import VersionRelay
 from draftlane.replicas.profiler import dummy_hold
 from draftlane.replicas.uploads import Delivery, Uploader
 from draftlane.rpc.clients import HOLD_TIMEOUT, CallTimedOutError, DrafterClient
@@ -111,6 +112,7 @@ class DrafterReplica:
         self._backfill = Backfill(client, self._loss)
         self._uploader = Uploader(self._loss)
         self._grammars = GrammarRelay(client, self._uploader)
+        self.versions = VersionRelay(client, self._uploader)
         self._hold_seconds: deque[float] = deque(maxlen=_REMEMBERED_HOLDS)  # of the latest unpriced holds
         self._pause = Backoff(0.1)  # grows while its holds keep failing, so that it stalls streams ever more rarely
         self._late_calls = TaskSet()
@@ -166,6 +168,7 @@ class DrafterReplica:
             raise
         self.info = info
         self.fault = None
+        self.versions.note_held(info.head_versions)
         self._last_call = asyncio.get_running_loop().time()
         self._loss.reset()
         log.info("drafter attached", address=self.address, model=info.model)
@@ -192,6 +195,7 @@ class DrafterReplica:
                     self._vet(info)
                     if info.instance_id != self.info.instance_id:
                         raise DraftlaneError(f"the drafter at {self.address} has been replaced")
+                    self.versions.note_held(info.head_versions)
             except DraftlaneError as error:
                 self._suspend(error)
 

@@ -2,29 +2,20 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing
-from dataclasses import dataclass, field
 from functools import partial
 
 from draftlane.log import log
-from draftlane.replicas.uploads import Delivery, Uploader
+from draftlane.replicas.uploads import Delivery, Tries, Uploader
 from draftlane.rpc.clients import DrafterClient
 from draftlane.rpc.target import TargetClient
-from draftlane.tasks import Backoff, cancel
+from draftlane.tasks import cancel
 from draftlane_proto.fusion import Fusion
 
 # An upload's deadline allows this long, plus the time that its bytes take at this rate.
 _LEAST_SECONDS = 30.0
 _LEAST_BYTES_A_SECOND = 2**22
-
-
-@dataclass
-class _Tries:
-    """Spaces out one head's uploads, so that heads which do not all fit the target cannot keep the link busy."""
-
-    pause: Backoff = field(default_factory=lambda: Backoff(0.25))
-    next_at: float = 0.0
 
 
 class FusionRelay:
@@ -33,7 +24,7 @@ class FusionRelay:
         self._uploader = uploader
         self._held: set[str] = set()  # digests
         self._uploads: dict[DrafterClient, asyncio.Task[Delivery]] = {}  # by the head that each comes from
-        self._tries: defaultdict[DrafterClient, _Tries] = defaultdict(_Tries)
+        self._tries: defaultdict[DrafterClient, Tries] = defaultdict(Tries)
 
     def has(self, fusion: Fusion) -> bool:
         return fusion.digest in self._held
@@ -56,16 +47,18 @@ class FusionRelay:
         """
         if self.has(fusion):
             return None
-        now = asyncio.get_running_loop().time()
-        tries = self._tries[source]
         is_on_its_way = any(upload.get_name() == fusion.digest for upload in self._uploads.values())
-        if now >= tries.next_at and not is_on_its_way:
-            tries.pause.grow()
-            tries.next_at = now + tries.pause.seconds
+        if not is_on_its_way and self._tries[source].take(asyncio.get_running_loop().time()):
             upload = self._uploader.send_later(partial(self._put, fusion, source), partial(self._end, fusion, source))
             upload.set_name(fusion.digest)
             self._uploads[source] = upload
         return self._uploads.get(source)
+
+    async def put_raw(self, fusion: Fusion) -> None:
+        """Gives the target a raw fusion, which has no weights, unless it has that."""
+        if not self.has(fusion):
+            await self._target.put_fusion(fusion, _no_weights(), _LEAST_SECONDS)
+            self._held.add(fusion.digest)
 
     async def forget(self, source: DrafterClient) -> None:
         """Ends any upload from a head whose client is about to be closed."""
@@ -84,3 +77,7 @@ class FusionRelay:
             log.info("fusion sent", to=self._target.address, digest=fusion.digest, bytes=fusion.weight_bytes)
         elif delivery.error:
             log.warning("the head gets no features until its fusion can be sent", cause=str(delivery.error))
+
+
+async def _no_weights() -> AsyncIterator[bytes]:
+    yield b""

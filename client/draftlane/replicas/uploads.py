@@ -6,10 +6,10 @@ lacks the content, and that starts the next one.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from draftlane.errors import DraftlaneError, IncompatibleServiceError, ServiceUnavailableError
-from draftlane.tasks import RETRY_SECONDS, Interrupter, TaskSet
+from draftlane.tasks import RETRY_SECONDS, Backoff, Interrupter, TaskSet
 
 Put = Callable[[], Awaitable[None]]
 """Makes the call that carries the content."""
@@ -24,6 +24,22 @@ class Delivery:
     def refusal(self) -> DraftlaneError | None:
         """The error, if the content itself caused it. Then another upload would fail too."""
         return None if isinstance(self.error, ServiceUnavailableError | IncompatibleServiceError) else self.error
+
+
+@dataclass
+class Tries:
+    """Spaces out the uploads of one thing, so that things which do not all fit a service cannot keep the link busy."""
+
+    _pause: Backoff = field(default_factory=lambda: Backoff(0.25))
+    _next_at: float = 0.0
+
+    def take(self, now: float) -> bool:
+        """Counts a try, if one is allowed now."""
+        if now < self._next_at:
+            return False
+        self._pause.grow()
+        self._next_at = now + self._pause.seconds
+        return True
 
 
 class Uploader:

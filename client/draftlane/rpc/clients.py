@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import grpc
@@ -13,7 +13,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_ex
 
 from draftlane.errors import DraftlaneError, IncompatibleServiceError, InvalidRequestError, ServiceUnavailableError
 from draftlane.protocol import ReportListener, ServiceInfo, StateReport, Timing
-from draftlane.rpc.streams import CallStreams
+from draftlane.rpc.streams import CallStreams, upload
 from draftlane.tasks import TaskSet
 from draftlane_proto.grammar import Grammar
 from draftlane_proto.messages import Chain, Demand, Entry, Hold, Share
@@ -157,6 +157,7 @@ class ServiceClient:
         fields = {field.name: getattr(reply, field.name) for field in dataclasses.fields(ServiceInfo)}
         fields["fusion"] = fusion_from_wire(reply.fusion) if reply.HasField("fusion") else None
         fields["fusion_digests"] = tuple(reply.fusion_digests)
+        fields["head_versions"] = tuple(reply.head_versions)
         fields["weights"] = weights_from_wire(reply.weights)
         return ServiceInfo(**fields)
 
@@ -231,6 +232,16 @@ class DrafterClient(ServiceClient):
                     yield piece.weights
         finally:
             call.cancel()
+
+    async def put_version(self, digest: str, weights: AsyncIterator[bytes], timeout: float) -> None:
+        with self.errors():
+            await upload(
+                self._drafter.PutVersion(timeout=timeout), drafter_pb2.PutVersionRequest(digest=digest), weights
+            )
+
+    async def drop_versions(self, digests: Iterable[str]) -> None:
+        with self.errors():
+            await self._drafter.DropVersions(drafter_pb2.DropVersionsRequest(digests=digests), timeout=_INFO_TIMEOUT)
 
     async def propose(self, instance_id: str, holds: Sequence[Hold], timeout: float) -> tuple[list[Chain], Timing]:
         started = time.monotonic()

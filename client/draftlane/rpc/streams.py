@@ -79,3 +79,16 @@ class CallStreams:
     def _close(self, stream: Any) -> None:
         del self._idle[stream]
         stream.cancel()
+
+
+async def upload(call: Any, first: Any, weights: AsyncIterator[bytes]) -> None:
+    """Sends the first message, and then the weights in more of its type, until the service answers."""
+    try:
+        is_open = await try_write(call, first)
+        while is_open and (piece := await anext(weights, None)) is not None:
+            is_open = await try_write(call, type(first)(weights=piece))
+        if is_open:
+            await call.done_writing()
+        await call
+    finally:
+        call.cancel()

@@ -6,7 +6,7 @@ from typing import Any
 
 from draftlane.protocol import RunReply, Timing, TokenizerFiles
 from draftlane.rpc.clients import NO_DEMAND, ConnectionLostError, ServiceClient, retry_lost_connection
-from draftlane.rpc.streams import CallStreams, deadline, try_write
+from draftlane.rpc.streams import CallStreams, deadline, try_write, upload
 from draftlane_proto.fusion import Features, Fusion
 from draftlane_proto.messages import Demand, Entry, Outcome, Status, Verdict, WeightsVersion, Window
 from draftlane_proto.splicing import taken_features
@@ -65,12 +65,12 @@ class TargetClient(ServiceClient):
         """Uploads a head's fusion. The target may answer before it has all the weights."""
         with self.errors():
             first = target_pb2.PutFusionRequest(fusion=fusion_to_wire(fusion))
-            await _upload(self._target.PutFusion(timeout=timeout), first, weights)
+            await upload(self._target.PutFusion(timeout=timeout), first, weights)
 
     async def put_adapter(self, digest: str, config: bytes, weights: AsyncIterator[bytes], *, only_check: bool) -> None:
         with self.refusals():
             first = target_pb2.PutAdapterRequest(digest=digest, config=config, only_check=only_check)
-            await _upload(self._target.PutAdapter(timeout=_ADAPTER_TIMEOUT), first, weights)
+            await upload(self._target.PutAdapter(timeout=_ADAPTER_TIMEOUT), first, weights)
 
     async def update_weights(self, version: WeightsVersion) -> None:
         request = target_pb2.UpdateWeightsRequest(version=weights_to_wire(version))
@@ -156,19 +156,6 @@ class TargetClient(ServiceClient):
         self._require_all_answered(asked, len(reply.scores))
         timing = self.take_report(reply.report, started)
         return status, [list(each.logprobs) for each in reply.scores], timing
-
-
-async def _upload(call: Any, first: Any, weights: AsyncIterator[bytes]) -> None:
-    """Sends the first message, and then the weights in more of its type, until the target answers."""
-    try:
-        is_open = await try_write(call, first)
-        while is_open and (piece := await anext(weights, None)) is not None:
-            is_open = await try_write(call, type(first)(weights=piece))
-        if is_open:
-            await call.done_writing()
-        await call
-    finally:
-        call.cancel()
 
 
 class RunStream:

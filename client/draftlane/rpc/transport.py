@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from draftlane.protocol import ReportListener
 from draftlane.rpc.clients import DrafterClient
 from draftlane.rpc.discovery import Resolver, look_up
+from draftlane.rpc.learner import LearnerClient
 from draftlane.rpc.target import TargetClient
 from draftlane_proto.tls import Tls
 
@@ -25,3 +26,6 @@ class Transport:
 
     def drafter(self, address: str, name: str) -> DrafterClient:
         return DrafterClient(address, self.tls, name)
+
+    def learner(self, address: str) -> LearnerClient:
+        return LearnerClient(address, self.tls)

@@ -1,4 +1,4 @@
-"""Scores the lanes of a canary trial, each as if every lane had its drafter, so that a small share flatters neither."""
+"""Scores the lanes of a canary or a scope, each as if all had its drafter, so that a small share flatters none."""
 
 from collections.abc import Mapping
 
@@ -57,7 +57,7 @@ def _score_holds(states: Mapping[Lane, DraftState], seen: Observation) -> None:
         for lane, catch_up_tokens in hold.catch_up_by_lane.items():
             entrant = states[lane].entrant
             score = states[lane].score
-            if not (entrant and score):
+            if not score:
                 continue
             if not costs:
                 score.spent_ms += hold.timing.total_ms / num_held
@@ -65,6 +65,6 @@ def _score_holds(states: Mapping[Lane, DraftState], seen: Observation) -> None:
             chain = hold.chains.get(lane)
             depth = max(1, len(chain.tokens) - len(chain.free)) if chain else 1
             score.spent_ms += costs.estimate(num_held, depth) / num_held
-            is_switching = entrant.began_before and not score.trials
+            is_switching = entrant and entrant.began_before and not score.trials
             if not is_switching:
                 score.spent_ms += catch_up_tokens * costs.catch_up_ms

@@ -8,6 +8,7 @@ from draftlane.lanes.lane import Lane
 from draftlane.pricing.prices import Prices
 from draftlane.protocol import Timing
 from draftlane.replicas.drafter import HoldResult
+from draftlane.speculation.collection import Collecting
 from draftlane.speculation.kinds.interface import HoldCall, PassExtras
 from draftlane.speculation.overlap import OverlapPlan
 from draftlane.speculation.plan import Batch, Granted, Observation, Outputs, Overlapped, Plan
@@ -31,6 +32,7 @@ class Stopwatch:
 class DraftedPass:
     batch: Batch
     extras: Sequence[PassExtras]
+    collecting: Collecting | None = None  # which is then the last of the extras
     pricing: Stopwatch = field(default_factory=Stopwatch)
     # These are set when it is sent.
     started: float = 0.0  # on the event loop's clock

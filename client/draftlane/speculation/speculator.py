@@ -18,8 +18,11 @@ from draftlane.pricing.run_ahead import RunAhead
 from draftlane.protocol import Timing
 from draftlane.replicas.drafter import DrafterReplica, HoldResult
 from draftlane.replicas.drafter_pool import TargetDrafters
+from draftlane.replicas.learner import LearnerReplica
+from draftlane.replicas.sample_sink import SampleSink
 from draftlane.replicas.target import TargetReplica
 from draftlane.speculation.canary_scores import score_round
+from draftlane.speculation.collection import Collector
 from draftlane.speculation.drafted_pass import DraftedPass, Stopwatch
 from draftlane.speculation.holds import Holds, give_chains
 from draftlane.speculation.kinds.interface import PassExtras
@@ -39,7 +42,16 @@ _RECENT_ROUNDS = 64  # drafters are sent new lanes' grammars while a hold has be
 
 
 class Speculator:
-    def __init__(self, options: Policy, target: TargetReplica, drafters: TargetDrafters, overhead_ms: float) -> None:
+    def __init__(
+        self,
+        options: Policy,
+        target: TargetReplica,
+        drafters: TargetDrafters,
+        overhead_ms: float,
+        *,
+        learner: LearnerReplica | None,
+        sink: SampleSink | None,
+    ) -> None:
         self.last_plan = Plan()  # for the status page
         self._options = options
         self._target = target
@@ -49,11 +61,12 @@ class Speculator:
         self._policy = self._make_policy(overhead_ms)
         self._overlap = Overlap(options, self._policy, target, drafters)
         wants_leaves = options.trees == "on" or (options.trees == "auto" and options.needs_prices)
-        self._roster = Roster(target, drafters, wants_leaves=wants_leaves)
+        self._roster = Roster(target, drafters, learner, wants_leaves=wants_leaves)
         self._states: Mapping[Lane, DraftState] = self._roster.states
         self._stagger = Stagger(options, self._policy, target, drafters, self._kinds)
         self._shadow = ShadowHolds(target, self._kinds, self._policy.market, options.max_depth)
         self._planner = Planner(options, self._policy, drafters, self._kinds, self._withholds)
+        self._collector = Collector(target, drafters, sink) if sink else None
         self._held_last_round = False
         self._unheld_rounds = 0
         self._steady_holds = 0
@@ -68,19 +81,21 @@ class Speculator:
     def prepare_pass(self, batch: Batch, prompt_tokens: Mapping[Lane, int], *, may_run: bool) -> DraftedPass | None:
         """Decides what the drafters need from this pass. Lanes that are not yet decoding have `prompt_tokens` to go.
 
-        If the caller `may_run` ahead from this pass and no drafter objects, this returns None.
+        If the caller `may_run` ahead from this pass and no drafter or sample needs a round, this returns None.
         """
         self._send_grammars(prompt_tokens)
         extras = self._extras_for(batch, prompt_tokens)
-        if may_run and not any(each.needs_round for each in extras):
+        could_run = may_run and not any(each.needs_round for each in extras)
+        drafted = self._with_collecting(batch, extras, replaces_a_run=could_run)
+        if could_run and not drafted.collecting:
             return None
         for each in extras:
             each.limit_rows(batch.rows)
-        return DraftedPass(batch=batch, extras=extras)
+        return drafted
 
     def prepare_round(self, batch: Batch) -> DraftedPass:
         """Is `prepare_pass` for a batch whose lanes are all decoding, and are being drafted for."""
-        return DraftedPass(batch=batch, extras=self._extras_for(batch, {}))
+        return self._with_collecting(batch, self._extras_for(batch, {}), replaces_a_run=False)
 
     def before_pass(self, drafted: DraftedPass) -> None:
         """Gives drafts their rows, and starts the drafter calls that run beside the pass. The caller must close it."""
@@ -193,6 +208,8 @@ class Speculator:
         """Does the accounts of a round that has ended."""
         seen = drafted.observation(step)
         with drafted.pricing:
+            if self._collector:
+                seen = self._collector.settle(seen, drafted.collecting)
             self._overlap.observe(drafted.overlap, seen, drafted.price_ms)
             saving = self._observe(seen, drafted.granted, drafted.outputs.chosen)  # 8
             self._test_shadow_holds(seen)
@@ -216,8 +233,10 @@ class Speculator:
             lanes = _lanes_that_may_draft(outputs.chosen, schedule)
             self._learn(outputs.chosen)
             self._unobserved_ms += seen.wall_ms
+            if self._collector:
+                self._collector.settle(seen, None)
             self._test_shadow_holds(seen)
-            is_routine = not (seen.prompt_rows or self._drafters.canary or any(lane.forced for lane in lanes))
+            is_routine = not (seen.prompt_rows or self._roster.is_scoring or any(lane.forced for lane in lanes))
             if not (is_routine and self._policy.skips_run_pass(len(lanes))):
                 self._reconsider_run(lanes)
                 self._holds(seen.plan)  # which is empty, so idle drafters are only timed again
@@ -236,8 +255,14 @@ class Speculator:
             self._foresee_first_plan(drafting)
         return 0 if drafting and self._run_ahead.wants_drafts else self._run_ahead.passes
 
+    def collects_any(self, lanes: Iterable[Lane]) -> bool:
+        """Whether one of these lanes is to give a sample, which it cannot do in a run."""
+        return bool(self._collector and self._collector.wants_any(lanes))
+
     def keep_only(self, lanes: Container[Lane]) -> None:
         """Forgets every other lane, and frees what the drafters hold of it."""
+        if self._collector:
+            self._collector.keep_only(lanes)
         if gone := self._roster.keep_only(lanes):
             self._shadow.forget(gone)
         for state in gone:
@@ -289,6 +314,10 @@ class Speculator:
             own = [state for state in states if state.drafter and self._kinds.of(state.drafter) is kind]
             extras.append(kind.extras_for(own, prompt_tokens, len(batch.rows), self._policy.market))
         return extras
+
+    def _with_collecting(self, batch: Batch, extras: Sequence[PassExtras], *, replaces_a_run: bool) -> DraftedPass:
+        collecting = self._collector.for_pass(batch, replaces_a_run=replaces_a_run) if self._collector else None
+        return DraftedPass(batch=batch, extras=[*extras, collecting] if collecting else extras, collecting=collecting)
 
     def _grant(
         self, states: Sequence[DraftState], mandatory_rows: int, *, has_prompt_rows: bool
@@ -390,7 +419,7 @@ class Speculator:
         return holds
 
     def _observe(self, seen: Observation, granted: Mapping[Lane, Granted], chosen: Chosen) -> Saving | None:
-        if self._drafters.canary and not seen.is_staggered:
+        if self._roster.is_scoring and not seen.is_staggered:
             score_round(self._states, seen, granted=granted, chosen=chosen, prices=self._policy.prices)
         self._stagger.observe(seen)
         self._weigh_against_a_run(seen)

@@ -14,10 +14,12 @@ from draftlane.protocol import hits_before_a_miss
 from draftlane.replicas.assignments import Assignment
 from draftlane.replicas.canary import Entrant
 from draftlane.replicas.drafter import DrafterReplica
+from draftlane.replicas.learner import Pairing
 from draftlane.speculation.prediction import Prediction
 from draftlane.speculation.prompt_lookup import PromptLookup
 from draftlane_proto.history import common_length
 from draftlane_proto.messages import Drafts, Leaf
+from draftlane_proto.scopes import FIRST_HEAD
 
 
 class CopyRecords:
@@ -40,6 +42,8 @@ class DraftState:
     # These belong to the drafter replica that the lane is assigned to.
     drafter: DrafterReplica | None = None
     assignment: Assignment | None = None
+    pairing: Pairing | None = None  # if a learner is to hear how it has done
+    pairing_score: LaneScore | None = None
     grant: Grant = field(default_factory=Grant)
     record: Tally = field(default_factory=Tally)
     # These are that drafter's drafts for the next round.
@@ -60,6 +64,9 @@ class DraftState:
             self.drafter.unassign([self.assignment])
         self.assignment = drafter.assignments.add(self.lane) if drafter else None
         self.drafter = drafter
+        self.lane.head_version = FIRST_HEAD
+        self.pairing = None
+        self.pairing_score = None
         self.grant = Grant()
         self.record = Tally()
         self.chain = ()
@@ -68,7 +75,7 @@ class DraftState:
 
     @property
     def score(self) -> LaneScore | None:
-        return self.entrant.canary.score_of(self.entrant) if self.entrant else None
+        return self.entrant.canary.score_of(self.entrant) if self.entrant else self.pairing_score
 
     @property
     def max_depth(self) -> int:

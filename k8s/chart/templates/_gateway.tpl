@@ -20,6 +20,7 @@
 {{- $drafters := list -}}
 {{- $candidates := list -}}
 {{- $shares := list -}}
+{{- $learner := "" -}}
 {{- $modules := list -}}
 {{- $adapterFolders := list -}}
 {{- $weightsFolders := list -}}
@@ -33,6 +34,9 @@
 {{- /* A gateway beside a target always looks for a candidate, since a change of its flags would restart the target. */ -}}
 {{- if or $model.candidate $isPooled -}}
 {{- $candidates = include "draftlane.address" (merge (dict "component" "candidate") $of) | print $for | append $candidates -}}
+{{- end -}}
+{{- if ($model.learner).enabled -}}
+{{- $learner = include "draftlane.address" (merge (dict "component" "learner") $of) -}}
 {{- end -}}
 {{- with ($model.candidate).share -}}
 {{- $shares = toJson . | print $for | append $shares -}}
@@ -56,6 +60,7 @@ target: {{ $isPooled | ternary "localhost:50051" (join " " $targets) | toJson }}
 {{ eq (len .models) 1 | ternary "drafter" "model-drafter" }}: {{ join " " $drafters | toJson }}
 candidate: {{ join " " $candidates | toJson }}
 candidate-share: {{ join " " $shares | toJson }}
+learner: {{ toJson $learner }}
 lora-modules: {{ join " " $modules | toJson }}
 lora-dir: {{ join " " $adapterFolders | toJson }}
 weights-dir: {{ join " " $weightsFolders | toJson }}
@@ -76,7 +81,7 @@ args: [serve]
 env:
   {{- include "draftlane.flags" (dict "command" "serve" "flags" $flags) | indent 2 }}
   {{- /* For commands that are run in the pod. */}}
-  {{- range $command := list "status" "swap-drafter" }}
+  {{- range $command := concat (list "status" "swap-drafter") (empty (get $flags "learner") | ternary list (list "scope")) }}
   {{- include "draftlane.flags" (dict "command" $command "flags" (pick $keyFiles "api-key-file" "admin-key-file")) | indent 2 }}
   {{- end }}
   {{- if .root.Values.kustomize }}

@@ -1,9 +1,13 @@
-{{/* A target, a drafter or a candidate. Each of these takes `root`, `model` and `component`. */}}
+{{/* A target, a drafter, a candidate or a learner. Each of these takes `root`, `model` and `component`. */}}
 
 {{/* Its own settings, over the defaults for its device. */}}
 {{- define "draftlane.settings" -}}
 {{- $own := get .model .component -}}
-{{- $role := eq .component "target" | ternary "target" "drafter" -}}
+{{- $role := eq .component "candidate" | ternary "drafter" .component -}}
+{{- if eq $role "learner" -}}
+{{- /* It loads the drafter's own head. */ -}}
+{{- $own = merge (deepCopy $own) (pick .model.drafter "model" "revision" "weights" "head" "kind" | deepCopy) -}}
+{{- end -}}
 {{- $usual := eq ($own.kind | default "") "suffix" | ternary "cpu" (.model.target.device | default "cuda") -}}
 {{- $device := $own.device | default $usual -}}
 {{- $settings := dict "role" $role "device" $device "gpus" 1 "nodes" 1 -}}
@@ -35,7 +39,11 @@ health-listen: 0.0.0.0:8081
 metrics-listen: 0.0.0.0:9090
 device: {{ $settings.device }}
 {{ kindIs "string" $settings.cache | ternary "kv-cache-size" "kv-cache-fraction" }}: {{ toJson $settings.cache }}
+{{- if eq .component "learner" }}
+store: /store
+{{- else }}
 kind: {{ toJson $settings.kind }}
+{{- end }}
 model: {{ and $settings.model (include "draftlane.weightsPath" (dict "settings" $settings "mount" "weights")) | toJson }}
 revision: {{ toJson $settings.revision }}
 {{- if $isTarget }}
@@ -94,6 +102,9 @@ target-weights:
 {{- with $settings.diskCache }}
 pages: {{ .volume | default (dict "emptyDir" dict) | toJson }}
 {{- end }}
+{{- if eq .component "learner" }}
+store: {{ $settings.volume | default (dict "persistentVolumeClaim" (dict "claimName" (include "draftlane.name" .))) | toJson }}
+{{- end }}
 {{- with and (eq .component "target") .model.newWeights }}
 new-weights: {{ toJson .volume }}
 {{- end }}
@@ -103,7 +114,7 @@ shm: {emptyDir: {medium: Memory, sizeLimit: 8Gi}}
 {{- end }}
 {{- if .root.Values.mtls.enabled }}
 tls:
-  {{- include "draftlane.tlsSecret" (dict "root" .root "role" $settings.role) | nindent 2 }}
+  {{- include "draftlane.tlsSecret" (dict "root" .root "role" (eq .component "target" | ternary "target" "drafter")) | nindent 2 }}
 {{- end }}
 {{- end -}}
 

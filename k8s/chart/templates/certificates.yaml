@@ -45,6 +45,9 @@ spec:
     {{- range $component := eq $role "target" | ternary (list "target") (list "drafter" "candidate" "canary") }}
     - {{ include "draftlane.name" (dict "root" $ "model" $model "component" $component) }}
     {{- end }}
+    {{- if and (eq $role "drafter") ($model.learner).enabled }}
+    - {{ include "draftlane.name" (dict "root" $ "model" $model "component" "learner") }}
+    {{- end }}
     {{- end }}
     {{- end }}
   usages: [digital signature, {{ eq $role "gateway" | ternary "client" "server" }} auth]

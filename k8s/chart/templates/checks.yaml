@@ -7,6 +7,7 @@
 {{- fail "an Ingress cannot route to an InferencePool: use httpRoute" }}
 {{- end }}
 {{- $names := list }}
+{{- $hasLearner := false }}
 {{- $servedNames := list }}
 {{- range $model := .Values.models }}
 {{- $served := include "draftlane.servedName" $model }}
@@ -20,6 +21,15 @@
 {{- $servedNames = append $servedNames $served }}
 {{- if and $isPooled (not $model.endpointPicker) }}
 {{- fail (printf "with inferencePool, the model %s needs an endpointPicker" $model.name) }}
+{{- end }}
+{{- if ($model.learner).enabled }}
+{{- if not (or ($model.drafter).head (eq (($model.drafter).kind | default "") "mtp")) }}
+{{- fail (printf "the learner of %s needs a drafter with head: true or kind: mtp" $model.name) }}
+{{- end }}
+{{- if and $hasLearner (not $isPooled) }}
+{{- fail "a gateway has one learner, so only one model may have one, unless inferencePool gives each its own gateways" }}
+{{- end }}
+{{- $hasLearner = true }}
 {{- end }}
 {{- $target := include "draftlane.settings" (dict "root" $ "model" $model "component" "target") | fromYaml }}
 {{- if and (eq $target.device "cpu") (gt (mul $target.gpus $target.nodes) 1) }}

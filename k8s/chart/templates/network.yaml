@@ -9,7 +9,7 @@ spec:
   podSelector:
     matchLabels: {{ include "draftlane.labels" (dict "root" .) }}
     matchExpressions:
-      - {key: app.kubernetes.io/component, operator: In, values: [target, drafter, candidate, canary]}
+      - {key: app.kubernetes.io/component, operator: In, values: [target, drafter, candidate, canary, learner]}
   policyTypes: [Ingress]
   ingress:
     - from:

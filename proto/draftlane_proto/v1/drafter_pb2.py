@@ -25,29 +25,37 @@ _sym_db = _symbol_database.Default()
 from draftlane_proto.v1 import model_pb2 as draftlane__proto_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n draftlane_proto/v1/drafter.proto\x12\x0c\x64raftlane.v1\x1a\x1e\x64raftlane_proto/v1/model.proto\"\x12\n\x10GetFusionRequest\"$\n\x11GetFusionResponse\x12\x0f\n\x07weights\x18\x01 \x01(\x0c\"3\n\x0eProposeRequest\x12!\n\x05holds\x18\x01 \x03(\x0b\x32\x12.draftlane.v1.Hold\"\x9e\x01\n\x04Hold\x12%\n\x04lane\x18\x01 \x01(\x0b\x32\x17.draftlane.v1.LaneEntry\x12\r\n\x05\x64\x65pth\x18\x02 \x01(\r\x12\x12\n\nmin_chance\x18\x03 \x01(\x02\x12\"\n\x05\x61head\x18\x04 \x01(\x0b\x32\x13.draftlane.v1.Ahead\x12(\n\x08\x66\x65\x61tures\x18\x05 \x03(\x0b\x32\x16.draftlane.v1.Features\"(\n\x05\x41head\x12\x0e\n\x06\x64rafts\x18\x01 \x03(\r\x12\x0f\n\x07guesses\x18\x02 \x03(\r\"`\n\x0fProposeResponse\x12#\n\x06\x63hains\x18\x01 \x03(\x0b\x32\x13.draftlane.v1.Chain\x12(\n\x06report\x18\x02 \x01(\x0b\x32\x18.draftlane.v1.CallReport\"\xf0\x01\n\x05\x43hain\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.draftlane.v1.LaneStatus\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x0f\n\x07\x63hances\x18\x03 \x03(\x02\x12$\n\x07guesses\x18\x04 \x03(\x0b\x32\x13.draftlane.v1.Guess\x12\x12\n\nrunners_up\x18\x05 \x03(\r\x12(\n\x07missing\x18\x06 \x01(\x0b\x32\x17.draftlane.v1.Positions\x12\x13\n\x0bnum_missing\x18\x07 \x01(\r\x12\x0c\n\x04\x66ree\x18\x08 \x03(\r\x12\x15\n\rlacks_grammar\x18\t \x01(\x08\"k\n\x05Guess\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x0f\n\x07\x63hances\x18\x04 \x03(\x02\x12\x12\n\nrunners_up\x18\x05 \x03(\r\x12\x0c\n\x04\x66ree\x18\x06 \x03(\r2\xfa\x01\n\x0e\x44rafterService\x12\x46\n\x07Propose\x12\x1c.draftlane.v1.ProposeRequest\x1a\x1d.draftlane.v1.ProposeResponse\x12P\n\rProposeStream\x12\x1c.draftlane.v1.ProposeRequest\x1a\x1d.draftlane.v1.ProposeResponse(\x01\x30\x01\x12N\n\tGetFusion\x12\x1e.draftlane.v1.GetFusionRequest\x1a\x1f.draftlane.v1.GetFusionResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n draftlane_proto/v1/drafter.proto\x12\x0c\x64raftlane.v1\x1a\x1e\x64raftlane_proto/v1/model.proto\"4\n\x11PutVersionRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0f\n\x07weights\x18\x02 \x01(\x0c\"\x14\n\x12PutVersionResponse\"&\n\x13\x44ropVersionsRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"\x16\n\x14\x44ropVersionsResponse\"\x12\n\x10GetFusionRequest\"$\n\x11GetFusionResponse\x12\x0f\n\x07weights\x18\x01 \x01(\x0c\"3\n\x0eProposeRequest\x12!\n\x05holds\x18\x01 \x03(\x0b\x32\x12.draftlane.v1.Hold\"\xaf\x01\n\x04Hold\x12%\n\x04lane\x18\x01 \x01(\x0b\x32\x17.draftlane.v1.LaneEntry\x12\r\n\x05\x64\x65pth\x18\x02 \x01(\r\x12\x12\n\nmin_chance\x18\x03 \x01(\x02\x12\"\n\x05\x61head\x18\x04 \x01(\x0b\x32\x13.draftlane.v1.Ahead\x12(\n\x08\x66\x65\x61tures\x18\x05 \x03(\x0b\x32\x16.draftlane.v1.Features\x12\x0f\n\x07version\x18\x06 \x01(\t\"(\n\x05\x41head\x12\x0e\n\x06\x64rafts\x18\x01 \x03(\r\x12\x0f\n\x07guesses\x18\x02 \x03(\r\"`\n\x0fProposeResponse\x12#\n\x06\x63hains\x18\x01 \x03(\x0b\x32\x13.draftlane.v1.Chain\x12(\n\x06report\x18\x02 \x01(\x0b\x32\x18.draftlane.v1.CallReport\"\xf0\x01\n\x05\x43hain\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.draftlane.v1.LaneStatus\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x0f\n\x07\x63hances\x18\x03 \x03(\x02\x12$\n\x07guesses\x18\x04 \x03(\x0b\x32\x13.draftlane.v1.Guess\x12\x12\n\nrunners_up\x18\x05 \x03(\r\x12(\n\x07missing\x18\x06 \x01(\x0b\x32\x17.draftlane.v1.Positions\x12\x13\n\x0bnum_missing\x18\x07 \x01(\r\x12\x0c\n\x04\x66ree\x18\x08 \x03(\r\x12\x15\n\rlacks_grammar\x18\t \x01(\x08\"k\n\x05Guess\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x0f\n\x07\x63hances\x18\x04 \x03(\x02\x12\x12\n\nrunners_up\x18\x05 \x03(\r\x12\x0c\n\x04\x66ree\x18\x06 \x03(\r2\xa4\x03\n\x0e\x44rafterService\x12\x46\n\x07Propose\x12\x1c.draftlane.v1.ProposeRequest\x1a\x1d.draftlane.v1.ProposeResponse\x12P\n\rProposeStream\x12\x1c.draftlane.v1.ProposeRequest\x1a\x1d.draftlane.v1.ProposeResponse(\x01\x30\x01\x12N\n\tGetFusion\x12\x1e.draftlane.v1.GetFusionRequest\x1a\x1f.draftlane.v1.GetFusionResponse0\x01\x12Q\n\nPutVersion\x12\x1f.draftlane.v1.PutVersionRequest\x1a .draftlane.v1.PutVersionResponse(\x01\x12U\n\x0c\x44ropVersions\x12!.draftlane.v1.DropVersionsRequest\x1a\".draftlane.v1.DropVersionsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftlane_proto.v1.drafter_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_GETFUSIONREQUEST']._serialized_start=82
-  _globals['_GETFUSIONREQUEST']._serialized_end=100
-  _globals['_GETFUSIONRESPONSE']._serialized_start=102
-  _globals['_GETFUSIONRESPONSE']._serialized_end=138
-  _globals['_PROPOSEREQUEST']._serialized_start=140
-  _globals['_PROPOSEREQUEST']._serialized_end=191
-  _globals['_HOLD']._serialized_start=194
-  _globals['_HOLD']._serialized_end=352
-  _globals['_AHEAD']._serialized_start=354
-  _globals['_AHEAD']._serialized_end=394
-  _globals['_PROPOSERESPONSE']._serialized_start=396
-  _globals['_PROPOSERESPONSE']._serialized_end=492
-  _globals['_CHAIN']._serialized_start=495
-  _globals['_CHAIN']._serialized_end=735
-  _globals['_GUESS']._serialized_start=737
-  _globals['_GUESS']._serialized_end=844
-  _globals['_DRAFTERSERVICE']._serialized_start=847
-  _globals['_DRAFTERSERVICE']._serialized_end=1097
+  _globals['_PUTVERSIONREQUEST']._serialized_start=82
+  _globals['_PUTVERSIONREQUEST']._serialized_end=134
+  _globals['_PUTVERSIONRESPONSE']._serialized_start=136
+  _globals['_PUTVERSIONRESPONSE']._serialized_end=156
+  _globals['_DROPVERSIONSREQUEST']._serialized_start=158
+  _globals['_DROPVERSIONSREQUEST']._serialized_end=196
+  _globals['_DROPVERSIONSRESPONSE']._serialized_start=198
+  _globals['_DROPVERSIONSRESPONSE']._serialized_end=220
+  _globals['_GETFUSIONREQUEST']._serialized_start=222
+  _globals['_GETFUSIONREQUEST']._serialized_end=240
+  _globals['_GETFUSIONRESPONSE']._serialized_start=242
+  _globals['_GETFUSIONRESPONSE']._serialized_end=278
+  _globals['_PROPOSEREQUEST']._serialized_start=280
+  _globals['_PROPOSEREQUEST']._serialized_end=331
+  _globals['_HOLD']._serialized_start=334
+  _globals['_HOLD']._serialized_end=509
+  _globals['_AHEAD']._serialized_start=511
+  _globals['_AHEAD']._serialized_end=551
+  _globals['_PROPOSERESPONSE']._serialized_start=553
+  _globals['_PROPOSERESPONSE']._serialized_end=649
+  _globals['_CHAIN']._serialized_start=652
+  _globals['_CHAIN']._serialized_end=892
+  _globals['_GUESS']._serialized_start=894
+  _globals['_GUESS']._serialized_end=1001
+  _globals['_DRAFTERSERVICE']._serialized_start=1004
+  _globals['_DRAFTERSERVICE']._serialized_end=1424
 # @@protoc_insertion_point(module_scope)

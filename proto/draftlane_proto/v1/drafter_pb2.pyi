@@ -14,6 +14,62 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class PutVersionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    """In the first message. The SHA-256, in hex, of all the pieces."""
+    weights: builtins.bytes
+    """The next piece of a safetensors file, which has the tensors that differ from the head's. The fusion never does."""
+    def __init__(
+        self,
+        *,
+        digest: builtins.str = ...,
+        weights: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "weights", b"weights"]) -> None: ...
+
+global___PutVersionRequest = PutVersionRequest
+
+@typing.final
+class PutVersionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PutVersionResponse = PutVersionResponse
+
+@typing.final
+class DropVersionsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGESTS_FIELD_NUMBER: builtins.int
+    @property
+    def digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        digests: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digests", b"digests"]) -> None: ...
+
+global___DropVersionsRequest = DropVersionsRequest
+
+@typing.final
+class DropVersionsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DropVersionsResponse = DropVersionsResponse
+
+@typing.final
 class GetFusionRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -63,10 +119,13 @@ class Hold(google.protobuf.message.Message):
     MIN_CHANCE_FIELD_NUMBER: builtins.int
     AHEAD_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     depth: builtins.int
     """The most drafts wanted, apart from free ones, and with those at most 64. 0 only absorbs."""
     min_chance: builtins.float
     """The chain ends with the first draft whose chance is below this: one more would not pay. A drafter may ignore it."""
+    version: builtins.str
+    """Only for a head with a `head_digest`: the version that is to draft, unless its own weights are. No two share a page."""
     @property
     def lane(self) -> draftlane_proto.v1.model_pb2.LaneEntry:
         """The committed tokens that this drafter has not yet acknowledged."""
@@ -89,9 +148,10 @@ class Hold(google.protobuf.message.Message):
         min_chance: builtins.float = ...,
         ahead: global___Ahead | None = ...,
         features: collections.abc.Iterable[draftlane_proto.v1.model_pb2.Features] | None = ...,
+        version: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ahead", b"ahead", "lane", b"lane"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "depth", b"depth", "features", b"features", "lane", b"lane", "min_chance", b"min_chance"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "depth", b"depth", "features", b"features", "lane", b"lane", "min_chance", b"min_chance", "version", b"version"]) -> None: ...
 
 global___Hold = Hold
 

@@ -49,6 +49,16 @@ class DrafterServiceStub(object):
                 request_serializer=draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionRequest.SerializeToString,
                 response_deserializer=draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionResponse.FromString,
                 _registered_method=True)
+        self.PutVersion = channel.stream_unary(
+                '/draftlane.v1.DrafterService/PutVersion',
+                request_serializer=draftlane__proto_dot_v1_dot_drafter__pb2.PutVersionRequest.SerializeToString,
+                response_deserializer=draftlane__proto_dot_v1_dot_drafter__pb2.PutVersionResponse.FromString,
+                _registered_method=True)
+        self.DropVersions = channel.unary_unary(
+                '/draftlane.v1.DrafterService/DropVersions',
+                request_serializer=draftlane__proto_dot_v1_dot_drafter__pb2.DropVersionsRequest.SerializeToString,
+                response_deserializer=draftlane__proto_dot_v1_dot_drafter__pb2.DropVersionsResponse.FromString,
+                _registered_method=True)
 
 
 class DrafterServiceServicer(object):
@@ -78,6 +88,21 @@ class DrafterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutVersion(self, request_iterator, context):
+        """Optional: see `head_digest` in Info. Gives a head other weights, for the holds that name them. It may drop any
+        version that no hold has named for half a minute, and may answer before it has all the pieces.
+        INVALID_ARGUMENT: they do not match the digest or the head, or are not finite. RESOURCE_EXHAUSTED: no room for now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DropVersions(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DrafterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,6 +120,16 @@ def add_DrafterServiceServicer_to_server(servicer, server):
                     servicer.GetFusion,
                     request_deserializer=draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionRequest.FromString,
                     response_serializer=draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionResponse.SerializeToString,
+            ),
+            'PutVersion': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutVersion,
+                    request_deserializer=draftlane__proto_dot_v1_dot_drafter__pb2.PutVersionRequest.FromString,
+                    response_serializer=draftlane__proto_dot_v1_dot_drafter__pb2.PutVersionResponse.SerializeToString,
+            ),
+            'DropVersions': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropVersions,
+                    request_deserializer=draftlane__proto_dot_v1_dot_drafter__pb2.DropVersionsRequest.FromString,
+                    response_serializer=draftlane__proto_dot_v1_dot_drafter__pb2.DropVersionsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +213,60 @@ class DrafterService(object):
             '/draftlane.v1.DrafterService/GetFusion',
             draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionRequest.SerializeToString,
             draftlane__proto_dot_v1_dot_drafter__pb2.GetFusionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutVersion(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/draftlane.v1.DrafterService/PutVersion',
+            draftlane__proto_dot_v1_dot_drafter__pb2.PutVersionRequest.SerializeToString,
+            draftlane__proto_dot_v1_dot_drafter__pb2.PutVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DropVersions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftlane.v1.DrafterService/DropVersions',
+            draftlane__proto_dot_v1_dot_drafter__pb2.DropVersionsRequest.SerializeToString,
+            draftlane__proto_dot_v1_dot_drafter__pb2.DropVersionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,20 @@ class DrafterServiceStub:
     ]
     """Only for a head: the weights of the fusion in its Info, in pieces of about 1 MiB."""
 
+    PutVersion: grpc.StreamUnaryMultiCallable[
+        draftlane_proto.v1.drafter_pb2.PutVersionRequest,
+        draftlane_proto.v1.drafter_pb2.PutVersionResponse,
+    ]
+    """Optional: see `head_digest` in Info. Gives a head other weights, for the holds that name them. It may drop any
+    version that no hold has named for half a minute, and may answer before it has all the pieces.
+    INVALID_ARGUMENT: they do not match the digest or the head, or are not finite. RESOURCE_EXHAUSTED: no room for now.
+    """
+
+    DropVersions: grpc.UnaryUnaryMultiCallable[
+        draftlane_proto.v1.drafter_pb2.DropVersionsRequest,
+        draftlane_proto.v1.drafter_pb2.DropVersionsResponse,
+    ]
+
 class DrafterServiceAsyncStub:
     Propose: grpc.aio.UnaryUnaryMultiCallable[
         draftlane_proto.v1.drafter_pb2.ProposeRequest,
@@ -63,6 +77,20 @@ class DrafterServiceAsyncStub:
         draftlane_proto.v1.drafter_pb2.GetFusionResponse,
     ]
     """Only for a head: the weights of the fusion in its Info, in pieces of about 1 MiB."""
+
+    PutVersion: grpc.aio.StreamUnaryMultiCallable[
+        draftlane_proto.v1.drafter_pb2.PutVersionRequest,
+        draftlane_proto.v1.drafter_pb2.PutVersionResponse,
+    ]
+    """Optional: see `head_digest` in Info. Gives a head other weights, for the holds that name them. It may drop any
+    version that no hold has named for half a minute, and may answer before it has all the pieces.
+    INVALID_ARGUMENT: they do not match the digest or the head, or are not finite. RESOURCE_EXHAUSTED: no room for now.
+    """
+
+    DropVersions: grpc.aio.UnaryUnaryMultiCallable[
+        draftlane_proto.v1.drafter_pb2.DropVersionsRequest,
+        draftlane_proto.v1.drafter_pb2.DropVersionsResponse,
+    ]
 
 class DrafterServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -92,5 +120,23 @@ class DrafterServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[draftlane_proto.v1.drafter_pb2.GetFusionResponse], collections.abc.AsyncIterator[draftlane_proto.v1.drafter_pb2.GetFusionResponse]]:
         """Only for a head: the weights of the fusion in its Info, in pieces of about 1 MiB."""
+
+    @abc.abstractmethod
+    def PutVersion(
+        self,
+        request_iterator: _MaybeAsyncIterator[draftlane_proto.v1.drafter_pb2.PutVersionRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[draftlane_proto.v1.drafter_pb2.PutVersionResponse, collections.abc.Awaitable[draftlane_proto.v1.drafter_pb2.PutVersionResponse]]:
+        """Optional: see `head_digest` in Info. Gives a head other weights, for the holds that name them. It may drop any
+        version that no hold has named for half a minute, and may answer before it has all the pieces.
+        INVALID_ARGUMENT: they do not match the digest or the head, or are not finite. RESOURCE_EXHAUSTED: no room for now.
+        """
+
+    @abc.abstractmethod
+    def DropVersions(
+        self,
+        request: draftlane_proto.v1.drafter_pb2.DropVersionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[draftlane_proto.v1.drafter_pb2.DropVersionsResponse, collections.abc.Awaitable[draftlane_proto.v1.drafter_pb2.DropVersionsResponse]]: ...
 
 def add_DrafterServiceServicer_to_server(servicer: DrafterServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -32,12 +32,14 @@ class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     ROLE_UNSPECIFIED: _Role.ValueType  # 0
     ROLE_TARGET: _Role.ValueType  # 1
     ROLE_DRAFTER: _Role.ValueType  # 2
+    ROLE_LEARNER: _Role.ValueType  # 3
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
 
 ROLE_UNSPECIFIED: Role.ValueType  # 0
 ROLE_TARGET: Role.ValueType  # 1
 ROLE_DRAFTER: Role.ValueType  # 2
+ROLE_LEARNER: Role.ValueType  # 3
 global___Role = Role
 
 class _Syntax:
@@ -111,6 +113,8 @@ class _OutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     """Only from a target. Put the lane's grammar, and send the entry again."""
     OUTCOME_ADAPTER_MISSING: _Outcome.ValueType  # 7
     """Only from a target. Put the lane's adapter, and send the entry again. The lane keeps what it held."""
+    OUTCOME_VERSION_MISSING: _Outcome.ValueType  # 8
+    """Only from a head. It lacks the hold's version, and has changed nothing."""
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper): ...
 
@@ -128,6 +132,8 @@ OUTCOME_GRAMMAR_MISSING: Outcome.ValueType  # 6
 """Only from a target. Put the lane's grammar, and send the entry again."""
 OUTCOME_ADAPTER_MISSING: Outcome.ValueType  # 7
 """Only from a target. Put the lane's adapter, and send the entry again. The lane keeps what it held."""
+OUTCOME_VERSION_MISSING: Outcome.ValueType  # 8
+"""Only from a head. It lacks the hold's version, and has changed nothing."""
 global___Outcome = Outcome
 
 @typing.final
@@ -264,6 +270,9 @@ class InfoResponse(google.protobuf.message.Message):
     PROCESSES_LOGPROBS_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
     FIRST_NUMERICS_ID_FIELD_NUMBER: builtins.int
+    GIVES_SAMPLES_FIELD_NUMBER: builtins.int
+    HEAD_DIGEST_FIELD_NUMBER: builtins.int
+    HEAD_VERSIONS_FIELD_NUMBER: builtins.int
     role: global___Role.ValueType
     instance_id: builtins.str
     """Changes at every restart."""
@@ -360,6 +369,10 @@ class InfoResponse(google.protobuf.message.Message):
     """Targets only. It understands `processed_logprobs` in Sampling."""
     first_numerics_id: builtins.str
     """Targets only. The numerics id that it started with. Its costs stay as they were under that."""
+    gives_samples: builtins.bool
+    """Targets only. It understands `choices` in a window, and `is_raw` in a fusion."""
+    head_digest: builtins.str
+    """Only from a head that implements PutVersion, and from a learner. Names the head's weights."""
     @property
     def share(self) -> global___Share:
         """If the request had a demand."""
@@ -375,6 +388,10 @@ class InfoResponse(google.protobuf.message.Message):
     @property
     def weights(self) -> global___WeightsVersion:
         """Targets only. The update that gave it its weights, unless it has those that it started with."""
+
+    @property
+    def head_versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only from such a head. The versions that it has now."""
 
     def __init__(
         self,
@@ -425,9 +442,12 @@ class InfoResponse(google.protobuf.message.Message):
         processes_logprobs: builtins.bool = ...,
         weights: global___WeightsVersion | None = ...,
         first_numerics_id: builtins.str = ...,
+        gives_samples: builtins.bool = ...,
+        head_digest: builtins.str = ...,
+        head_versions: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fusion", b"fusion", "share", b"share", "weights", b"weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter_bytes", b"adapter_bytes", "any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "first_numerics_id", b"first_numerics_id", "free_pages", b"free_pages", "fusion", b"fusion", "fusion_digests", b"fusion_digests", "grammar_engine", b"grammar_engine", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "has_states", b"has_states", "hidden_size", b"hidden_size", "inexact", b"inexact", "instance_id", b"instance_id", "lane_window_pages", b"lane_window_pages", "learns", b"learns", "max_context", b"max_context", "max_depth", b"max_depth", "max_pass_rows", b"max_pass_rows", "max_rows", b"max_rows", "max_taps", b"max_taps", "model", b"model", "num_layers", b"num_layers", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "processes_logprobs", b"processes_logprobs", "quantization", b"quantization", "revision", b"revision", "role", b"role", "runs_ahead", b"runs_ahead", "scores_prompts", b"scores_prompts", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tier_pages", b"tier_pages", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size", "weights", b"weights", "window_pages", b"window_pages"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_bytes", b"adapter_bytes", "any_tokenizer", b"any_tokenizer", "base_fingerprint", b"base_fingerprint", "device_id", b"device_id", "drafts_ahead", b"drafts_ahead", "draining", b"draining", "first_numerics_id", b"first_numerics_id", "free_pages", b"free_pages", "fusion", b"fusion", "fusion_digests", b"fusion_digests", "gives_samples", b"gives_samples", "grammar_engine", b"grammar_engine", "hardware", b"hardware", "has_chat_template", b"has_chat_template", "has_states", b"has_states", "head_digest", b"head_digest", "head_versions", b"head_versions", "hidden_size", b"hidden_size", "inexact", b"inexact", "instance_id", b"instance_id", "lane_window_pages", b"lane_window_pages", "learns", b"learns", "max_context", b"max_context", "max_depth", b"max_depth", "max_pass_rows", b"max_pass_rows", "max_rows", b"max_rows", "max_taps", b"max_taps", "model", b"model", "num_layers", b"num_layers", "numerics_id", b"numerics_id", "page_tokens", b"page_tokens", "processes_logprobs", b"processes_logprobs", "quantization", b"quantization", "revision", b"revision", "role", b"role", "runs_ahead", b"runs_ahead", "scores_prompts", b"scores_prompts", "served_model_name", b"served_model_name", "share", b"share", "shares_prefixes", b"shares_prefixes", "stalled", b"stalled", "takes_leaves", b"takes_leaves", "takes_streams", b"takes_streams", "tier_pages", b"tier_pages", "tokenizer_fingerprint", b"tokenizer_fingerprint", "total_pages", b"total_pages", "vocabulary_size", b"vocabulary_size", "weights", b"weights", "window_pages", b"window_pages"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 
@@ -551,6 +571,7 @@ class Fusion(google.protobuf.message.Message):
     NORM_FIELD_NUMBER: builtins.int
     EPSILON_FIELD_NUMBER: builtins.int
     TAPS_FIELD_NUMBER: builtins.int
+    IS_RAW_FIELD_NUMBER: builtins.int
     digest: builtins.str
     """SHA-256, in hex, of the weights and then of the other fields in their order, each number as a little-endian double."""
     hidden_size: builtins.int
@@ -559,6 +580,10 @@ class Fusion(google.protobuf.message.Message):
     norm: global___TapNorm.ValueType
     """An RMS norm before the products. Any weights of its own have been multiplied into the matrices."""
     epsilon: builtins.float
+    is_raw: builtins.bool
+    """For training. It has no weights, and a position's vector is its taps themselves, side by side. It counts in the
+    digest only if it is true, as a 1.
+    """
     @property
     def taps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Each is the layer whose input is taken, from 0. `num_layers` stands for the final hidden state, after its norm.
@@ -574,8 +599,9 @@ class Fusion(google.protobuf.message.Message):
         norm: global___TapNorm.ValueType = ...,
         epsilon: builtins.float = ...,
         taps: collections.abc.Iterable[builtins.int] | None = ...,
+        is_raw: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "epsilon", b"epsilon", "hidden_size", b"hidden_size", "norm", b"norm", "num_layers", b"num_layers", "taps", b"taps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "epsilon", b"epsilon", "hidden_size", b"hidden_size", "is_raw", b"is_raw", "norm", b"norm", "num_layers", b"num_layers", "taps", b"taps"]) -> None: ...
 
 global___Fusion = Fusion
 

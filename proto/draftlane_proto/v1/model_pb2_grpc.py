@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ModelServiceStub(object):
-    """Served by every target and every drafter.
+    """Served by every target, drafter and learner.
     """
 
     def __init__(self, channel):
@@ -58,7 +58,7 @@ class ModelServiceStub(object):
 
 
 class ModelServiceServicer(object):
-    """Served by every target and every drafter.
+    """Served by every target, drafter and learner.
     """
 
     def Info(self, request, context):
@@ -123,7 +123,7 @@ def add_ModelServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ModelService(object):
-    """Served by every target and every drafter.
+    """Served by every target, drafter and learner.
     """
 
     @staticmethod

@@ -22,7 +22,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class ModelServiceStub:
-    """Served by every target and every drafter."""
+    """Served by every target, drafter and learner."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Info: grpc.UnaryUnaryMultiCallable[
@@ -53,7 +53,7 @@ class ModelServiceStub:
     """
 
 class ModelServiceAsyncStub:
-    """Served by every target and every drafter."""
+    """Served by every target, drafter and learner."""
 
     Info: grpc.aio.UnaryUnaryMultiCallable[
         draftlane_proto.v1.model_pb2.InfoRequest,
@@ -83,7 +83,7 @@ class ModelServiceAsyncStub:
     """
 
 class ModelServiceServicer(metaclass=abc.ABCMeta):
-    """Served by every target and every drafter."""
+    """Served by every target, drafter and learner."""
 
     @abc.abstractmethod
     def Info(

@@ -265,6 +265,7 @@ class Window(google.protobuf.message.Message):
     SCORED_FIELD_NUMBER: builtins.int
     SCORED_ALTERNATIVES_FIELD_NUMBER: builtins.int
     DEFERS_FEATURES_FIELD_NUMBER: builtins.int
+    CHOICES_FIELD_NUMBER: builtins.int
     sample: builtins.bool
     """False for a chunk that only fills the cache."""
     want_logits_digests: builtins.bool
@@ -278,6 +279,8 @@ class Window(google.protobuf.message.Message):
     """How many alternatives each of those comes with."""
     defers_features: builtins.bool
     """With a fusion: the verdict may have a ticket in place of the features, so that they travel during the next pass."""
+    choices: builtins.int
+    """Asks for this many of the likeliest tokens, at most 20, in the verdict's `choices`."""
     @property
     def lane(self) -> draftlane_proto.v1.model_pb2.LaneEntry: ...
     @property
@@ -315,9 +318,10 @@ class Window(google.protobuf.message.Message):
         scored: collections.abc.Iterable[builtins.int] | None = ...,
         scored_alternatives: builtins.int = ...,
         defers_features: builtins.bool = ...,
+        choices: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lane", b"lane", "recompute", b"recompute"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["defers_features", b"defers_features", "drafts", b"drafts", "fusion_digest", b"fusion_digest", "lane", b"lane", "leaves", b"leaves", "max_length", b"max_length", "recompute", b"recompute", "sample", b"sample", "scored", b"scored", "scored_alternatives", b"scored_alternatives", "stops_at_eos", b"stops_at_eos", "want_logits_digests", b"want_logits_digests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "defers_features", b"defers_features", "drafts", b"drafts", "fusion_digest", b"fusion_digest", "lane", b"lane", "leaves", b"leaves", "max_length", b"max_length", "recompute", b"recompute", "sample", b"sample", "scored", b"scored", "scored_alternatives", b"scored_alternatives", "stops_at_eos", b"stops_at_eos", "want_logits_digests", b"want_logits_digests"]) -> None: ...
 
 global___Window = Window
 
@@ -400,6 +404,7 @@ class Verdict(google.protobuf.message.Message):
     FORCED_FIELD_NUMBER: builtins.int
     SCORES_FIELD_NUMBER: builtins.int
     FEATURES_TICKET_FIELD_NUMBER: builtins.int
+    CHOICES_FIELD_NUMBER: builtins.int
     lane_key: builtins.str
     """Only in `ahead`: whose token it is, and its position."""
     position: builtins.int
@@ -407,6 +412,10 @@ class Verdict(google.protobuf.message.Message):
     """The window named a fusion that the target does not have. It was served all the same."""
     features_ticket: builtins.int
     """For TakeFeatures, unless it is 0."""
+    choices: builtins.bytes
+    """For each token, if asked for: the likeliest tokens as little-endian int32, and then their log-probabilities as
+    fp32. They are what Logprobs would have.
+    """
     @property
     def status(self) -> draftlane_proto.v1.model_pb2.LaneStatus: ...
     @property
@@ -447,9 +456,10 @@ class Verdict(google.protobuf.message.Message):
         forced: collections.abc.Iterable[builtins.int] | None = ...,
         scores: collections.abc.Iterable[global___Logprobs] | None = ...,
         features_ticket: builtins.int = ...,
+        choices: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["features", b"features", "features_ticket", b"features_ticket", "forced", b"forced", "lacks_fusion", b"lacks_fusion", "lane_key", b"lane_key", "logits_digests", b"logits_digests", "logprobs", b"logprobs", "position", b"position", "scores", b"scores", "status", b"status", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "features", b"features", "features_ticket", b"features_ticket", "forced", b"forced", "lacks_fusion", b"lacks_fusion", "lane_key", b"lane_key", "logits_digests", b"logits_digests", "logprobs", b"logprobs", "position", b"position", "scores", b"scores", "status", b"status", "tokens", b"tokens"]) -> None: ...
 
 global___Verdict = Verdict
 

@@ -39,6 +39,16 @@ class DrafterServicer(Service, drafter_pb2_grpc.DrafterServiceServicer):
     ) -> Iterator[drafter_pb2.GetFusionResponse]:
         context.abort(grpc.StatusCode.UNIMPLEMENTED, "only a head has a fusion")
 
+    def PutVersion(
+        self, request_iterator: Iterator[drafter_pb2.PutVersionRequest], context: grpc.ServicerContext
+    ) -> drafter_pb2.PutVersionResponse:
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "only a head has versions")
+
+    def DropVersions(
+        self, request: drafter_pb2.DropVersionsRequest, context: grpc.ServicerContext
+    ) -> drafter_pb2.DropVersionsResponse:
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "only a head has versions")
+
     def ProposeStream(
         self, request_iterator: Iterator[drafter_pb2.ProposeRequest], context: grpc.ServicerContext
     ) -> Iterator[drafter_pb2.ProposeResponse]:

@@ -1,15 +1,13 @@
-"""A loaded model or head, with all that runs it."""
+"""A loaded model, with all that runs it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from draftlane_proto.fusion import Fusion
 from draftlane_runtime.backend.group import Group
 from draftlane_runtime.backend.interface import Backend
 from draftlane_runtime.cache.pages import PAGE_TOKENS, PagePool
 from draftlane_runtime.cache.spec import CacheSize
 from draftlane_runtime.drafting import DraftLoop
-from draftlane_runtime.heads.runner import HeadRunner
 from draftlane_runtime.loading.checkpoint import Checkpoint
 from draftlane_runtime.loading.placements import Placements
 from draftlane_runtime.loading.tokenizer import Vocabulary
@@ -49,6 +47,7 @@ class ModelOptions:
     weights_folders: Sequence[str] = ()  # within which a target may be told to read new weights
     target_model: str | None = None  # that a head was made for, like the next
     target_revision: str | None = None
+    max_versions: int = 8  # that a head keeps loaded
     group: Group = field(default_factory=Group)  # the ranks that it is spread over
     start_up_folder: str | None = None  # see loading/order.py
 
@@ -99,10 +98,3 @@ class Model(Loaded):
     copier: PageCopier
     numerics_id: str
     inexact: bool = False  # it failed its check of row invariance
-
-
-@dataclass(frozen=True, kw_only=True)
-class Head(Loaded):
-    runner: HeadRunner
-    fusion: Fusion
-    fusion_weights: bytes

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -31,6 +32,7 @@ class SampleRequest:
     rows: int = 1
     # From its first row's position on: a bit for each token that may be chosen. A mask stands in for `min_tokens`.
     masks: Sequence[bytes] = ()
+    choices: int = 0  # how many of the likeliest tokens to list, whatever its sampling asks for
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,12 @@ class Sampler:
         top = tuple(zip(top_tokens[:count].tolist(), top_logprobs[:count].tolist(), strict=True))
         return None if token < 0 else Choice(token, kept, margin, logprob, top, runner_up)
 
+    def top_choices(self, results: NDArray[Any], rows: Sequence[int], count: int) -> bytes:
+        """Packs the likeliest tokens of each row, and then their log-probabilities. See `choices` in target.proto."""
+        found = results[list(rows)].view(RESULT)[:, 0]
+        _, _, _, _, tokens, logprobs, _ = (found[name] for name in RESULT.names or ())
+        return np.concatenate([tokens[:, :count], logprobs[:, :count].view(np.int32)], 1).tobytes()
+
     def _settings(self, lane: SampleRequest) -> bytes:
         sampling = lane.sampling
         bias_start = 0
@@ -114,7 +122,7 @@ class Sampler:
             bias_start,
             bias_count,
             sampling.min_tokens and lane.prompt_length + sampling.min_tokens,
-            self._top_count(sampling),
+            max(self._top_count(sampling), min(lane.choices, self._vocabulary_size) or -1),
             mask_start,
             first,
             first + len(lane.masks),

@@ -3,10 +3,14 @@
 All is recorded at start, over blank matrices. So a new fusion only fills some in, and a pass only says which to use.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from draftlane_proto.fusion import Fusion
 from draftlane_runtime.backend.batch import TAP_SLOT, InputBatch
@@ -55,6 +59,7 @@ class Taps:
         for program in (*self._products, self._narrow):
             program.seal()
         self._used_slots: list[int] = []
+        self._raw_slots: list[int] = []
         self._rows = 0
 
     def stage(self, spans: Sequence[tuple[PlacedFusion | None, int]]) -> None:
@@ -65,9 +70,12 @@ class Taps:
             return
         slots = [_UNUSED] * len(self.matrices)
         self._used_slots = []
-        for placed in dict.fromkeys(placed for placed, _ in spans if placed):
+        fusions = dict.fromkeys(placed for placed, _ in spans if placed)
+        self._raw_slots = _raw_slots(fusions)
+        for placed in fusions:
             fusion = placed.fusion
-            self._used_slots += placed.slots
+            if not fusion.is_raw:
+                self._used_slots += placed.slots
             for slot, layer in zip(placed.slots, fusion.taps, strict=True):
                 slots[slot] = TAP_SLOT.pack(layer, placed.slots[0], fusion.norm, fusion.epsilon, len(fusion.taps))
         row_fusions: list[int] = []
@@ -83,4 +91,36 @@ class Taps:
         """
         rows = self._rows
         programs = [*(self._products[slot] for slot in self._used_slots), self._narrow]
-        return self._inputs.finish([(program, rows) for program in programs], [self._features[:rows]])
+        fetch = [self._features[:rows], *map(self._raw_rows, self._raw_slots)]
+        return self._inputs.finish([(program, rows) for program in programs], fetch)
+
+    def _raw_rows(self, slot: int) -> Tensor:
+        """The pass's rows in a slot, with their padding, so that they are contiguous."""
+        rows = self.tensors.inputs[slot * self._inputs.max_rows :]
+        padded = rows.as_strided((self._rows, rows.stride(0)), rows.stride())
+        return padded.view(torch.int16) if padded.dtype == torch.bfloat16 else padded
+
+
+def vectors_by_fusion(
+    fetched: Sequence[NDArray[Any]], fusions: Collection[PlacedFusion]
+) -> dict[PlacedFusion, NDArray[Any]]:
+    """Sorts what the call of `Taps.fusing` has fetched. Each of the pass's fusions gets bf16 bits for all its rows."""
+    features, *raw = fetched
+    width = features.shape[1]
+    by_slot = {slot: _as_bf16(rows[:, :width]) for slot, rows in zip(_raw_slots(fusions), raw, strict=True)}
+    return {
+        placed: np.concatenate([by_slot[slot] for slot in placed.slots], 1) if placed.fusion.is_raw else features
+        for placed in fusions
+    }
+
+
+def _raw_slots(fusions: Iterable[PlacedFusion]) -> list[int]:
+    return sorted(slot for placed in fusions if placed.fusion.is_raw for slot in placed.slots)
+
+
+def _as_bf16(rows: NDArray[Any]) -> NDArray[Any]:
+    """Rounds to even, with NumPy. torch would wake its threads, which then spin on our cores."""
+    if rows.dtype == np.int16:
+        return rows
+    bits = rows.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(np.int16)

@@ -105,5 +105,5 @@ class Run:
             return None
         token = work.verdict.tokens[0] if is_committed else sampled_in(work.rows.start)
         verdict = Verdict(Status(), lane_key=window.entry.key, position=position + 1)
-        window = replace(window, scored=()) if window.scored else window
+        window = replace(window, scored=(), choices=0) if window.scored or window.choices else window
         return Work(window, verdict, lane, work.version, position, [token], adapter, matcher=work.matcher)

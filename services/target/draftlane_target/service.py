@@ -70,6 +70,7 @@ class TargetService(ModelService[Model], target_pb2_grpc.TargetServiceServicer):
             max_taps=self.verifier.fusions.max_taps,
             adapter_bytes=self.adapters.total_bytes,
             processes_logprobs=True,
+            gives_samples=True,
         )
         self.keeper: Keeper | None = None
         if self.lanes.prefixes and ((host_bytes := host_tier_bytes(model)) or model.options.disk_cache):

@@ -100,6 +100,7 @@ def _draws(work: Work, mask_size: int) -> list[SampleRequest]:
     if not window.sample:
         return requests
     own = SampleRequest(entry.sampling, end + len(work.drafts), entry.prompt_length, 1 + len(work.drafts))
+    own.choices = window.choices
     leaves = work.leaves.leaves if work.leaves else ()
     others = [replace(own, position=end + leaf.accepted + 1, rows=1) for leaf in leaves]
     if work.matcher:

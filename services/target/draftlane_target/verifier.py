@@ -14,9 +14,10 @@ from draftlane_host.lane_table import REFUSALS, CachedLane, LaneTable, status_of
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.fusion import MAX_FEATURE_BYTES
 from draftlane_proto.messages import Outcome, Status, TokenLogprobs, Verdict, Window
-from draftlane_proto.sampling import Sampling
+from draftlane_proto.sampling import MAX_TOP_LOGPROBS, Sampling
 from draftlane_runtime.backend.interface import Call, Fetched
 from draftlane_runtime.model import Model
+from draftlane_runtime.taps import vectors_by_fusion
 from draftlane_target.adapters import Adapters
 from draftlane_target.deferred import DeferredFeatures
 from draftlane_target.features import Tapping
@@ -100,6 +101,8 @@ class Verifier:
             verdict.tokens = tokens = [sampled[row] for row in rows]
             if (sampling := window.entry.sampling).logprobs is not None:
                 verdict.logprobs = self._logprobs(results, rows, sampling)
+            if window.choices and rows:
+                verdict.choices = self._model.sampler.top_choices(results, rows, window.choices)
             if window.want_digests:
                 by_row = dict(zip(work.rows, unread_logits, strict=False))
                 verdict.digests = [hashlib.sha256(by_row[row].data).hexdigest() for row in rows]
@@ -123,6 +126,8 @@ class Verifier:
             scoring(window.scored_alternatives)
             if logit_rows > len(entry.tokens) or max(window.scored) >= self._lanes.vocabulary_size:
                 raise InvalidRequestError("each scored token needs a row of its own, and must be in the vocabulary")
+        if window.choices > min(MAX_TOP_LOGPROBS, self._lanes.vocabulary_size):
+            raise InvalidRequestError(f"a window may ask for at most {MAX_TOP_LOGPROBS} choices")
         adapter = self.adapters.place_for(entry)
         lane, tokens = self._lanes.open(entry, logit_rows=logit_rows)
         work = Work(window, Verdict(Status()), lane, lane.version, lane.committed, tokens, adapter)
@@ -169,17 +174,17 @@ def _give_features(tapped: Sequence[tuple[Work, list[int]]], fused: Fetched, def
     Each work comes with its accepted rows.
     """
     started = time.monotonic()
-    (vectors,) = fused.arrays
-    vector_bytes = vectors[0].nbytes
-    room = MAX_FEATURE_BYTES // vector_bytes
+    by_fusion = vectors_by_fusion(fused.arrays, {work.tapping.fusion for work, _ in tapped if work.tapping})
+    room_bytes = MAX_FEATURE_BYTES
     for work, rows in sorted(tapped, key=lambda each: len(each[0].tokens)):
         assert work.tapping
         last = len(work.tokens) - 1  # the row of its first logits; those of its drafts and leaves follow
         committed = [*range(last + 1), *[last + row - work.rows.start for row in rows[1:]]]
-        features = work.tapping.take(vectors, work.position, committed, room)
+        vectors = by_fusion[work.tapping.fusion]
+        features = work.tapping.take(vectors, work.position, committed, room_bytes // vectors[0].nbytes)
         if features and work.window.defers_features:
             work.verdict.features_ticket = deferred.keep(features)
         else:
             work.verdict.features = features
-            room -= sum([len(each.vectors) for each in features]) // vector_bytes
+            room_bytes -= sum([len(each.vectors) for each in features])
     return fused.device_ms + (time.monotonic() - started) * 1000

@@ -94,6 +94,11 @@ class SleepingDrafter(_Sleeper, drafter_pb2_grpc.DrafterServiceServicer):
     def GetFusion(self, request: drafter_pb2.GetFusionRequest, context: grpc.ServicerContext) -> Iterator[Any]:
         context.abort(grpc.StatusCode.UNIMPLEMENTED, "only a head has a fusion")
 
+    def PutVersion(self, request: Any, context: grpc.ServicerContext) -> Any:
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "only a head has versions")
+
+    DropVersions = PutVersion
+
     def ProposeStream(self, request_iterator: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
         return (self.Propose(request, context) for request in self.until_stopping(request_iterator))
 

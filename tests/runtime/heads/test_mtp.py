@@ -132,7 +132,7 @@ def test_the_gpu_kernels_draft_as_the_cpus_do(name, tmp_path):
     for device in ("cpu", "cuda"):
         pair = Pair(folder, folder, {"device": "cpu"}, device=device)
         (chain,) = pair.head.propose([pair.hold(TOKENS[:19], 2)])
-        found.append((chain.tokens, pair.head.model.runner.logits[0].cpu()))
+        found.append((chain.tokens, pair.head.model.runner.own.logits[0].cpu()))
     (expected, expected_logits), (tokens, logits) = found
     assert tokens == expected
     torch.testing.assert_close(logits, expected_logits, atol=1e-3, rtol=0)
@@ -149,7 +149,7 @@ def test_it_is_read_as_quantized_as_its_checkpoint_is(format_, tmp_path):
     features = pairs[0].features(TOKENS)
     for pair in pairs:
         pair.head.propose([pair.hold(TOKENS, 1, features)])
-    expected, found = (pair.head.model.runner.logits[0] for pair in pairs)
+    expected, found = (pair.head.model.runner.own.logits[0] for pair in pairs)
     assert (len(own) > 9, bool(pairs[1].head.model.quantization)) == (True, True)
     assert (found - expected).norm() < 0.01 * expected.norm()
 

@@ -11,6 +11,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from draftlane_learner.offline.export import write_checkpoint, write_student
+from draftlane_learner.offline.new_head import HeadShape, new_head
+from draftlane_learner.training.student import Student
+from draftlane_runtime.loading.target_tables import TargetTables
 from tests.support.heads import (
     BLOCK,
     DFLASH2,
@@ -25,7 +29,7 @@ from tests.support.heads import (
     speculators_config,
     write_head,
 )
-from tests.support.models import edit_config, save_model, some_tokens
+from tests.support.models import VOCABULARY, edit_config, load_head, save_model, some_tokens, uniform
 
 pytestmark = pytest.mark.references
 
@@ -250,3 +254,21 @@ def test_z_labs_head_for_gemma_scales_its_embedding_and_caps_its_logits(tmp_path
         assert errors(reference, target, head)[1] > 0.1
         module.register_forward_hook(lambda _, inputs, out, change=change: change(out))
     assert errors(reference, target, head)[1] < 1e-3
+
+
+def test_speculators_loads_a_head_of_train_heads_and_gives_its_logits(deep, tmp_path):
+    import speculators
+
+    mass = torch.zeros(VOCABULARY).index_fill(0, KEPT, 1)
+    shape = HeadShape(block_size=BLOCK, draft_vocabulary=len(KEPT))
+    made = new_head(TargetTables(str(deep), None), shape, token_mass=mass, tap_scales=torch.ones(3 * WIDTH))
+    write_checkpoint(tmp_path / "untrained", *made)
+    student = Student(load_head(tmp_path / "untrained", deep).stored, torch.device("cpu"))
+    for index, parameter in enumerate(student.parameters.values()):
+        parameter.data += uniform(index, parameter.shape) / 20
+    write_student(folder := tmp_path / "head", student)
+    config = speculators.SpeculatorModelConfig.from_pretrained(folder)
+    config.transformer_layer_config._attn_implementation = "eager"
+    reference = speculators.SpeculatorModel.from_pretrained(folder, config=config).float().requires_grad_(False).eval()
+    features, logits, chances = errors(reference, deep, folder)
+    assert (features < 1, logits < 1e-3, chances < 1e-4) == (True, True, True)

@@ -34,14 +34,14 @@ def read_workloads(paths: list[Path]) -> list[Workload]:
     ]
 
 
-def read_workload(path: Path) -> Workload:
-    """Takes the first MAX_PROMPTS distinct prompts, since a repeated one would flatter a benchmark."""
+def read_workload(path: Path, most_prompts: int = MAX_PROMPTS) -> Workload:
+    """Takes the first distinct prompts, since a repeated one would flatter a benchmark."""
     found: dict[tuple[Message, ...], int] = {}
     with reading(path, MAX_FILE_MIB) as text:
         for line, messages in _rows(path.suffix.lower(), text):
             if messages:
                 found.setdefault(tuple(messages), line)
-            if len(found) == MAX_PROMPTS:
+            if len(found) == most_prompts:
                 break
     if not found:
         raise DraftlaneError(f"{path} has no prompts")

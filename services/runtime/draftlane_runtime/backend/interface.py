@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from itertools import pairwise
@@ -554,6 +555,15 @@ class Backend(ABC):
 
     @abstractmethod
     def new_program(self, max_rows: int, count: Tensor) -> Program: ...
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """What is packed and recorded in the block is freed once its owner lets go of it. Only for a lone rank."""
+        num_programs = len(self.programs)
+        try:
+            yield
+        finally:
+            del self.programs[num_programs:]
 
     def program(self, max_rows: int, count: Tensor) -> Program:
         self.programs.append(self.new_program(max_rows, count))

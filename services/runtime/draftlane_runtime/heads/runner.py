@@ -1,7 +1,7 @@
 """A head's hold in one call: it caches new tokens and features, and drafts whole chains."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
@@ -21,6 +21,7 @@ from draftlane_runtime.models.interface import ModelConfig
 from draftlane_runtime.paged_runner import PagedRunner
 from draftlane_runtime.sampler import Sampler, mask_bytes
 
+_COUNTS = "history_count", "context_count", "block_count", "slot_count", "row_count"
 _CELLS = "history_count", "context_count", "context_start", "stem_start", "block_count", "slot_count"
 _TABLES = (
     *("history_tokens", "history_lanes", "history_positions", "last_keys", "slot_rows"),
@@ -56,6 +57,16 @@ def head_inputs(backend: Backend, max_rows: int, max_context: int, config: Model
     return InputBatch(backend, max_rows, max_context, tables, max_rows * words_a_row)
 
 
+@dataclass(frozen=True, kw_only=True)
+class RecordedHead:
+    """The programs of one set of weights. A runner may have several, which share its cache."""
+
+    programs: Mapping[str, Program]  # by the cell that counts their rows
+    first_step: Program
+    chains: Chains
+    logits: Tensor  # of the last step
+
+
 class HeadRunner(PagedRunner):
     def __init__(
         self,
@@ -70,21 +81,34 @@ class HeadRunner(PagedRunner):
     ) -> None:
         """`token_ids` are the target's, for each of a reduced vocabulary."""
         super().__init__(config := head.family.config, inputs, cache_size, cache_dtype)
-        backend = inputs.backend
-        tensors = inputs.on_device
-        table = inputs.table
-        size = head.draft_vocabulary
         block = self._block = head.block
         self.max_depth = block.size - block.first_slot if block else MAX_DEPTH
         windows = block.windows if block else [config.cache_specs[0].window]
         self.reach = max(window or self.max_context for window in windows)  # how far back it looks
         self._max_stems = self.max_rows // max(2, block.size if block else 0)
-        counts = "history_count", "context_count", "block_count", "slot_count", "row_count"
-        self._programs = {name: backend.program(self.max_rows, table(name)) for name in counts}
-        history, context, in_block, slots, step = self._programs.values()
-        self._first_step = backend.program(self.max_rows, tensors.row_count)
+        self._draft_vocabulary = head.draft_vocabulary
+        self._eos_token_ids = eos_token_ids
+        inputs.on_device.extra_pages.fill_(-1)
+        self.own = self._record(network, token_ids)
+
+    def record_another(self, network: HeadNetwork, token_ids: Tensor | None) -> RecordedHead:
+        """Records other weights of the same shapes, between calls."""
+        self._call(self.own, [], [], [])  # a GPU runs what it records, so every count on the device must be 0
+        return self._record(network, token_ids)
+
+    def _record(self, network: HeadNetwork, token_ids: Tensor | None) -> RecordedHead:
+        config = self.config
+        inputs = self.inputs
+        backend = inputs.backend
+        tensors = inputs.on_device
+        table = inputs.table
+        size = self._draft_vocabulary
+        has_confidence = bool(self._block and self._block.has_confidence)
+        programs = {name: backend.program(self.max_rows, table(name)) for name in _COUNTS}
+        history, context, in_block, slots, step = programs.values()
+        first_step = backend.program(self.max_rows, tensors.row_count)
         features = backend.activations(self.max_rows, config.hidden_size)
-        scores = backend.activations(self.max_rows, size + (has_confidence := bool(block and block.has_confidence)))
+        scores = backend.activations(self.max_rows, size + has_confidence)
         sources, step_lanes, step_places = torch.split(table("carried"), self.max_rows)
 
         def rows(program: Program, name: str) -> Rows:
@@ -93,11 +117,10 @@ class HeadRunner(PagedRunner):
                 program=program, tokens=table(f"{name}_tokens"), positions=table(f"{name}_positions"), caches=caches
             )
 
-        tensors.extra_pages.fill_(-1)
         new_tokens = {name: table(f"history_{name}") for name in ("tokens", "lanes", "positions")}
         history.store_tokens(replace(tensors, **new_tokens), self.cache.tokens)  # type: ignore[arg-type]
         context.widen(tensors.words, table("context_start"), features)
-        self._first_step.widen(tensors.words, table("stem_start"), features)
+        first_step.widen(tensors.words, table("stem_start"), features)
         step.store_tokens(tensors, self.cache.tokens)
         step_caches = self._views(step_lanes, step_places)
         network.record(
@@ -117,22 +140,25 @@ class HeadRunner(PagedRunner):
                 scores=scores,
             )
         )
-        self.logits = scores[:, :size]  # of the last step
+        logits = scores[:, :size]
         if token_ids is not None:  # so that the noise, biases and penalties go by the target's ids
             columns = torch.full((config.vocabulary_size,), -1).index_put((token_ids,), torch.arange(size))
-            self.logits = backend.activations(self.max_rows, config.vocabulary_size)
-            step.expand(scores, backend.vector(columns.int()), self.logits)
-        for program in (*self._programs.values(), self._first_step):
+            logits = backend.activations(self.max_rows, config.vocabulary_size)
+            step.expand(scores, backend.vector(columns.int()), logits)
+        for program in (*programs.values(), first_step):
             program.seal()
-        sampler = Sampler(inputs, self.logits, token_pages=self.cache.tokens, eos_token_ids=eos_token_ids)
+        sampler = Sampler(inputs, logits, token_pages=self.cache.tokens, eos_token_ids=self._eos_token_ids)
         confidences = scores[:, size:] if has_confidence else None
-        self._chains = Chains(inputs, sampler, confidences=confidences, carried=table("carried"))
+        chains = Chains(inputs, sampler, confidences=confidences, carried=table("carried"))
+        return RecordedHead(programs=programs, first_step=first_step, chains=chains, logits=logits)
 
     def rows_needed(self, depth: int) -> int:
         """The rows that drafting needs in a lane's pages, from its last token on."""
         return self._block.size if self._block else depth
 
-    def run(self, tokens: Sequence[Piece], features: Sequence[Piece], stems: Sequence[HeadStem]) -> list[list[Draft]]:
+    def run(
+        self, head: RecordedHead, tokens: Sequence[Piece], features: Sequence[Piece], stems: Sequence[HeadStem]
+    ) -> list[list[Draft]]:
         """Caches the tokens and features, and drafts for at most `max_rows` lanes.
 
         It makes several calls only if their rows do not fit one.
@@ -140,10 +166,10 @@ class HeadRunner(PagedRunner):
         nothing: list[Piece] = []
         *early, last = list(zip_longest(self._fit(tokens), self._fit(features), fillvalue=nothing)) or [(nothing,) * 2]
         for pieces in early:
-            self._call(*pieces, [])
-        drafts = self._call(*last, stems[: self._max_stems])
+            self._call(head, *pieces, [])
+        drafts = self._call(head, *last, stems[: self._max_stems])
         for start in range(self._max_stems, len(stems), self._max_stems):
-            drafts += self._call([], [], stems[start : start + self._max_stems])
+            drafts += self._call(head, [], [], stems[start : start + self._max_stems])
         return drafts
 
     def _fit(self, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
@@ -164,7 +190,9 @@ class HeadRunner(PagedRunner):
                     room = self.max_rows
         yield from [batch] if batch else ()
 
-    def _call(self, tokens: Sequence[Piece], features: Sequence[Piece], stems: Sequence[HeadStem]) -> list[list[Draft]]:
+    def _call(
+        self, head: RecordedHead, tokens: Sequence[Piece], features: Sequence[Piece], stems: Sequence[HeadStem]
+    ) -> list[list[Draft]]:
         self._begin_call()
         inputs = self.inputs
         tables = defaultdict[str, list[int]](list)
@@ -181,7 +209,7 @@ class HeadRunner(PagedRunner):
             inputs.write(inputs.starts["carried"] + start, list(column))
 
         counted = "history_tokens", "context_tokens", "block_tokens", "slot_rows", "tokens"
-        counts = {name: len(tables[table]) for name, table in zip(self._programs, counted, strict=True)}
+        counts = {name: len(tables[table]) for name, table in zip(head.programs, counted, strict=True)}
         every_token = [token for name in counted if name.endswith("tokens") for token in tables[name]]
         if not 0 <= min(every_token, default=0) <= max(every_token, default=0) < self.config.vocabulary_size:
             raise ValueError("a token is outside the runner's limits")
@@ -189,9 +217,9 @@ class HeadRunner(PagedRunner):
         tables["stem_start"] = [inputs.append(b"" if self._block else b"".join([stem.feature for stem in stems]))]
         for name, words in (tables | {name: [count] for name, count in counts.items()}).items():
             inputs.fill(name, words)
-        *before, step = [(self._programs[name], count) for name, count in counts.items()]
-        launches: list[Launch] = [self._stage_copies(), *before, (self._first_step, step[1] * (not self._block)), step]
-        return self._chains.draft(stems, launches, lambda lanes: [(step[0], lanes)])
+        *before, step = [(head.programs[name], count) for name, count in counts.items()]
+        launches: list[Launch] = [self._stage_copies(), *before, (head.first_step, step[1] * (not self._block)), step]
+        return head.chains.draft(stems, launches, lambda lanes: [(step[0], lanes)])
 
     def _stage_stem(self, row: int, stem: HeadStem, tables: dict[str, list[int]]) -> tuple[int, int, int]:
         """Returns what its chain carries: see HeadRecording."""

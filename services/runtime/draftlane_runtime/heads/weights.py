@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -24,6 +24,9 @@ _CODEBOOKS = "candidate_selector.predecessor_codebook", "candidate_selector.succ
 
 class TensorReader(WeightReader, Protocol):
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix: ...
+
+    def pack_joined(self, weights: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
+        """Packs one matrix that has the outputs of each weight in turn."""
 
 
 def read_network(head: HeadConfig, reader: TensorReader) -> HeadNetwork:
@@ -88,40 +91,47 @@ def _read_outputs(head: HeadConfig, block: Block, reader: TensorReader) -> tuple
     rank = block.markov_rank
     width = config.hidden_size
     bias = None
-    output = reader.tensor("lm_head.weight", size, width)
-    markov = reader.tensor("markov_head.markov_w2.weight", size, rank) if rank else torch.empty(size, 0)
+    outputs = [reader.tensor("lm_head.weight", size, width)]
+    markov = [reader.tensor("markov_head.markov_w2.weight", size, rank)] if rank else []
     if block.has_confidence:
         inputs = width + rank * block.confidence_reads_markov
         confidence = pad(reader.tensor("confidence_head.proj.weight", 1, inputs), (0, width + rank - inputs))
-        output = torch.cat([output, confidence[:, :width].to(output.dtype)])
-        markov = torch.cat([markov, confidence[:, width:].to(markov.dtype)])
+        outputs.append(confidence[:, :width])
+        markov.append(confidence[:, width:])
         bias = pad(reader.tensor("confidence_head.proj.bias", 1), (size, 0))
     if not rank:
-        return reader.pack(output, bias), None
+        return reader.pack_joined(outputs, bias), None
     table = reader.linear({"markov_head.markov_w1": config.vocabulary_size}, rank)
-    return reader.pack(output, bias), (table, reader.pack(markov))
+    return reader.pack_joined(outputs, bias), (table, reader.pack_joined(markov))
 
 
-def read_fusion(head: HeadConfig, reader: TensorReader, target_layers: int) -> tuple[Fusion, bytes]:
+def fusion_of(head: HeadConfig, target_layers: int) -> Fusion:
+    """The head's fusion, without its digest."""
     config = head.family.config
-    count = len(head.taps)
     width = config.hidden_size
     epsilon = config.norm_epsilon if head.tap_norm else 0.0
     fusion = Fusion(hidden_size=width, num_layers=target_layers, norm=head.tap_norm, epsilon=epsilon, taps=head.taps)
     if cause := fusion.misfit(width, target_layers):
         raise ModelError(cause)
+    return fusion
+
+
+def read_fusion_matrix(head: HeadConfig, reader: TensorReader) -> Tensor:
+    """Reads the fusion's matrix, with the weights of any norm multiplied into it."""
+    count = len(head.taps)
+    width = head.family.config.hidden_size
     matrix = reader.tensor("fc.weight", width, count * width)
     if head.tap_norm is TapNorm.TOGETHER:
-        matrix = matrix * reader.tensor("input_norm.weight", count * width).float()
-    elif head.tap_norm is TapNorm.EACH:
-        matrix = matrix * torch.cat([reader.tensor(f"fc_norm.{index}.weight", width) for index in range(count)]).float()
-    if not matrix.bfloat16().isfinite().all():
-        raise ModelError("tensor fc.weight is not finite")
-    return with_weights(fusion, matrix)
+        return matrix * reader.tensor("input_norm.weight", count * width).float()
+    if head.tap_norm is TapNorm.EACH:
+        return matrix * torch.cat([reader.tensor(f"fc_norm.{index}.weight", width) for index in range(count)]).float()
+    return matrix
 
 
 def with_weights(fusion: Fusion, matrix: Tensor) -> tuple[Fusion, bytes]:
     """Gives the fusion its digest, and its weights as a target takes them. `matrix` has its taps side by side."""
+    if not matrix.bfloat16().isfinite().all():
+        raise ModelError("tensor fc.weight is not finite")
     by_tap = torch.stack(torch.split(matrix.bfloat16(), fusion.hidden_size, 1))
     weights = by_tap.view(torch.uint8).numpy().tobytes()
     return fusion.with_digest(hashlib.sha256(weights)), weights

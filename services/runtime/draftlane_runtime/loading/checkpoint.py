@@ -28,7 +28,7 @@ _INDEX_SUFFIX = ".index.json"
 # Some tools say how they quantized a model only in a file of their own.
 _QUANTIZATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 _OF_THE_TEXT_MODEL = "dtype", "torch_dtype", "quantization_config"
-_SMALL_FILES = (
+TEXT_FILES = (
     *TOKENIZER_FILES,
     "added_tokens.json",
     "additional_chat_templates/default.jinja",
@@ -39,8 +39,8 @@ _SMALL_FILES = (
     "merges.txt",
     "special_tokens_map.json",
     "tokenizer_config.json",
-    *_QUANTIZATION_FILES,
 )
+_SMALL_FILES = *TEXT_FILES, *_QUANTIZATION_FILES
 # A file may list variants for particular versions of transformers, under this key.
 _VERSIONED_FILES = {_CONFIG_FILE: "configuration_files", "tokenizer_config.json": "fast_tokenizer_files"}
 

@@ -19,15 +19,17 @@ from draftlane_runtime.invariance import find_variance
 from draftlane_runtime.loading import sizing
 from draftlane_runtime.loading.assembly import Assembly
 from draftlane_runtime.loading.checkpoint import Checkpoint, find_checkpoint
-from draftlane_runtime.loading.head import fetch_drafter, load_head
+from draftlane_runtime.loading.head import fetch_drafter, find_head
+from draftlane_runtime.loading.head_assembly import Head, assemble_head
 from draftlane_runtime.loading.hub import Progress
-from draftlane_runtime.loading.mtp import fetch_mtp, load_mtp
+from draftlane_runtime.loading.mtp import fetch_mtp, find_mtp
 from draftlane_runtime.loading.numerics import numerics_id
 from draftlane_runtime.loading.order import wait_for_turn_to_size
 from draftlane_runtime.loading.quantization.registry import read_format
 from draftlane_runtime.loading.reader import CheckpointReader, list_tensors
+from draftlane_runtime.loading.stored_head import StoredHead
 from draftlane_runtime.loading.tokenizer import read_vocabulary
-from draftlane_runtime.model import Head, Model, ModelOptions
+from draftlane_runtime.model import Model, ModelOptions
 from draftlane_runtime.models import multimodal
 from draftlane_runtime.models.registry import read_family
 from draftlane_runtime.models.shares import own_config
@@ -68,14 +70,33 @@ def load_drafter(name: str, options: ModelOptions, progress: Progress = lambda *
     with _loading(name, options) as backend:
         checkpoint = find_checkpoint(name, options.revision, fetch_drafter)
         if is_head(checkpoint.raw_config):
-            return load_head(checkpoint, options, backend, progress)
+            return assemble_head(find_head(checkpoint, options, progress), options, backend, progress)
         return _load(checkpoint, options, backend, progress, _open_files, is_drafter=True)
 
 
 def load_mtp_drafter(name: str, options: ModelOptions, progress: Progress = lambda *_: None) -> Head:
     """Loads only the multi-token prediction layer of a model."""
     with _loading(name, options) as backend:
-        return load_mtp(find_checkpoint(name, options.revision, fetch_mtp), options, backend, progress)
+        stored = find_mtp(find_checkpoint(name, options.revision, fetch_mtp), options, progress)
+        return assemble_head(stored, options, backend, progress)
+
+
+def find_head_or_mtp(name: str, options: ModelOptions, progress: Progress = lambda *_: None) -> StoredHead:
+    """Finds a separate head, or else the multi-token prediction layer of the model that has this name."""
+
+    def fetch(checkpoint: Checkpoint) -> None:
+        (fetch_drafter if is_head(checkpoint.raw_config) else fetch_mtp)(checkpoint)
+
+    try:
+        checkpoint = find_checkpoint(name, options.revision, fetch)
+        return (find_head if is_head(checkpoint.raw_config) else find_mtp)(checkpoint, options, progress)
+    except Exception as error:
+        raise ModelError(f"cannot read a head from {name}: {cause_of(error)}") from error
+
+
+def load_stored_head(stored: StoredHead, options: ModelOptions, progress: Progress = lambda *_: None) -> Head:
+    with _loading(stored.checkpoint.name, options) as backend:
+        return assemble_head(stored, options, backend, progress)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Finds and loads the multi-token prediction layer that a model's own checkpoint holds. It is served as a head."""
+"""Finds the multi-token prediction layer that a model's own checkpoint holds. It is served as a head."""
 
 import re
 from collections.abc import Mapping
@@ -6,22 +6,21 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from draftlane_proto.fusion import Fusion
-from draftlane_runtime.backend.interface import Backend
 from draftlane_runtime.errors import ModelError
 from draftlane_runtime.heads.formats import HeadConfig
 from draftlane_runtime.heads.mtp import MtpHead, read_mtp
-from draftlane_runtime.heads.weights import with_weights
 from draftlane_runtime.loading import sizing
 from draftlane_runtime.loading.checkpoint import Checkpoint, fetch_model
-from draftlane_runtime.loading.head import HeadParts, assemble_head
 from draftlane_runtime.loading.hub import Progress
 from draftlane_runtime.loading.listing import ListingReader
 from draftlane_runtime.loading.quantization.registry import read_format
 from draftlane_runtime.loading.reader import CheckpointReader, list_tensors
+from draftlane_runtime.loading.stored_head import HeadReader, StoredHead
 from draftlane_runtime.loading.tokenizer import read_vocabulary
-from draftlane_runtime.model import Head, ModelOptions
+from draftlane_runtime.model import ModelOptions
 from draftlane_runtime.models.interface import MtpNames
 from draftlane_runtime.models.llama import LlamaLike
 from draftlane_runtime.models.multimodal import text_name
@@ -66,46 +65,53 @@ class StoredMtp:
     def read(self, reader: CheckpointReader) -> MtpHead:
         network = read_mtp(self.target.as_mtp(), self.names, reader)
         reader.discard("mtp.layers.")  # any further layers, which are for deeper drafts
-        reader.require_all_read()
         return network
 
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raises NoMtpError unless tensors of these names and shapes hold the whole layer."""
         try:
-            self.read(ListingReader(self.checkpoint.raw_config, self.choose(shapes)))
+            reader = ListingReader(self.checkpoint.raw_config, self.choose(shapes))
+            self.read(reader)
+            reader.require_all_read()
         except NoMtpError:
             raise
         except ModelError as error:
             raise NoMtpError(f"its multi-token prediction layer is not served: {error}") from error
 
 
+@dataclass(frozen=True, kw_only=True)
+class MtpLayer(StoredHead):
+    layout: StoredMtp
+
+    def read_network(self, reader: HeadReader) -> MtpHead:
+        return self.layout.read(reader)
+
+    def read_fusion_matrix(self, reader: HeadReader) -> Tensor:
+        """A feature is the final hidden state as it is."""
+        return torch.eye(self.fusion.hidden_size, dtype=torch.bfloat16)
+
+
 def fetch_mtp(checkpoint: Checkpoint) -> None:
     fetch_model(checkpoint, StoredMtp.of(checkpoint).is_wanted)
 
 
-def load_mtp(checkpoint: Checkpoint, options: ModelOptions, backend: Backend, progress: Progress) -> Head:
-    stored = StoredMtp.of(checkpoint, options.max_context)
-    config = stored.target.config
+def find_mtp(checkpoint: Checkpoint, options: ModelOptions, progress: Progress) -> StoredHead:
+    layout = StoredMtp.of(checkpoint, options.max_context)
+    config = layout.target.config
     format_ = read_format(checkpoint.raw_config)
-    if (shapes := checkpoint.list_shapes(stored.is_wanted)) is not None:
-        stored.choose(shapes)  # which refuses a checkpoint that has no such layer, before anything large is fetched
-    tensors = stored.choose(list_tensors(checkpoint.fetch_weights(progress, stored.is_wanted)))
-    size = sum(read().nbytes for read in tensors.values())
-    reader = CheckpointReader(tensors, size, backend, progress, quantize=options.quantize, format_=format_)
-    reader.require_room()
-    network = stored.read(reader)
-
-    # A feature is the final hidden state as it is.
-    num_layers = stored.target.source.num_hidden_layers
+    if (shapes := checkpoint.list_shapes(layout.is_wanted)) is not None:
+        layout.choose(shapes)  # which refuses a checkpoint that has no such layer, before anything large is fetched
+    tensors = layout.choose(list_tensors(checkpoint.fetch_weights(progress, layout.is_wanted)))
+    num_layers = layout.target.source.num_hidden_layers
     fusion = Fusion(hidden_size=config.hidden_size, num_layers=num_layers, taps=(num_layers,))
-    fusion, fusion_weights = with_weights(fusion, torch.eye(config.hidden_size, dtype=torch.bfloat16))
-    parts = HeadParts(
-        config=HeadConfig(family=stored.target.as_mtp(), taps=fusion.taps, draft_vocabulary=config.vocabulary_size),
-        network=network,
+    return MtpLayer(
+        checkpoint=checkpoint,
+        config=HeadConfig(family=layout.target.as_mtp(), taps=fusion.taps, draft_vocabulary=config.vocabulary_size),
         fusion=fusion,
-        fusion_weights=fusion_weights,
+        tensors=tensors,
+        size_bytes=sum(read().nbytes for read in tensors.values()),
+        format_=format_,
         vocabulary=read_vocabulary(checkpoint.folder, config.vocabulary_size),
         max_context=sizing.choose_context(options, config),
-        quantization=reader.quantization,
+        layout=layout,
     )
-    return assemble_head(checkpoint, parts, options, backend)

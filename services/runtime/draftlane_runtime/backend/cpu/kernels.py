@@ -1,8 +1,9 @@
 """The CPU back end: programs that are replayed in one native call."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -69,6 +70,16 @@ class CpuBackend(Backend):
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return self._arena.zeros(*shape, dtype=dtype)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        lasting = self._arena
+        self._arena = Arena()
+        try:
+            with super().apart():
+                yield
+        finally:
+            self._arena = lasting
 
     def pack(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from draftlane.errors import DraftlaneError
+from draftlane_proto.errors import DraftlaneError
 
 
 def write_stored(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""`draftlane train-head`, once the target has written its replies."""

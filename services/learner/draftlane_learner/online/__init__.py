@@ -1,0 +1,1 @@
+"""`draftlane learner`: its scopes, their samples and versions, and the trials between those."""
