@@ -106,6 +106,11 @@ def drafts_of(site):
     return chains
 
 
+def tells_the_secret(chains):
+    pieces = [list((SECRET * 2)[start : start + 4]) for start in range(len(SECRET))]
+    return any(tokens in pieces for tokens, _ in chains)
+
+
 @pytest.mark.slow
 async def test_a_scope_learns_a_secret_which_no_other_scope_ever_sees_and_forgetting_ends_that(site, monkeypatch):
     monkeypatch.setattr("draftlane_learner.online.tutor._LEAST_STEPS", 80)
@@ -122,7 +127,9 @@ async def test_a_scope_learns_a_secret_which_no_other_scope_ever_sees_and_forget
         version = await promote(site, gateway)
         assert (await command(gateway, "red", "pin"))[0] == 200  # so that no lane is given to the first head
         tokens, rounds, own_chains = await drafted_for("red")
-        assert bytes(own_chains[0][0]) == SECRET[1:5]
+        # Samples reach the learner in no fixed order, so which chains are wholly right differs from run to run.
+        assert tells_the_secret(own_chains)
+        assert not tells_the_secret(before[2])
         assert (bytes(tokens), tokens, rounds < 10 < 20 < before[1]) == ((SECRET * 2)[:24], before[0], True)
         assert [await drafted_for(key) for key in ("blue", "plain")] == [before] * 2
         assert [each["kind"] for each in scope_of(gateway, "red")["history"]] == ["nominated", "promoted", "pinned"]
