@@ -138,6 +138,16 @@ class ServiceClient:
                     raise InvalidRequestError(error.details()) from None
                 raise
 
+    async def _download(self, method: Any, request: Any, timeout: float) -> AsyncGenerator[bytes, None]:
+        """Streams weights in pieces. The call begins when the first is asked for."""
+        call = method(request, timeout=timeout)
+        try:
+            with self.errors():
+                async for piece in call:
+                    yield piece.weights
+        finally:
+            call.cancel()
+
     @retry_lost_connection
     async def info(self, demand: Demand = NO_DEMAND) -> ServiceInfo:
         """Asks who the service is. A target also notes the caller's `demand` for its cache."""
@@ -223,15 +233,9 @@ class DrafterClient(ServiceClient):
         self._drafter: Any = drafter_pb2_grpc.DrafterServiceStub(self._channel)
         self._proposals = CallStreams(self._channel, "/draftlane.v1.DrafterService/Propose")
 
-    async def fusion_weights(self, timeout: float) -> AsyncGenerator[bytes, None]:
+    def fusion_weights(self, timeout: float) -> AsyncGenerator[bytes, None]:
         """Streams the weights of a head's fusion, in pieces."""
-        call = self._drafter.GetFusion(drafter_pb2.GetFusionRequest(), timeout=timeout)
-        try:
-            with self.errors():
-                async for piece in call:
-                    yield piece.weights
-        finally:
-            call.cancel()
+        return self._download(self._drafter.GetFusion, drafter_pb2.GetFusionRequest(), timeout)
 
     async def put_version(self, digest: str, weights: AsyncIterator[bytes], timeout: float) -> None:
         with self.errors():

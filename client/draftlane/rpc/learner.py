@@ -33,14 +33,8 @@ class LearnerClient(ServiceClient):
             reply = await self._learner.Sync(request, timeout=_TIMEOUT)
         return reply.head_digest, list(map(scope_from_wire, reply.scopes))
 
-    async def version_weights(self, digest: str, timeout: float) -> AsyncGenerator[bytes, None]:
-        call = self._learner.GetVersion(learner_pb2.GetVersionRequest(digest=digest), timeout=timeout)
-        try:
-            with self.errors():
-                async for piece in call:
-                    yield piece.weights
-        finally:
-            call.cancel()
+    def version_weights(self, digest: str, timeout: float) -> AsyncGenerator[bytes, None]:
+        return self._download(self._learner.GetVersion, learner_pb2.GetVersionRequest(digest=digest), timeout)
 
     async def command(self, scope: str, action: Action, version: str) -> None:
         request = learner_pb2.CommandRequest(scope=scope, action=action_to_wire(action), version=version)

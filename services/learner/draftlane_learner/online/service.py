@@ -75,9 +75,8 @@ class LearnerService(Service, learner_pb2_grpc.LearnerServiceServicer):
         """`options` has the fields of LearningOptions, under "learning", beside those of ModelOptions."""
         fields = dict(options)
         learning = LearningOptions(**fields.pop("learning"))
-        store_lock = lock_store(
-            Path(learning.store)
-        )  # now, so that a wrong folder is refused before the head is loaded
+        # It comes first, so that a wrong folder is refused before the head is loaded.
+        store_lock = lock_store(Path(learning.store))
         of_model = ModelOptions(**fields)
         head = load_stored_head(find_head_or_mtp(model, of_model, progress), of_model, progress)
         return cls(head, learning, store_lock)

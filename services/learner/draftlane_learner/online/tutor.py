@@ -54,7 +54,6 @@ class Tutor:
     def __init__(
         self, scopes: Scopes, student: Student, replayer: Replayer, target_output: Tensor, *, session_tokens: int
     ) -> None:
-        self.num_sessions = 0
         self.num_steps = 0
         self._scopes = scopes
         self._student = student
@@ -129,7 +128,6 @@ class Tutor:
         if is_wanted():
             pupil.activity = "replaying"
             self._judge(session)
-        self.num_sessions += 1
 
     def _train(self, session: _Session, is_wanted: Callable[[], bool]) -> None:
         """Takes half of each step's samples from those that are new, and half from all."""
