@@ -89,3 +89,9 @@ def stored():
 def patient_reads(monkeypatch):
     """A tiny model computes so quickly that a busy machine's disk would be given up on."""
     monkeypatch.setattr("draftlane_target.tiers.reading._GRACE_SECONDS", 30)
+
+
+@pytest.fixture
+def patient_holds(monkeypatch):
+    """For tests that count drafts. On a busy machine a hold would be late, and its round would have none."""
+    monkeypatch.setattr("draftlane.replicas.drafter._UNPRICED_LATE_SECONDS", 30)

@@ -28,7 +28,7 @@ from tests.support.paths import ROOT
 KEYS = {"red-key": "red", "blue-key": "blue", "plain-key": "plain"}
 POLICIES = {"red": KeyPolicy(learning_scope="red"), "blue": KeyPolicy(learning_scope="blue")}
 
-pytestmark = pytest.mark.usefixtures("quick_polls")
+pytestmark = pytest.mark.usefixtures("quick_polls", "patient_holds")
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +50,12 @@ async def gateway_of(site, *, address=None, share=1.0, **options):
     learner = LearnerOptions(address or site.learner.address, share)
     options |= {"keys": KEYS, "admin_key": "admin-key", "policies": POLICIES}
     async with serving([site.target], [site.head], learner=learner, **options) as gateway:
-        await eventually(lambda: learning_of(gateway)["in_use"])
+        await eventually(lambda: learning_of(gateway)["in_use"] and has_fusion(gateway, site.head.model.fusion))
         yield gateway
+
+
+def has_fusion(gateway, fusion):
+    return any(loop.target.fusions.has(fusion) for loop in gateway.admission.engine._router.open_loops)
 
 
 def learning_of(gateway):
@@ -231,9 +235,11 @@ def test_the_budget_holds_collecting_to_its_share():
 async def test_no_stream_waits_for_a_frozen_learner_and_its_samples_are_bounded(site, monkeypatch):
     monkeypatch.setattr("draftlane.replicas.learner._MOST_WAITING_BYTES", 20_000)
     async with freezable(site.learner) as relay, gateway_of(site, address=relay.address) as gateway:
-        expected = await ask(gateway, "plain", "hello")
+        expected, _ = await ask(gateway, "plain", "hello")
         relay.thawed.clear()
-        assert [await ask(gateway, "red", "hello") for _ in range(6)] == [expected] * 6
+        replies = [await ask(gateway, "red", "hello") for _ in range(6)]
+        assert [tokens for tokens, _ in replies] == [expected] * 6
+        assert any(counts["drafted"] for _, counts in replies)
         assert learning_of(gateway)["samples_sent"] == 0 < learning_of(gateway)["samples_dropped"]
         relay.thawed.set()
         await eventually(lambda: learning_of(gateway)["samples_sent"])
