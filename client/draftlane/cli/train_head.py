@@ -5,17 +5,16 @@ import json
 import shlex
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, takewhile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
 from draftlane.cli.deployment import DeploymentOptions, deploy
 from draftlane.cli.options import MAX_STREAMS, import_service_code, parse_address, parse_device, parse_size
 from draftlane.cli.progress import described_progress
-from draftlane.cli.services import Quantization
 from draftlane.cli.tables import printable
 from draftlane.cli.training_prompts import TrainingPrompts
 from draftlane.cli.training_run import TrainingRun
@@ -46,7 +45,10 @@ class TeacherOptions:
             parser=parse_device, metavar="DEVICE", help="For training and a started target: auto, cpu, cuda or cuda:N."
         ),
     ] = "auto"
-    quantize: Annotated[Quantization | None, Option(help="Convert a started target's weights as they load.")] = None
+    quantize: Annotated[
+        Literal["auto", "none", "int8"],
+        Option(help="Convert a started target's weights as they load. auto is int8 on a CPU."),
+    ] = "auto"
     max_context: Annotated[
         int | None, Option(min=2, help="The most tokens in a started target's prompt and reply.")
     ] = None
@@ -70,7 +72,7 @@ class TeacherOptions:
             revision=None if self.target else self.revision,
             device=None if self.target else self.device,
             no_drafter=True,
-            quantize=self.quantize,
+            quantize=None if self.quantize == "auto" else self.quantize,
             max_context=self.max_context,
             tensor_parallel_size=self.tensor_parallel_size,
             tls_ca=self.tls_ca,
@@ -139,6 +141,8 @@ def train_head(
             shape=head.shape,
             device=teacher.device,
         )
+        if teacher.quantize == "auto" and course.is_on_cpu and not teacher.target:
+            deployment = replace(deployment, quantize="int8")
         all_prompts.write_kept_back(run.work / "kept-back.jsonl")
         asyncio.run(_write_replies(run, course, teacher, deployment, all_prompts))
         run.end_writing()

@@ -93,6 +93,7 @@ class Course:
             self._start = find_head_or_mtp(start, replace(self._options, revision=own_revision))
         self.fusion = (self._start.fusion if self._start else fusion_for(self._target)).as_raw()
         self.tokenizer_fingerprint = self._target.vocabulary.fingerprint
+        self.is_on_cpu = self._device.type == "cpu"
         self.is_mtp = isinstance(self._start, MtpLayer)
         self.corpus = Corpus(work / "replies", self.fusion.vector_bytes)
         self._last_check = _Check(0.0, 0.0, 0.0)
@@ -166,7 +167,8 @@ class Course:
             fields, weights, moments = torch.load(path, weights_only=True, map_location="cpu")
             standing = Standing(**fields)
             student.take_version(weights)
-            trainer.optimizer.load_state_dict(moments)
+            for optimizer, own in zip(trainer.optimizers, moments, strict=True):
+                optimizer.load_state_dict(own)
         return standing
 
     def _check(self, student: Student, trainer: Trainer, standing: Standing, survey: Survey) -> None:
@@ -182,7 +184,8 @@ class Course:
             standing.best = asdict(found)
             write_student(self._out, student)
         draft = self._work / "checkpoint.new"
-        torch.save((asdict(standing), student.version(torch.float32), trainer.optimizer.state_dict()), draft)
+        moments = [optimizer.state_dict() for optimizer in trainer.optimizers]
+        torch.save((asdict(standing), student.version(torch.float32), moments), draft)
         draft.replace(self._work / "checkpoint.pt")
         write_stored(self._out / REPORT_FILE, "training", _REPORT_VERSION, self._report(standing, survey))
         self._last_check = _Check(standing.progress, time.monotonic(), time.monotonic() - began)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from draftlane_learner.offline.corpus import Corpus
 from draftlane_learner.training.lessons import choices_of, vectors_of
+from draftlane_learner.training.trainer import count_tokens
 from draftlane_proto.errors import DraftlaneError
 from draftlane_proto.samples import KEPT_BACK
 
@@ -26,7 +27,7 @@ class Survey:
     def of(cls, corpus: Corpus, vocabulary_size: int) -> "Survey":
         kept_back = []
         num_anchors = {}
-        counts = np.zeros(vocabulary_size, np.int64)
+        counts = count_tokens([], vocabulary_size)
         mass = np.zeros(vocabulary_size)
         squares = torch.zeros(())
         for name, sample in corpus.scan():
@@ -36,7 +37,7 @@ class Survey:
             num_anchors[name] = len(sample.anchors)
             tokens, logprobs = choices_of(sample)
             np.add.at(mass, tokens, np.exp(logprobs))
-            np.add.at(counts, np.asarray(sample.tokens[sample.prompt_length :]), 1)
+            counts += count_tokens([sample], vocabulary_size)
             taps = torch.tensor(vectors_of(sample)[-len(sample.anchors) :]).view(torch.bfloat16)
             squares = squares + taps.float().square().sum(0)
         if not (kept_back and num_anchors):
@@ -47,7 +48,7 @@ class Survey:
         return cls(
             kept_back=kept_back,
             num_anchors=num_anchors,
-            token_counts=torch.from_numpy(counts),
-            token_mass=torch.from_numpy(mass + counts),
+            token_counts=counts,
+            token_mass=torch.from_numpy(mass) + counts,
             tap_scales=1 / sizes.clamp(min=_LEAST_TAP_SIZE * float(sizes.mean())),
         )

@@ -5,12 +5,13 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import structlog
+from torch import Tensor
 
 from draftlane_host.service import NotNowError
 from draftlane_learner.online.memory import Samples, trim
+from draftlane_learner.online.pace import Pace
 from draftlane_learner.online.scope import Record, Scope
 from draftlane_learner.online.store import Store
 from draftlane_proto.errors import InvalidRequestError
@@ -21,6 +22,15 @@ MOST_SCOPES = 256
 _MOST_TRANSIT_SECONDS = 10.0  # that a sample may have been on its way, beyond the age that it states
 
 
+@dataclass(repr=False)
+class Studies:
+    """What the tutor keeps of a scope between its sessions."""
+
+    pace: Pace
+    lineage: int
+    weights: dict[str, Tensor] | None = None  # where the last session ended, whether or not that was nominated
+
+
 @dataclass(eq=False, repr=False)
 class Pupil:
     """All that the learner has of one scope. Forgetting the scope lets go of this."""
@@ -28,7 +38,7 @@ class Pupil:
     scope: Scope
     samples: Samples = field(default_factory=Samples)
     activity: str = "collecting"
-    studies: Any = None  # the tutor's own
+    studies: Studies | None = None
 
     @property
     def name(self) -> str:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from draftlane_learner.online.pace import Pace
-from draftlane_learner.online.scopes import Pupil, Scopes
+from draftlane_learner.online.scopes import Pupil, Scopes, Studies
 from draftlane_learner.training.replay import Replayed, Replayer, clear_gain
 from draftlane_learner.training.student import Student
 from draftlane_learner.training.trainer import ANCHORS_A_SAMPLE, SAMPLES_A_STEP, Trainer, count_tokens
@@ -32,19 +32,12 @@ _FOCUS = 0.8
 _LEAST_GAIN = 1.03  # in tokens a round. A trial would need thousands of lanes to show less
 
 
-@dataclass(repr=False)
-class _Studies:
-    pace: Pace
-    lineage: int
-    weights: dict[str, Tensor] | None = None  # where the last session ended, whether or not that was nominated
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
 class _Session:
     """A scope as it was when its session began."""
 
     pupil: Pupil
-    studies: _Studies
+    studies: Studies
     for_training: Sequence[Sample]
     held_out: Sequence[Sample]
     new_tokens: int
@@ -61,7 +54,7 @@ class Tutor:
         self._target_output = target_output
         self._session_tokens = session_tokens
         self._first = student.version(torch.float32)
-        self._trained: tuple[Pupil, _Studies, Trainer] | None = None  # whose weights the student has now
+        self._trained: tuple[Pupil, Studies, Trainer] | None = None  # whose weights the student has now
         self._random = np.random.default_rng(0)
 
     def run(self, stopping: threading.Event) -> None:
@@ -100,7 +93,7 @@ class Tutor:
             scope = pupil.scope
             samples = pupil.samples
             if not pupil.studies or pupil.studies.lineage != scope.lineage:
-                pupil.studies = _Studies(Pace(self._session_tokens), scope.lineage)
+                pupil.studies = Studies(Pace(self._session_tokens), scope.lineage)
             pace = pupil.studies.pace
             can_judge = samples.for_training and len(samples.held_out) >= _LEAST_HELD_OUT
             if scope.record.is_pinned or not (can_judge and pace.is_due(samples.tokens_ever, scope.tokens_a_round)):
