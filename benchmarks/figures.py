@@ -40,10 +40,13 @@ PARTS = {
     "head": [
         "benchmarks.head_prompts build/prompts.jsonl",
         f"draftlane train-head --target-model {_SMALL} --prompts build/prompts.jsonl --out build/head "
-        "--max-minutes 120",
+        "--max-minutes 80",
         "benchmarks.head_acceptance build/head",
     ],
-    "learning": [f"benchmarks.learning {part} build/head" for part in ("gain", "cost")],
+    "learning": [
+        "benchmarks.learning gain build/head --minutes 26 --checks 4 --plot docs/learning.svg",
+        "benchmarks.learning cost build/head --pairs 30",
+    ],
     "promotions": ["benchmarks.simulated_promotions"],
     "remote-heads": ["benchmarks.simulated_heads"],
     "grammars": [f"benchmarks.grammars {part}" for part in ("schemas", "cost", "refusals")],
