@@ -124,7 +124,8 @@ class TestInPlaintext:
         )
         for kind in ("PrometheusRule", "ConfigMap", "ScaledObject"):
             text = json.dumps([each for each in objects if each["kind"] == kind])
-            assert (named := set(re.findall(r"(?:vllm:|draftlane_)\w+", text)))
+            # An overlay has no learner, so tests/learner checks the dashboard's metrics of scopes.
+            assert (named := set(re.findall(r"(?:vllm:|draftlane_(?!scope_))\w+", text)))
             assert named <= set(re.findall(r"^[\w:]+", scraped, re.M))
 
     @pytest.mark.parametrize("model", ["tests/head", "tests/other"])

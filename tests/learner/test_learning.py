@@ -260,6 +260,9 @@ async def test_a_key_sees_only_its_own_scope_and_metrics_name_scopes_only_by_a_f
         assert {each.labels.get("scope") for each in await naming.samples()} == {None, "red", "blue"}
         names = {each.name for each in await naming.samples() if re.match("draftlane_(scope|learner)_", each.name)}
         assert names == set(re.findall(r"`(draftlane_(?:scope|learner)_\w+)`", (ROOT / "docs/learning.md").read_text()))
+        dashboard = (ROOT / "k8s/chart/files/draftlane.json").read_text()
+        assert (plotted := set(re.findall(r"draftlane_scope_\w+", dashboard)))
+        assert plotted <= names
 
         assert (await command(gateway, "red", "forget", key="red"))[0] == 401
         for scope, action, more, cause in (
