@@ -12,7 +12,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -22,11 +23,13 @@ import typer
 from matplotlib.figure import Figure
 
 from draftlane import Message, Policy, Request
+from draftlane.bench.alternation import balanced_orders
 from draftlane.cli.deployment import Deployment, DeploymentOptions, deploy
 from draftlane.cli.processes import Child
 from draftlane.cli.tables import print_table
 from draftlane.coordinator import running
 from draftlane.engine.engine import Engine
+from draftlane.engine.job import Job
 from draftlane.engine.router import EngineOptions
 from draftlane.policy import PLAIN
 from draftlane.pricing.confidence import ratio_interval
@@ -39,6 +42,7 @@ app = typer.Typer(add_completion=False)
 _TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SCOPE = "team"
 _TOKENS = 128
+_SLICE_TOKENS = 16
 _TASK = 'Describe this parameter as a JSON object with the keys "name", "type", "required", "default" and "summary".'
 _PARAMETER = re.compile(r"^ +(\w+ \(`[^\n]+\)):\n +([A-Z][^\n]{30,160}?\.)\s", re.MULTILINE)
 _Model = Annotated[str, typer.Option(help="The model that the head is for.")]
@@ -223,20 +227,44 @@ def gain(
     _plot(found, plot)
 
 
+async def _advance(engine: Engine, job: Job, tokens: int) -> float:
+    """Lets a suspended job go on until each reply has that many tokens. Returns the seconds that it took."""
+    began = time.perf_counter()
+    job.suspend(False)
+    while any(not lane.done and lane.output_length < tokens for lane in job.lanes):
+        await job.take()
+    job.suspend(True)
+    while engine.has_unrecorded_passes:  # they belong to this slice
+        await asyncio.sleep(0.001)
+    return time.perf_counter() - began
+
+
+async def _in_slices(wave: Sequence[Request], orders: Iterator[list[Engine]]) -> dict[Engine, float]:
+    """Has the engines take short turns at the same requests. Returns the seconds of each, with its prompts."""
+    jobs = {}
+    with ExitStack() as stack:
+        for engine in next(orders):
+            requests = [replace(each, cache_salt=fresh_salt()) for each in wave]
+            jobs[engine] = stack.enter_context(closing(engine.submit(requests, scope=_SCOPE)))
+            jobs[engine].suspend(True)
+            await jobs[engine].start()
+        seconds = dict.fromkeys(jobs, 0.0)
+        for tokens in range(_SLICE_TOKENS, _TOKENS + 1, _SLICE_TOKENS):
+            for engine in next(orders):
+                seconds[engine] += await _advance(engine, jobs[engine], tokens)
+    return seconds
+
+
 async def _cost(head: Path, target_model: str, pairs: int, streams: int) -> list[list[str]]:
     requests = _team_requests()
     rows = []
     async with _services(head, target_model, f"--session-tokens={2**40}") as (at, learner):
         for name, policy in (("the head drafts", Policy("fixed")), ("no hold", PLAIN)):
             async with _engine(at, policy, learner) as collecting, _engine(at, policy, None) as alone:
+                orders = balanced_orders([collecting, alone], random.Random(0))
                 ratios = []
-                for index in range(pairs):
-                    wave = list(islice(requests, streams))
-                    seconds = {}
-                    for engine in (collecting, alone) if index % 2 else (alone, collecting):
-                        began = time.perf_counter()
-                        await asyncio.gather(*(_reply(engine, each, _SCOPE) for each in wave))
-                        seconds[engine] = time.perf_counter() - began
+                for _ in range(pairs):
+                    seconds = await _in_slices(list(islice(requests, streams)), orders)
                     ratios.append(seconds[collecting] / seconds[alone])
                 status = collecting.learning_status(lambda scope: True)
                 assert status
@@ -246,7 +274,7 @@ async def _cost(head: Path, target_model: str, pairs: int, streams: int) -> list
 
 @app.command()
 def cost(head: Path, target_model: _Model = _TARGET, pairs: int = 40, streams: int = 1) -> None:
-    """Times the same requests with and without a learner, in turn. That learner never trains."""
+    """Times the same requests with and without a learner, in alternating slices. That learner never trains."""
     rows = asyncio.run(_cost(head, target_model, pairs, streams))
     print_table(["case", "replies sampled", "time over that with no learner"], rows)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from draftlane.errors import InvalidRequestError
-from draftlane_proto.sampling import MAX_DEPTH, check_integer, check_range
+from draftlane_proto.sampling import FIXED_DEPTH, MAX_DEPTH, check_integer, check_range
 
 PolicyKind = Literal["priced", "fixed", "floor"]
 Switch = Literal["auto", "on", "off"]
@@ -52,7 +52,9 @@ class Policy:
 
     @property
     def max_depth(self) -> int:
-        return self.depth if self.depth is not None else 4 if self.kind == "fixed" else 8
+        if self.depth is not None:
+            return self.depth
+        return FIXED_DEPTH if self.kind == "fixed" else 8
 
 
 PLAIN = Policy("fixed", depth=0)

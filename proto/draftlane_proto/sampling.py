@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from draftlane_proto.errors import InvalidRequestError
 
 MAX_DEPTH = 64
+FIXED_DEPTH = 4  # the fixed policy's default, at which a trainer judges its heads
 MAX_RUN_AHEAD = 1024  # passes
 MAX_GUESSES = 4  # for one ending of a window
 MAX_TOP_LOGPROBS = 20

@@ -10,6 +10,7 @@ from draftlane_proto.errors import InvalidRequestError
 FIRST_HEAD = ""  # as a version
 FIRST_HEAD_NAME = "first"  # as people write it
 SCOPE_PATTERN = r"[A-Za-z0-9_.@-]{1,64}"
+MOST_TRANSIT_SECONDS = 10.0  # that a sample may be on its way to the learner, beyond the age that it states
 
 Action = Literal["pin", "unpin", "roll-back", "forget"]
 

@@ -281,7 +281,7 @@ async def test_a_key_sees_only_its_own_scope_and_metrics_name_scopes_only_by_a_f
 
 
 def test_a_sample_that_does_not_fit_is_refused_and_one_from_before_a_forgetting_is_dropped(site, monkeypatch):
-    monkeypatch.setattr("draftlane_learner.online.scopes._MOST_TRANSIT_SECONDS", 0)
+    monkeypatch.setattr("draftlane_learner.online.scopes.MOST_TRANSIT_SECONDS", 0)
     good = sample_of([1, 2, 3, 4], bytes(3 * 2 * WIDTH), 1)
     with grpc.insecure_channel(site.learner.address) as channel:
         stub = learner_pb2_grpc.LearnerServiceStub(channel)

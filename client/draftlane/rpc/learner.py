@@ -6,7 +6,7 @@ from typing import Any
 from draftlane.rpc.clients import ServiceClient
 from draftlane_proto.learner_wire import action_to_wire, result_to_wire, sample_to_wire, scope_from_wire
 from draftlane_proto.samples import Sample
-from draftlane_proto.scopes import Action, LaneResult, ScopeState
+from draftlane_proto.scopes import MOST_TRANSIT_SECONDS, Action, LaneResult, ScopeState
 from draftlane_proto.v1 import learner_pb2, learner_pb2_grpc
 
 _TIMEOUT = 10.0
@@ -24,7 +24,7 @@ class LearnerClient(ServiceClient):
             scope=scope, sample=sample_to_wire(sample), fusion_digest=fusion_digest, age_seconds=age_seconds
         )
         with self.errors():
-            await self._learner.PutSample(request, timeout=_TIMEOUT)
+            await self._learner.PutSample(request, timeout=MOST_TRANSIT_SECONDS)
 
     async def sync(self, results: Iterable[LaneResult]) -> tuple[str, list[ScopeState]]:
         """Returns the digest of its head, and its scopes."""

@@ -14,10 +14,11 @@ from draftlane_learner.offline.corpus import Corpus
 from draftlane_learner.offline.export import WEIGHTS_FILE, write_checkpoint, write_student
 from draftlane_learner.offline.new_head import HeadShape, fusion_for, new_head
 from draftlane_learner.offline.survey import Survey
-from draftlane_learner.training.replay import DEPTH, Replayed, Replayer
+from draftlane_learner.training.replay import Replayed, Replayer
 from draftlane_learner.training.student import Student
 from draftlane_learner.training.trainer import ANCHORS_A_SAMPLE, SAMPLES_A_STEP, Trainer, choose_device
 from draftlane_proto.errors import DraftlaneError
+from draftlane_proto.sampling import FIXED_DEPTH
 from draftlane_proto.stored import write_stored
 from draftlane_runtime.loading.load import find_head_or_mtp, load_stored_head
 from draftlane_runtime.loading.mtp import MtpLayer
@@ -199,7 +200,7 @@ class Course:
             "reply_tokens": int(survey.token_counts.sum()),
             "steps": standing.steps,
             "kept_back_replies": len(survey.kept_back),
-            "depth": DEPTH,
+            "depth": FIXED_DEPTH,
             "tokens_a_round": best.tokens_a_round,
             "acceptance": best.acceptance,
             "first_tokens_a_round": Replayed(**standing.first).tokens_a_round,

@@ -16,10 +16,9 @@ from draftlane_learner.online.scope import Record, Scope
 from draftlane_learner.online.store import Store
 from draftlane_proto.errors import InvalidRequestError
 from draftlane_proto.samples import Sample
-from draftlane_proto.scopes import Action, LaneResult, ScopeState, check_scope
+from draftlane_proto.scopes import MOST_TRANSIT_SECONDS, Action, LaneResult, ScopeState, check_scope
 
 MOST_SCOPES = 256
-_MOST_TRANSIT_SECONDS = 10.0  # that a sample may have been on its way, beyond the age that it states
 
 
 @dataclass(repr=False)
@@ -129,7 +128,7 @@ class Scopes:
 
     def _forget(self, name: str) -> None:
         """A scope that is not known may still have samples on their way, so they are refused in any case."""
-        self._refused_until[name] = time.monotonic() + _MOST_TRANSIT_SECONDS
+        self._refused_until[name] = time.monotonic() + MOST_TRANSIT_SECONDS
         had_files = self._store.forget(name)
         if not (self._pupils.pop(name, None) or had_files):
             raise InvalidRequestError(f"nothing has been learnt for scope {name}")

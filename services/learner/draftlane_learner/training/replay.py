@@ -18,9 +18,9 @@ from draftlane_proto.fusion import Features
 from draftlane_proto.history import History, common_length
 from draftlane_proto.messages import Entry, Hold
 from draftlane_proto.samples import Sample
+from draftlane_proto.sampling import FIXED_DEPTH
 from draftlane_runtime.loading.head_assembly import Head, load_version
 
-DEPTH = 4  # the fixed policy's default
 _LANES = 16
 _LEAST_SIGMAS = 2.0
 
@@ -90,7 +90,7 @@ class _Lane:
         start = max(sample.first, self._num_sent - 1)
         first_byte, end_byte = ((position - sample.first) * self._vector_bytes for position in (start, self._anchor))
         features = Features(start, memoryview(sample.features)[first_byte:end_byte])
-        return Hold(entry, min(DEPTH, self.tokens_left - 1), features=[features], version=version)
+        return Hold(entry, min(FIXED_DEPTH, self.tokens_left - 1), features=[features], version=version)
 
     def advance(self, drafts: Sequence[int]) -> None:
         self._num_sent = self._anchor + 1
