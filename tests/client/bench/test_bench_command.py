@@ -89,7 +89,7 @@ async def test_an_interrupted_run_keeps_its_cells_and_resumes(cluster, tiny, tmp
     assert "not finished" in (tmp_path / "report.html").read_text()
 
     run(*flags, "--resume", "--tokens=9").assert_clean_failure("cannot resume", "tokens = 200")
-    assert run(*flags, "--resume").code == 0
+    assert (resumed := run(*flags, "--resume")).code == 0, resumed.stderr
     after = report(tmp_path)
     assert (after["complete"], len(after["cells"])) == (True, 3 * 8)
     assert after["cells"][: len(before["cells"])] == before["cells"]
