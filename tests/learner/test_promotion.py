@@ -91,6 +91,17 @@ def test_a_stored_record_still_opens_whole(stored, tmp_path):
     assert [each.as_json() for each in store.records()] == [json.loads((stored / "scope-1.json").read_text())["scope"]]
 
 
+@pytest.mark.parametrize(("key", "value"), [("name", None), ("trials", "n/a"), ("history", [{}])])
+def test_a_damaged_record_is_refused_by_the_name_of_its_key(key, value, tmp_path):
+    store = Store(tmp_path, "a" * 64)
+    store.save(Record("team"))
+    content = json.loads((path := next(tmp_path.rglob("scope.json"))).read_text())
+    content["scope"][key] = value
+    path.write_text(json.dumps(content))
+    with pytest.raises(DraftlaneError, match=rf"scope\.json: scope\.{key}"):
+        list(store.records())
+
+
 def test_a_scope_of_any_name_stays_within_the_store_which_has_one_owner(tmp_path):
     lock_store(folder := tmp_path / "store")
     with pytest.raises(DraftlaneError, match="another learner"):

@@ -3,12 +3,15 @@
 import asyncio
 import json
 import re
+import time
 
 import pytest
 import torch
 
 from draftlane import Request
 from draftlane.cli.inputs.prompts import read_workload
+from draftlane.cli.training_run import TrainingRun
+from draftlane.errors import DraftlaneError
 from draftlane.request import fresh_salt
 from draftlane_learner.offline.corpus import Corpus
 from tests.support.cluster import connect, together
@@ -157,6 +160,17 @@ def test_bad_input_is_refused_before_anything_is_written(tiny, prompts, tmp_path
     before = sorted(tiny.iterdir())
     run(*flags(tiny, prompts, tiny)).assert_clean_failure("is not empty")
     assert (sorted(tiny.iterdir()), (tmp_path / "head").exists()) == (before, False)
+
+
+@pytest.mark.parametrize("seconds", [None, "n/a", float("nan")])
+def test_a_run_keeps_the_time_that_it_has_spent_and_refuses_a_damaged_count(seconds, tmp_path):
+    TrainingRun(tmp_path, {"--from": None}, 600, time.monotonic() - 100).save()
+    content = json.loads((path := tmp_path / "run.json").read_text())
+    assert TrainingRun(tmp_path, {"--from": None}, 600, 0).deadline == 600 - content["spent"]["seconds"] <= 500
+    content["spent"]["seconds"] = seconds
+    path.write_text(json.dumps(content))
+    with pytest.raises(DraftlaneError, match=r"run\.json: spent\.seconds"):
+        TrainingRun(tmp_path, {"--from": None}, 600, 0)
 
 
 def test_a_reply_gets_the_taps_of_a_shared_prefix_from_the_replies_that_have_them(tmp_path):

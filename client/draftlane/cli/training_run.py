@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from pydantic import FiniteFloat
+
 from draftlane.errors import DraftlaneError
-from draftlane_proto.stored import read_stored, write_stored
+from draftlane_proto.stored import write_stored
+from draftlane_proto.stored_types import read_stored_as
 
 _FORMAT_VERSION = 1
 _WRITING_SHARE = 0.5  # of the time, for the target's replies
@@ -17,9 +20,15 @@ _SAVING_SECONDS = 5.0
 
 @dataclass
 class _Spent:
-    seconds: float = 0.0
-    writing_seconds: float = 0.0  # since the first start, so that loading is counted too
-    written_for_seconds: float = 0.0  # the whole time that it had been given when its replies were last finished
+    seconds: FiniteFloat = 0.0
+    writing_seconds: FiniteFloat = 0.0  # since the first start, so that loading is counted too
+    written_for_seconds: FiniteFloat = 0.0  # the whole time that it had been given when its replies were last finished
+
+
+@dataclass
+class _Stored:
+    settings: dict[str, object]
+    spent: _Spent
 
 
 class TrainingRun:
@@ -31,13 +40,13 @@ class TrainingRun:
         self._seconds = seconds
         self._spent = _Spent()
         if self._path.exists():
-            stored = read_stored(self._path, "training-run", _FORMAT_VERSION)
+            stored = read_stored_as(_Stored, self._path, "training-run", _FORMAT_VERSION)
             for flag, value in settings.items():
-                if stored["settings"].get(flag) != value:
+                if stored.settings.get(flag) != value:
                     raise DraftlaneError(
                         f"{work.parent} holds a run with another {flag}: give another --out, or delete it"
                     )
-            self._spent = _Spent(**stored["spent"])
+            self._spent = stored.spent
         self._saved_at = began
         self.deadline = self._saved_at + seconds - self._spent.seconds
         self._is_writing = self._spent.written_for_seconds < seconds

@@ -3,8 +3,6 @@
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
-
 from draftlane.errors import DraftlaneError
 from draftlane.log import log
 from draftlane.pricing.costs import HoldTable, PassTable
@@ -12,7 +10,8 @@ from draftlane.protocol import ServiceInfo
 from draftlane.replicas.profiler import ATTACH_SECONDS, measure_drafter, measure_target
 from draftlane.rpc.clients import DrafterClient
 from draftlane.rpc.target import TargetClient
-from draftlane_proto.stored import read_stored, write_stored
+from draftlane_proto.stored import write_stored
+from draftlane_proto.stored_types import read_stored_as
 
 FORMAT_VERSION = 1
 
@@ -57,11 +56,7 @@ class Calibration:
 
     @classmethod
     def load(cls, path: Path) -> "Calibration":
-        try:
-            loaded = TypeAdapter(cls).validate_python(read_stored(path, "calibration", FORMAT_VERSION))
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise DraftlaneError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        loaded = read_stored_as(cls, path, "calibration", FORMAT_VERSION)
         curves = [loaded.target.table.compute_ms]
         times = [loaded.overhead_ms]
         for table in (each.table for each in loaded.drafters):

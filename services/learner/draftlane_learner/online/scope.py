@@ -32,12 +32,6 @@ class Record:
     rollbacks: int = 0
     history: list[Event] = field(default_factory=list)
 
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Record":
-        record = cls(**content)
-        record.history = [Event(**each) for each in content["history"]]
-        return record
-
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -8,15 +8,22 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from draftlane_learner.online.scope import Record
 from draftlane_proto.errors import DraftlaneError
-from draftlane_proto.stored import read_stored, write_stored
+from draftlane_proto.stored import write_stored
+from draftlane_proto.stored_types import read_stored_as
 
 _RECORD_FILE = "scope.json"
 _FORMAT_VERSION = 1
 _SUFFIX = ".safetensors"
+
+
+@dataclass
+class _Stored:
+    scope: Record
 
 
 def lock_store(folder: Path) -> int:
@@ -41,10 +48,7 @@ class Store:
 
     def records(self) -> Iterator[Record]:
         for path in sorted(self._folder.glob(f"*/{self._head}/{_RECORD_FILE}")):
-            try:
-                yield Record.from_json(read_stored(path, "scope", _FORMAT_VERSION)["scope"])
-            except (KeyError, TypeError) as error:
-                raise DraftlaneError(f"{path} is damaged ({error}): restore it, or delete its folder") from None
+            yield read_stored_as(_Stored, path, "scope", _FORMAT_VERSION).scope
 
     def save(self, record: Record) -> None:
         """Writes the record, and then deletes the versions that it no longer names."""
