@@ -39,7 +39,7 @@ PARTS = {
     "drafters": [f"benchmarks.drafter_kinds {kind} --prompts 4 --tokens 32" for kind in ("int8", "suffix")],
     "head": [
         "benchmarks.head_prompts build/prompts.jsonl",
-        f"draftlane train-head --target-model {_SMALL} --prompts build/prompts.jsonl --out build/head --max-minutes 80",
+        f"draftlane train-head --target-model {_SMALL} --prompts build/prompts.jsonl --out build/head --max-minutes 40",
         "benchmarks.head_acceptance build/head",
     ],
     "learning": [
